@@ -1,5 +1,7 @@
 """What a preparer tells the gateway: `Loaded` or `LoadFailed`, then one answer to each `Prepare`."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from tf_actor.protocol.generation import Generation
@@ -13,6 +15,21 @@ class Vocabulary(Struct, frozen=True):
     special: frozenset[int]
 
 
+ToolFormat = Literal["hermes", "llama3"]
+
+
+class Markup(Struct, frozen=True):
+    """How the text of a reply divides into reasoning, content and tool calls."""
+
+    reasoning: Literal["none", "optional", "open"] = "none"
+    """Whether the reply may begin with `<think>`, or the prompt has already opened it."""
+    tool_format: ToolFormat | None = None
+    """None where no tool may be called."""
+    tool_names: tuple[str, ...] = ()
+    single_call: bool = False
+    """Whether the reply ends with its first call."""
+
+
 class ReplyOptions(Struct, frozen=True):
     """What the client asked of the reply. The workers need none of it."""
 
@@ -22,6 +39,14 @@ class ReplyOptions(Struct, frozen=True):
     skip_special_tokens: bool = True
     logprobs: bool = False
     tokens_as_ids: bool = False
+    markup: Markup = Markup()
+    choices: int = 1
+    echo: str | None = None
+    """The prompt as text, to put before each choice."""
+    prompt_only: bool = False
+    """With `echo`: the one token that is generated is no part of the reply."""
+    reflected: bytes = b"{}"
+    """A small JSON object of the request's fields that the dialect repeats in its reply."""
 
 
 class Loaded(Struct, frozen=True, tag=True):
@@ -37,6 +62,13 @@ class Prepared(Struct, frozen=True, tag=True):
     options: ReplyOptions
 
 
+class Answered(Struct, frozen=True, tag=True):
+    """To a `Query`."""
+
+    body: bytes
+    """JSON."""
+
+
 class Rejected(Struct, frozen=True, tag=True):
     status: int
     message: str
@@ -44,4 +76,4 @@ class Rejected(Struct, frozen=True, tag=True):
     code: str | None = None
 
 
-FromPreparer = Loaded | LoadFailed | Prepared | Rejected
+FromPreparer = Loaded | LoadFailed | Prepared | Answered | Rejected

@@ -28,6 +28,10 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """Tokens that end the reply. The one drawn is still delivered."""
     min_tokens: int = 0
     """No stop token can be drawn until this many tokens have been."""
+    grammar: str | None = None
+    """An llguidance grammar that the whole reply follows. A stop token can be drawn only where it may end."""
+    score_prompt: bool = False
+    """Whether to report the logprobs of the prompt's own tokens, from the second on."""
 
 
 class Generation(Struct, frozen=True):

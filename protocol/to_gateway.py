@@ -1,7 +1,7 @@
 """What the coordinator tells the gateway.
 
-A submitted generation gets either `Refused`, or `Accepted` followed by any number of `Progress` and
-`Token` messages and exactly one `Finished`.
+A submitted generation gets either `Refused`, or `Accepted` followed by any number of `Progress`, `Scores`
+and `Token` messages and exactly one `Finished`.
 """
 
 from typing import Literal
@@ -33,6 +33,13 @@ class Progress(Struct, frozen=True, tag=True):
     cached: int
 
 
+class Scores(Struct, frozen=True, tag=True):
+    """The next few prompt tokens, for `Sampling.score_prompt`. Each comes once, before the first `Token`."""
+
+    id: str
+    scored: tuple[SampledToken, ...]
+
+
 class Token(Struct, frozen=True, tag=True):
     id: str
     sampled: SampledToken
@@ -53,5 +60,5 @@ class Availability(Struct, frozen=True, tag=True):
     """Why not."""
 
 
-GenerationEvent = Accepted | Refused | Progress | Token | Finished
+GenerationEvent = Accepted | Refused | Progress | Scores | Token | Finished
 ToGateway = GenerationEvent | Availability

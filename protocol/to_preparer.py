@@ -4,7 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-Dialect = Literal["chat", "completions"]
+Dialect = Literal["chat", "completions", "messages", "responses"]
+Query = Literal["tokenize", "detokenize", "count_tokens"]
+"""A request that the preparer answers by itself."""
 
 
 class ServedModel(Struct, frozen=True):
@@ -26,11 +28,21 @@ class BodyPart(Struct, frozen=True, tag=True):
     data: bytes
 
 
+class Tenant(Struct, frozen=True):
+    """Whose API key a request came with. Without keys, there is one tenant."""
+
+    name: str = ""
+    """Safe to log."""
+    cache_scope: str = ""
+    """Only requests of one scope share cached prefixes."""
+
+
 class Prepare(Struct, frozen=True, tag=True):
-    """Turn the parts sent since the last `Prepare` into a generation with this id."""
+    """Turn the parts sent since the last `Prepare` into a generation with this id, or answer them."""
 
     id: str
-    dialect: Dialect
+    dialect: Dialect | Query
+    tenant: Tenant = Tenant()
 
 
 ToPreparer = BodyPart | Prepare

@@ -101,6 +101,11 @@ class Scheduler:
         commands, self._out = self._out, Commands()
         return commands
 
+    @property
+    def in_flight(self) -> Sequence[SentTask]:
+        """The tasks that have been sent and not answered, oldest first."""
+        return self._pipeline.sent
+
     def stats(self) -> Stats:
         return Stats(
             queued=len(self._admission.waiting),

@@ -1,0 +1,1 @@
+"""What the engine is doing, for `/metrics` and `/dashboard`."""
