@@ -1,15 +1,30 @@
 """Errors that reach a client, before any dialect gives them its shape."""
 
+from http import HTTPStatus
+
 from tf_actor.actors.gateway import limits
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        stream: bool = False,
+    ) -> None:
         self.status = status
         self.message = message[: limits.MAX_ERROR_CHARS]  # it may quote the request
         self.param = param
         self.code = code
+        self.stream = stream  # whether the request asked for a stream
         super().__init__(self.message)
+
+    @property
+    def outcome(self) -> str:
+        """One word for the request log."""
+        return self.code or HTTPStatus(self.status).name.lower()
 
 
 def invalid(param: str, problem: str) -> ApiError:

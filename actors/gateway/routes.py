@@ -5,7 +5,6 @@ import time
 from functools import partial
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 from msgspec import Struct
 
 from tf_actor.actors.gateway import limits
@@ -13,7 +12,8 @@ from tf_actor.actors.gateway.bodies import BodyReader
 from tf_actor.actors.gateway.channels import Switchboard
 from tf_actor.actors.gateway.dialects import openai_replies
 from tf_actor.actors.gateway.dialects.reply import ReplyFormat
-from tf_actor.actors.gateway.errors import ApiError, overloaded, unavailable
+from tf_actor.actors.gateway.error_responses import shape_errors
+from tf_actor.actors.gateway.errors import overloaded, unavailable
 from tf_actor.actors.gateway.preparers import Preparers
 from tf_actor.actors.gateway.responses import Responder, await_admission
 from tf_actor.actors.gateway.transcript import Transcript
@@ -22,7 +22,6 @@ from tf_actor.protocol.to_gateway import Availability
 from tf_actor.protocol.to_preparer import Dialect, Prepare, ServedModel
 
 _LOADING = "The model is still loading."
-_CLIENT_CLOSED_REQUEST = 499  # nginx's name for it; never sent
 
 
 class Endpoint(Struct, frozen=True):
@@ -54,12 +53,16 @@ class Routes:
         self._started = int(time.time())
 
     def application(self) -> web.Application:
-        application = web.Application(middlewares=[_shape_errors])
+        application = web.Application(middlewares=[shape_errors])
+        self.add_to(application)
+        return application
+
+    def add_to(self, application: web.Application) -> None:
+        """The application needs `shape_errors` among its middlewares."""
         application.router.add_get("/health", self._health)
         application.router.add_get("/v1/models", self._models)
         for endpoint in ENDPOINTS:
             application.router.add_post(endpoint.path, partial(self._admit, endpoint))
-        return application
 
     async def _health(self, request: web.Request) -> web.Response:
         self._ready_model()
@@ -106,28 +109,3 @@ class Routes:
 def _hang_up(request: web.Request) -> None:
     if request.transport:
         request.transport.abort()
-
-
-@web.middleware
-async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except ApiError as error:
-        response = _error_response(error)
-        if request.content.exception():  # or aiohttp would read on, and log a traceback for bad input
-            request.content.feed_eof()
-            response.force_close()
-        return response
-    except web.HTTPClientError as error:
-        response = _error_response(ApiError(error.status, f"{error.reason}: {request.method} {request.path}"))
-        if "Allow" in error.headers:
-            response.headers["Allow"] = error.headers["Allow"]
-        return response
-    except ConnectionError:  # a write noticed the hang-up before aiohttp cancelled the handler
-        return web.Response(status=_CLIENT_CLOSED_REQUEST)
-
-
-def _error_response(error: ApiError) -> web.Response:
-    headers = {"Retry-After": str(limits.RETRY_AFTER_SECONDS)} if error.status in (429, 503) else None
-    body = openai_replies.error_body(error)
-    return web.Response(status=error.status, body=body, content_type="application/json", headers=headers)

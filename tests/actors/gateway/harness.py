@@ -92,7 +92,8 @@ class Harness:
         body = json.dumps(fields).encode()
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         head = (
-            f"POST {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+            f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nConnection: close\r\n"
+            f"Content-Length: {len(body)}\r\n\r\n"
         )
         writer.write(head.encode() + body)
         return reader, writer
