@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tf_actor.actors.actor import Actor, Mailbox, Recipient
+from tf_actor.actors.monitor.listing import foremost, status_of
+from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
 from tf_actor.protocol import to_admin
 from tf_actor.protocol.to_admin import Answer, EngineOperation, LiveSettings, Reply
@@ -51,9 +53,12 @@ class Coordinator(Actor[ToCoordinator]):
         gateway: Recipient[ToGateway],
         admin: Recipient[Reply],
         clock: Callable[[], float] = time.monotonic,
+        monitor: Monitor | None = None,
     ) -> None:
         super().__init__(mailbox)
         self._gateway, self._admin, self._clock = gateway, admin, clock
+        self._observer = (monitor or Monitor()).observer
+        self._observer.trouble = _STARTING
         self._engine: WorkersReady | None = None
         self._draining = False
         self._drained: Recipient[None] | None = None
@@ -74,8 +79,9 @@ class Coordinator(Actor[ToCoordinator]):
             case Ask(ticket, operation):
                 await self._admin.send(Reply(ticket, await self._answer(operation)))
             case Submit(generation) if self._engine is None or self._draining:
-                reason = _DRAINING if self._draining else _STARTING
-                await self._gateway.send(Refused(generation.id, "unavailable", reason))
+                refusal = Refused(generation.id, "unavailable", _DRAINING if self._draining else _STARTING)
+                self._observer.note_refusal(refusal)
+                await self._gateway.send(refusal)
             case _:
                 await self._step(message)
         if self._drained and not (self._engine and self._engine.scheduler.requests):
@@ -83,21 +89,23 @@ class Coordinator(Actor[ToCoordinator]):
             self._drained = None
 
     async def _announce(self, trouble: str) -> None:
-        trouble = _DRAINING if self._draining else trouble
+        self._observer.trouble = trouble = _DRAINING if self._draining else trouble
         await self._gateway.send(Availability(ready=not trouble, detail=trouble))
 
     async def _step(self, event: Event) -> bool:
         """Returns whether the event was a crash that a request explains."""
         if self._engine is None:
             return False
-        commands = self._engine.scheduler.handle(event, self._clock())
+        scheduler, now = self._engine.scheduler, self._clock()
+        commands = scheduler.handle(event, now)
+        self._observer.note_step(scheduler, event, commands, now)
         for command in commands.to_workers:
             await self._engine.workers.send(command)
         for message in commands.to_gateway:
             await self._gateway.send(message)
             if isinstance(message, Finished) and message.reason == "error":
                 log.error("%s: %s", message.id, message.message)
-        self._explain_overload(self._engine.scheduler)
+        self._explain_overload(scheduler)
         return commands.crash_explained
 
     def _explain_overload(self, scheduler: Scheduler) -> None:
@@ -114,11 +122,10 @@ class Coordinator(Actor[ToCoordinator]):
             return Answer(ok=False, error=_STARTING)
         scheduler = self._engine.scheduler
         match operation:
-            case to_admin.ListRequests():
+            case to_admin.ListRequests(limit):
                 now = self._clock()
-                return Answer(
-                    ok=True, requests=[request.status(now) for request in scheduler.requests.values()]
-                )
+                listed = scheduler.requests.values() if limit is None else foremost(scheduler, limit)
+                return Answer(ok=True, requests=[status_of(request, now) for request in listed])
             case to_admin.CancelRequest(request_id):
                 if request_id not in scheduler.requests:
                     return Answer(ok=False, error=f"No request has the id {request_id[:100]!r}.")

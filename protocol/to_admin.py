@@ -1,8 +1,8 @@
 """What operators send to the admin socket, as JSON, and what comes back."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tf_actor.protocol.settings import DecodeShare, GapMs, PolicyName
 
@@ -11,8 +11,9 @@ class _Operation(Struct, frozen=True, tag_field="op", forbid_unknown_fields=True
     pass
 
 
-class ListRequests(_Operation, frozen=True, tag="list"):
-    pass
+class ListRequests(_Operation, frozen=True, tag="list", omit_defaults=True):
+    limit: Annotated[int, Meta(ge=0, le=2**31)] | None = None
+    """List no more than this, running requests first."""
 
 
 class CancelRequest(_Operation, frozen=True, tag="cancel"):
@@ -53,6 +54,7 @@ class RequestStatus(Struct, frozen=True):
     priority: int
     paused: bool
     age_seconds: float
+    max_tokens: int = 0
 
 
 class LiveSettings(Struct, frozen=True):

@@ -1,0 +1,22 @@
+"""Listing requests for a screen, which has room for only a few of a long queue."""
+
+from itertools import chain, islice
+
+from msgspec.structs import replace
+
+from tf_actor.actors.scheduler.core import Scheduler
+from tf_actor.actors.scheduler.request import Request
+from tf_actor.protocol.to_admin import RequestStatus
+
+
+def foremost(scheduler: Scheduler, limit: int) -> list[Request]:
+    """The running requests and then the queued, each in order of arrival."""
+    requests = scheduler.requests.values()
+    running = (request for request in requests if request.state != "queued")
+    queued = (request for request in requests if request.state == "queued")
+    # Knowing how many run ends the search early: they are mostly among the oldest.
+    return list(islice(chain(islice(running, scheduler.stats().running), queued), limit))
+
+
+def status_of(request: Request, now: float) -> RequestStatus:
+    return replace(request.status(now), max_tokens=request.generation.max_tokens)

@@ -1,0 +1,107 @@
+"""The figures at `/metrics`. Those that the scheduler keeps anyway are read from it at each scrape."""
+
+from collections.abc import Iterator
+from typing import Protocol, get_args
+
+import prometheus_client
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tf_actor.actors.scheduler.core import Scheduler
+from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.to_admin import MissCause, Stats
+from tf_actor.protocol.to_gateway import FinishReason, RefusalReason
+
+_GAP_BUCKETS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.5, 1, 2.5, 10)
+_FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+_NO_STATS = Stats(
+    queued=0, running=0, pages=0, pages_in_use=0, pages_cached=0, evictions=0, missed_gaps={}, busy_seconds=0
+)
+
+
+class Engine(Protocol):
+    scheduler: Scheduler | None
+    trouble: str
+
+
+class Metrics:
+    def __init__(self) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        self.gap = self._histogram("gap", "Between a live stream's tokens.", _GAP_BUCKETS)
+        self.first_token = self._histogram(
+            "first_token", "From joining the queue to the first token.", _FIRST_TOKEN_BUCKETS
+        )
+        self.cancel_delay = self._histogram(
+            "cancel_delay", "From a cancel to the end of the request's last task.", _GAP_BUCKETS
+        )
+        self.generated = self._counter("generated_tokens", "Tokens generated.")
+        self.prefilled = self._counter("prefilled_tokens", "Tokens computed in prefill, replays included.")
+        self.cache_queries = self._counter("prefix_cache_queries", "Prompt tokens of answered requests.")
+        self.cache_hits = self._counter("prefix_cache_hits", "Those of them that came from the cache.")
+        self.restarts = self._counter("worker_restarts", "Times that the workers were lost.")
+        self.accepted = self._counter("requests_accepted", "Requests that joined the queue.")
+        self.finished = self._counter("requests_finished", "Requests that ended.", get_args(FinishReason))
+        self.refused = self._counter(
+            "requests_refused", "Requests that the scheduler turned away.", get_args(RefusalReason)
+        )
+
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"tf_actor_{name}_seconds", meaning, registry=self._registry, buckets=buckets)
+
+    def _counter(self, name: str, meaning: str, reasons: tuple[str, ...] = ()) -> Counter:
+        counter = Counter(f"tf_actor_{name}", meaning, ["reason"] if reasons else [], registry=self._registry)
+        for reason in reasons:
+            counter.labels(reason)  # a series that starts at zero lets `rate` see its first event
+        return counter
+
+    def report_engine(self, model_name: str, engine: Engine) -> None:
+        self._registry.register(_EngineCollector(model_name, engine))
+
+    async def serve(self, _: web.Request) -> web.Response:
+        return web.Response(
+            body=prometheus_client.generate_latest(self._registry),
+            headers={"Content-Type": prometheus_client.CONTENT_TYPE_PLAIN_0_0_4, "Cache-Control": "no-store"},
+        )
+
+
+class _EngineCollector(Collector):
+    def __init__(self, model_name: str, engine: Engine) -> None:
+        self._model_name, self._engine = model_name, engine
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler = self._engine.scheduler
+        stats = scheduler.stats() if scheduler else _NO_STATS
+        yield GaugeMetricFamily("tf_actor_ready", "1 while requests are served.", not self._engine.trouble)
+        if scheduler:
+            yield GaugeMetricFamily("tf_actor_gap_bound_seconds", "--max-gap-ms.", scheduler.policy.bound)
+        yield from _scheduler_metrics(stats)
+        yield from self._gateway_gauges(stats)
+
+    def _gateway_gauges(self, stats: Stats) -> Iterator[Metric]:
+        """Under the names by which inference gateways choose a replica."""
+        usage = stats.pages_in_use / max(stats.pages, 1)
+        for name, meaning, value in (
+            ("num_requests_waiting", "Requests in the queue.", stats.queued),
+            ("num_requests_running", "Requests that hold a slot.", stats.running),
+            ("kv_cache_usage_perc", "The share of the KV cache that requests hold, from 0 to 1.", usage),
+        ):
+            gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
+            gauge.add_metric([self._model_name], value)
+            yield gauge
+
+
+def _scheduler_metrics(stats: Stats) -> Iterator[Metric]:
+    missed = CounterMetricFamily("tf_actor_missed_gaps", "Gaps longer than the bound.", labels=["cause"])
+    for cause in get_args(MissCause):
+        missed.add_metric([cause], stats.missed_gaps.get(cause, 0))
+    yield missed
+    cache = GaugeMetricFamily("tf_actor_kv_cache_tokens", "Room in the KV cache.", labels=["state"])
+    free = stats.pages - stats.pages_in_use - stats.pages_cached
+    for state, pages in ("in_use", stats.pages_in_use), ("cached", stats.pages_cached), ("free", free):
+        cache.add_metric([state], pages * PAGE_TOKENS)
+    yield cache
+    yield CounterMetricFamily("tf_actor_evictions", "Requests that lost their pages.", stats.evictions)
+    yield CounterMetricFamily("tf_actor_busy_seconds", "Time that the workers computed.", stats.busy_seconds)
