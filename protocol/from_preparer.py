@@ -74,6 +74,8 @@ class Rejected(Struct, frozen=True, tag=True):
     message: str
     param: str | None = None
     code: str | None = None
+    stream: bool = False
+    """Whether the request asked for a stream, where it could be read that far."""
 
 
 FromPreparer = Loaded | LoadFailed | Prepared | Answered | Rejected

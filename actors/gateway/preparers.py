@@ -13,7 +13,15 @@ from tf_actor.actors.gateway.bodies import Body
 from tf_actor.actors.gateway.errors import ApiError, overloaded, unavailable
 from tf_actor.actors.gateway.preparer.main import run_preparer
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.from_preparer import FromPreparer, Loaded, LoadFailed, Prepared, Rejected, Vocabulary
+from tf_actor.protocol.from_preparer import (
+    Answered,
+    FromPreparer,
+    Loaded,
+    LoadFailed,
+    Prepared,
+    Rejected,
+    Vocabulary,
+)
 from tf_actor.protocol.link import Hub
 from tf_actor.protocol.process import start_child
 from tf_actor.protocol.to_preparer import BodyPart, Prepare, ServedModel, ToPreparer
@@ -78,7 +86,7 @@ class _Process:
 class _Job(msgspec.Struct, frozen=True):
     order: Prepare
     body: Body
-    answer: asyncio.Future[Prepared | ApiError]
+    answer: asyncio.Future[Prepared | Answered | ApiError]
     """Cancelled when the client hangs up."""
 
 
@@ -94,7 +102,7 @@ class _Lane:
         self._process: _Process | None = None
         self._lives = 0
 
-    async def prepare(self, order: Prepare, body: Body) -> Prepared:
+    async def submit(self, order: Prepare, body: Body) -> Prepared | Answered:
         if self._jobs.full():
             raise overloaded("Too many requests are waiting to be tokenised.")
         job = _Job(order, body, asyncio.get_running_loop().create_future())
@@ -150,7 +158,7 @@ class _Lane:
             except OperatorError as error:
                 logger.error("%s", error)
 
-    async def _run(self, job: _Job) -> Prepared | ApiError:
+    async def _run(self, job: _Job) -> Prepared | Answered | ApiError:
         if (process := self._process) is None:
             return unavailable("The tokenizer cannot be restarted.")
         try:
@@ -162,8 +170,8 @@ class _Lane:
         except _ExitedError:
             return unavailable("The tokenizer's process ended while it read this request.")
         if isinstance(answer, Rejected):
-            return ApiError(answer.status, answer.message, answer.param, answer.code)
-        assert isinstance(answer, Prepared)
+            return ApiError(answer.status, answer.message, answer.param, answer.code, answer.stream)
+        assert isinstance(answer, Prepared | Answered)
         return answer
 
 
@@ -190,7 +198,19 @@ class Preparers:
         return vocabularies[0]
 
     async def prepare(self, order: Prepare, body: Body) -> Prepared:
-        return await (self._large if body.is_large else self._small).prepare(order, body)
+        """For an order that names a `Dialect`."""
+        prepared = await self._submit(order, body)
+        assert isinstance(prepared, Prepared)
+        return prepared
+
+    async def answer(self, order: Prepare, body: Body) -> bytes:
+        """For an order that names a `Query`. The answer is JSON."""
+        answered = await self._submit(order, body)
+        assert isinstance(answered, Answered)
+        return answered.body
+
+    async def _submit(self, order: Prepare, body: Body) -> Prepared | Answered:
+        return await (self._large if body.is_large else self._small).submit(order, body)
 
     async def close(self) -> None:
         for task in self._tasks:
