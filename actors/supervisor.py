@@ -18,6 +18,7 @@ from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.loading import calibrate, load_weights, size_cache
 from tf_actor.actors.fleet.ranks import RankFailure
 from tf_actor.actors.gateway.gateway import Gateway
+from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.protocol.errors import OperatorError
@@ -67,9 +68,10 @@ class Supervisor:
         to_gateway: Mailbox[ToGateway] = Mailbox()
         to_admin: Mailbox[ToAdmin] = Mailbox()
         self._to_coordinator: Mailbox[ToCoordinator] = Mailbox()
-        self._gateway = Gateway(to_gateway, self._to_coordinator, wiring.runtime_dir)
+        self._monitor = Monitor(settings.model.served_model_name or settings.model.model)
+        self._gateway = Gateway(to_gateway, self._to_coordinator, wiring.runtime_dir, self._monitor.add_to)
         self._admin = Admin(to_admin, self._to_coordinator, self.mailbox)
-        self._coordinator = Coordinator(self._to_coordinator, to_gateway, to_admin)
+        self._coordinator = Coordinator(self._to_coordinator, to_gateway, to_admin, monitor=self._monitor)
         self._fleet = Fleet(settings, wiring.launcher, wiring.display.loading)
         self._ready_at: float | None = None
 
@@ -145,6 +147,7 @@ class Supervisor:
         names, limits = self._settings.model, self._settings.scheduler
         that_fit = await load_weights(group, self._settings, model, self._wiring.launcher.store_host)
         machine = size_cache(limits, model, that_fit)
+        self._monitor.layers = machine.layers
         served = ServedModel(
             name=names.served_model_name or names.model,
             root=names.model,

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+from collections.abc import Callable
 from pathlib import Path
 
 from aiohttp import web
@@ -9,6 +10,7 @@ from aiohttp import web
 from tf_actor.actors.actor import Actor, Mailbox, Recipient
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.channels import Switchboard
+from tf_actor.actors.gateway.error_responses import shape_errors
 from tf_actor.actors.gateway.preparers import Preparers
 from tf_actor.actors.gateway.routes import LoadedModel, Routes
 from tf_actor.protocol.errors import OperatorError
@@ -23,12 +25,20 @@ _SHUTTING_DOWN = "The server is shutting down."
 
 class Gateway(Actor[ToGateway]):
     def __init__(
-        self, mailbox: Mailbox[ToGateway], coordinator: Recipient[FromGateway], runtime_dir: Path
+        self,
+        mailbox: Mailbox[ToGateway],
+        coordinator: Recipient[FromGateway],
+        runtime_dir: Path,
+        add_routes: Callable[[web.Application], None] | None = None,
     ) -> None:
         super().__init__(mailbox)
         self._runtime_dir = runtime_dir
         self._switchboard = Switchboard(coordinator)
         self._routes = Routes(self._switchboard)
+        self._application = web.Application(middlewares=[shape_errors])
+        self._routes.add_to(self._application)
+        if add_routes:
+            add_routes(self._application)
         self._runner: web.AppRunner | None = None
         self._preparers: Preparers | None = None
         self._chores: list[asyncio.Task[None]] = []
@@ -43,7 +53,7 @@ class Gateway(Actor[ToGateway]):
     async def listen(self, host: str, port: int) -> int:
         """Start answering, with 503 until a model is ready. Returns the port, which matters for port 0."""
         runner = web.AppRunner(
-            self._routes.application(),
+            self._application,
             handler_cancellation=True,
             access_log=None,
             shutdown_timeout=limits.CLOSE_SECONDS,
