@@ -11,7 +11,7 @@ from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
 from tf_actor.protocol import to_admin
 from tf_actor.protocol.to_admin import Answer, EngineOperation, LiveSettings, Reply
-from tf_actor.protocol.to_coordinator import Ask, Cancel, FromGateway, Submit, TaskDone
+from tf_actor.protocol.to_coordinator import Ask, Cancel, FromGateway, Result, Submit
 from tf_actor.protocol.to_gateway import Availability, Finished, Refused, ToGateway
 from tf_actor.protocol.to_worker import SlotCommand
 
@@ -43,7 +43,7 @@ class Drain:
     """Told when the last request has ended."""
 
 
-ToCoordinator = FromGateway | TaskDone | Ask | WorkersReady | WorkersLost | Drain
+ToCoordinator = FromGateway | Result | Ask | WorkersReady | WorkersLost | Drain
 
 
 class Coordinator(Actor[ToCoordinator]):

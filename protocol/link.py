@@ -105,8 +105,8 @@ class Spoke(Generic[Incoming, Outgoing]):
     def receive(self) -> Incoming:
         return self._decoder.decode(self._socket.recv())
 
-    def has_message(self) -> bool:
-        return bool(self._socket.poll(0))
+    def has_message(self, wait_ms: int = 0) -> bool:
+        return bool(self._socket.poll(wait_ms))
 
     def send(self, message: Outgoing) -> None:
         self._socket.send(msgspec.msgpack.encode(message))

@@ -29,6 +29,14 @@ class TaskDone(Struct, frozen=True, tag=True):
     """Time on the device."""
     tokens: tuple[tuple[SampledToken, ...], ...] = ()
     """Zero or more tokens for each of the task's row groups."""
+    failures: dict[int, str] = {}
+    """By slot: why its grammar cannot go on. Its token is void."""
+
+
+class GrammarReady(Struct, frozen=True, tag=True):
+    """The grammar of the `Open` with this ticket has been compiled, or has failed to."""
+
+    ticket: int
 
 
 class Ask(Struct, frozen=True, tag=True):
@@ -39,3 +47,4 @@ class Ask(Struct, frozen=True, tag=True):
 
 
 FromGateway = Submit | Cancel | Pause
+Result = TaskDone | GrammarReady

@@ -11,6 +11,9 @@ from msgspec import Struct
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.model import ModelSpec
 
+MAX_SCORED_ROWS = 64
+"""In one task. Each needs room for a row of logits."""
+
 
 class Start(Struct, frozen=True):
     """A worker process's argument, from its parent: what it needs to find rank 0, and what its node decides."""
@@ -61,6 +64,8 @@ class Open(Struct, frozen=True, tag=True):
     tokens: bytes
     prompt_length: int
     sampling: Sampling
+    ticket: int = 0
+    """With a grammar: the slot gets no task until every worker has answered `GrammarReady` with this."""
 
 
 class Discard(Struct, frozen=True, tag=True):
@@ -86,6 +91,12 @@ class Rows(Struct, frozen=True, array_like=True):
     count: int
     sample: bool
     """Whether the last row draws a token once it has passed the last layer."""
+    scored: int = 0
+    """How many rows before that one, or at the end if none draws, report the token that follows them too."""
+
+    @property
+    def outputs(self) -> int:
+        return self.scored + self.sample
 
 
 class Task(Struct, frozen=True, tag=True):

@@ -25,8 +25,8 @@ class BatchBuffers:
                 blocks += len(slots) + offset, min(block_rows, group.count - offset)
             slots += [group.slot] * group.count
             positions += range(group.start, group.start + group.count)
-            if sampling and group.sample:
-                sampled.append(len(slots) - 1)
+            if sampling:
+                sampled += range(len(slots) - group.outputs, len(slots))
         staged = self._staged.numpy()
         staged[0, : len(slots)] = slots
         staged[1, : len(slots)] = positions

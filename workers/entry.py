@@ -7,11 +7,11 @@ import traceback
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.link import Spoke
 from tf_actor.protocol.process import follow_parent
-from tf_actor.protocol.to_coordinator import TaskDone
+from tf_actor.protocol.to_coordinator import Result
 from tf_actor.protocol.to_supervisor import Failed, FromWorker, Hello
 from tf_actor.protocol.to_worker import Start, ToWorker
 
-WorkerLink = Spoke[ToWorker, FromWorker | TaskDone]
+WorkerLink = Spoke[ToWorker, FromWorker | Result]
 
 
 class LostPeer(Exception):

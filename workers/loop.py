@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.to_coordinator import GrammarReady
 from tf_actor.protocol.to_supervisor import Connected, Loaded, Loading, Ready
 from tf_actor.protocol.to_worker import Allocate, Discard, Load, Open, Start, Task
 from tf_actor.workers.entry import WorkerLink
@@ -46,7 +47,9 @@ def obey(link: WorkerLink, runner: Runner, *, reporting: bool) -> None:
 
     while True:
         report_finished()
-        if running and not link.has_message():
+        for ticket in runner.grammars.newly_ready():
+            link.send(GrammarReady(ticket))
+        if (running or runner.grammars.compiling) and not link.has_message(wait_ms=0 if running else 1):
             continue
         match link.receive():
             case Task() as task:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -15,6 +17,7 @@ from tf_actor.protocol.to_coordinator import TaskDone
 from tf_actor.protocol.to_worker import Load, Open, PageRun, Rows, Task
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.checkpoint import Checkpoint
+from tf_actor.workers.grammars import GrammarError, Grammars
 from tf_actor.workers.kernels.host import Mark
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Model
@@ -34,16 +37,23 @@ class Launched:
     start: Mark
     end: Mark
     read_tokens: Callable[[], list[SampledToken]] | None
+    failures: dict[int, str]
 
     def result(self) -> TaskDone:
         """Waits until `end` is reached."""
+        return self._result
+
+    @cached_property
+    def _result(self) -> TaskDone:
         seconds = self.end.seconds_since(self.start)
         if self.read_tokens is None:
             return TaskDone(self.task.id, seconds)
         drawn = iter(self.read_tokens())
-        return TaskDone(
-            self.task.id, seconds, tuple((next(drawn),) if rows.sample else () for rows in self.task.groups)
-        )
+        tokens = tuple(tuple(islice(drawn, rows.outputs)) for rows in self.task.groups)
+        return TaskDone(self.task.id, seconds, tokens, self.failures)
+
+    def token_drawn_by(self, group: int) -> int:
+        return self._result.tokens[group][-1].token
 
 
 class Runner:
@@ -55,6 +65,7 @@ class Runner:
         peers: Peers | None = None,
     ) -> None:
         self._kernels, self._load = kernels, load
+        self.grammars = Grammars(Path(load.folder), load.spec.vocab_size)
         checkpoint = Checkpoint(Path(load.folder), on_progress)
         self._model = FAMILIES[load.spec.family](Builder(kernels, checkpoint, load, peers or Peers()))
         self._sampler = Sampler(kernels, load.slots + 1, load.context, load.spec.vocab_size)
@@ -94,6 +105,7 @@ class Runner:
             self.run(Task(0, 0, layers, [self._padding] * rows))
         for rows in self._kernels.warm_up_chunks(self._load.max_rows):
             self.run(Task(0, 0, layers, self._rehearsal_chunk(rows)))
+        self.grammars.warm_up()
         longest_row = max(self._load.context, self._load.spec.vocab_size, 5 * self._load.max_rows)
         self._kernels.host.reserve_staging(torch.int32.itemsize * longest_row)
 
@@ -107,6 +119,7 @@ class Runner:
 
     def open(self, request: Open) -> None:
         self._sampler.open(request)
+        self.grammars.open(request)
 
     def discard(self, slot: int) -> None:
         del self._parked[slot]
@@ -132,14 +145,37 @@ class Runner:
         )
         if task.first_layer > 0:
             self._unpark(task.groups)
-        replay_key = (self, batch.rows) if is_round else None  # another runner may share the kernels
-        self._kernels.run(lambda: self._forward(task, batch, None if is_round else meanwhile), replay_key)
-        if not finishing:
-            self._park(task.groups)
-        read_tokens = (
-            self._sampler.fetch([rows.slot for rows in task.groups if rows.sample]) if finishing else None
-        )
-        return Launched(task, start, self._kernels.host.mark(), read_tokens)
+        forward = partial(self._forward, task, batch, None if is_round else meanwhile)
+        # Another runner may share the kernels, so `self` is part of a recording's key.
+        self._kernels.run(forward, (self, "layers", batch.rows) if is_round else None)
+        if finishing:
+            return self._finish(task, batch, start, is_round)
+        self._park(task.groups)
+        return Launched(task, start, self._kernels.host.mark(), None, {})
+
+    def _finish(self, task: Task, batch: Batch, start: Mark, is_round: bool) -> Launched:
+        """Draw the tokens. On a GPU, grammars find their masks while the layers run."""
+        constrained = {
+            rows.slot: group
+            for group, rows in enumerate(task.groups)
+            if rows.sample and rows.slot in self.grammars
+        }
+        failures = {}
+        for slot in constrained:
+            try:
+                self._sampler.allow(slot, self.grammars.next_mask(slot))
+            except GrammarError as error:
+                failures[slot] = str(error)
+        if len(batch.sampled_rows):
+            self._kernels.run(
+                lambda: self._sampler.draw(self._model.logits(batch), batch),
+                (self, "draw", batch.rows) if is_round else None,
+            )
+        read_tokens = self._sampler.fetch([rows.slot for rows in task.groups for _ in range(rows.outputs)])
+        launched = Launched(task, start, self._kernels.host.mark(), read_tokens, failures)
+        for slot in constrained.keys() - failures:
+            self.grammars.note_draw(slot, partial(launched.token_drawn_by, constrained[slot]))
+        return launched
 
     def _padded(self, groups: Sequence[Rows]) -> list[Rows]:
         rows = min(self._kernels.round_rows(len(groups)), self._load.slots)
@@ -152,8 +188,6 @@ class Runner:
             self._model.run_layer(layer, self._caches, batch)
             if meanwhile:
                 meanwhile()
-        if len(batch.sampled_rows):
-            self._sampler.draw(self._model.logits(batch), batch)
 
     def _map_pages(self, runs: Sequence[PageRun]) -> None:
         for run in runs:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.generation import MAX_TOP_LOGPROBS, SampledToken, Sampling
-from tf_actor.protocol.to_worker import Open
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Open
 from tf_actor.workers.kernels.interface import (
     MAX_STOP_TOKENS,
     Batch,
@@ -21,14 +21,13 @@ from tf_actor.workers.kernels.interface import (
 
 class Sampler:
     def __init__(self, kernels: Kernels, slots: int, context: int, vocabulary: int) -> None:
-        def table(columns: int, dtype: torch.dtype) -> Tensor:
-            return torch.empty(slots, columns, dtype=dtype, device=kernels.device)
+        def table(columns: int, dtype: torch.dtype, rows: int = slots) -> Tensor:
+            return torch.empty(rows, columns, dtype=dtype, device=kernels.device)
 
         self._kernels = kernels
         self._alternatives = [0] * slots
-        self._draws = Draws(
-            table(1 + MAX_TOP_LOGPROBS, torch.int32), table(1 + MAX_TOP_LOGPROBS, torch.float32)
-        )
+        columns, outputs = 1 + MAX_TOP_LOGPROBS, slots + MAX_SCORED_ROWS
+        self._draws = Draws(table(columns, torch.int32, outputs), table(columns, torch.float32, outputs))
         self.state = SamplerState(
             tokens=table(context + 1, torch.int32),
             reals=table(len(Real), torch.float32),
@@ -36,6 +35,7 @@ class Sampler:
             bias=table(vocabulary, torch.float32),
             counts=table(vocabulary, torch.int32),
             stop_tokens=table(MAX_STOP_TOKENS, torch.int32),
+            allowed=table(-(-vocabulary // 32), torch.int32),
         )
 
     def open(self, request: Open) -> None:
@@ -51,6 +51,8 @@ class Sampler:
             Whole.ADJUSTED: _is_adjusted(sampling),
             Whole.STOP_TOKENS: len(sampling.stop_tokens),
             Whole.FIRST_STOP: request.prompt_length + sampling.min_tokens,
+            Whole.FIRST_DRAW: request.prompt_length,
+            Whole.MASKED: sampling.grammar is not None,
         }
         upload(state.tokens[slot, : len(tokens)], tokens)
         upload(state.reals[slot], torch.tensor([getattr(sampling, column.name.lower()) for column in Real]))
@@ -64,6 +66,10 @@ class Sampler:
             generated = tokens[request.prompt_length :].bincount(minlength=vocabulary)
             upload(state.bias[slot], bias)
             upload(state.counts[slot], 2 * generated + in_prompt)
+
+    def allow(self, slot: int, mask: Tensor) -> None:
+        """Limit the next draw of a slot that has a grammar."""
+        self._kernels.host.upload(self.state.allowed[slot], mask)
 
     def draw(self, logits: Tensor, batch: Batch) -> None:
         self._kernels.sample(logits, self.state, batch, self._draws)

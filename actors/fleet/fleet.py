@@ -16,7 +16,7 @@ from tf_actor.protocol.link import Hub
 from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.tasks import all_of
 from tf_actor.protocol.to_agent import PULSE_SECONDS, Dismiss, Pulse, ToAgent, Welcome
-from tf_actor.protocol.to_coordinator import TaskDone
+from tf_actor.protocol.to_coordinator import Result
 from tf_actor.protocol.to_supervisor import FromAgent, FromWorker, Hello, Join, Loading
 from tf_actor.protocol.to_worker import ToWorker
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _FAREWELL_MS = 500
 
-Incoming = FromWorker | FromAgent | TaskDone
+Incoming = FromWorker | FromAgent | Result
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Fleet:
             if group and (
                 address in group.addresses or (isinstance(message, Hello) and message.life == group.life)
             ):
-                assert isinstance(message, FromWorker | TaskDone)
+                assert isinstance(message, FromWorker | Result)
                 await group.hear(address, message)
             elif isinstance(message, FromAgent):
                 await self._hear_agent(address, message)

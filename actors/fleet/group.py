@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn, TypeVar
 
@@ -10,7 +10,7 @@ from tf_actor.actors.actor import Mailbox, Recipient
 from tf_actor.actors.fleet.ranks import Rank, RankFailure
 from tf_actor.protocol.tasks import all_of, first_of
 from tf_actor.protocol.to_agent import PULSE_SECONDS, SILENT_PULSES
-from tf_actor.protocol.to_coordinator import TaskDone
+from tf_actor.protocol.to_coordinator import GrammarReady, Result, TaskDone
 from tf_actor.protocol.to_supervisor import Failed, FromWorker, Hello, Loading
 from tf_actor.protocol.to_worker import Task, ToWorker
 
@@ -30,11 +30,12 @@ class WorkerGroup:
     ) -> None:
         self.life, self._ranks, self._send, self._on_progress = life, ranks, send, on_progress
         self.addresses: dict[bytes, Rank] = {}
-        self._replies: list[Mailbox[FromWorker | TaskDone]] = [Mailbox() for _ in ranks]
-        self.results: Recipient[TaskDone] = self._replies[0]
+        self._replies: list[Mailbox[FromWorker | Result]] = [Mailbox() for _ in ranks]
+        self.results: Recipient[Result] = self._replies[0]
         """Where results go. Until it is replaced, `expect` gets them."""
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._unanswered: deque[Task] = deque()
+        self._grammars_ready: Counter[int] = Counter()
         self._lost_peer: str | None = None
 
     async def send(self, message: ToWorker) -> None:
@@ -42,7 +43,7 @@ class WorkerGroup:
             self._unanswered.append(message)
         await self._send(message, *self.addresses)
 
-    async def hear(self, address: bytes, message: FromWorker | TaskDone) -> None:
+    async def hear(self, address: bytes, message: FromWorker | Result) -> None:
         if isinstance(message, Hello):
             self.addresses[address] = self._ranks[message.rank]
         rank = self.addresses[address]
@@ -50,6 +51,11 @@ class WorkerGroup:
             case TaskDone():
                 self._unanswered.popleft()
                 await self.results.send(message)
+            case GrammarReady(ticket):
+                self._grammars_ready[ticket] += 1
+                if self._grammars_ready[ticket] == len(self._ranks):
+                    del self._grammars_ready[ticket]
+                    await self.results.send(message)
             case Failed(problem, lost_peer=True):
                 self._lost_peer = self._lost_peer or f"{rank.name} lost the other workers: {problem}"
             case Failed(problem):

@@ -8,7 +8,7 @@ from tf_actor.actors.scheduler.cost import Costs, work_of
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Rows
 
 _OVERHEAD_FACTOR = 1.5  # a layer may always take this much longer than it would for one row
 _RECUT_FACTOR = 1.5
@@ -74,7 +74,7 @@ class Chunks:
             return None
         room = min(room, self._settings.max_num_batched_tokens)
         layer_limit = min(layer_limit, limits.shared_seconds / self._layers)
-        for other in others:
+        for other in (other for other in others if not other.is_scoring):
             rows = _next_rows(other, other.prefill_end - other.planned)
             if rows.count > min(room - chunk.rows, self._row_cap(other)) or other in self.parked:
                 break
@@ -99,14 +99,16 @@ class Chunks:
 
     def _row_cap(self, request: Request) -> int:
         most = self._settings.max_num_batched_tokens
-        return min(most, self._settings.long_prefill_token_threshold or most)
+        cap = min(most, self._settings.long_prefill_token_threshold or most)
+        return min(cap, MAX_SCORED_ROWS) if request.is_scoring else cap
 
     def _largest_rows(self, request: Request, layer_limit: float) -> Rows:
+        def longest_layer(count: int) -> float:
+            return self.seconds([_next_rows(request, count)], finishing=request.is_scoring)
+
         remaining = request.prefill_end - request.planned
         counts = range(1, min(remaining, self._row_cap(request)) + 1)
-        count = max(
-            1, bisect_right(counts, layer_limit, key=lambda n: self.seconds([_next_rows(request, n)]))
-        )
+        count = max(1, bisect_right(counts, layer_limit, key=longest_layer))
         past_page = (request.planned + count) % PAGE_TOKENS
         if past_page < count < remaining:
             count -= past_page  # whole pages survive a cancel
@@ -138,7 +140,8 @@ class Chunks:
 
 
 def _next_rows(request: Request, count: int) -> Rows:
-    return Rows(request.slot, request.planned, count, sample=request.planned + count == request.prefill_end)
+    is_last = request.planned + count == request.prefill_end
+    return Rows(request.slot, request.planned, count, is_last, count - is_last if request.is_scoring else 0)
 
 
 def _next_page(request: Request) -> bytes:

@@ -26,7 +26,15 @@ from tf_actor.protocol.generation import Generation, SampledToken
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
 from tf_actor.protocol.to_admin import MissCause, Stats
-from tf_actor.protocol.to_coordinator import Cancel, FromGateway, Pause, Submit, TaskDone
+from tf_actor.protocol.to_coordinator import (
+    Cancel,
+    FromGateway,
+    GrammarReady,
+    Pause,
+    Result,
+    Submit,
+    TaskDone,
+)
 from tf_actor.protocol.to_gateway import (
     Accepted,
     Finished,
@@ -34,6 +42,7 @@ from tf_actor.protocol.to_gateway import (
     GenerationEvent,
     Progress,
     Refused,
+    Scores,
     Token,
 )
 from tf_actor.protocol.to_worker import Discard, Open, Rows, SlotCommand, Task
@@ -49,7 +58,7 @@ class Recovery:
     """New workers are ready."""
 
 
-Event = FromGateway | TaskDone | Crash | Recovery
+Event = FromGateway | Result | Crash | Recovery
 
 
 @dataclass
@@ -74,7 +83,7 @@ class Scheduler:
         self._last_draw: dict[Request, SentTask] = {}
         self._blame = Blame()
         self._has_workers = True
-        self._arrivals = itertools.count()
+        self._arrivals, self._tickets = itertools.count(), itertools.count()
         self._evictions, self._busy_seconds = 0, 0.0
         self._out = Commands()
 
@@ -89,6 +98,10 @@ class Scheduler:
                 self.requests[request_id].last_token_at = None
             case TaskDone():
                 self._apply_result(event, now)
+            case GrammarReady(ticket):
+                for request in self._admission.running:
+                    if request.awaited_grammar == ticket:
+                        request.awaited_grammar = None
             case Crash():
                 self._survive_crash()
             case Recovery():
@@ -143,11 +156,17 @@ class Scheduler:
             rivals = [other.caller for other in self._admission.prefilling() if other is not request]
             if request.caller not in rivals:
                 request.caller.service = min((rival.service for rival in rivals), default=0.0)
-            generation = request.generation
-            opening = Open(
-                request.slot, request.packed_tokens(), generation.prompt_length, generation.sampling
+            generation, ticket = request.generation, next(self._tickets)
+            self._out.to_workers.append(
+                Open(
+                    request.slot,
+                    request.packed_tokens(),
+                    generation.prompt_length,
+                    generation.sampling,
+                    ticket,
+                )
             )
-            self._out.to_workers.append(opening)
+            request.awaited_grammar = ticket if generation.sampling.grammar else None
             request.opened_before = self._pipeline.next_id
             self._report_progress(request)
 
@@ -196,14 +215,27 @@ class Scheduler:
         if sent.task.end_layer < self._machine.layers:
             return
         for (request, run), rows, tokens in zip(sent.runs, sent.task.groups, result.tokens, strict=True):
-            if request.run == run and not sent.is_round and request.state in ("prefill", "decode"):
-                request.prefilled = max(request.prefilled, rows.start + rows.count)
-                self._report_progress(request)
             note_progress(request, rows.start + rows.count)
-            for sampled in tokens:
-                if request.run == run and request.state != "ended":
-                    self._count_gap(request, result.seconds, now)
-                    self._deliver(request, sampled)
+            if request.run != run or request.state == "ended":
+                continue
+            if rows.slot in result.failures:
+                self._end(
+                    request, "error", f"The reply cannot follow its format: {result.failures[rows.slot]}"
+                )
+                continue
+            if not sent.is_round:
+                self._note_chunk(request, rows, tokens[: rows.scored])
+            for sampled in tokens[rows.scored :]:
+                self._count_gap(request, result.seconds, now)
+                self._deliver(request, sampled)
+
+    def _note_chunk(self, request: Request, rows: Rows, scores: tuple[SampledToken, ...]) -> None:
+        if new_scores := scores[request.scored - rows.start :]:  # an earlier run may have given some
+            request.scored += len(new_scores)
+            self._out.to_gateway.append(Scores(request.generation.id, new_scores))
+        if request.state != "queued":
+            request.prefilled = max(request.prefilled, rows.start + rows.count)
+            self._report_progress(request)
 
     def _report_progress(self, request: Request) -> None:
         if request.length == request.generation.token_count:
@@ -237,7 +269,7 @@ class Scheduler:
     def _dispatch(self, now: float) -> None:
         while self._has_workers and not self._pipeline.is_full:
             self._admit(now)
-            prompts = self._admission.prefilling()
+            prompts = [each for each in self._admission.prefilling() if each.awaited_grammar is None]
             for request in prompts:
                 if request not in self._chunks.parked:
                     self.memory.adopt(request)

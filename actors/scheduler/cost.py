@@ -40,7 +40,7 @@ def work_of(groups: Iterable[Rows], layers: int, *, finishing: bool = False) -> 
         rows += group.count
         pairs += group.count * (group.start + group.count / 2)
         keys += group.start + group.count
-        samples += finishing and group.sample
+        samples += finishing * group.outputs
     experts = rows / (rows + _ROWS_FOR_HALF_THE_EXPERTS)
     return Work(
         1, layers, layers * experts, layers * rows, layers * pairs, layers * keys, samples > 0, samples

@@ -57,7 +57,11 @@ class Request:
         """Leading table entries that the workers know."""
         self.published = 0
         """Leading table entries that are in the prefix cache."""
+        self.awaited_grammar: int | None = None
+        """The ticket of its `Open`, while the workers compile its grammar."""
 
+        self.scored = 0
+        """Leading rows of the prompt whose scores have been delivered."""
         self.prefilled = 0
         self.cached = 0
         self.last_token_at: float | None = None
@@ -79,6 +83,10 @@ class Request:
     @property
     def final_length(self) -> int:
         return self.generation.prompt_length + self.generation.max_tokens
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.generation.sampling.score_prompt and self.generated == 0
 
     @property
     def starting_pages(self) -> int:
@@ -106,8 +114,8 @@ class Request:
 
     @property
     def reusable_pages(self) -> int:
-        """The last token is always computed: its row gives the next one's logits."""
-        return (self.length - 1) // PAGE_TOKENS
+        """The last token is always computed: its row gives the next one's logits. So is a row yet to be scored."""
+        return (self.scored if self.is_scoring else self.length - 1) // PAGE_TOKENS
 
     def status(self, now: float) -> RequestStatus:
         prompt = self.generation.prompt_length

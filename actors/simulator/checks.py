@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.core import Scheduler
-from tf_actor.actors.simulator.contents import Contents, require, solo_run
+from tf_actor.actors.simulator.contents import Contents, require, solo_run, solo_scores
 from tf_actor.actors.simulator.world import Client, Ran, World
 from tf_actor.protocol.settings import SchedulerSettings
 from tf_actor.protocol.to_gateway import Finished
@@ -56,6 +56,9 @@ def check_endings(world: World, memory: Contents, machine: Machine) -> None:
                 client.ending.reason != "error" or is_poison, "only a request that kills the workers fails"
             )
             require(client.tokens == expected, "tokens equal a solo run")
+            scores = solo_scores(client.generation, machine.layers, machine.cache_groups)
+            expected = scores if client.tokens else scores[: len(client.scores)]
+            require(client.scores == expected, "each prompt token is scored once")
 
 
 def check_timing(world: World, paused: Collection[str]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from tf_actor.protocol.generation import Generation, SampledToken
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for, unpack_tokens
-from tf_actor.protocol.to_worker import Discard, Open, Rows, Task
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Discard, Open, Rows, Task
 
 VOCABULARY = 50
 
@@ -34,11 +34,22 @@ def _draw(cells: Iterable[int], seed: int) -> SampledToken:
     return SampledToken(digest // 7 % VOCABULARY, -float(digest % 2**40))
 
 
-def solo_run(generation: Generation, layers: int, groups: int) -> list[SampledToken]:
-    """The tokens that a generation must give, worked out with no pages and no scheduler."""
+def _prompt_cells(generation: Generation, layers: int) -> list[int]:
     cells = [0]
     for token in unpack_tokens(generation.tokens):
         cells.append(_cell(cells[-1], token, layers))
+    return cells
+
+
+def solo_scores(generation: Generation, layers: int, groups: int) -> list[SampledToken]:
+    cells = _prompt_cells(generation, layers)
+    ends = range(2, len(cells)) if generation.sampling.score_prompt else ()
+    return [_draw(cells[1:end] * groups, generation.sampling.seed) for end in ends]
+
+
+def solo_run(generation: Generation, layers: int, groups: int) -> list[SampledToken]:
+    """The tokens that a generation must give, worked out with no pages and no scheduler."""
+    cells = _prompt_cells(generation, layers)
     drawn: list[SampledToken] = []
     while generation.token_count + len(drawn) < generation.prompt_length + generation.max_tokens:
         drawn.append(_draw(cells[1:] * groups, generation.sampling.seed))
@@ -63,7 +74,7 @@ class Blank:
     def run(self, task: Task) -> Drawn:
         if task.end_layer < self.layers:
             return ()
-        return tuple((SampledToken(0, 0.0),) * rows.sample for rows in task.groups)
+        return tuple((SampledToken(0, 0.0),) * rows.outputs for rows in task.groups)
 
 
 class Contents(Blank):
@@ -89,6 +100,7 @@ class Contents(Blank):
         self._seeds[command.slot] = command.sampling.seed
 
     def run(self, task: Task) -> Drawn:
+        require(sum(rows.scored for rows in task.groups) <= MAX_SCORED_ROWS, "scored rows have room")
         for run in task.new_pages:
             self._tables.setdefault((run.slot, run.group), {}).update(enumerate(run.pages, run.first))
         drawn = tuple(self._run_rows(rows, task.first_layer, task.end_layer) for rows in task.groups)
@@ -99,18 +111,18 @@ class Contents(Blank):
         require(
             self.parked.pop(rows.slot, None) == expected, "a slice goes on from where its rows were parked"
         )
-        read = [
-            cell
-            for group in range(len(self._pages))
-            for cell in self._attend(group, rows, first_layer, end_layer)
-        ]
+        read = [self._attend(group, rows, first_layer, end_layer) for group in range(len(self._pages))]
         if end_layer < self.layers:
             self.parked[rows.slot] = rows, end_layer
-        if end_layer < self.layers or not rows.sample:
             return ()
-        sampled = _draw(read, self._seeds[rows.slot])
-        self._tokens[rows.slot][rows.start + rows.count :] = [sampled.token]
-        return (sampled,)
+        end = rows.start + rows.count
+        drawn = tuple(
+            _draw((cell for cells in read for cell in cells[: row + 1]), self._seeds[rows.slot])
+            for row in range(end - rows.outputs, end)
+        )
+        if rows.sample:
+            self._tokens[rows.slot][end:] = [drawn[-1].token]
+        return drawn
 
     def _attend(self, group: int, rows: Rows, first_layer: int, end_layer: int) -> list[int]:
         """Write the rows' slots, and return all the slots up to their end."""

@@ -28,6 +28,7 @@ def run_seed(seed: int) -> Counter[str]:
     bound = settings.max_gap_ms / 1000
     world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed)
     world.reply_delay = lambda: bound * (rng.uniform(0, 2) if rng.random() < 0.01 else rng.uniform(0, 0.02))
+    world.grammar_seconds = bound * rng.choice([0.01, 1, 10])
     paused = _add_traffic(world, machine, rng, bound)
 
     _add_crashes(world, rng, bound)
@@ -124,7 +125,12 @@ def _generation(name: str, earlier: list[Generation], machine: Machine, rng: ran
         name,
         prompt,
         max_tokens,
-        sampling=Sampling(seed=rng.getrandbits(30), stop_tokens=rng.choice([(), (0,)])),
+        sampling=Sampling(
+            seed=rng.getrandbits(30),
+            stop_tokens=rng.choice([(), (0,)]),
+            grammar="any" if rng.random() < 0.1 else None,
+            score_prompt=rng.random() < 0.05,
+        ),
         priority=rng.choice([0, 0, 0, -1, 2]),
         caller=rng.choice("aabc"),
         salt=rng.choice([b"", b"", b"", b"salt"]),

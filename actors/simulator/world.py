@@ -16,8 +16,8 @@ from tf_actor.actors.simulator.timing import Timing
 from tf_actor.protocol.generation import Generation, SampledToken, Sampling
 from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_coordinator import Submit, TaskDone
-from tf_actor.protocol.to_gateway import Accepted, Finished, GenerationEvent, Progress, Refused, Token
+from tf_actor.protocol.to_coordinator import GrammarReady, Result, Submit, TaskDone
+from tf_actor.protocol.to_gateway import Accepted, Finished, GenerationEvent, Progress, Refused, Scores, Token
 from tf_actor.protocol.to_worker import Open, Rows, SlotCommand, Task
 
 _MAX_EVENTS = 2_000_000
@@ -48,6 +48,7 @@ class Client:
     sent_at: float
     tokens: list[SampledToken] = field(default_factory=list)
     arrivals: list[float] = field(default_factory=list)
+    scores: list[SampledToken] = field(default_factory=list)
     cached: int = 0
     ending: Finished | Refused | None = None
     ended_at: float = math.inf
@@ -87,12 +88,14 @@ class World:
         self.reply_delay: Callable[[], float] = lambda: 0.0
         self.after_event: Callable[[], None] = lambda: None
         self.restart_seconds = 1.0
+        self.grammar_seconds = 0.01
         self.poison: tuple[str, int] | None = None
         """A request, and the position at which its row kills the workers."""
         self._dying = False
         self._events: list[tuple[float, int, Event]] = []
         self._order = itertools.count()
         self._slots: dict[int, Client] = {}
+        self._compiled_at: dict[int, float] = {}
         self._senders: dict[int, Client] = {}
 
         calibration = Calibration(machine, settings)
@@ -130,7 +133,7 @@ class World:
             self.after_event()
 
     def _lose_workers(self) -> None:
-        self._events = [entry for entry in self._events if not isinstance(entry[2], TaskDone | Recovery)]
+        self._events = [entry for entry in self._events if not isinstance(entry[2], Result | Recovery)]
         heapq.heapify(self._events)
         self.at(self.now + self.restart_seconds, Recovery())
         self.history = [ran for ran in self.history if ran.answered_at <= self.now]
@@ -150,6 +153,10 @@ class World:
         if isinstance(command, Open):
             self._slots[command.slot] = self._senders[id(command.sampling)]
             self._slots[command.slot].admissions.append(self.now)
+            self._compiled_at[command.slot] = self.now
+            if command.sampling.grammar:
+                self._compiled_at[command.slot] += self.grammar_seconds
+                self.at(self._compiled_at[command.slot], GrammarReady(command.ticket))
 
     def _run_task(self, task: Task) -> None:
         """Its effects are applied at once, which is sound because the device keeps the order."""
@@ -162,8 +169,9 @@ class World:
             rows.count == 1 and rows.start >= client.generation.token_count
             for rows, client in zip(task.groups, clients, strict=True)
         )
-        for client in clients:
+        for rows, client in zip(task.groups, clients, strict=True):
             require(client.ending is None, "no task is sent for a request that has ended")
+            require(self._compiled_at[rows.slot] <= self.now, "no task waits for a grammar")
             client.worked_until = end
         names = [client.generation.id for client in clients]
         self.history.append(Ran(task, names, is_round, start, end, answered_at))
@@ -184,6 +192,9 @@ class World:
             case Token():
                 client.tokens.append(message.sampled)
                 client.arrivals.append(self.now)
+            case Scores():
+                require(not client.tokens, "scores precede the reply")
+                client.scores += message.scored
             case Progress():
                 client.cached = message.cached
             case Finished() | Refused():

@@ -35,7 +35,7 @@ class Driver:
         task = Task(0, first_layer, end_layer or self.load.spec.layers, groups, self._new_pages)
         self._new_pages = []
         done = self.runner.run(task)
-        return {group.slot: drawn[0] for group, drawn in zip(groups, done.tokens, strict=False) if drawn}
+        return {group.slot: drawn[-1] for group, drawn in zip(groups, done.tokens, strict=False) if drawn}
 
     def prefill(self, slot, length, chunk=None):
         chunk = chunk or self.load.max_rows

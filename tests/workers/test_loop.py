@@ -21,7 +21,9 @@ class SlowDevice:
     def __init__(self, tasks):
         self.messages, self.log = [Task(task, 0, 1, []) for task in range(tasks)], []
 
-    def has_message(self):
+    grammars = SimpleNamespace(newly_ready=list, compiling=[])
+
+    def has_message(self, wait_ms):
         return bool(self.messages)
 
     def receive(self):

@@ -85,6 +85,8 @@ class Whole(IntEnum):
     ADJUSTED = 3  # whether the slot's rows of `bias` and `counts` are in use
     STOP_TOKENS = 4  # how many of the slot's `stop_tokens` are in use
     FIRST_STOP = 5  # the first position that may hold a stop token
+    FIRST_DRAW = 6  # tokens at earlier positions are the prompt's: they are scored, not drawn
+    MASKED = 7  # whether the slot's row of `allowed` is in use
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,8 @@ class SamplerState:
     """int32 [slots, vocabulary]: twice the times a token was generated, plus one if the prompt has it."""
     stop_tokens: Tensor
     """int32 [slots, MAX_STOP_TOKENS]."""
+    allowed: Tensor
+    """int32 [slots, vocabulary / 32, rounded up]: a bit for each token that may be drawn, lowest first."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS
 from tf_actor.workers.kernels.interface import Batch, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
@@ -29,7 +30,7 @@ class Llama(Model):
         ]
         self._final_gain = builder.gain("model.norm")
         self._logits = builder.shared(
-            torch.empty(builder.load.slots, spec.vocab_size, device=self._kernels.device)
+            torch.empty(builder.load.slots + MAX_SCORED_ROWS, spec.vocab_size, device=self._kernels.device)
         )
         if spec.tied_embeddings and builder.peers.size == 1:
             self._head = self._embedding

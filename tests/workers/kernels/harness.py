@@ -127,8 +127,8 @@ class Drawer:
     """One slot for each of `samplings`, all with the same tokens so far."""
 
     def __init__(self, kernels, vocabulary, samplings: list[Sampling], prompt=(0,), generated=()):
-        self._kernels, self._position = kernels, len(prompt) + len(generated) - 1
-        self.sampler = Sampler(kernels, len(samplings), self._position + 1024, vocabulary)
+        self._kernels, self.position = kernels, len(prompt) + len(generated) - 1
+        self.sampler = Sampler(kernels, len(samplings), self.position + 1024, vocabulary)
         self._slots = range(len(samplings))
         for slot, sampling in enumerate(samplings):
             self.sampler.open(Open(slot, pack_tokens([*prompt, *generated]), len(prompt), sampling))
@@ -138,9 +138,9 @@ class Drawer:
         kernels, slots = self._kernels, slots or self._slots
         room = torch.full((len(slots), logits.shape[-1] + _MARGIN), 1e30, device=kernels.device)
         rows = room[:, :-_MARGIN].copy_(logits)
-        batch = batch_of(kernels, [Rows(slot, self._position, 1, True) for slot in slots])
+        batch = batch_of(kernels, [Rows(slot, self.position, 1, True) for slot in slots])
         kernels.run(lambda: self.sampler.draw(rows, batch))
-        self._position += 1
+        self.position += 1
         start, read = kernels.host.mark(), self.sampler.fetch(slots)
         kernels.host.mark().seconds_since(start)  # waits for the device
         return read()

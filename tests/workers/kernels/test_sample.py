@@ -209,3 +209,27 @@ def test_a_replay_goes_on_as_the_first_run_did(kernels, sampling, cut):
     drawn = [first.draw(logits)[0] for logits in steps]
     replay = Drawer(kernels, 23, [sampling], prompt, [sampled.token for sampled in drawn[:cut]])
     assert [replay.draw(logits)[0] for logits in steps[cut:]] == drawn[cut:]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(top_k=90, top_p=0.99), replace(PENALISED, temperature=0)])
+def test_a_mask_draws_as_if_the_other_tokens_were_impossible(kernels, sampling):
+    logits, allowed = torch.randn(100), [0, 31, 32, 63, 99]
+    bits = torch.tensor([1 - 2**31, 1 - 2**31, 0, 8], dtype=torch.int32)
+    masked = Drawer(kernels, 100, [replace(sampling, grammar="any")], prompt=(5, 31))
+    biased = Drawer(
+        kernels,
+        100,
+        [replace(sampling, logit_bias={token: -1e4 for token in range(100) if token not in allowed})],
+        prompt=(5, 31),
+    )
+    masked.sampler.allow(0, bits)
+    steps = range(affordable(kernels, 60, 3))
+    assert [masked.draw(logits) for _ in steps] == [biased.draw(logits) for _ in steps]
+
+
+def test_a_position_inside_the_prompt_is_scored_and_not_drawn(kernels):
+    logits, drawer = torch.randn(100), Drawer(kernels, 100, [GREEDY], prompt=(5, 31, 7))
+    drawer.position = 0
+    drawn = [drawer.draw(logits)[0] for _ in range(3)]
+    assert [sampled.token for sampled in drawn] == [31, 7, logits.argmax()]
+    assert drawn[0].logprob == pytest.approx(logits.log_softmax(0)[31].item(), abs=1e-5)

@@ -183,14 +183,8 @@ class CpuKernels(Kernels):
             sampling.sample,
             len(logits),
             *(*strided(logits), logits.shape[1], batch.sampled_rows, batch.slots, batch.positions),
-            *(
-                *strided(state.tokens),
-                state.reals,
-                state.wholes,
-                state.bias,
-                state.counts,
-                state.stop_tokens,
-            ),
+            *(*strided(state.tokens), state.reals, state.wholes),
+            *(state.bias, state.counts, state.stop_tokens, state.allowed),
             *(out.tokens, *strided(out.logprobs)),
         )
 

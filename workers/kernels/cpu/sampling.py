@@ -170,6 +170,12 @@ def _adjust(scores: Any, vocabulary: int, bias: Any, counts: Any, reals: Any) ->
         scores[token] = score
 
 
+@helper
+def _mask(scores: Any, vocabulary: int, allowed: Any) -> None:
+    for token in range(vocabulary):
+        scores[token] = scores[token] if (allowed[token >> 5] >> (token & 31)) & 1 else -INFINITY
+
+
 @Kernel
 def sample(
     item: int,
@@ -187,6 +193,7 @@ def sample(
     bias: Floats,
     counts: Ints,
     stop_tokens: Ints,
+    allowed: Ints,
     out_tokens: Ints,
     out_logprobs: Floats,
     out_stride: int,
@@ -212,16 +219,19 @@ def sample(
     if reported > 1:
         _copy_scores(logits, vocabulary, scores)
 
-    adjusted = wholes[Whole.ADJUSTED.value]
-    if adjusted:
-        _adjust(scores, vocabulary, bias + slot * vocabulary, counts + slot * vocabulary, reals)
-    if position < wholes[Whole.FIRST_STOP.value]:
-        for index in range(wholes[Whole.STOP_TOKENS.value]):
+    if position >= wholes[Whole.FIRST_DRAW.value]:
+        adjusted = wholes[Whole.ADJUSTED.value]
+        if adjusted:
+            _adjust(scores, vocabulary, bias + slot * vocabulary, counts + slot * vocabulary, reals)
+        if wholes[Whole.MASKED.value]:
+            _mask(scores, vocabulary, allowed + slot * ((vocabulary + 31) // 32))
+        for index in range(wholes[Whole.STOP_TOKENS.value] * (position < wholes[Whole.FIRST_STOP.value])):
             scores[stop_tokens[slot * MAX_STOP_TOKENS + index]] = -INFINITY
-    drawn[0] = _draw(scores, vocabulary, size, reals, wholes, position, weights)
+        token = _draw(scores, vocabulary, size, reals, wholes, position, weights)
+        tokens[slot * context + position] = token
+        if adjusted:
+            counts[slot * vocabulary + token] += 2
 
+    drawn[0] = tokens[slot * context + position]
     for rank in range(reported):
         logprobs[rank] = logits[drawn[rank]] - top - log_total
-    tokens[slot * context + position] = drawn[0]
-    if adjusted:
-        counts[slot * vocabulary + drawn[0]] += 2

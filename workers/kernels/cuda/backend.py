@@ -216,7 +216,7 @@ class CudaKernels(Kernels):
             (rows,),
             *(*strided(logits), self._empty(rows, vocabulary, dtype=torch.float32)),
             *(batch.sampled_rows, batch.slots, batch.positions, *strided(state.tokens)),
-            *(state.reals, state.wholes, state.bias, state.counts, state.stop_tokens),
+            *(state.reals, state.wholes, state.bias, state.counts, state.stop_tokens, state.allowed),
             *(out.tokens, *strided(out.logprobs)),
             VOCABULARY=vocabulary,
             BLOCK=min(_SAMPLING_BLOCK, next_power_of_2(vocabulary)),

@@ -21,6 +21,8 @@ _TOP_LOGPROBS = tl.constexpr(Whole.TOP_LOGPROBS.value)
 _ADJUSTED = tl.constexpr(Whole.ADJUSTED.value)
 _STOP_TOKENS = tl.constexpr(Whole.STOP_TOKENS.value)
 _FIRST_STOP = tl.constexpr(Whole.FIRST_STOP.value)
+_FIRST_DRAW = tl.constexpr(Whole.FIRST_DRAW.value)
+_MASKED = tl.constexpr(Whole.MASKED.value)
 
 _LOWEST = tl.constexpr(float("-inf"))
 _LARGEST_SCORE = tl.constexpr(1e38)
@@ -197,6 +199,7 @@ def sample(
     all_bias: tl.tensor,
     all_counts: tl.tensor,
     stop_tokens: tl.tensor,
+    all_allowed: tl.tensor,
     out_tokens: tl.tensor,
     out_logprobs: tl.tensor,
     out_stride: tl.tensor,
@@ -224,13 +227,24 @@ def sample(
         tl.store(drawn + rank, best)
         tl.store(logprobs + rank, score - top - log_total)
 
-    is_adjusted = tl.load(wholes + _ADJUSTED) != 0
+    if position < tl.load(wholes + _FIRST_DRAW):
+        given = tl.load(tokens + slot * tokens_stride + position)
+        tl.store(drawn, given)
+        tl.store(logprobs, tl.load(logits + given) - top - log_total)
+        return
+
+    is_adjusted, is_masked = tl.load(wholes + _ADJUSTED) != 0, tl.load(wholes + _MASKED) != 0
     for first in range(0, VOCABULARY, BLOCK):
         token = first + tl.arange(0, BLOCK)
         values, inside = _read(logits, token, VOCABULARY), token < VOCABULARY
         if is_adjusted:
             bias = tl.load(all_bias + slot * VOCABULARY + token, mask=inside, other=0.0)
             values = _adjusted(values, bias, tl.load(counts + token, mask=inside, other=0), reals)
+        if is_masked:
+            words = tl.load(
+                all_allowed + slot * ((VOCABULARY + 31) // 32) + token // 32, mask=inside, other=0
+            )
+            values = tl.where((words >> (token % 32)) & 1 != 0, values, _LOWEST)
         tl.store(scores + token, values, mask=inside)
     tl.debug_barrier()
     stop = tl.arange(0, _STOP_ROOM)
