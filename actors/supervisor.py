@@ -4,8 +4,8 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -17,6 +17,7 @@ from tf_actor.actors.fleet.fleet import Fleet, Launcher
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.loading import calibrate, load_weights, size_cache
 from tf_actor.actors.fleet.ranks import RankFailure
+from tf_actor.actors.gateway.access import Guard
 from tf_actor.actors.gateway.gateway import Gateway
 from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.calibration import Calibration, Machine
@@ -59,6 +60,8 @@ class Wiring:
     fetch_model: Callable[[LocalModel], Awaitable[None]]
     launcher: Launcher
     display: Display
+    api_keys: Mapping[str, str] = field(repr=False)
+    """By name."""
 
 
 class Supervisor:
@@ -69,7 +72,10 @@ class Supervisor:
         to_admin: Mailbox[ToAdmin] = Mailbox()
         self._to_coordinator: Mailbox[ToCoordinator] = Mailbox()
         self._monitor = Monitor(settings.model.served_model_name or settings.model.model)
-        self._gateway = Gateway(to_gateway, self._to_coordinator, wiring.runtime_dir, self._monitor.add_to)
+        guard = Guard(settings.access, wiring.api_keys, settings.server.host)
+        self._gateway = Gateway(
+            to_gateway, self._to_coordinator, wiring.runtime_dir, self._monitor.add_to, guard
+        )
         self._admin = Admin(to_admin, self._to_coordinator, self.mailbox)
         self._coordinator = Coordinator(self._to_coordinator, to_gateway, to_admin, monitor=self._monitor)
         self._fleet = Fleet(settings, wiring.launcher, wiring.display.loading)

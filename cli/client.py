@@ -175,6 +175,8 @@ async def connect(url: str, model: str | None, api_key: str | None) -> AsyncIter
         raise OperatorError(f"{url!r} is not a URL such as http://127.0.0.1:8000.")
     headers = {"Content-Type": "application/json"}
     if api_key:
+        if not api_key.isascii() or not api_key.isprintable():
+            raise OperatorError(f"The API key for {url} must be printable ASCII, on one line.")
         headers["Authorization"] = f"Bearer {api_key}"
     async with aiohttp.ClientSession(
         # A connection per request: a pooled one can be closed by the server just as it is reused.
@@ -199,7 +201,8 @@ async def _exchange(
         async with session.request("GET" if body is None else "POST", url, data=body) as response:
             if response.status != 200:
                 message = _error_message(await response.read())
-                raise OperatorError(f"{url} answered {response.status}: {message}")
+                advice = " Give a key with --api-key or TF_ACTOR_API_KEY." if response.status == 401 else ""
+                raise OperatorError(f"{url} answered {response.status}: {message}{advice}")
             yield response
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL) as error:
         raise OperatorError(f"Cannot reach {url}. Is the server up, and --url right? ({error})") from error

@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from msgspec.structs import asdict, replace
 
 from tf_actor.protocol.settings import ClusterSettings, Settings
+from tf_actor.recipes.keys import refuse_open_server
 from tf_actor.recipes.loading import FORMAT_VERSION
+from tf_actor.recipes.options import OPTIONS
 from tf_actor.recipes.placement import Placement, host_of, place_workers, ssh_command, worker_arguments
 
 
 def describe_plan(settings: Settings) -> str:
     """The settings in a recipe's form, then the commands."""
+    refuse_open_server(settings)
     cluster, notes = settings.cluster, []
     if not cluster.nodes and (placeholders := _placeholders(cluster)):
         cluster = replace(cluster, nodes=placeholders)
@@ -39,11 +42,15 @@ def _describe_settings(settings: Settings) -> Iterator[str]:
     for section, values in asdict(settings).items():
         yield f"\n[{section}]"
         for name, value in asdict(values).items():
-            yield (
-                f"# {name} is not set"
-                if value is None
-                else f"{name} = {json.dumps(value, ensure_ascii=False)}"
-            )
+            yield _describe_setting(name, value)
+
+
+def _describe_setting(name: str, value: object) -> str:
+    if value is None:
+        return f"# {name} is not set"
+    if value and OPTIONS[name].is_secret:
+        return f"# {name} is set, and not shown"
+    return f"{name} = {json.dumps(value, ensure_ascii=False)}"
 
 
 def _describe_worker(cluster: ClusterSettings, placement: Placement) -> list[str]:

@@ -30,6 +30,15 @@ def add_settings(parser: argparse.ArgumentParser, sections: Iterable[str] | None
                 group.add_argument(
                     *option.flags, dest=option.name, action=argparse.BooleanOptionalAction, help=text
                 )
+            elif option.is_repeatable:
+                group.add_argument(
+                    *option.flags,
+                    dest=option.name,
+                    action="extend",
+                    nargs="+",
+                    metavar=option.placeholder,
+                    help=text,
+                )
             else:
                 group.add_argument(*option.flags, dest=option.name, metavar=option.placeholder, help=text)
 

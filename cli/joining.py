@@ -46,6 +46,7 @@ def follow(args: argparse.Namespace) -> int:
     logging.getLogger("tf_actor").setLevel(logging.INFO)
     # What a shell on this node happens to set is not the operator's word on a worker that rank 0 started.
     given: dict[str, Any] = {} if args.attached else msgspec.to_builtins(explicit_settings(args))
+    given.pop("api_key", None)  # only rank 0 has a use for keys
     folder = Path(given.get("model", "")).expanduser()
     own_folder = "model" in given and folder.is_dir() and given.pop("model")
     start = Start(

@@ -10,6 +10,7 @@ from tf_actor.cli import admin, doctor, recipes, simulate, up, worker
 from tf_actor.cli.bench import command as bench
 from tf_actor.cli.errors import report_error
 from tf_actor.cli.exact import command as exact
+from tf_actor.cli.masking import mask_arguments
 from tf_actor.protocol.errors import OperatorError
 
 
@@ -30,9 +31,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A name that the locale lacks must not end a server.
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(arguments)
+    mask_arguments(_keys_among(args))
     try:
         return int(args.run(args))
     except OperatorError as error:
         return report_error(error)
     except KeyboardInterrupt:
         return 130
+
+
+def _keys_among(args: argparse.Namespace) -> list[str]:
+    """A server takes a list of keys, and a benchmark one for each server."""
+    given = [value for name, value in vars(args).items() if name.endswith("api_key") and value]
+    return [key for value in given for key in (value if isinstance(value, list) else [value])]

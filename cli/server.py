@@ -20,6 +20,7 @@ from tf_actor.protocol.to_supervisor import Shutdown
 from tf_actor.recipes import runtime
 from tf_actor.recipes.devices import resolve_device
 from tf_actor.recipes.fetching import describe_model, fetch_checkpoint
+from tf_actor.recipes.keys import read_keys
 from tf_actor.recipes.launcher import Launcher
 from tf_actor.recipes.placement import Placement
 from tf_actor.recipes.secret import read_secret
@@ -40,6 +41,7 @@ def serve(settings: Settings, local_size: int | None = None) -> None:
 
         wiring = Wiring(
             runtime_dir=folder,
+            api_keys=read_keys(settings.access),
             claim_admin_socket=partial(_claim_admin_socket, settings.server, cleanup),
             describe_model=partial(downloads.run, describe_model, settings.model),
             fetch_model=fetch,

@@ -20,6 +20,13 @@ _Text = Annotated[str, Meta(min_length=1, max_length=4096)]
 _Seconds = Annotated[float, Meta(ge=0, le=86_400)]
 _Node = Annotated[str, Meta(pattern=r"^([\w.][\w.-]*@)?[\w:][\w.:-]*\Z", max_length=255)]
 
+MAX_KEYS = 1024
+KEY_PATTERN = r"^[!-+\--~]{1,1024}\Z"
+KEY_RULE = "1 to 1,024 visible ASCII characters, with no space or comma"
+_Key = Annotated[str, Meta(pattern=KEY_PATTERN)]
+_HostName = Annotated[str, Meta(pattern=r"(?a)^(\*|[\w.-]+)\Z", max_length=255)]
+_Origin = Annotated[str, Meta(pattern=r"(?a)^(\*|[a-zA-Z][\w+.-]*://[\w.:\[\]-]+/?)\Z", max_length=512)]
+
 
 class _Section(Struct, frozen=True, forbid_unknown_fields=True):
     pass
@@ -55,6 +62,49 @@ class ServerSettings(_Section, frozen=True):
             "unless TF_ACTOR_SECRET does. By default, ~/.config/tf-actor/secret."
         ),
     ] = None
+
+
+class AccessSettings(_Section, frozen=True):
+    api_key: Annotated[
+        tuple[_Key, ...],
+        Meta(
+            max_length=MAX_KEYS,
+            description="A key that clients must send. Repeat the flag for several; in the variable, commas "
+            "separate them.",
+            extra={
+                "repeatable": True,
+                "secret": True,
+                "expected": f"up to {MAX_KEYS:,} keys, each {KEY_RULE}",
+            },
+        ),
+    ] = ()
+    api_key_file: Annotated[
+        _Text | None, Meta(description="A file of more keys: `KEY` or `NAME KEY` on each line.")
+    ] = None
+    auth: Annotated[
+        bool,
+        Meta(description="Refuse to listen beyond loopback without a key. `--no-auth` serves anyone."),
+    ] = True
+    allowed_hosts: Annotated[
+        tuple[_HostName, ...],
+        Meta(
+            max_length=256,
+            description="Names by which a server without keys may be called, beside localhost and addresses.",
+            extra={"repeatable": True, "expected": "up to 256 host names without ports, or *"},
+        ),
+    ] = ()
+    allowed_origins: Annotated[
+        tuple[_Origin, ...],
+        Meta(
+            max_length=256,
+            description="Origins whose web pages may call the server (CORS), such as https://chat.example.com.",
+            extra={"repeatable": True, "expected": "up to 256 origins, each SCHEME://HOST[:PORT], or *"},
+        ),
+    ] = ()
+    share_prefix_cache: Annotated[
+        bool,
+        Meta(description="Let all keys share cached prefixes. Each can then tell what the others have sent."),
+    ] = False
 
 
 class WorkerSettings(_Section, frozen=True):
@@ -97,6 +147,9 @@ class ClusterSettings(_Section, frozen=True):
             max_length=256,
             description="This machine's address on the private link between the nodes, then each other "
             "node's, as [USER@]HOST. Commas separate them.",
+            extra={
+                "expected": "up to 256 host names or addresses, each [USER@]HOST, with commas between them"
+            },
         ),
     ] = ()
     node_count: Annotated[
@@ -201,6 +254,7 @@ class SchedulerSettings(_Section, frozen=True):
 class Settings(_Section, frozen=True):
     model: ModelSettings = ModelSettings()
     server: ServerSettings = ServerSettings()
+    access: AccessSettings = AccessSettings()
     workers: WorkerSettings = WorkerSettings()
     cluster: ClusterSettings = ClusterSettings()
     scheduler: SchedulerSettings = SchedulerSettings()

@@ -20,6 +20,10 @@ class Option:
     flags: tuple[str, ...]
     variables: tuple[str, ...]
     """The first one that is set wins."""
+    is_repeatable: bool
+    is_secret: bool
+    """Its value is never shown."""
+    expected: str | None
 
     @property
     def is_switch(self) -> bool:
@@ -39,25 +43,28 @@ class Option:
 
     def convert(self, value: object, source: str) -> Any:
         """Check a value, reading text as a number or a boolean where one is wanted."""
+        shown = "what was given" if self.is_secret else repr(value)
         try:
             str(value).encode()  # bytes that the locale cannot read could not be sent to another process
             return msgspec.convert(self._listed(value), self.type, strict=False)
         except UnicodeEncodeError as error:
-            raise OperatorError(f"{source} cannot be {value!r}: it is not text in this locale.") from error
+            raise OperatorError(f"{source} cannot be {shown}: it is not text in this locale.") from error
         except msgspec.ValidationError as error:
             problem = self._expectation or error
-            raise OperatorError(f"{source} cannot be {value!r}: {problem}.") from error
+            raise OperatorError(f"{source} cannot be {shown}: {problem}.") from error
 
     def _listed(self, value: object) -> object:
         if isinstance(self.default, tuple) and isinstance(value, str):
             return [item.strip() for item in value.split(",") if item.strip()]
+        if self.is_repeatable and not self.is_secret and isinstance(value, list):
+            return self._listed(",".join(value)) if all(isinstance(item, str) for item in value) else value
         return value
 
     @property
     def _expectation(self) -> str | None:
         """In place of msgspec's message, where that would be a pattern or no help."""
-        if self.name == "nodes":
-            return "Expected up to 256 host names or addresses, each [USER@]HOST, with commas between them"
+        if self.expected:
+            return f"Expected {self.expected}"
         return f"Expected {self.placeholder}" if "|" in self.placeholder else None
 
 
@@ -72,6 +79,9 @@ def _option(section: str, field: msgspec.structs.FieldInfo) -> Option:
         description=meta.description or "",
         flags=("--" + field.name.replace("_", "-"), *extra.get("flags", ())),
         variables=("TF_ACTOR_" + field.name.upper(), *extra.get("variables", ())),
+        is_repeatable=extra.get("repeatable", False),
+        is_secret=extra.get("secret", False),
+        expected=extra.get("expected"),
     )
 
 

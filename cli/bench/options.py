@@ -13,9 +13,9 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="the model to ask for (default: the first that the server lists)")
     parser.add_argument(
         "--api-key",
-        default=os.environ.get("TF_ACTOR_API_KEY"),
+        default=os.environ.get("TF_ACTOR_API_KEY", "").split(",")[0].strip() or None,
         metavar="KEY",
-        help="sent as a bearer token (default: TF_ACTOR_API_KEY)",
+        help="sent as a bearer token (default: the first key in TF_ACTOR_API_KEY)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 

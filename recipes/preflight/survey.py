@@ -15,6 +15,7 @@ from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.sharding import split
 from tf_actor.recipes.devices import resolve_device
 from tf_actor.recipes.placement import place_workers
+from tf_actor.recipes.preflight.access import check_access
 from tf_actor.recipes.preflight.capacity import check_disk, check_gpus, check_memory
 from tf_actor.recipes.preflight.facts import NodeFacts, Question, gather_facts
 from tf_actor.recipes.preflight.findings import Finding
@@ -43,7 +44,7 @@ def preflight(settings: Settings, free_memory: int | None = None) -> list[Findin
     answers = [_start(partial(ask_node, settings.cluster, node, question)) for node in others]
 
     weights, about_model = _check_model(settings, stored)
-    findings += [*about_model, *check_ports(settings, head)]
+    findings += [*about_model, *check_ports(settings, head), *check_access(settings)]
     check_node = partial(_check_node, question, weights, settings.workers.tp)
     own_ranks, *their_ranks = _ranks_by_node(settings)
     here = gather_facts(question, psutil.virtual_memory().available if free_memory is None else free_memory)

@@ -21,7 +21,7 @@ def test_doctor_shows_its_passes(tf_actor, tmp_path):
     result = tf_actor("doctor", "--model", write_hollow_model(tmp_path))
     *lines, _, summary = result.stdout.splitlines()
     assert [line.split()[:2] for line in lines] == [
-        ["ok", each] for each in ("model", "ports", "memory", "disk")
+        ["ok", each] for each in ("model", "ports", "access", "memory", "disk")
     ]
     assert (result.returncode, summary) == (0, "No problems found.")
 

@@ -1,0 +1,115 @@
+"""One log line for each request. It holds no prompt, reply, header or query string."""
+
+import asyncio
+import json
+import logging
+import queue
+import re
+import threading
+import time
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from tf_actor.actors.gateway.context import context_of
+
+MAX_UNWRITTEN_LINES = 4096
+MAX_VALUE_CHARS = 200
+
+_CLIENT_CLOSED_REQUEST = 499  # nginx's name for it
+_FLUSH_SECONDS = 1.0
+_PLAIN = re.compile(r"[\w./:@-]+", re.ASCII)
+
+log = logging.getLogger(__name__)
+
+
+class RequestLog:
+    """Writes from a thread, so that a paused terminal or a full pipe costs lines and never stops a stream."""
+
+    def __init__(self) -> None:
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._dropped = 0
+        self._writer = threading.Thread(target=self._write_lines, name="request-log", daemon=True)
+        self.http_logger = logging.Logger("aiohttp.server")
+        """For aiohttp's own reports."""
+        self.http_logger.parent = logging.getLogger()
+        self.http_logger.addFilter(self._replace_quotations)
+
+    def start(self) -> None:
+        self._writer.start()
+
+    async def close(self) -> None:
+        if self._writer.is_alive():
+            self._lines.put(None)
+            await asyncio.to_thread(self._writer.join, _FLUSH_SECONDS)
+
+    @web.middleware
+    async def record(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """It goes outside `shape_errors`."""
+        started, context, status = time.monotonic(), context_of(request), 500
+        try:
+            response = await handler(request)
+            status = response.status
+            return response
+        except asyncio.CancelledError:
+            status, context.outcome = _CLIENT_CLOSED_REQUEST, context.outcome or "hung_up"
+            raise
+        finally:
+            if status == 401 or not _is_polled(request.path):
+                self._add(_describe(request, status, started))
+
+    def _replace_quotations(self, record: logging.LogRecord) -> bool:
+        """aiohttp quotes the bytes that it cannot parse, which may be a key or a prompt."""
+        if not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)):
+            return True
+        client = record.args[0] if isinstance(record.args, tuple) and record.args else None
+        self._add(_format({"status": 400, "outcome": "malformed_http", "client": client}))
+        return False
+
+    def _add(self, line: str) -> None:
+        if self._lines.qsize() >= MAX_UNWRITTEN_LINES:
+            self._dropped += 1
+            return
+        self._lines.put(f"{line} dropped_lines={self._dropped}" if self._dropped else line)
+        self._dropped = 0
+
+    def _write_lines(self) -> None:
+        while (line := self._lines.get()) is not None:
+            log.info("%s", line)
+
+
+def _is_polled(path: str) -> bool:
+    return path in ("/health", "/metrics") or path.startswith("/dashboard/")
+
+
+def _describe(request: web.Request, status: int, started: float) -> str:
+    context = context_of(request)
+    fields: dict[str, object] = {
+        "method": request.method,
+        "path": request.path,
+        "status": status,
+        "outcome": context.outcome,
+        "id": context.id,
+        "key": context.tenant.name,
+        "client": request.remote,
+    }
+    if context.prompt_tokens:
+        fields["prompt_tokens"] = context.prompt_tokens
+        fields["cached_tokens"] = context.cached_tokens
+        fields["completion_tokens"] = context.completion_tokens
+    if context.first_token_at is not None:
+        fields["first_token_ms"] = round(1000 * (context.first_token_at - started))
+    fields["total_ms"] = round(1000 * (time.monotonic() - started))
+    return _format(fields)
+
+
+def _format(fields: dict[str, object]) -> str:
+    pairs = (f"{name}={_escape(str(value))}" for name, value in fields.items() if value not in (None, ""))
+    return " ".join(("request", *pairs))
+
+
+def _escape(text: str) -> str:
+    """A client's text can neither end the line, pass for another field nor drive a terminal."""
+    text = text[:MAX_VALUE_CHARS]
+    return text if _PLAIN.fullmatch(text) else json.dumps(text)

@@ -1,0 +1,96 @@
+"""A real gateway without a model, and routes that show what its outer layers did."""
+
+import asyncio
+import contextlib
+import tempfile
+import time
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from tf_actor.actors.actor import Mailbox
+from tf_actor.actors.gateway.access import Guard
+from tf_actor.actors.gateway.context import context_of
+from tf_actor.actors.gateway.gateway import Gateway
+from tf_actor.actors.monitor.monitor import Monitor
+from tf_actor.protocol.settings import AccessSettings
+
+KEYS = {"ana": "ana-0123456789abcdef", "bo": "bo:0123456789abcdef"}
+PATIENCE = 30
+
+
+def bearer(name):
+    return {"Authorization": f"Bearer {KEYS[name]}"}
+
+
+class Doorway:
+    def __init__(self):
+        self.release = asyncio.Event()
+        """Ends the replies of `/stream`."""
+        self._writers = []
+
+    def add_routes(self, application):
+        Monitor("model").add_to(application)
+        application.router.add_route("*", "/tenant", self._tenant)
+        application.router.add_get("/stream", self._stream)
+
+    async def _tenant(self, request):
+        tenant = context_of(request).tenant
+        return web.json_response([tenant.name, tenant.cache_scope])
+
+    async def _stream(self, request):
+        context = context_of(request)
+        context.id, context.prompt_tokens, context.cached_tokens = "cmpl-1", 40, 32
+        response = web.StreamResponse()
+        await response.prepare(request)
+        context.first_token_at, context.completion_tokens = time.monotonic(), 1
+        await response.write(b"first\n")
+        await self.release.wait()
+        context.outcome = "stop"
+        await response.write_eof(b"last\n")
+        return response
+
+    async def ask(self, path, headers=None, method="GET"):
+        response = await self.http.request(method, path, headers=headers)
+        await response.read()
+        return response
+
+    async def connect(self, data=b""):
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        self._writers.append(writer)
+        writer.write(data)
+        return reader, writer
+
+    def hang_up(self):
+        for writer in self._writers:
+            writer.close()
+
+
+@contextlib.asynccontextmanager
+async def doorway(keys=None, **access):
+    door = Doorway()
+    with tempfile.TemporaryDirectory() as folder:
+        guard = Guard(AccessSettings(**access), keys or {})
+        door.gateway = Gateway(Mailbox(), Mailbox(), Path(folder), door.add_routes, guard)
+        door.port = await door.gateway.listen("127.0.0.1", 0)
+        try:
+            async with aiohttp.ClientSession(f"http://127.0.0.1:{door.port}") as door.http:
+                yield door
+        finally:
+            door.hang_up()
+            await door.gateway.close()
+
+
+async def read_until(reader, ending):
+    return await asyncio.wait_for(reader.readuntil(ending), PATIENCE)
+
+
+async def read_to_end(reader):
+    return await asyncio.wait_for(reader.read(), PATIENCE)
+
+
+async def eventually(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
