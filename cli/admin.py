@@ -4,6 +4,7 @@ import argparse
 import os
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 import msgspec
 
@@ -14,6 +15,7 @@ from tf_actor.protocol.to_admin import Answer, Operation, RequestStatus
 from tf_actor.recipes.options import OPTIONS
 
 _ANSWER_SECONDS = 10
+_WATCH_SECONDS = 0.25
 _TUNABLE = ("max_gap_ms", "decode_share")
 
 
@@ -29,7 +31,9 @@ def register(commands: Commands) -> None:
         parser.add_argument("--secret-file", default=default, metavar="FILE", help="for a tcp:// socket")
         return parser
 
-    add("ps", "list the requests in the server", _ps).add_argument("--json", action="store_true")
+    form = add("ps", "list the requests in the server", _ps).add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true")
+    form.add_argument("--watch", action="store_true", help="show live progress bars until Ctrl-C")
     add("cancel", "end one request", _cancel).add_argument("id", metavar="ID")
     add("stats", "show the queue, the KV cache and missed gaps", _stats)
     tune = add("tune", "show or change the bound and the streams' share", _tune)
@@ -88,6 +92,8 @@ def _print_json(value: object) -> None:
 
 
 def _ps(args: argparse.Namespace) -> int:
+    if args.watch:
+        _watch(args)
     requests = _ask(args, to_admin.ListRequests()).requests or []
     if args.json:
         _print_json(requests)
@@ -108,6 +114,26 @@ def _ps_row(request: RequestStatus) -> tuple[str, ...]:
         str(request.generated_tokens),
         f"{request.age_seconds:.1f}s",
     )
+
+
+def _watch(args: argparse.Namespace) -> NoReturn:
+    from rich.console import Console
+    from rich.live import Live
+
+    from tf_actor.cli.display import LINES_AROUND_REQUESTS, request_board
+
+    console = Console()
+    if not console.is_interactive:
+        raise OperatorError("--watch needs a terminal. In a script, use `tf-actor ps --json`.")
+    args.admin = _endpoint(args)  # stay with this server if another starts
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            room = max(1, console.height - LINES_AROUND_REQUESTS)
+            requests = _ask(args, to_admin.ListRequests(room)).requests or []
+            stats = _ask(args, to_admin.GetStats()).stats
+            assert stats
+            live.update(request_board(requests, stats, console.width), refresh=True)
+            time.sleep(_WATCH_SECONDS)
 
 
 def _cancel(args: argparse.Namespace) -> int:
