@@ -69,6 +69,10 @@ class Answered(Struct, frozen=True, tag=True):
     """JSON."""
 
 
+class Deferred(Struct, frozen=True, tag=True):
+    """The request needs a grammar, and its order said to leave that to another preparer."""
+
+
 class Rejected(Struct, frozen=True, tag=True):
     status: int
     message: str
@@ -78,4 +82,4 @@ class Rejected(Struct, frozen=True, tag=True):
     """Whether the request asked for a stream, where it could be read that far."""
 
 
-FromPreparer = Loaded | LoadFailed | Prepared | Answered | Rejected
+FromPreparer = Loaded | LoadFailed | Prepared | Answered | Deferred | Rejected

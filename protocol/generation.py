@@ -7,6 +7,10 @@ from tf_actor.protocol.pages import TOKEN_BYTES
 MAX_TOP_LOGPROBS = 20
 
 
+def fold_seed(seed: int) -> int:
+    return (seed + 2**63) % 2**64 - 2**63
+
+
 class Sampling(Struct, frozen=True, omit_defaults=True):
     """How tokens are drawn. With the tokens so far, this decides the next one completely."""
 

@@ -43,6 +43,8 @@ class Prepare(Struct, frozen=True, tag=True):
     id: str
     dialect: Dialect | Query
     tenant: Tenant = Tenant()
+    defers_grammar: bool = False
+    """Whether to answer `Deferred` rather than compile a grammar, which can be slow."""
 
 
 ToPreparer = BodyPart | Prepare

@@ -5,7 +5,7 @@ Neither direction makes its sender wait, so a slow client or a busy coordinator 
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tf_actor.actors.actor import Recipient
@@ -13,21 +13,28 @@ from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.errors import overloaded
 from tf_actor.protocol.generation import Generation
 from tf_actor.protocol.to_coordinator import Cancel, FromGateway, Pause, Submit
-from tf_actor.protocol.to_gateway import Accepted, Finished, GenerationEvent, Progress, Refused, Token
+from tf_actor.protocol.to_gateway import Accepted, Finished, GenerationEvent, Progress, Refused, Scores, Token
 
 
 class Heartbeat:
     """Nothing has happened for a tick."""
 
 
-Event = Accepted | Refused | Token | Finished | Heartbeat
+Event = Accepted | Refused | Scores | Token | Finished | Heartbeat
 
 
 class Channel:
-    """The events of one generation, waiting for its handler."""
+    """The events of one request's generations, waiting for its handler."""
 
-    def __init__(self, id: str, post: Callable[[FromGateway], None], hang_up: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        id: str,
+        post: Callable[[FromGateway], None],
+        hang_up: Callable[[], None],
+        others: Sequence[str] = (),
+    ) -> None:
         self.id = id
+        self.ids = (id, *others)
         self.progress: Progress | None = None
         self._post = post
         self._hang_up = hang_up
@@ -36,17 +43,18 @@ class Channel:
         self._waiting = False
         self._quiet_ticks = 0
         self._paused = False
-        self._ended = False
+        self._running = dict.fromkeys(self.ids)
 
     def deliver(self, event: GenerationEvent) -> None:
-        if self._ended:
+        if event.id not in self._running:
             return
         if isinstance(event, Progress):
-            self.progress = event
+            if event.id == self.id:
+                self.progress = event
             return
         self._push(event)
         if isinstance(event, Refused | Finished):
-            self._ended = True
+            del self._running[event.id]
         elif len(self._events) >= limits.MAX_UNREAD_EVENTS:
             self._drop_reader()
         elif len(self._events) >= limits.PAUSE_AT_EVENTS:
@@ -62,6 +70,9 @@ class Channel:
         self._quiet_ticks = 0
         return self._events.popleft()
 
+    def put_back(self, events: Sequence[Event]) -> None:
+        self._events.extendleft(reversed(events))
+
     def tick(self) -> None:
         """A quiet handler is waiting either for us, or for its client to read."""
         if self._waiting:
@@ -71,28 +82,30 @@ class Channel:
             self._drop_reader()
         self._quiet_ticks += 1
 
-    def expect_end(self) -> None:
+    def expect_end(self, id: str | None = None) -> None:
         """The coordinator ends this generation by itself, so it needs no cancel."""
-        self._ended = True
+        self._running.pop(id or self.id, None)
 
-    def cancel(self) -> None:
-        if not self._ended:
-            self._ended = True
-            self._post(Cancel(self.id))
+    def cancel(self, id: str | None = None) -> None:
+        """One generation, or all."""
+        for running in [each for each in self._running if id in (None, each)]:
+            del self._running[running]
+            self._post(Cancel(running))
 
     def fail(self, message: str) -> None:
-        if not self._ended:
+        if running := next(iter(self._running), None):
             self.cancel()
-            self._push(Finished(self.id, "error", message))
+            self._push(Finished(running, "error", message))
 
     def _push(self, event: Event) -> None:
         self._events.append(event)
         self._arrival.set()
 
     def _set_paused(self, paused: bool) -> None:
-        if paused != self._paused and not self._ended:
+        if paused != self._paused:
             self._paused = paused
-            self._post(Pause(self.id, paused))
+            for id in self._running:
+                self._post(Pause(id, paused))
 
     def _drop_reader(self) -> None:
         self.fail("The client stopped reading.")
@@ -109,17 +122,22 @@ class Switchboard:
         self._unsent: asyncio.Queue[FromGateway] = asyncio.Queue()
 
     @contextmanager
-    def submit(self, generation: Generation, hang_up: Callable[[], None]) -> Iterator[Channel]:
-        """Start a generation. However the block is left, the generation does not outlive it."""
+    def submit(
+        self, generation: Generation, hang_up: Callable[[], None], others: Sequence[Generation] = ()
+    ) -> Iterator[Channel]:
+        """Start a request's generations. However the block is left, none outlives it."""
         if self._unsent.qsize() >= limits.MAX_UNSENT_MESSAGES:
             raise overloaded("The scheduler is behind with its messages.")
-        channel = self._channels[generation.id] = Channel(generation.id, self._unsent.put_nowait, hang_up)
-        self._unsent.put_nowait(Submit(generation))
+        channel = Channel(generation.id, self._unsent.put_nowait, hang_up, [other.id for other in others])
+        for each in generation, *others:
+            self._channels[each.id] = channel
+            self._unsent.put_nowait(Submit(each))
         try:
             yield channel
         finally:
             channel.cancel()
-            del self._channels[generation.id]
+            for id in channel.ids:
+                del self._channels[id]
 
     def deliver(self, event: GenerationEvent) -> None:
         if channel := self._channels.get(event.id):
@@ -137,5 +155,5 @@ class Switchboard:
         """One clock for every channel, so that a token costs no timer."""
         while True:
             await asyncio.sleep(limits.TICK_SECONDS)
-            for channel in self._channels.values():
+            for channel in set(self._channels.values()):
                 channel.tick()

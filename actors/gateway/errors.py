@@ -41,6 +41,15 @@ def context_exceeded(max_model_len: int, detail: str) -> ApiError:
     return ApiError(400, message, code="context_length_exceeded")
 
 
+class PromptTooLongError(ApiError):
+    def __init__(self, max_model_len: int, tokens: int, *, is_exact: bool = True) -> None:
+        count = str(tokens) if is_exact else f"at least {tokens}"
+        detail = f"However, your prompt has {count} tokens, which leaves no room for a reply."
+        error = context_exceeded(max_model_len, detail)
+        super().__init__(error.status, error.message, code=error.code)
+        self.max_model_len, self.tokens = max_model_len, tokens
+
+
 def overloaded(message: str) -> ApiError:
     return ApiError(429, message, code="overloaded")
 

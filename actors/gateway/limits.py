@@ -25,7 +25,13 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARS = 1024
 MAX_STOP_TOKENS = 64  # with the model's own
 MAX_LOGIT_BIASES = 1024
-MAX_LABEL_CHARS = 1024  # model, user and cache_salt
+MAX_CHOICES = 128
+MAX_TOOLS = 1024
+MAX_SCHEMA_BYTES = MIB  # each of `tools`, a reply's schema and `chat_template_kwargs`
+MAX_NESTING = 64  # in those, and in the arguments of a call
+MAX_COUNTED_TOKENS = 1 << 20  # for routes that only tokenise, unless the context is longer
+MAX_REFLECTED_BYTES = 64 * KIB  # of a field that a reply repeats
+MAX_LABEL_CHARS = 1024  # model, user, cache_salt and a tool's name
 MAX_ERROR_CHARS = 1024
 
 # Replies.

@@ -15,6 +15,7 @@ from tf_actor.actors.gateway.preparer.main import run_preparer
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.from_preparer import (
     Answered,
+    Deferred,
     FromPreparer,
     Loaded,
     LoadFailed,
@@ -28,7 +29,10 @@ from tf_actor.protocol.to_preparer import BodyPart, Prepare, ServedModel, ToPrep
 
 logger = logging.getLogger(__name__)
 
+_SMALL_NICENESS = 2  # any lower a priority would show in the first token of a short request
 _LARGE_NICENESS = 10
+
+_Answer = Prepared | Answered | Deferred
 
 
 class _ExitedError(Exception):
@@ -86,23 +90,22 @@ class _Process:
 class _Job(msgspec.Struct, frozen=True):
     order: Prepare
     body: Body
-    answer: asyncio.Future[Prepared | Answered | ApiError]
+    answer: asyncio.Future[_Answer | ApiError]
     """Cancelled when the client hangs up."""
 
 
 class _Lane:
     """A queue of requests, and the preparer that takes them one at a time."""
 
-    def __init__(self, served: ServedModel, socket_stem: Path, niceness: int, seconds: float) -> None:
+    def __init__(self, served: ServedModel, socket_stem: Path, niceness: int) -> None:
         self._served = served
         self._socket_stem = socket_stem
         self._niceness = niceness
-        self._seconds = seconds
         self._jobs: asyncio.Queue[_Job] = asyncio.Queue(limits.MAX_OPEN_REQUESTS)
         self._process: _Process | None = None
         self._lives = 0
 
-    async def submit(self, order: Prepare, body: Body) -> Prepared | Answered:
+    async def submit(self, order: Prepare, body: Body) -> _Answer:
         if self._jobs.full():
             raise overloaded("Too many requests are waiting to be tokenised.")
         job = _Job(order, body, asyncio.get_running_loop().create_future())
@@ -158,31 +161,30 @@ class _Lane:
             except OperatorError as error:
                 logger.error("%s", error)
 
-    async def _run(self, job: _Job) -> Prepared | Answered | ApiError:
+    async def _run(self, job: _Job) -> _Answer | ApiError:
         if (process := self._process) is None:
             return unavailable("The tokenizer cannot be restarted.")
+        seconds = limits.LARGE_PREPARE_SECONDS if job.body.is_large else limits.SMALL_PREPARE_SECONDS
         try:
             await process.send(job.order, job.body)
-            answer = await process.receive(self._seconds)
+            answer = await process.receive(seconds)
         except TimeoutError:
             await self.stop()
-            return ApiError(400, f"Parsing and tokenising this request took more than {self._seconds:g} s.")
+            return ApiError(400, f"This request's template, tokens and schema took more than {seconds:g} s.")
         except _ExitedError:
             return unavailable("The tokenizer's process ended while it read this request.")
         if isinstance(answer, Rejected):
             return ApiError(answer.status, answer.message, answer.param, answer.code, answer.stream)
-        assert isinstance(answer, Prepared | Answered)
+        assert isinstance(answer, _Answer)
         return answer
 
 
 class Preparers:
-    """Two lanes, so that a short request never waits behind a huge one."""
+    """Two lanes, so that a short request never waits behind a huge one, or behind a slow schema."""
 
     def __init__(self, served: ServedModel, runtime_dir: Path) -> None:
-        self._small = _Lane(served, runtime_dir / "preparer-small", 0, limits.SMALL_PREPARE_SECONDS)
-        self._large = _Lane(
-            served, runtime_dir / "preparer-large", _LARGE_NICENESS, limits.LARGE_PREPARE_SECONDS
-        )
+        self._small = _Lane(served, runtime_dir / "preparer-small", _SMALL_NICENESS)
+        self._large = _Lane(served, runtime_dir / "preparer-large", _LARGE_NICENESS)
         self._tasks: list[asyncio.Task[object]] = []
 
     async def start(self) -> Vocabulary:
@@ -209,8 +211,12 @@ class Preparers:
         assert isinstance(answered, Answered)
         return answered.body
 
-    async def _submit(self, order: Prepare, body: Body) -> Prepared | Answered:
-        return await (self._large if body.is_large else self._small).submit(order, body)
+    async def _submit(self, order: Prepare, body: Body) -> _Answer:
+        if not body.is_large:
+            answer = await self._small.submit(msgspec.structs.replace(order, defers_grammar=True), body)
+            if not isinstance(answer, Deferred):
+                return answer
+        return await self._large.submit(order, body)
 
     async def close(self) -> None:
         for task in self._tasks:

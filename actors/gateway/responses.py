@@ -1,17 +1,23 @@
-"""Writes the reply to one submitted generation, streamed or whole, in any dialect."""
+"""Writes the reply to one submitted request, streamed or whole, in any dialect."""
 
+import asyncio
 import socket
+import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
 
 from aiohttp import web
 
 from tf_actor.actors.gateway import limits
-from tf_actor.actors.gateway.channels import Channel, Heartbeat
+from tf_actor.actors.gateway.channels import Channel, Event, Heartbeat
+from tf_actor.actors.gateway.context import Context, context_of
 from tf_actor.actors.gateway.dialects.reply import ReplyFormat
 from tf_actor.actors.gateway.errors import ApiError, context_exceeded, overloaded, unavailable
 from tf_actor.actors.gateway.transcript import Ending, Step, Transcript, Usage
-from tf_actor.protocol.to_gateway import Accepted, Finished, Refused, Token
+from tf_actor.protocol.to_gateway import Accepted, Finished, Refused, Scores, Token
 
-_STREAM_HEADERS = {
+_STEPS_PER_TURN = 32  # of the event loop: a scored prompt brings thousands at once
+STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
@@ -19,86 +25,124 @@ _STREAM_HEADERS = {
 
 
 async def await_admission(channel: Channel, max_model_len: int) -> None:
-    """Return once the generation is accepted, so that a refusal can still choose the status."""
-    while True:
+    """Return once every generation is accepted, so that a refusal can still choose the status."""
+    unanswered = set(channel.ids)
+    early: list[Event] = []  # one choice can be running before another is accepted
+    while unanswered:
         match await channel.take():
-            case Accepted():
-                return
+            case Accepted(id):
+                unanswered.remove(id)
             case Refused(reason="queue_full", message=message):
                 raise overloaded(message)
             case Refused(reason="too_long", message=message):
                 raise context_exceeded(max_model_len, message)
             case Refused(reason="harmful", message=message):
                 raise ApiError(400, message)
-            case Refused(message=message) | Finished(message=message):
+            case Refused(message=message) | Finished(reason="error", message=message):
                 raise unavailable(message)
+            case Scores() | Token() | Finished() as event:
+                early.append(event)
+    channel.put_back(early)
 
 
 class Responder:
     """Each way of replying writes to the very end, so that the channel's watch for a stall covers it."""
 
     def __init__(
-        self, channel: Channel, transcript: Transcript, reply: ReplyFormat, prompt_length: int
+        self,
+        channel: Channel,
+        transcript: Transcript,
+        reply: ReplyFormat,
+        prompt_length: int,
+        others: Sequence[Transcript] = (),
     ) -> None:
         self._channel = channel
-        self._transcript = transcript
+        self._transcripts = transcript, *others
+        self._unfinished = dict(zip(channel.ids, self._transcripts, strict=True))
         self._reply = reply
         self._prompt_length = prompt_length
+        self._ending = Ending("stop")
 
     async def stream(self, request: web.Request) -> web.StreamResponse:
         _limit_socket_buffer(request)
-        response = web.StreamResponse(headers=_STREAM_HEADERS)
+        reply, context = self._reply, context_of(request)
+        response = web.StreamResponse(headers=STREAM_HEADERS)
         await response.prepare(request)
+        await response.write(reply.stream_start(self._prompt_length))
         try:
-            await self._stream_steps(response)
+            async with aclosing(self._steps(context)) as steps:
+                async for step in steps:
+                    await response.write(
+                        reply.stream_step(step) if step else reply.heartbeat(self._channel.progress)
+                    )
         except ApiError as error:
-            await response.write_eof(self._reply.stream_error(error))
+            context.outcome = error.outcome
+            await response.write_eof(reply.stream_error(error))
         else:
-            await response.write_eof(self._reply.stream_end(self._usage()))
+            await response.write_eof(reply.stream_end(self._usage()))
         return response
 
     async def send_whole(self, request: web.Request) -> web.StreamResponse:
-        while True:
-            if step := await self._next_step():
+        async for step in self._steps(context_of(request)):
+            if step:
                 self._reply.collect(step)
-                if step.ending:
-                    break
-        body = self._reply.whole(step.ending, self._usage())
+        body = self._reply.whole(self._ending, self._usage())
         response = web.Response(body=body, content_type="application/json")
         await response.prepare(request)
         await response.write_eof()
         return response
 
-    async def _stream_steps(self, response: web.StreamResponse) -> None:
-        while True:
-            step = await self._next_step()
-            if step is None:
-                await response.write(self._reply.heartbeat(self._channel.progress))
-                continue
-            await response.write(self._reply.stream_step(step))
-            if step.ending:
-                return
+    async def _steps(self, context: Context) -> AsyncGenerator[Step | None]:
+        """The steps of every choice as they come, and None after each silence."""
+        count = 0
+        try:
+            while self._unfinished:
+                event = await self._channel.take()
+                if isinstance(event, Heartbeat):
+                    yield None
+                    continue
+                if context.first_token_at is None and isinstance(event, Token):
+                    context.first_token_at = time.monotonic()
+                for step in self._steps_of(event):
+                    yield step
+                    count += 1
+                    if count % _STEPS_PER_TURN == 0:
+                        await asyncio.sleep(0)
+            context.outcome = self._ending.reason
+        finally:
+            usage = self._usage()
+            context.cached_tokens, context.completion_tokens = usage.cached, usage.completion
 
-    async def _next_step(self) -> Step | None:
-        """The next step, or None after a silence."""
-        event = await self._channel.take()
-        if isinstance(event, Token):
-            step = self._transcript.add(event.sampled)
-            if step.ending and step.ending.stop_string is not None:
-                self._channel.cancel()
-            elif step.ending:
-                self._channel.expect_end()
-            return step
-        if isinstance(event, Heartbeat):
-            return None
-        assert isinstance(event, Finished), "admission happens once"
-        if event.reason == "error":
+    def _steps_of(self, event: Event) -> Iterator[Step]:
+        assert isinstance(event, Scores | Token | Finished), "admission happens once"
+        if isinstance(event, Finished) and event.reason == "error":
             raise unavailable(event.message or "The generation failed.")
-        return self._transcript.end(Ending(event.reason))
+        if (transcript := self._unfinished.get(event.id)) is None:
+            return
+        yield from transcript.echo(event.scored if isinstance(event, Scores) else ())
+        if isinstance(event, Token):
+            step = transcript.add(event.sampled)
+            if step.ending:
+                self._finish(event.id, step.ending, is_last_token=transcript.is_generated)
+            yield step
+        elif isinstance(event, Finished) and event.reason != "error":
+            # An operator who cancels a response means all its choices.
+            for id in list(self._unfinished) if event.reason == "cancelled" else [event.id]:
+                yield self._finish(id, Ending(event.reason)).end(self._ending)
+
+    def _finish(self, id: str, ending: Ending, is_last_token: bool = False) -> Transcript:
+        self._ending = ending
+        (self._channel.expect_end if is_last_token else self._channel.cancel)(id)
+        return self._unfinished.pop(id)
 
     def _usage(self) -> Usage:
         progress = self._channel.progress
-        return Usage(self._prompt_length, progress.cached if progress else 0, self._transcript.token_count)
+        return Usage(
+            self._prompt_length,
+            progress.cached if progress else 0,
+            sum(transcript.token_count for transcript in self._transcripts),
+            sum(transcript.reasoning_tokens for transcript in self._transcripts),
+        )
 
 
 def _limit_socket_buffer(request: web.Request) -> None:

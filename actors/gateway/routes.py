@@ -1,25 +1,31 @@
 """The HTTP routes, and the one path that every request to generate takes."""
 
-import secrets
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from aiohttp import web
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.bodies import BodyReader
 from tf_actor.actors.gateway.channels import Switchboard
+from tf_actor.actors.gateway.context import context_of
 from tf_actor.actors.gateway.dialects import openai_replies
-from tf_actor.actors.gateway.dialects.reply import ReplyFormat
+from tf_actor.actors.gateway.dialects.anthropic_replies import MessagesReply
+from tf_actor.actors.gateway.dialects.reply import ReplyFormat, new_id
+from tf_actor.actors.gateway.dialects.responses_replies import ResponsesReply
 from tf_actor.actors.gateway.error_responses import shape_errors
-from tf_actor.actors.gateway.errors import overloaded, unavailable
+from tf_actor.actors.gateway.errors import ApiError, overloaded, unavailable
+from tf_actor.actors.gateway.preparer.checks import check_model
 from tf_actor.actors.gateway.preparers import Preparers
-from tf_actor.actors.gateway.responses import Responder, await_admission
+from tf_actor.actors.gateway.responses import STREAM_HEADERS, Responder, await_admission
 from tf_actor.actors.gateway.transcript import Transcript
-from tf_actor.protocol.from_preparer import Vocabulary
+from tf_actor.protocol.from_preparer import Prepared, ReplyOptions, Vocabulary
+from tf_actor.protocol.generation import Generation, fold_seed
 from tf_actor.protocol.to_gateway import Availability
-from tf_actor.protocol.to_preparer import Dialect, Prepare, ServedModel
+from tf_actor.protocol.to_preparer import Dialect, Prepare, Query, ServedModel
 
 _LOADING = "The model is still loading."
 
@@ -34,7 +40,14 @@ class Endpoint(Struct, frozen=True):
 ENDPOINTS = (
     Endpoint("/v1/chat/completions", "chat", "chatcmpl-", openai_replies.ChatReply),
     Endpoint("/v1/completions", "completions", "cmpl-", openai_replies.CompletionReply),
+    Endpoint("/v1/messages", "messages", "msg_", MessagesReply),
+    Endpoint("/v1/responses", "responses", "resp_", ResponsesReply),
 )
+QUERIES: dict[str, Query] = {
+    "/tokenize": "tokenize",
+    "/detokenize": "detokenize",
+    "/v1/messages/count_tokens": "count_tokens",
+}
 
 
 class LoadedModel(Struct, frozen=True):
@@ -61,8 +74,13 @@ class Routes:
         """The application needs `shape_errors` among its middlewares."""
         application.router.add_get("/health", self._health)
         application.router.add_get("/v1/models", self._models)
+        application.router.add_get("/v1/models/{name:.+}", self._one_model)
         for endpoint in ENDPOINTS:
-            application.router.add_post(endpoint.path, partial(self._admit, endpoint))
+            application.router.add_post(
+                endpoint.path, partial(self._admit, partial(self._generate, endpoint))
+            )
+        for path, query in QUERIES.items():
+            application.router.add_post(path, partial(self._admit, partial(self._answer, query)))
 
     async def _health(self, request: web.Request) -> web.Response:
         self._ready_model()
@@ -72,26 +90,55 @@ class Routes:
         body = openai_replies.model_list(self._loaded_model().served, self._started)
         return web.Response(body=body, content_type="application/json")
 
-    async def _admit(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
+    async def _one_model(self, request: web.Request) -> web.Response:
+        served = self._loaded_model().served
+        check_model(served, request.match_info["name"])
+        return web.json_response(openai_replies.model_entry(served, self._started))
+
+    async def _admit(
+        self, handle: Callable[[web.Request], Awaitable[web.StreamResponse]], request: web.Request
+    ) -> web.StreamResponse:
         if self._open_requests >= limits.MAX_OPEN_REQUESTS:
             raise overloaded(f"{limits.MAX_OPEN_REQUESTS} requests are already open.")
         self._open_requests += 1
         try:
-            return await self._generate(endpoint, request)
+            return await handle(request)
         finally:
             self._open_requests -= 1
 
-    async def _generate(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
-        model = self._ready_model()
-        order = Prepare(endpoint.id_prefix + secrets.token_hex(12), endpoint.dialect)
+    async def _answer(self, query: Query, request: web.Request) -> web.Response:
+        preparers = self._loaded_model().preparers
         async with self._bodies.read(request) as body:
-            prepared = await model.preparers.prepare(order, body)
-        self._ready_model()  # preparing can outlast the workers
-        with self._switchboard.submit(prepared.generation, partial(_hang_up, request)) as channel:
+            answer = await preparers.answer(Prepare("", query), body)
+        return web.Response(body=answer, content_type="application/json")
+
+    async def _generate(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
+        model, context = self._ready_model(), context_of(request)
+        context.id = new_id(endpoint.id_prefix)
+        new_reply = partial(endpoint.reply_format, context.id, model.served.name, vocabulary=model.vocabulary)
+        try:
+            async with self._bodies.read(request) as body:
+                prepared = await model.preparers.prepare(
+                    Prepare(context.id, endpoint.dialect, context.tenant), body
+                )
+        except ApiError as error:
+            if error.stream and (refusal := new_reply(ReplyOptions()).stream_refusal(error)):
+                context.outcome = error.outcome
+                return web.Response(body=refusal, headers=STREAM_HEADERS)
+            raise
+        context.prompt_tokens = prepared.generation.prompt_length
+        return await self._reply(request, prepared, new_reply(prepared.options))
+
+    async def _reply(
+        self, request: web.Request, prepared: Prepared, reply: ReplyFormat
+    ) -> web.StreamResponse:
+        model = self._ready_model()  # preparing can outlast the workers
+        generation, choices = prepared.generation, range(prepared.options.choices)
+        others = [_further_choice(generation, choice) for choice in choices[1:]]
+        with self._switchboard.submit(generation, partial(_hang_up, request), others) as channel:
             await await_admission(channel, model.served.max_model_len)
-            reply = endpoint.reply_format(order.id, model.served.name, prepared.options, model.vocabulary)
-            transcript = Transcript(prepared, model.vocabulary)
-            responder = Responder(channel, transcript, reply, prepared.generation.prompt_length)
+            first, *further = (Transcript(prepared, model.vocabulary, choice) for choice in choices)
+            responder = Responder(channel, first, reply, generation.prompt_length, further)
             respond = responder.stream if prepared.options.stream else responder.send_whole
             return await respond(request)
 
@@ -104,6 +151,12 @@ class Routes:
         if not self.availability.ready:
             raise unavailable(self.availability.detail or "The model is not available.")
         return self._loaded_model()
+
+
+def _further_choice(first: Generation, choice: int) -> Generation:
+    """Choice `i` is what a request with the seed `seed + i` would get."""
+    sampling = replace(first.sampling, seed=fold_seed(first.sampling.seed + choice))
+    return replace(first, id=f"{first.id}-{choice}", sampling=sampling)
 
 
 def _hang_up(request: web.Request) -> None:

@@ -2,7 +2,7 @@
 
 from msgspec.json import encode
 
-from tf_actor.actors.gateway.errors import ApiError
+from tf_actor.actors.gateway.errors import ApiError, PromptTooLongError
 
 _TYPES = {
     401: "authentication_error",
@@ -16,3 +16,9 @@ _TYPES = {
 def error_body(error: ApiError) -> bytes:
     kind = "api_error" if error.status >= 500 else _TYPES.get(error.status, "invalid_request_error")
     return encode({"type": "error", "error": {"type": kind, "message": error.message}})
+
+
+def too_long_message(error: PromptTooLongError) -> str:
+    """Agents match this wording. A prompt that fills the context exactly is over it by its reply's first token."""
+    limit = error.max_model_len
+    return f"prompt is too long: {max(error.tokens, limit + 1)} tokens > {limit} maximum"

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tf_actor.actors.gateway.errors import ApiError, unsupported
+from tf_actor.actors.gateway import limits
+from tf_actor.actors.gateway.errors import ApiError, invalid, unsupported
 
 Request = TypeVar("Request")
 
@@ -18,6 +19,8 @@ _SURROGATE_ESCAPE = re.compile(
 _STRING_OR_NON_FINITE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|(?P<number>NaN|Infinity)')
 _FIELD_IN_ERROR = re.compile(r"`\$\.([^`]+)`$|missing required field `(\w+)`$")
 _MAX_NEUTRAL_BYTES = 256
+
+NULL = msgspec.Raw(b"null")
 
 
 def decode(body: bytes, shape: type[Request]) -> Request:
@@ -38,6 +41,26 @@ def decode(body: bytes, shape: type[Request]) -> Request:
         raise ApiError(400, "The body is nested too deeply.") from None
 
 
+def decode_field(value: msgspec.Raw, shape: type[Request], param: str) -> Request | None:
+    """A field of free-form JSON, which is measured before anything is built from it."""
+    if len(value) > limits.MAX_SCHEMA_BYTES:
+        raise invalid(param, f"is over {limits.MAX_SCHEMA_BYTES} bytes")
+    try:
+        plain = decode(bytes(value), object)
+        if is_too_deep(plain):
+            raise ApiError(400, f"It is nested more than {limits.MAX_NESTING} levels deep")
+        return None if plain is None else msgspec.convert(plain, shape)
+    except (ApiError, msgspec.ValidationError) as error:
+        raise invalid(param, f"is not valid. {str(error).rstrip('.')}") from None
+
+
+def is_too_deep(value: object, room: int = limits.MAX_NESTING) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    members = value.values() if isinstance(value, dict) else value
+    return room == 0 or any(is_too_deep(member, room - 1) for member in members)
+
+
 def _repair(body: bytes) -> str:
     """Mend what lax encoders write. Half an emoji stays in a history, so refusing it would end the chat."""
     text = body.decode(errors="replace")
@@ -54,7 +77,7 @@ class UnsupportedFields:
     def __init__(self, neutral_values: Mapping[str, tuple[object, ...]]) -> None:
         self._neutral_values = neutral_values
         self._shape: Any = msgspec.defstruct(
-            "Unsupported", [(name, msgspec.Raw, msgspec.Raw(b"null")) for name in neutral_values]
+            "Unsupported", [(name, msgspec.Raw, NULL) for name in neutral_values]
         )
 
     def refuse(self, body: bytes) -> None:

@@ -3,20 +3,24 @@
 import math
 import time
 from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import ClassVar
 
 from msgspec import Raw
 from msgspec.json import encode
 
-from tf_actor.actors.gateway.dialects.reply import ReplyFormat
+from tf_actor.actors.gateway.dialects.reply import ReplyFormat, new_id, progress_comment
+from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.errors import ApiError
-from tf_actor.actors.gateway.transcript import Ending, Step, Usage
+from tf_actor.actors.gateway.markup.parts import Part
+from tf_actor.actors.gateway.transcript import UNSCORED, Ending, Step, Usage
 from tf_actor.protocol.from_preparer import ReplyOptions, Vocabulary
 from tf_actor.protocol.generation import SampledToken
 from tf_actor.protocol.to_gateway import Progress
 from tf_actor.protocol.to_preparer import ServedModel
-
-Json = dict[str, object]
 
 _DONE = b"data: [DONE]\n\n"
 _IMPOSSIBLE_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -31,8 +35,8 @@ def error_body(error: ApiError) -> bytes:
     )
 
 
-def model_list(served: ServedModel, created: int) -> bytes:
-    model = {
+def model_entry(served: ServedModel, created: int) -> Json:
+    return {
         "id": served.name,
         "object": "model",
         "created": created,
@@ -40,7 +44,32 @@ def model_list(served: ServedModel, created: int) -> bytes:
         "root": served.root,
         "max_model_len": served.max_model_len,
     }
-    return encode({"object": "list", "data": [model]})
+
+
+def model_list(served: ServedModel, created: int) -> bytes:
+    return encode({"object": "list", "data": [model_entry(served, created)]})
+
+
+@dataclass
+class _Choice:
+    """A streamed choice keeps only its counts."""
+
+    index: int
+    has_started: bool = False
+    text_offset: int = 0
+    calls: int = 0
+    ending: Ending | None = None
+    parts: list[Part] = field(default_factory=list)
+    logprobs: dict[str, list[Raw]] = field(default_factory=dict)
+
+    def describe(self, text: Json, logprobs: object) -> Json:
+        choice: Json = {"index": self.index, **text, "logprobs": logprobs or None, "finish_reason": None}
+        if ending := self.ending:
+            stop = "tool_calls" if self.calls and ending == Ending("stop") else "stop"
+            choice["finish_reason"] = "length" if ending.reason == "length" else stop
+            # SDKs know no finish reason for a cancel, so it goes into vLLM's extra field.
+            choice["stop_reason"] = "cancelled" if ending.reason == "cancelled" else ending.stop_string
+        return choice
 
 
 class _OpenAIReply(ReplyFormat):
@@ -51,26 +80,28 @@ class _OpenAIReply(ReplyFormat):
         self._envelope: Json = {"id": id, "created": int(time.time()), "model": model}
         self._options = options
         self._pieces = vocabulary.pieces
-        self._texts: list[str] = []
-        self._logprobs: dict[str, list[Raw]] = {}
-        self._text_offset = 0
-        self._is_first_step = True
+        self._choices = [_Choice(index) for index in range(options.choices)]
 
     @abstractmethod
-    def _streamed_text(self, text: str) -> Json: ...
+    def _parts(self, step: Step) -> Iterable[Part]: ...
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _streamed_text(self, choice: _Choice, step: Step) -> Json: ...
 
     @abstractmethod
-    def _logprob_columns(self, sampled: SampledToken) -> Json:
+    def _whole_text(self, choice: _Choice) -> Json: ...
+
+    @abstractmethod
+    def _logprob_columns(self, choice: _Choice, sampled: SampledToken) -> Json:
         """One token's entry for each of the lists in a choice's `logprobs`."""
 
     def stream_step(self, step: Step) -> bytes:
-        logprobs = {name: [entry] for name, entry in self._step_logprobs(step).items()}
-        choice = _choice(self._streamed_text(step.text), logprobs, step.ending)
-        self._is_first_step = False
-        return _event(encode({**self._envelope, "object": self._CHUNK_OBJECT, "choices": [choice]}))
+        choice = self._choices[step.choice]
+        logprobs = {name: [entry] for name, entry in self._step_logprobs(choice, step).items()}
+        text = self._streamed_text(choice, step)
+        choice.has_started, choice.ending = True, step.ending
+        chunk = {**self._envelope, "object": self._CHUNK_OBJECT, "choices": [choice.describe(text, logprobs)]}
+        return _event(encode(chunk))
 
     def stream_end(self, usage: Usage) -> bytes:
         if not self._options.include_usage:
@@ -82,26 +113,26 @@ class _OpenAIReply(ReplyFormat):
         return _event(error_body(error)) + _DONE
 
     def heartbeat(self, progress: Progress | None) -> bytes:
-        if progress is None or not self._is_first_step:
-            return b": waiting\n\n"
-        return b": prefill %d/%d\n\n" % (progress.done, progress.total)
+        return progress_comment(None if self._choices[0].has_started else progress) + b"\n"
 
     def collect(self, step: Step) -> None:
-        self._texts.append(step.text)
-        for name, entry in self._step_logprobs(step).items():
-            self._logprobs.setdefault(name, []).append(Raw(encode(entry)))
+        choice = self._choices[step.choice]
+        choice.parts += self._parts(step)
+        choice.ending = step.ending
+        for name, entry in self._step_logprobs(choice, step).items():
+            choice.logprobs.setdefault(name, []).append(Raw(encode(entry)))
 
     def whole(self, ending: Ending, usage: Usage) -> bytes:
-        choices = [_choice(self._whole_text("".join(self._texts)), self._logprobs, ending)]
+        choices = [choice.describe(self._whole_text(choice), choice.logprobs) for choice in self._choices]
         return encode(
             {**self._envelope, "object": self._WHOLE_OBJECT, "choices": choices, "usage": _usage(usage)}
         )
 
-    def _step_logprobs(self, step: Step) -> Json:
+    def _step_logprobs(self, choice: _Choice, step: Step) -> Json:
         if not self._options.logprobs or step.sampled is None:
             return {}
-        columns = self._logprob_columns(step.sampled)
-        self._text_offset += len(step.text)
+        columns = self._logprob_columns(choice, step.sampled)
+        choice.text_offset += len(step.text)
         return columns
 
     def _token_name(self, token: int) -> str:
@@ -117,13 +148,27 @@ class ChatReply(_OpenAIReply):
     _CHUNK_OBJECT = "chat.completion.chunk"
     _WHOLE_OBJECT = "chat.completion"
 
-    def _streamed_text(self, text: str) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if self._is_first_step else {"content": text}}
+    def _parts(self, step: Step) -> Iterable[Part]:
+        return step.parts
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def _streamed_text(self, choice: _Choice, step: Step) -> Json:
+        delta = _message_fields(choice, step.parts) or {"content": ""}
+        return {"delta": delta if choice.has_started else {"role": "assistant", **delta}}
 
-    def _logprob_columns(self, sampled: SampledToken) -> Json:
+    def _whole_text(self, choice: _Choice) -> Json:
+        fields = _message_fields(choice, choice.parts)
+        for call in fields.get("tool_calls", ()):
+            del call["index"]
+        return {
+            "message": {
+                "role": "assistant",
+                "content": None if choice.calls else "",
+                "refusal": None,
+                **fields,
+            }
+        }
+
+    def _logprob_columns(self, choice: _Choice, sampled: SampledToken) -> Json:
         entry = self._describe(sampled.token, sampled.logprob)
         entry["top_logprobs"] = [self._describe(*alternative) for alternative in sampled.alternatives]
         return {"content": entry}
@@ -139,29 +184,47 @@ class ChatReply(_OpenAIReply):
 class CompletionReply(_OpenAIReply):
     _CHUNK_OBJECT = _WHOLE_OBJECT = "text_completion"
 
-    def _streamed_text(self, text: str) -> Json:
-        return {"text": text}
+    def _parts(self, step: Step) -> Iterable[Part]:
+        return (Part("content", step.text),)
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+    def _streamed_text(self, choice: _Choice, step: Step) -> Json:
+        return {"text": step.text}
 
-    def _logprob_columns(self, sampled: SampledToken) -> Json:
+    def _whole_text(self, choice: _Choice) -> Json:
+        return {"text": "".join(part.text for part in choice.parts)}
+
+    def _logprob_columns(self, choice: _Choice, sampled: SampledToken) -> Json:
         candidates = (*sampled.alternatives, (sampled.token, sampled.logprob))
+        alternatives = {self._token_name(token): _finite(logprob) for token, logprob in candidates}
+        is_scored = sampled.logprob is not UNSCORED
         return {
             "tokens": self._token_name(sampled.token),
-            "token_logprobs": _finite(sampled.logprob),
-            "top_logprobs": {self._token_name(token): _finite(logprob) for token, logprob in candidates},
-            "text_offset": self._text_offset,
+            "token_logprobs": _finite(sampled.logprob) if is_scored else None,
+            "top_logprobs": alternatives if is_scored else None,
+            "text_offset": choice.text_offset,
         }
 
 
-def _choice(text: Json, logprobs: object, ending: Ending | None) -> Json:
-    choice: Json = {"index": 0, **text, "logprobs": logprobs or None, "finish_reason": None}
-    if ending:
-        # SDKs know no finish reason for a cancel, so it goes into vLLM's extra field.
-        choice["finish_reason"] = "length" if ending.reason == "length" else "stop"
-        choice["stop_reason"] = "cancelled" if ending.reason == "cancelled" else ending.stop_string
-    return choice
+def _message_fields(choice: _Choice, parts: Iterable[Part]) -> Json:
+    """The next parts of a choice, as a delta holds them."""
+    fields: Json = {}
+    for kind, run in groupby(parts, attrgetter("kind")):
+        texts = [part.text for part in run]
+        if kind == "call":
+            fields.setdefault("tool_calls", []).extend(_new_call(choice, name) for name in texts)
+        elif kind == "arguments":
+            calls = fields.setdefault("tool_calls", [{"index": choice.calls - 1, "function": {}}])
+            calls[-1]["function"]["arguments"] = "".join(texts)
+        else:
+            name = "reasoning_content" if kind == "reasoning" else "content"
+            fields[name] = fields.get(name, "") + "".join(texts)
+    return fields
+
+
+def _new_call(choice: _Choice, name: str) -> Json:
+    choice.calls += 1
+    function = {"name": name, "arguments": ""}
+    return {"index": choice.calls - 1, "id": new_id("call_"), "type": "function", "function": function}
 
 
 def _usage(usage: Usage) -> Json:
@@ -170,6 +233,7 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion,
         "total_tokens": usage.prompt + usage.completion,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
     }
 
 

@@ -1,5 +1,6 @@
 """What a dialect provides to have its replies written."""
 
+import secrets
 from abc import ABC, abstractmethod
 
 from tf_actor.actors.gateway.errors import ApiError
@@ -13,6 +14,13 @@ class ReplyFormat(ABC):
 
     @abstractmethod
     def __init__(self, id: str, model: str, options: ReplyOptions, vocabulary: Vocabulary) -> None: ...
+
+    def stream_start(self, prompt_length: int) -> bytes:
+        return b""
+
+    def stream_refusal(self, error: ApiError) -> bytes | None:
+        """The whole stream, for an error that the dialect reports with status 200."""
+        return None
 
     @abstractmethod
     def stream_step(self, step: Step) -> bytes: ...
@@ -34,3 +42,12 @@ class ReplyFormat(ABC):
 
     @abstractmethod
     def whole(self, ending: Ending, usage: Usage) -> bytes: ...
+
+
+def progress_comment(progress: Progress | None) -> bytes:
+    """A line that SSE clients skip, and that tells a person with curl how far the prompt has come."""
+    return b": prefill %d/%d\n" % (progress.done, progress.total) if progress else b": waiting\n"
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

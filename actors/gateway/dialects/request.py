@@ -1,14 +1,48 @@
 """What every dialect's request is parsed into."""
 
+from typing import Any, Literal
+
 from msgspec import Struct
 
 from tf_actor.protocol.from_preparer import ReplyOptions
 from tf_actor.protocol.generation import Sampling
 
+Json = dict[str, Any]
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+    """Whether its arguments follow `parameters` even in a call that the model chose to make."""
+
+    def for_template(self) -> Json:
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        function = {name: value for name, value in fields.items() if value is not None}
+        return {"type": "function", "function": function}
+
+
+class ToolChoice(Struct, frozen=True):
+    mode: Literal["none", "auto", "required"] = "auto"
+    name: str | None = None
+    """The one tool to call."""
+    parallel: bool = True
+
+
+class ReplySchema(Struct, frozen=True):
+    schema: Json
+    param: str
+    """The field to name in an error."""
+
 
 class Conversation(Struct, frozen=True):
-    messages: list[dict[str, str]]
+    messages: list[Json]
     """As chat templates read them."""
+    tools: tuple[Tool, ...] = ()
+    template_options: Json = {}
+    ending: Literal["new_turn", "open_turn", "closed_turn"] = "new_turn"
+    """Whether the reply starts a turn, continues the last one, or follows it with no header."""
 
 
 Prompt = Conversation | str | list[int]
@@ -28,3 +62,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     caller: str
     cache_salt: bytes
     options: ReplyOptions
+    tool_choice: ToolChoice = ToolChoice()
+    reply_schema: ReplySchema | None = None
+    needs_reasoning: bool = False
+    """Whether to refuse the request on a model that cannot reason."""

@@ -1,59 +1,112 @@
 """Turns a request's body into a generation that the workers can run without further checks."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from typing import Literal
 
 from msgspec.structs import replace
 
 from tf_actor.actors.gateway import limits
-from tf_actor.actors.gateway.dialects import openai_requests
+from tf_actor.actors.gateway.dialects.anthropic_errors import too_long_message
+from tf_actor.actors.gateway.dialects.anthropic_requests import parse_messages
+from tf_actor.actors.gateway.dialects.openai_requests import parse_chat, parse_completion
 from tf_actor.actors.gateway.dialects.request import Conversation, ParsedRequest, Prompt
-from tf_actor.actors.gateway.errors import ApiError, context_exceeded, invalid
+from tf_actor.actors.gateway.dialects.responses_requests import parse_response
+from tf_actor.actors.gateway.errors import ApiError, PromptTooLongError, invalid, unsupported
+from tf_actor.actors.gateway.markup.reasoning import THINK_END, THINK_START
+from tf_actor.actors.gateway.preparer.checks import check_model, check_tokens
+from tf_actor.actors.gateway.preparer.grammars import Grammars, constraint_param
+from tf_actor.actors.gateway.preparer.queries import Queries
 from tf_actor.actors.gateway.preparer.tokenizer import PromptTokenizer
 from tf_actor.actors.gateway.preparer.vocabulary import read_vocabulary
-from tf_actor.protocol.from_preparer import Prepared, Rejected, Vocabulary
+from tf_actor.protocol.from_preparer import Answered, Deferred, Markup, Prepared, Rejected, Vocabulary
 from tf_actor.protocol.generation import Generation, Sampling
 from tf_actor.protocol.pages import pack_tokens, page_keys
-from tf_actor.protocol.to_preparer import Dialect, Prepare, ServedModel
+from tf_actor.protocol.to_preparer import Prepare, ServedModel
 
-_PARSERS: dict[Dialect, Callable[[bytes], ParsedRequest]] = {
-    "chat": openai_requests.parse_chat,
-    "completions": openai_requests.parse_completion,
+_PARSERS: dict[str, Callable[[bytes], ParsedRequest]] = {
+    "chat": parse_chat,
+    "completions": parse_completion,
+    "messages": parse_messages,
+    "responses": parse_response,
 }
+_QUERIES: dict[str, Callable[[Queries, bytes], bytes]] = {
+    "tokenize": Queries.tokenize,
+    "detokenize": Queries.detokenize,
+    "count_tokens": Queries.count_tokens,
+}
+_TAIL_TOKENS = 8  # enough to spell a marker and the whitespace after it
 
 
 class Preparer:
     def __init__(self, served: ServedModel) -> None:
         self._served = served
         self._tokenizer = PromptTokenizer(served)
+        self._queries = Queries(served, self._tokenizer)
+        self._grammars = Grammars(served)
 
     def vocabulary(self) -> Vocabulary:
         return read_vocabulary(self._tokenizer.backend, self._served.vocab_size)
 
-    def prepare(self, order: Prepare, body: bytes) -> Prepared | Rejected:
+    def prepare(self, order: Prepare, body: bytes) -> Prepared | Answered | Deferred | Rejected:
+        request = None
         try:
+            if order.dialect in _QUERIES:
+                return Answered(_QUERIES[order.dialect](self._queries, body))
             request = _PARSERS[order.dialect](body)
-            return Prepared(self._generation(order.id, request), request.options)
+            check_model(self._served, request.model)
+            if order.defers_grammar and constraint_param(request):
+                return Deferred()
+            return self._prepared(order, request)
         except ApiError as error:
-            return Rejected(error.status, error.message, error.param, error.code)
+            message = error.message
+            if isinstance(error, PromptTooLongError) and order.dialect in ("messages", "count_tokens"):
+                message = too_long_message(error)
+            stream = request is not None and request.options.stream
+            return Rejected(error.status, message, error.param, error.code, stream)
 
-    def _generation(self, id: str, request: ParsedRequest) -> Generation:
-        if request.model not in (None, self._served.name):
-            message = f"The model `{request.model}` does not exist. This server has `{self._served.name}`."
-            raise ApiError(404, message, "model", "model_not_found")
+    def _prepared(self, order: Prepare, request: ParsedRequest) -> Prepared:
         tokens = self._prompt_tokens(request.prompt)
         room = self._served.max_model_len - len(tokens)
         max_tokens = min(request.max_tokens or room, room)
-        packed = pack_tokens(tokens)
-        return Generation(
-            id=id,
+        options = replace(request.options, markup=self._markup(request, tokens))
+        if options.echo == "":
+            options = replace(options, echo=self._tokenizer.decode(tokens))
+        may_think = isinstance(request.prompt, Conversation) and self._tokenizer.template.can_reason
+        grammar = self._grammars.for_request(request, options.markup, may_think)
+        packed, scope = pack_tokens(tokens), order.tenant.cache_scope
+        salt = scope.encode() + b"\0" + request.cache_salt if scope else request.cache_salt
+        generation = Generation(
+            id=order.id,
             tokens=packed,
             prompt_length=len(tokens),
             max_tokens=max_tokens,
-            sampling=self._sampling(request, max_tokens),
-            page_keys=page_keys(request.cache_salt, packed),
+            sampling=replace(self._sampling(request, max_tokens), grammar=grammar),
+            page_keys=page_keys(salt, packed),
             priority=request.priority,
-            caller=request.caller,
+            caller="/".join(filter(None, [order.tenant.name, request.caller])),
         )
+        return Prepared(generation, options)
+
+    def _markup(self, request: ParsedRequest, tokens: list[int]) -> Markup:
+        if not isinstance(conversation := request.prompt, Conversation):
+            return Markup()
+        template, choice = self._tokenizer.template, request.tool_choice
+        if request.needs_reasoning and not template.can_reason:
+            raise unsupported("reasoning_effort", "is not supported: this model does not reason")
+        reasoning = self._reasoning_state(conversation, tokens)
+        if not conversation.tools or choice.mode == "none":
+            return Markup(reasoning)
+        names = tuple(tool.name for tool in conversation.tools)
+        return Markup(reasoning, template.tool_format, names, single_call=not choice.parallel)
+
+    def _reasoning_state(
+        self, conversation: Conversation, tokens: list[int]
+    ) -> Literal["none", "optional", "open"]:
+        """Some templates open the thought for the model, and some close it to keep the model from thinking."""
+        tail = self._tokenizer.decode(tokens[-_TAIL_TOKENS:]).rstrip()
+        if tail.endswith(THINK_START):
+            return "open"
+        return "none" if tail.endswith(THINK_END) or conversation.ending == "open_turn" else "optional"
 
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, Conversation):
@@ -65,15 +118,14 @@ class Preparer:
         if not tokens:
             raise invalid(param, "must not be empty")
         if len(tokens) >= self._served.max_model_len:
-            detail = f"However, your prompt has {len(tokens)} tokens, which leaves no room for a reply."
-            raise context_exceeded(self._served.max_model_len, detail)
-        self._check_tokens(param, tokens)
+            raise PromptTooLongError(self._served.max_model_len, len(tokens))
+        check_tokens(self._served, param, tokens)
         return tokens
 
     def _sampling(self, request: ParsedRequest, max_tokens: int) -> Sampling:
         sampling = request.sampling
-        self._check_tokens("logit_bias", sampling.logit_bias)
-        self._check_tokens("stop_token_ids", sampling.stop_tokens)
+        check_tokens(self._served, "logit_bias", sampling.logit_bias)
+        check_tokens(self._served, "stop_token_ids", sampling.stop_tokens)
         stop_tokens = {*sampling.stop_tokens, *(() if request.ignore_eos else self._tokenizer.eos_tokens)}
         if len(stop_tokens) > limits.MAX_STOP_TOKENS:
             problem = (
@@ -86,7 +138,3 @@ class Preparer:
             stop_tokens=tuple(sorted(stop_tokens)),
             min_tokens=min(sampling.min_tokens, max_tokens),
         )
-
-    def _check_tokens(self, param: str, tokens: Collection[int]) -> None:
-        if tokens and (min(tokens) < 0 or max(tokens) >= self._served.vocab_size):
-            raise invalid(param, f"holds a token id outside 0 to {self._served.vocab_size - 1}")

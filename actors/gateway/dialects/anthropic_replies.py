@@ -1,0 +1,94 @@
+"""Replies of Anthropic's Messages API."""
+
+import msgspec
+
+from tf_actor.actors.gateway.dialects.anthropic_errors import error_body
+from tf_actor.actors.gateway.dialects.blocks import Block, BlockReply, named_event
+from tf_actor.actors.gateway.dialects.reply import progress_comment
+from tf_actor.actors.gateway.dialects.request import Json
+from tf_actor.actors.gateway.errors import ApiError
+from tf_actor.actors.gateway.transcript import Ending, Usage
+from tf_actor.protocol.from_preparer import ReplyOptions, Vocabulary
+from tf_actor.protocol.to_gateway import Progress
+
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessagesReply(BlockReply):
+    def __init__(self, id: str, model: str, options: ReplyOptions, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self._envelope: Json = {"id": id, "type": "message", "role": "assistant", "model": model}
+
+    def stream_start(self, prompt_length: int) -> bytes:
+        return named_event("message_start", {"message": self._message(Usage(prompt_length, 0, 0))})
+
+    def stream_end(self, usage: Usage) -> bytes:
+        delta = named_event("message_delta", {"delta": self._stop(), "usage": _usage(usage)})
+        return delta + named_event("message_stop", {})
+
+    def stream_error(self, error: ApiError) -> bytes:
+        return b"event: error\ndata: %b\n\n" % error_body(error)
+
+    def heartbeat(self, progress: Progress | None) -> bytes:
+        return progress_comment(None if self._has_token else progress) + named_event("ping", {})
+
+    def whole(self, ending: Ending, usage: Usage) -> bytes:
+        return msgspec.json.encode(self._message(usage))
+
+    def _opening(self, block: Block) -> bytes:
+        return named_event("content_block_start", {"index": block.index, "content_block": _describe(block)})
+
+    def _delta(self, block: Block, text: str) -> bytes:
+        type, field = _DELTAS[block.kind]
+        return named_event(
+            "content_block_delta", {"index": block.index, "delta": {"type": type, field: text}}
+        )
+
+    def _closing(self, block: Block) -> bytes:
+        return named_event("content_block_stop", {"index": block.index})
+
+    def _message(self, usage: Usage) -> Json:
+        content = [_describe(block) for block in self._blocks]
+        return {**self._envelope, "content": content, **self._stop(), "usage": _usage(usage)}
+
+    def _stop(self) -> Json:
+        ending, reason = self._ending, "end_turn"
+        if ending is None:
+            return {"stop_reason": None, "stop_sequence": None}
+        if ending.reason == "length":
+            reason = "max_tokens"
+        elif ending.stop_string is not None:
+            reason = "stop_sequence"
+        elif ending.reason == "stop" and any(block.kind == "call" for block in self._blocks):
+            reason = "tool_use"
+        return {"stop_reason": reason, "stop_sequence": ending.stop_string}
+
+
+def _describe(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    if block.kind == "content":
+        return {"type": "text", "text": block.text}
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": _input(block.text)}
+
+
+def _input(arguments: str) -> object:
+    """This API has no place for arguments that are cut short or malformed."""
+    try:
+        return msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+
+
+def _usage(usage: Usage) -> Json:
+    """Here, `input_tokens` leaves out those that came from the cache."""
+    return {
+        "input_tokens": usage.prompt - usage.cached,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": usage.cached,
+        "output_tokens": usage.completion,
+    }

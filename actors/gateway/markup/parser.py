@@ -1,0 +1,42 @@
+"""Divides a reply into reasoning, content and tool calls as it streams."""
+
+from tf_actor.actors.gateway.markup.parts import Part
+from tf_actor.actors.gateway.markup.reader import Reader, Reading
+from tf_actor.actors.gateway.markup.reasoning import THINK_END, THINK_START, read_reasoning
+from tf_actor.actors.gateway.markup.tool_calls import CALL_END, CALL_START, READERS
+from tf_actor.protocol.from_preparer import Markup
+
+
+def markers_of(markup: Markup) -> set[bytes]:
+    """What the parser must see, even on a model where it is a special token."""
+    thought = () if markup.reasoning == "none" else (THINK_START, THINK_END)
+    calls = (CALL_START, CALL_END) if markup.tool_format == "hermes" else ()
+    return {marker.encode() for marker in (*thought, *calls)}
+
+
+class MarkupParser:
+    def __init__(self, markup: Markup) -> None:
+        self.is_done = False
+        """Set before the text ends only where the reply is to end with its first call."""
+        self._reader = Reader()
+        self._reading = _read_reply(self._reader, markup)
+
+    def feed(self, text: str, is_last: bool = False) -> list[Part]:
+        reader = self._reader
+        reader.add(text)
+        reader.is_complete = is_last
+        try:
+            next(self._reading)
+        except StopIteration:
+            self.is_done = True
+        parts, reader.parts = reader.parts, []
+        return parts
+
+
+def _read_reply(reader: Reader, markup: Markup) -> Reading[None]:
+    space = yield from read_reasoning(reader, markup)
+    if markup.tool_format:
+        yield from READERS[markup.tool_format](reader, markup, space)
+    else:
+        reader.emit("content", space)
+        yield from reader.copy_rest("content")

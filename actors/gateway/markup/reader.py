@@ -1,0 +1,121 @@
+"""Reading text that arrives in pieces as if it were all there.
+
+A parser is a generator that yields when it needs more text. It sees the text only through these methods,
+which wait until they can tell, so its result cannot depend on where the pieces end.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from tf_actor.actors.gateway.markup.parts import Kind, Part
+
+Result = TypeVar("Result")
+Reading = Generator[None, None, Result]
+
+_SPACE = re.compile(r"\s*")
+_SCALAR = re.compile(r"[\w.+-]*")
+_INSIDE_STRING = re.compile(r'[^"\\]*')
+_BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]*')
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+        self.is_complete = False
+        """Whether all the text has come."""
+        self.taken: list[str] | None = None
+        """While this is a list it gets all that is read, for a parser that may have to give it back."""
+        self._text = ""
+
+    def add(self, text: str) -> None:
+        self._text += text
+
+    def emit(self, kind: Kind, text: str) -> None:
+        if text:
+            self.parts.append(Part(kind, text))
+
+    def peek(self) -> Reading[str]:
+        """The next character, or nothing at the end."""
+        while not self._text and not self.is_complete:
+            yield
+        return self._text[:1]
+
+    def skip(self, literal: str) -> Reading[bool]:
+        while len(self._text) < len(literal) and literal.startswith(self._text) and not self.is_complete:
+            yield
+        return self._text.startswith(literal) and bool(self._take(len(literal)))
+
+    def space(self) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self._copy_run(_SPACE, pieces.append)
+        return "".join(pieces)
+
+    def copy_rest(self, kind: Kind) -> Reading[None]:
+        while (yield from self.peek()):
+            self.emit(kind, self._take(len(self._text)))
+
+    def copy_until(self, marker: str, kind: Kind, space: str = "") -> Reading[tuple[bool, str]]:
+        """Returns whether the marker came, and the whitespace before it or the end, which is not copied.
+
+        `space` is whitespace that has been read, and belongs before the text.
+        """
+        spaces = [space]
+        while True:
+            found = self._text.find(marker)
+            text = self._take(found if found >= 0 else self._length_before_start_of(marker))
+            if solid := text.rstrip():
+                self.emit(kind, "".join(spaces) + solid)
+                spaces.clear()
+            spaces.append(text[len(solid) :])
+            if found >= 0 or self.is_complete:
+                return (yield from self.skip(marker)), "".join(spaces)
+            yield
+
+    def copy_json(self, write: Callable[[str], None]) -> Reading[bool]:
+        """One JSON value, told by its brackets alone. Returns whether it ended."""
+        first = yield from self.peek()
+        if first == '"':
+            return (yield from self._copy_string(write))
+        if first not in ("{", "["):
+            yield from self._copy_run(_SCALAR, write)
+            return bool((yield from self.peek()))
+        depth = 0
+        while (character := (yield from self.peek())) not in ("", "<"):  # a marker ends a broken value
+            if character == '"':
+                yield from self._copy_string(write)
+            else:
+                write(self._take(1))
+                depth += 1 if character in "{[" else -1
+                if depth == 0:
+                    return True
+            yield from self._copy_run(_BETWEEN_STRINGS, write)
+        return False
+
+    def _copy_string(self, write: Callable[[str], None]) -> Reading[bool]:
+        write(self._take(1))
+        while True:
+            yield from self._copy_run(_INSIDE_STRING, write)
+            write(character := self._take(1))
+            if character != "\\":
+                return bool(character)
+            yield from self.peek()
+            write(self._take(1))
+
+    def _copy_run(self, run: re.Pattern[str], write: Callable[[str], None]) -> Reading[None]:
+        while (yield from self.peek()):
+            match = run.match(self._text)
+            write(self._take(match.end() if match else 0))
+            if self._text:
+                return
+
+    def _length_before_start_of(self, marker: str) -> int:
+        text = self._text
+        starts = () if self.is_complete else range(max(0, len(text) - len(marker) + 1), len(text))
+        return next((start for start in starts if marker.startswith(text[start:])), len(text))
+
+    def _take(self, count: int) -> str:
+        text, self._text = self._text[:count], self._text[count:]
+        if self.taken is not None:
+            self.taken.append(text)
+        return text

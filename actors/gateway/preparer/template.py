@@ -1,0 +1,113 @@
+"""A model's chat template: what it can do, and conversations through it.
+
+transformers runs templates in Jinja's immutable sandbox.
+"""
+
+import inspect
+import re
+from typing import Any
+
+from msgspec.structs import replace
+from transformers.utils.chat_template_utils import mark_control_tokens, render_jinja_template
+
+from tf_actor.actors.gateway.dialects.request import Conversation, Json, Tool
+from tf_actor.actors.gateway.dialects.turns import Turns
+from tf_actor.actors.gateway.errors import ApiError, invalid
+from tf_actor.actors.gateway.preparer.tool_turns import one_call_per_turn, tools_as_text
+from tf_actor.protocol.from_preparer import ToolFormat
+
+_PROBE_CALL: dict[ToolFormat, re.Pattern[str]] = {
+    "hermes": re.compile(r'<tool_call>\s*\{"name": "probe", "arguments": \{"key"'),
+    "llama3": re.compile(r'\{"name": "probe", "parameters": \{"key"'),
+}
+_SIGNS_OF_REASONING = ("think>", "enable_thinking", "reasoning_effort")
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        """A broken template raises now, not at the first request."""
+        self._tokenizer = tokenizer
+        source = str(tokenizer.chat_template)
+        self.can_reason = any(sign in source for sign in _SIGNS_OF_REASONING)
+        self._control_token = _control_token_pattern(tokenizer, source)
+        self._reserved_options = {
+            "messages",
+            *tokenizer.special_tokens_map,
+            *inspect.signature(tokenizer.apply_chat_template).parameters,
+            *inspect.signature(render_jinja_template).parameters,
+        }
+        self._apply(Conversation([{"role": "user", "content": "Hello"}]), tokenize=False)
+        probe = Tool("probe", "A probe.", {"type": "object", "properties": {"key": {"type": "string"}}})
+        self._own_format = self._format_of_calls((probe,))
+        self._shows_calls_without_tools = self._format_of_calls(()) is not None
+
+    @property
+    def tool_format(self) -> ToolFormat:
+        return self._own_format or "hermes"
+
+    def render(self, conversation: Conversation) -> str:
+        return str(self._apply(self._adapt(conversation), tokenize=False))
+
+    def encode(self, conversation: Conversation) -> list[int]:
+        """Only the template makes control tokens, BOS among them; those typed in a message stay text."""
+        adapted = self._adapt(conversation)
+        return list(self._apply(adapted, sanitize_control_tokens=True, return_dict=False))
+
+    def _adapt(self, conversation: Conversation) -> Conversation:
+        if reserved := self._reserved_options.intersection(conversation.template_options):
+            raise invalid("chat_template_kwargs", f"cannot set `{min(reserved)}`")
+        if self._own_format is None or not (conversation.tools or self._shows_calls_without_tools):
+            return tools_as_text(conversation)
+        if self._own_format == "llama3":
+            return replace(conversation, messages=one_call_per_turn(conversation.messages))
+        return conversation
+
+    def _apply(self, conversation: Conversation, **options: bool) -> Any:
+        inputs: Json = {
+            "conversation": conversation.messages,
+            "tools": [tool.for_template() for tool in conversation.tools] or None,
+            **conversation.template_options,
+        }
+        if options.get("sanitize_control_tokens"):
+            inputs = {name: self._mark_keys(value) for name, value in inputs.items()}
+        try:
+            return self._tokenizer.apply_chat_template(
+                add_generation_prompt=conversation.ending == "new_turn",
+                continue_final_message=conversation.ending == "open_turn",
+                **inputs,
+                **options,
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise ApiError(400, f"The model's chat template failed: {error}", "messages") from None
+
+    def _mark_keys(self, value: Any) -> Any:
+        """transformers keeps control tokens out of values only, and a schema's keys are users' text too."""
+        if isinstance(value, list):
+            return [self._mark_keys(member) for member in value]
+        if isinstance(value, dict):
+            return {
+                mark_control_tokens(key, self._control_token): self._mark_keys(member)
+                for key, member in value.items()
+            }
+        return value
+
+    def _format_of_calls(self, tools: tuple[Tool, ...]) -> ToolFormat | None:
+        """A model calls tools in the way that its template shows it earlier calls."""
+        turns = Turns()
+        turns.add("user", "Hello")
+        turns.add_call("probecall", "probe", {"key": "value"})
+        turns.add_result("probecall", "Done")
+        try:
+            text = self._apply(Conversation(turns.finish(), tools), tokenize=False)
+        except ApiError:
+            return None
+        return next((format for format, call in _PROBE_CALL.items() if call.search(text)), None)
+
+
+def _control_token_pattern(tokenizer: Any, template_source: str) -> re.Pattern[str]:
+    names = [
+        token.content
+        for token in tokenizer.added_tokens_decoder.values()
+        if token.special or (token.content.strip() and token.content in template_source)
+    ]
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
