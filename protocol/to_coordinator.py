@@ -14,6 +14,8 @@ class Cancel(Struct, frozen=True, tag=True):
     """End a generation in any phase. One that has already ended is ignored."""
 
     id: str
+    is_answered: bool = False
+    """Whether its reply is whole, as after a stop string. It then counts as stopped."""
 
 
 class Pause(Struct, frozen=True, tag=True):

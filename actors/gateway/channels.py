@@ -86,11 +86,11 @@ class Channel:
         """The coordinator ends this generation by itself, so it needs no cancel."""
         self._running.pop(id or self.id, None)
 
-    def cancel(self, id: str | None = None) -> None:
+    def cancel(self, id: str | None = None, is_answered: bool = False) -> None:
         """One generation, or all."""
         for running in [each for each in self._running if id in (None, each)]:
             del self._running[running]
-            self._post(Cancel(running))
+            self._post(Cancel(running, is_answered))
 
     def fail(self, message: str) -> None:
         if running := next(iter(self._running), None):

@@ -132,7 +132,10 @@ class Responder:
 
     def _finish(self, id: str, ending: Ending, is_last_token: bool = False) -> Transcript:
         self._ending = ending
-        (self._channel.expect_end if is_last_token else self._channel.cancel)(id)
+        if is_last_token:
+            self._channel.expect_end(id)
+        else:
+            self._channel.cancel(id, is_answered=ending.reason == "stop")
         return self._unfinished.pop(id)
 
     def _usage(self) -> Usage:

@@ -91,17 +91,15 @@ class Scheduler:
         match event:
             case Submit(generation):
                 self._submit(generation, now)
-            case Cancel(request_id) if request_id in self.requests:
-                self._end(self.requests[request_id], "cancelled")
+            case Cancel(request_id, is_answered) if request_id in self.requests:
+                self._end(self.requests[request_id], "stop" if is_answered else "cancelled")
             case Pause(request_id, paused) if request_id in self.requests:
                 self.requests[request_id].paused = paused
                 self.requests[request_id].last_token_at = None
             case TaskDone():
                 self._apply_result(event, now)
             case GrammarReady(ticket):
-                for request in self._admission.running:
-                    if request.awaited_grammar == ticket:
-                        request.awaited_grammar = None
+                self._note_grammar(ticket)
             case Crash():
                 self._survive_crash()
             case Recovery():
@@ -228,6 +226,11 @@ class Scheduler:
             for sampled in tokens[rows.scored :]:
                 self._count_gap(request, result.seconds, now)
                 self._deliver(request, sampled)
+
+    def _note_grammar(self, ticket: int) -> None:
+        for request in self._admission.running:
+            if request.awaited_grammar == ticket:
+                request.awaited_grammar = None
 
     def _note_chunk(self, request: Request, rows: Rows, scores: tuple[SampledToken, ...]) -> None:
         if new_scores := scores[request.scored - rows.start :]:  # an earlier run may have given some

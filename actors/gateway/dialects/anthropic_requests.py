@@ -85,7 +85,9 @@ def _conversation(request: _Request, effort: str | None) -> Conversation:
         turns.add("system", system)
     for index, message in enumerate(request.messages):
         _add_message(turns, message, f"messages[{index}].content")
-    options = request.template_options(effort, request.thinking and request.thinking.type != "disabled")
+    options = request.template_options(
+        effort, request.thinking.type != "disabled" if request.thinking else None
+    )
     conversation = Conversation(turns.finish(), parse_tools(request.tools, skip_hosted=True), options)
     *earlier, last = conversation.messages
     if last["role"] != "assistant" or "tool_calls" in last:

@@ -83,7 +83,7 @@ def _conversation(request: _Request) -> Conversation:
     items = [_Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
     for index, item in enumerate(items):
         _add_item(turns, item, f"input[{index}]")
-    options = request.template_options(request.reasoning and request.reasoning.effort)
+    options = request.template_options((request.reasoning or _Reasoning()).effort)
     return Conversation(turns.finish(), parse_tools(request.tools, skip_hosted=True), options)
 
 

@@ -1,7 +1,6 @@
 """Writes and checks the llguidance grammar of a reply that must follow a schema or call a tool."""
 
 import json
-from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -84,7 +83,7 @@ class Grammars:
     def _answers(self, request: ParsedRequest, markup: Markup) -> tuple[list[str], list[str]]:
         """The forms that the answer may take, and the rules that they name."""
         tools, must_call = _callable_tools(request), request.tool_choice.mode == "required"
-        answers, rules = (["calls"], self._call_rules(tools, markup, must_call)) if tools else ([], [])
+        answers, rules = (["calls"], self._call_rules(request, markup)) if tools else ([], [])
         if must_call:
             return answers, rules
         if request.reply_schema:
@@ -95,12 +94,15 @@ class Grammars:
         rules += [*self._text_through("opening", CALL_START), f"TEXT: {_text_without(CALL_START)}"]
         return ["TEXT", "opening from_first_call"], rules
 
-    def _call_rules(self, tools: Sequence[Tool], markup: Markup, must_call: bool) -> list[str]:
+    def _call_rules(self, request: ParsedRequest, markup: Markup) -> list[str]:
         key = "parameters" if markup.tool_format == "llama3" else "arguments"
+        must_call = request.tool_choice.mode == "required"
         calls, rules = [], []
-        for index, tool in enumerate(tools):
-            head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{key}": '
-            calls.append(f'{_literal(head)} arguments_{index} "}}"')
+        for index, tool in enumerate(_callable_tools(request)):
+            head = ["{", '"name"', ": ", _literal(tool.name), ", ", _literal(key), ": "]
+            # The lexer never goes back. Beside JSON the head must be cut as JSON is, and beside free text not at all.
+            lexemes = head if request.reply_schema else ["".join(head)]
+            calls.append(f'{" ".join(map(_literal, lexemes))} arguments_{index} "}}"')
             rules.append(f"arguments_{index}: {_arguments_rule(tool, must_call)}")
         rules.append(f"call: {' | '.join(calls)}")
         if markup.tool_format == "llama3":

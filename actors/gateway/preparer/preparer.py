@@ -34,7 +34,7 @@ _QUERIES: dict[str, Callable[[Queries, bytes], bytes]] = {
     "detokenize": Queries.detokenize,
     "count_tokens": Queries.count_tokens,
 }
-_TAIL_TOKENS = 8  # enough to spell a marker and the whitespace after it
+_TAIL_TOKENS = 16  # enough to spell a marker and the whitespace after it
 
 
 class Preparer:

@@ -37,11 +37,12 @@ def preparer(smol):
 def tiny(tmp_path):
     """Makes a checkpoint in Llama 2's style: byte fallback, and a tokenizer that adds BOS."""
 
-    def make(template: str | None = None) -> ServedModel:
+    def make(template: str | None = None, added: tuple[str, ...] = ()) -> ServedModel:
         names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
         vocab = {name: token for token, name in enumerate(names)}
         tokenizer = Tokenizer(models.BPE(vocab, [("▁", "a")], unk_token="<unk>", byte_fallback=True))
         tokenizer.add_special_tokens(names[:3])
+        tokenizer.add_tokens(list(added))
         tokenizer.normalizer = normalizers.Replace(" ", "▁")
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
         tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
@@ -50,7 +51,7 @@ def tiny(tmp_path):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
         if template:
             Path(tmp_path, "chat_template.jinja").write_text(template)
-        return ServedModel("tiny", "tiny", str(tmp_path), 256, len(names))
+        return ServedModel("tiny", "tiny", str(tmp_path), 2048, len(names) + len(added))
 
     return make
 

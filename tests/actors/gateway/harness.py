@@ -17,6 +17,8 @@ from tf_actor.protocol.to_gateway import Accepted, Availability, Finished, Progr
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 EOS = 2
 PATIENCE = 30
@@ -35,6 +37,11 @@ class ScriptedCoordinator:
 
     async def next_message(self):
         return await asyncio.wait_for(self.heard.get(), PATIENCE)
+
+    def discard(self, message) -> None:
+        """For a message that is sent only if it beats the generation's own end."""
+        while not self.heard.empty():
+            assert self.heard.get_nowait() == message
 
     async def submission(self) -> Generation:
         message = await self.next_message()

@@ -72,7 +72,7 @@ async def test_a_stop_string_ends_the_reply_and_cancels(server, reference):
     reply = await (await server.serve(posted, reference.encode("one two three four"), None)).json()
     assert (reply["choices"][0]["text"], reply["choices"][0]["finish_reason"]) == ("one tw", "stop")
     assert reply["usage"]["completion_tokens"] == 3
-    assert await server.coordinator.next_message() == Cancel(reply["id"])
+    assert await server.coordinator.next_message() == Cancel(reply["id"], is_answered=True)
 
 
 async def test_chat_logprobs(server, reference):

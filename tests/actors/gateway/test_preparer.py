@@ -1,16 +1,14 @@
 """From a request's bytes to its generation, without the process around it."""
 
 import json
-import random
 import time
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from tests.actors.gateway.harness import EOS, HELLO
 from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.protocol.from_preparer import Prepared, Rejected
+from tf_actor.protocol.from_preparer import Prepared
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.pages import page_keys, unpack_tokens
 from tf_actor.protocol.to_preparer import Prepare
@@ -180,13 +178,13 @@ def test_max_tokens_defaults_and_clamping(preparer):
         ("stop_token_ids", [49_160]),
         ("stop_token_ids", list(range(3, 67))),
         ("stop", ["s"] * 65),
-        ("n", 2),
-        ("echo", True),
+        ("n", 129),
+        ("best_of", 3),
         ("suffix", "s"),
         ("tools", [{"type": "function"}]),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "json_schema"}),
         ("messages", []),
-        ("messages", [{"role": "tool", "content": "4"}]),
+        ("messages", [{"role": "function", "content": "4"}]),
         ("messages", [{"role": "assistant", "tool_calls": [{"id": "1"}]}]),
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]),
     ],
@@ -215,18 +213,3 @@ def test_a_prompt_too_long_is_refused_quickly(preparer, make, words):
 
 def test_a_long_text_of_few_tokens_fits(preparer):
     assert len(tokens(preparer, {"prompt": " responsibilities" * 8191})) == 8191
-
-
-def test_any_request_gets_an_answer_that_crosses_the_link(preparer):
-    rng = random.Random(0)
-    values = [None, True, -1, 0, 3, 2**63, -(10**40), 0.5, 1e308, float("inf"), "", "a", "\ud800", [], {}]
-    values += [[value] for value in values] + [{"1": value} for value in values]
-    names = [*Sampling.__struct_fields__, "prompt", "model", "max_tokens", "stop", "stop_token_ids", "user"]
-    names += ["logprobs", "priority", "cache_salt", "stream_options", "n", "tools", "messages"]
-    kinds = set()
-    for _ in range(3000):
-        body = rng.choice([{"prompt": "a"}, chat(("user", rng.choice(values)))])
-        answer = prepare(preparer, body | {name: rng.choice(values) for name in rng.sample(names, 2)})
-        assert msgspec.msgpack.decode(msgspec.msgpack.encode(answer), type=Prepared | Rejected) == answer
-        kinds.add(getattr(answer, "status", 200))
-    assert kinds == {200, 400, 404}

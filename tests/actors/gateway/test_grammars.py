@@ -1,0 +1,111 @@
+"""Which replies a request's grammar allows."""
+
+import json
+from pathlib import Path
+
+import pytest
+from tokenizers import Tokenizer
+
+from tests.actors.gateway.conversations import (
+    HERMES_TEMPLATE,
+    LLAMA_TEMPLATE,
+    MARKERS,
+    SCHEMA,
+    WEATHER,
+    prepare,
+)
+from tests.actors.gateway.harness import HELLO
+from tf_actor.actors.gateway.preparer.preparer import Preparer
+from tf_actor.protocol.from_preparer import Deferred
+from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer
+
+ROME, OSLO = '{"city": "Rome"}', '{"city": "Oslo"}'
+FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}
+TOOLS = {"tools": [WEATHER, {"name": "time"}]}
+STRICT = {"tools": [WEATHER | {"strict": True}]}
+NAMED = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
+
+
+def judge(served, fields):
+    grammar = prepare(Preparer(served), "chat", {"messages": HELLO} | fields).generation.sampling.grammar
+    tokenizer = Tokenizer.from_file(f"{served.folder}/tokenizer.json")
+    start = compile_grammar(load_grammar_tokenizer(Path(served.folder), served.vocab_size), grammar)
+
+    def allows(text):
+        matcher = start.deep_copy()
+        return (
+            matcher.consume_tokens(tokenizer.encode(text, add_special_tokens=False).ids)
+            and matcher.is_accepting()
+        )
+
+    return allows
+
+
+def hermes(arguments, name="weather"):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def llama(arguments, name="weather"):
+    return f'{{"name": "{name}", "parameters": {arguments}}}'
+
+
+@pytest.mark.parametrize(
+    ("template", "added", "call", "separator"),
+    [
+        (HERMES_TEMPLATE, MARKERS, hermes, "\n"),
+        (HERMES_TEMPLATE, (), hermes, "\n"),
+        (LLAMA_TEMPLATE, (), llama, "; "),
+    ],
+    ids=["markers as tokens", "markers as text", "llama3"],
+)
+def test_calls(tiny, template, added, call, separator):
+    served = tiny(template, added)
+    replies = [call(ROME), call(OSLO), call(ROME) + separator + call(ROME), call("{}", "time"), "a b", ROME]
+    for fields, expected in [
+        (TOOLS | {"tool_choice": "required"}, [1, 0, 1, 1, 0, 0]),
+        (TOOLS | {"tool_choice": "required", "parallel_tool_calls": False}, [1, 0, 0, 1, 0, 0]),
+        (TOOLS | NAMED, [1, 0, 0, 0, 0, 0]),
+        (TOOLS | FORMAT, [1, 1, 1, 1, 0, 1]),
+        (STRICT, [1, 0, 1, 0, 1, 1]),
+    ]:
+        assert list(map(judge(served, fields), replies)) == expected, fields
+
+
+@pytest.mark.parametrize("added", [MARKERS, ()])
+def test_a_thought_may_precede_the_answer(tiny, added):
+    served = tiny(HERMES_TEMPLATE, added)
+    replies = [
+        ROME,
+        f"<think>a</think>\n\n{ROME}",
+        f"a</think>{ROME}",
+        f"<think>a</think>b</think>{ROME}",
+        OSLO,
+    ]
+    assert list(map(judge(served, FORMAT), replies)) == [1, 1, 0, 0, 0]
+    assert list(map(judge(served, FORMAT | {"reasoning_effort": "none"}), replies)) == [1, 0, 0, 0, 0]
+    assert list(map(judge(served, FORMAT | {"reasoning_effort": "low"}), replies[::2])) == [0, 1, 0]
+
+
+def test_json_object_is_any_object_without_padding(smol):
+    allows = judge(smol, {"response_format": {"type": "json_object"}})
+    replies = [
+        json.dumps({"é": [1, None, {"b": "😀"}]}, ensure_ascii=False),
+        "[]",
+        "{  }",
+        "<think></think>{}",
+    ]
+    assert list(map(allows, replies)) == [1, 0, 0, 0]
+
+
+def test_a_keyword_that_cannot_be_enforced_is_refused_only_where_it_was_promised(preparer):
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    tool = {"name": "f", "parameters": schema}
+    body = {"messages": HELLO, "tool_choice": "required"}
+    assert prepare(preparer, "chat", body | {"tools": [tool]}).generation.sampling.grammar
+    assert "uniqueItems" in prepare(preparer, "chat", body | {"tools": [tool | {"strict": True}]}).message
+
+
+def test_only_a_grammar_is_left_to_the_slow_preparer(preparer):
+    assert prepare(preparer, "chat", {"messages": HELLO} | FORMAT, defers_grammar=True) == Deferred()
+    plain = prepare(preparer, "chat", {"messages": HELLO} | TOOLS, defers_grammar=True)
+    assert plain.generation.sampling.grammar is None
