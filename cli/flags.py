@@ -30,14 +30,9 @@ def add_settings(parser: argparse.ArgumentParser, sections: Iterable[str] | None
                 group.add_argument(
                     *option.flags, dest=option.name, action=argparse.BooleanOptionalAction, help=text
                 )
-            elif option.is_repeatable:
+            elif option.is_repeatable:  # one value each, or a stray word would become a key
                 group.add_argument(
-                    *option.flags,
-                    dest=option.name,
-                    action="extend",
-                    nargs="+",
-                    metavar=option.placeholder,
-                    help=text,
+                    *option.flags, dest=option.name, action="append", metavar=option.placeholder, help=text
                 )
             else:
                 group.add_argument(*option.flags, dest=option.name, metavar=option.placeholder, help=text)

@@ -46,7 +46,7 @@ def finding_of(*flags):
 def test_keys_come_from_flags_or_else_the_variable(variables):
     variables("TF_ACTOR_API_KEY", "x, y")
     assert keys_of() == {"key-1": "x", "key-2": "y"}
-    assert keys_of("--api-key", "a", "b", "--api-key=c", "--api-key=a") == {
+    assert keys_of("--api-key", "a", "--api-key", "b", "--api-key=c", "--api-key=a") == {
         "key-1": "a",
         "key-2": "b",
         "key-3": "c",
@@ -56,7 +56,7 @@ def test_keys_come_from_flags_or_else_the_variable(variables):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_adds_keys_and_may_name_them(key_file, encoding):
     path = key_file("ana  k1\r\n\r\n# équipe\r\n k2 \r\nbo\tk3".encode(encoding))
-    keys = keys_of("--api-key", "k0", "k3", "--api-key-file", path)
+    keys = keys_of("--api-key", "k0", "--api-key", "k3", "--api-key-file", path)
     assert keys == {"key-1": "k0", "bo": "k3", "ana": "k1", "key-4": "k2"}
 
 
