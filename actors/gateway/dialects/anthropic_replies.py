@@ -16,6 +16,9 @@ _DELTAS = {
     "content": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+# Anthropic's schema requires these, and lets them be null.
+_UNUSED_STOP: Json = {"stop_details": None, "container": None}
+_UNUSED_USAGE: Json = {"cache_creation": None, "inference_geo": None, "service_tier": None}
 
 
 class MessagesReply(BlockReply):
@@ -53,27 +56,28 @@ class MessagesReply(BlockReply):
 
     def _message(self, usage: Usage) -> Json:
         content = [_describe(block) for block in self._blocks]
-        return {**self._envelope, "content": content, **self._stop(), "usage": _usage(usage)}
+        return {**self._envelope, "content": content, **self._stop(), "usage": _usage(usage) | _UNUSED_USAGE}
 
     def _stop(self) -> Json:
         ending, reason = self._ending, "end_turn"
         if ending is None:
-            return {"stop_reason": None, "stop_sequence": None}
+            return {"stop_reason": None, "stop_sequence": None, **_UNUSED_STOP}
         if ending.reason == "length":
             reason = "max_tokens"
         elif ending.stop_string is not None:
             reason = "stop_sequence"
         elif ending.reason == "stop" and any(block.kind == "call" for block in self._blocks):
             reason = "tool_use"
-        return {"stop_reason": reason, "stop_sequence": ending.stop_string}
+        return {"stop_reason": reason, "stop_sequence": ending.stop_string, **_UNUSED_STOP}
 
 
 def _describe(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     if block.kind == "content":
-        return {"type": "text", "text": block.text}
-    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": _input(block.text)}
+        return {"type": "text", "text": block.text, "citations": None}
+    call = {"id": f"toolu_{block.id}", "name": block.name, "input": _input(block.text)}
+    return {"type": "tool_use", **call, "caller": {"type": "direct"}}
 
 
 def _input(arguments: str) -> object:
@@ -91,4 +95,6 @@ def _usage(usage: Usage) -> Json:
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": usage.cached,
         "output_tokens": usage.completion,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning},
+        "server_tool_use": None,
     }

@@ -164,6 +164,7 @@ class ChatReply(_OpenAIReply):
                 "role": "assistant",
                 "content": None if choice.calls else "",
                 "refusal": None,
+                "annotations": [],
                 **fields,
             }
         }

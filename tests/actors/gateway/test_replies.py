@@ -72,6 +72,17 @@ async def test_chat(server, answered):
     assert 0 < whole.usage.completion_tokens_details.reasoning_tokens < whole.usage.completion_tokens
 
 
+async def test_no_field_of_the_vendors_schemas_is_left_out(server, answered):
+    chat = await (await answered(server.post(CHAT, messages=HELLO))).json()
+    assert chat["choices"][0]["message"]["annotations"] == []
+    message = await (await answered(server.post(MESSAGES, messages=HELLO, tools=TOOLS["messages"]))).json()
+    _, text, call, _ = message["content"]
+    assert (text["citations"], call["caller"]) == (None, {"type": "direct"})
+    assert {"stop_details", "container"} <= message.keys()
+    assert {"cache_creation", "inference_geo", "server_tool_use", "service_tier"} <= message["usage"].keys()
+    assert message["usage"]["output_tokens_details"]["thinking_tokens"] > 0
+
+
 async def test_each_call_delta_has_an_index_and_only_the_first_a_name(server, answered):
     events = await chunks(await answered(server.post(CHAT, messages=HELLO, tools=TOOLS["chat"], stream=True)))
     deltas = [call for event in events for call in event["choices"][0]["delta"].get("tool_calls", ())]
