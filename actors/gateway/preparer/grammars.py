@@ -18,6 +18,7 @@ from tf_actor.protocol.to_preparer import ServedModel
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_TEXT = "/(?s:.*)/"
 _CHECKED_GRAMMARS = 32
+_ADDS_PROPERTIES = {"$ref", "allOf", "anyOf", "oneOf", "if", "minProperties", "unevaluatedProperties"}
 
 
 def constraint_param(request: ParsedRequest) -> str | None:
@@ -128,9 +129,18 @@ class Grammars:
 def _arguments_rule(tool: Tool, must_call: bool) -> str:
     if not (tool.strict or must_call):
         return _json_rule({"type": "object"})
-    schema = tool.parameters or {"additionalProperties": False}
+    schema = _closed(tool.parameters) if tool.parameters else {"additionalProperties": False}
     # A tool that is not strict may use keywords that llguidance lacks. They are then left to the model.
     return _json_rule({"type": "object"} | schema, lenient=not tool.strict)
+
+
+def _closed(schema: Json) -> Json:
+    """Clients leave `additionalProperties` out, yet their functions take only the arguments that they list."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list) or _ADDS_PROPERTIES & schema.keys():
+        return schema
+    lists_all = all(isinstance(name, str) and name in properties for name in required)
+    return {"additionalProperties": False} | schema if lists_all else schema
 
 
 def _json_rule(schema: Json, lenient: bool = False) -> str:

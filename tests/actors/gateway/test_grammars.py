@@ -86,6 +86,21 @@ def test_a_thought_may_precede_the_answer(tiny, added):
     assert list(map(judge(served, FORMAT | {"reasoning_effort": "low"}), replies[::2])) == [0, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({}, [1, 0]),
+        ({"additionalProperties": True}, [1, 1]),
+        ({"required": ["city", "day"]}, [0, 1]),
+        ({"allOf": [{"properties": {"day": {"type": "integer"}}}]}, [1, 1]),
+    ],
+)
+def test_a_forced_call_has_only_the_arguments_that_its_tool_names(tiny, keywords, expected):
+    tool = {"name": "weather", "parameters": {"properties": SCHEMA["properties"]} | keywords}
+    allows = judge(tiny(HERMES_TEMPLATE, MARKERS), {"tools": [tool]} | NAMED)
+    assert [allows(hermes(ROME)), allows(hermes('{"city": "Rome", "day": 1}'))] == expected
+
+
 def test_json_object_is_any_object_without_padding(smol):
     allows = judge(smol, {"response_format": {"type": "json_object"}})
     replies = [
