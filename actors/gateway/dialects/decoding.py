@@ -18,6 +18,7 @@ _SURROGATE_ESCAPE = re.compile(
 )
 _STRING_OR_NON_FINITE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|(?P<number>NaN|Infinity)')
 _FIELD_IN_ERROR = re.compile(r"`\$\.([^`]+)`$|missing required field `(\w+)`$")
+_FLOAT_FOR_INTEGER = re.compile(r"Expected `int\b[^`]*`, got `float`")
 _MAX_NEUTRAL_BYTES = 256
 
 NULL = msgspec.Raw(b"null")
@@ -27,11 +28,11 @@ def decode(body: bytes, shape: type[Request]) -> Request:
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
         try:
-            return msgspec.json.decode(body, type=shape)
+            return _decode_typed(body, shape)
         except msgspec.ValidationError:
             raise
         except (msgspec.DecodeError, UnicodeDecodeError):
-            return msgspec.json.decode(_repair(body), type=shape)
+            return _decode_typed(_repair(body), shape)
     except msgspec.ValidationError as error:
         field = _FIELD_IN_ERROR.search(str(error))
         raise ApiError(400, f"Invalid request: {error}", field and (field[1] or field[2])) from None
@@ -59,6 +60,16 @@ def is_too_deep(value: object, room: int = limits.MAX_NESTING) -> bool:
         return False
     members = value.values() if isinstance(value, dict) else value
     return room == 0 or any(is_too_deep(member, room - 1) for member in members)
+
+
+def _decode_typed(body: bytes | str, shape: type[Request]) -> Request:
+    """To JSON Schema 4.0 is an integer, and encoders with one number type write it so."""
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except msgspec.ValidationError as error:
+        if not _FLOAT_FOR_INTEGER.match(str(error)):
+            raise
+    return msgspec.json.decode(body, type=shape, strict=False)
 
 
 def _repair(body: bytes) -> str:

@@ -148,6 +148,14 @@ def test_an_images_address_is_refused(preparer, dialect, part):
     assert "data URL" in prepare(preparer, dialect, {"messages": turns, "input": turns}).message
 
 
+def test_a_whole_number_may_have_a_point(preparer):
+    def generation(max_tokens, seed):
+        return prepare(preparer, "chat", {"messages": HELLO, "max_tokens": max_tokens, "seed": seed})
+
+    assert generation(4.0, 7.0) == generation(4, 7)
+    assert [generation(value, 7).param for value in (4.5, 0.0, 1e300)] == ["max_tokens"] * 3
+
+
 def test_a_template_cannot_reach_python(tiny):
     template = "{% if messages | length == 2 %}{{ messages.__class__.__mro__ }}{% endif %}a"
     assert "unsafe" in prepare(Preparer(tiny(template)), "chat", {"messages": HELLO * 2}).message
