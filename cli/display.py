@@ -91,11 +91,13 @@ class StartupDisplay:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         body = json.dumps({"model": served.name, "messages": [{"role": "user", "content": "Hello!"}]})
+        access = self._settings.access
+        key = ' -H "Authorization: Bearer $KEY"' if access.api_key or access.api_key_file else ""
         print(
             f"\nContext: {served.max_model_len:,} tokens. KV cache: {cache_tokens:,} tokens.\n"
             f"Admin socket: {admin_endpoint}\n"
             f"Serving {served.name} at {url}/v1\n\n"
-            f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {shlex.quote(body)}\n",
+            f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n",
             flush=True,
         )
 

@@ -37,6 +37,10 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     score_prompt: bool = False
     """Whether to report the logprobs of the prompt's own tokens, from the second on."""
 
+    @property
+    def has_penalties(self) -> bool:
+        return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
+
 
 class Generation(Struct, frozen=True):
     """One sequence to generate. Tokens past `prompt_length` make it the replay of an earlier run."""

@@ -14,7 +14,7 @@ def pack_tokens(tokens: Iterable[int]) -> bytes:
     return array("i", tokens).tobytes()
 
 
-def unpack_tokens(packed: bytes) -> "array[int]":
+def unpack_tokens(packed: bytes | bytearray) -> "array[int]":
     return array("i", packed)
 
 

@@ -9,7 +9,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 PolicyName = Literal["deadline", "interleave", "whole"]
+Quantization = Literal["int8"]
 DeviceName = Literal["auto", "cpu", "cuda"]
+
+_DRAFT_ROWS = 32
 
 GapMs = Annotated[float, Meta(ge=1, le=3_600_000)]
 DecodeShare = Annotated[float, Meta(ge=0, le=0.95)]
@@ -42,6 +45,10 @@ class ModelSettings(_Section, frozen=True):
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2)] | None,
         Meta(description="The most tokens in a prompt and its reply. By default, the model's own limit."),
+    ] = None
+    quantization: Annotated[
+        Quantization | None,
+        Meta(description="Round the weights to 8 bits as they are loaded. By default, they stay as stored."),
     ] = None
 
 
@@ -202,6 +209,10 @@ class SchedulerSettings(_Section, frozen=True):
         Meta(description="The size of the KV cache. By default, sized from free memory."),
     ] = None
     prefix_cache: Annotated[bool, Meta(description="Reuse the KV of tokens seen before.")] = True
+    speculate: Annotated[
+        bool,
+        Meta(description="Check several likely tokens in one round, where that pays. The reply is the same."),
+    ] = True
     policy: Annotated[
         PolicyName | None,
         Meta(
@@ -244,6 +255,11 @@ class SchedulerSettings(_Section, frozen=True):
     def chosen_policy(self) -> PolicyName:
         policy = self.policy or ("deadline" if self.prefill_interleave_ms is None else "interleave")
         return "whole" if policy == "interleave" and self.prefill_interleave_ms == 0 else policy
+
+    @property
+    def draft_rows(self) -> int:
+        """The most drafted tokens in one round."""
+        return min(_DRAFT_ROWS, self.max_num_batched_tokens - self.parallel) if self.speculate else 0
 
     @property
     def parked_rows(self) -> int:

@@ -73,6 +73,8 @@ class Stats(Struct, frozen=True):
     evictions: int
     missed_gaps: dict[MissCause, int]
     busy_seconds: float
+    drafted_tokens: int = 0
+    accepted_drafts: int = 0
 
 
 class Answer(Struct, frozen=True, omit_defaults=True):

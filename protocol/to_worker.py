@@ -8,8 +8,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.generation import SampledToken, Sampling
 from tf_actor.protocol.model import ModelSpec
+from tf_actor.protocol.settings import Quantization
 
 MAX_SCORED_ROWS = 64
 """In one task. Each needs room for a row of logits."""
@@ -49,6 +50,9 @@ class Load(Struct, frozen=True, tag=True):
     ranks: int = 1
     store: tuple[str, int] = ("", 0)
     """Where worker 0 listens for the others."""
+    draft_rows: int = 0
+    """The most drafted tokens in one round."""
+    quantization: Quantization | None = None
 
 
 class Allocate(Struct, frozen=True, tag=True):
@@ -93,10 +97,22 @@ class Rows(Struct, frozen=True, array_like=True):
     """Whether the last row draws a token once it has passed the last layer."""
     scored: int = 0
     """How many rows before that one, or at the end if none draws, report the token that follows them too."""
+    draft: tuple[int, ...] = ()
+    """Guesses at the tokens of the rows after the first. The result holds the first row's draw, and each
+    further row's for as long as the guesses were what was drawn."""
+
+    @classmethod
+    def of_round(cls, slot: int, position: int, draft: tuple[int, ...] = ()) -> "Rows":
+        return cls(slot, position, 1 + len(draft), True, 0, draft)
 
     @property
     def outputs(self) -> int:
-        return self.scored + self.sample
+        return self.scored + self.sample + len(self.draft)
+
+    def accepted(self, drawn: tuple[SampledToken, ...]) -> tuple[SampledToken, ...]:
+        """Of the rows' draws, those that no wrong guess came before."""
+        wrong = (index for index, guess in enumerate(self.draft) if drawn[index].token != guess)
+        return drawn[: next(wrong, len(drawn)) + 1]
 
 
 class Task(Struct, frozen=True, tag=True):

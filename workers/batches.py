@@ -12,14 +12,26 @@ class BatchBuffers:
     def __init__(self, kernels: Kernels, max_rows: int) -> None:
         self._kernels = kernels
         self._staged = torch.zeros(5, max_rows, dtype=torch.int32)
+        self._staged_array = self._staged.numpy()
         self._table = torch.zeros_like(self._staged, device=kernels.device)
+        self._rounds: dict[int, Batch] = {}
 
     def describe(self, groups: Sequence[Rows], sampling: bool) -> Batch:
+        return self._view(*self._upload(groups, sampling, self._kernels.block_rows))
+
+    def describe_round(self, groups: Sequence[Rows]) -> Batch:
+        """Its shape depends on the number of rows alone, so one recording serves any mix of streams and drafts."""
+        rows, _, _ = self._upload(groups, True, self._kernels.round_block_rows)
+        if rows not in self._rounds:
+            self._rounds[rows] = self._view(rows, rows, rows)
+        return self._rounds[rows]
+
+    def _upload(self, groups: Sequence[Rows], sampling: bool, block_rows: int) -> tuple[int, int, int]:
+        """Returns the numbers of rows, sampled rows and blocks. Empty blocks follow, up to one for each row."""
         slots: list[int] = []
         positions: list[int] = []
         blocks: list[int] = []
         sampled: list[int] = []
-        block_rows = self._kernels.block_rows
         for group in groups:
             for offset in range(0, group.count, block_rows):
                 blocks += len(slots) + offset, min(block_rows, group.count - offset)
@@ -27,15 +39,18 @@ class BatchBuffers:
             positions += range(group.start, group.start + group.count)
             if sampling:
                 sampled += range(len(slots) - group.outputs, len(slots))
-        staged = self._staged.numpy()
+        staged = self._staged_array
         staged[0, : len(slots)] = slots
         staged[1, : len(slots)] = positions
         staged[2, : len(sampled)] = sampled
-        staged[3:].reshape(-1)[: len(blocks)] = blocks
+        staged[3:].reshape(-1)[: 2 * len(slots)] = blocks + [0] * (2 * len(slots) - len(blocks))
         self._kernels.host.upload(self._table, self._staged)
+        return len(slots), len(sampled), len(blocks) // 2
+
+    def _view(self, rows: int, sampled: int, blocks: int) -> Batch:
         return Batch(
-            slots=self._table[0, : len(slots)],
-            positions=self._table[1, : len(slots)],
-            sampled_rows=self._table[2, : len(sampled)],
-            blocks=self._table[3:].view(-1, 2)[: len(blocks) // 2],
+            slots=self._table[0, :rows],
+            positions=self._table[1, :rows],
+            sampled_rows=self._table[2, :sampled],
+            blocks=self._table[3:].view(-1, 2)[:blocks],
         )

@@ -49,7 +49,7 @@ class Launched:
         if self.read_tokens is None:
             return TaskDone(self.task.id, seconds)
         drawn = iter(self.read_tokens())
-        tokens = tuple(tuple(islice(drawn, rows.outputs)) for rows in self.task.groups)
+        tokens = tuple(rows.accepted(tuple(islice(drawn, rows.outputs))) for rows in self.task.groups)
         return TaskDone(self.task.id, seconds, tokens, self.failures)
 
     def token_drawn_by(self, group: int) -> int:
@@ -72,6 +72,7 @@ class Runner:
         self._batches = BatchBuffers(kernels, load.max_rows)
         self._caches: list[PagedCache] = []
         self._parked: dict[int, list[Tensor]] = {}
+        self._round_rows = load.slots + load.draft_rows
         # Rows that pad a round have a slot and a page of their own, so no kernel need know of them.
         self._padding = Rows(load.slots, 0, 1, sample=True)
         length = min(load.max_rows, load.context)
@@ -101,7 +102,7 @@ class Runner:
     def warm_up(self) -> None:
         """Compile every kernel variant and make every costly recording, so that no stream ever waits for one."""
         layers = self._load.spec.layers
-        for rows in self._kernels.warm_up_rounds(self._load.slots):
+        for rows in self._kernels.warm_up_rounds(self._round_rows):
             self.run(Task(0, 0, layers, [self._padding] * rows))
         for rows in self._kernels.warm_up_chunks(self._load.max_rows):
             self.run(Task(0, 0, layers, self._rehearsal_chunk(rows)))
@@ -134,15 +135,13 @@ class Runner:
         """
         start = self._kernels.host.mark()
         finishing = task.end_layer == self._load.spec.layers
-        is_round = (
-            finishing
-            and task.first_layer == 0
-            and all(rows.count == 1 and rows.sample for rows in task.groups)
-        )
+        is_round = finishing and task.first_layer == 0 and all(map(_is_decoding, task.groups))
         self._map_pages(task.new_pages)
-        batch = self._batches.describe(
-            self._padded(task.groups) if is_round else task.groups, sampling=finishing
-        )
+        if is_round:
+            batch = self._batches.describe_round(self._padded(task.groups))
+            self._sampler.write_drafts(task.groups)
+        else:
+            batch = self._batches.describe(task.groups, sampling=finishing)
         if task.first_layer > 0:
             self._unpark(task.groups)
         forward = partial(self._forward, task, batch, None if is_round else meanwhile)
@@ -178,8 +177,8 @@ class Runner:
         return launched
 
     def _padded(self, groups: Sequence[Rows]) -> list[Rows]:
-        rows = min(self._kernels.round_rows(len(groups)), self._load.slots)
-        return [*groups, *[self._padding] * (rows - len(groups))]
+        used = sum(rows.count for rows in groups)
+        return [*groups, *[self._padding] * (min(self._kernels.round_rows(used), self._round_rows) - used)]
 
     def _forward(self, task: Task, batch: Batch, meanwhile: Callable[[], None] | None) -> None:
         if task.first_layer == 0:
@@ -202,6 +201,10 @@ class Runner:
         for slot, rows in _row_ranges(groups):
             for tensor, parked in zip(self._model.carried(), self._parked.pop(slot), strict=True):
                 tensor[rows] = parked
+
+
+def _is_decoding(rows: Rows) -> bool:
+    return rows.sample and rows.count == 1 + len(rows.draft)
 
 
 def _row_ranges(groups: Sequence[Rows]) -> Iterator[tuple[int, slice]]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.generation import MAX_TOP_LOGPROBS, SampledToken, Sampling
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Open
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Open, Rows
 from tf_actor.workers.kernels.interface import (
     MAX_STOP_TOKENS,
     Batch,
@@ -67,6 +67,13 @@ class Sampler:
             upload(state.bias[slot], bias)
             upload(state.counts[slot], 2 * generated + in_prompt)
 
+    def write_drafts(self, groups: Sequence[Rows]) -> None:
+        """The rows' draws then overwrite them, so the slot is right up to the first wrong guess and its fix."""
+        for rows in groups:
+            if rows.draft:
+                places = self.state.tokens[rows.slot, rows.start + 1 : rows.start + rows.count]
+                self._kernels.host.upload(places, torch.tensor(rows.draft, dtype=torch.int32))
+
     def allow(self, slot: int, mask: Tensor) -> None:
         """Limit the next draw of a slot that has a grammar."""
         self._kernels.host.upload(self.state.allowed[slot], mask)
@@ -95,5 +102,4 @@ def _read(all_tokens: Tensor, all_logprobs: Tensor, alternatives: Sequence[int])
 
 
 def _is_adjusted(sampling: Sampling) -> bool:
-    penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
-    return bool(sampling.logit_bias) or penalties != (0, 0, 1)
+    return bool(sampling.logit_bias) or sampling.has_penalties

@@ -37,6 +37,8 @@ async def load_weights(group: WorkerGroup, settings: Settings, model: LocalModel
             gpu_memory_utilization=settings.workers.gpu_memory_utilization,
             ranks=settings.workers.tp,
             store=(store_host, first.store_port),
+            draft_rows=limits.draft_rows,
+            quantization=settings.model.quantization,
         )
     )
     await group.expect_from_all(

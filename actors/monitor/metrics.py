@@ -104,4 +104,6 @@ def _scheduler_metrics(stats: Stats) -> Iterator[Metric]:
         cache.add_metric([state], pages * PAGE_TOKENS)
     yield cache
     yield CounterMetricFamily("tf_actor_evictions", "Requests that lost their pages.", stats.evictions)
+    yield CounterMetricFamily("tf_actor_drafted_tokens", "Guesses that rounds checked.", stats.drafted_tokens)
+    yield CounterMetricFamily("tf_actor_accepted_drafts", "Those that were right.", stats.accepted_drafts)
     yield CounterMetricFamily("tf_actor_busy_seconds", "Time that the workers computed.", stats.busy_seconds)

@@ -37,6 +37,7 @@ class Calibration:
         self._machine = machine
         self._depth = min(_DEPTH, machine.context - 1)
         self._streams = min(_STREAMS, settings.parallel)
+        self._drafts = min(_STREAMS, settings.draft_rows)
         self._probes = [*self._rounds(), *self._slices(settings.max_num_batched_tokens)]
 
     def _rounds(self) -> Iterator[_Probe]:
@@ -45,6 +46,9 @@ class Calibration:
             yield _Probe(
                 True, self._machine.layers, [Rows(slot, position, 1, True) for slot in range(streams)]
             )
+        # One stream's drafts cost less than as many streams, which each have their own keys to read.
+        if draft := (0,) * min(self._drafts, last // 2):
+            yield _Probe(True, self._machine.layers, [Rows.of_round(0, last // 4, draft)])
 
     def _slices(self, max_rows: int) -> Iterator[_Probe]:
         every = self._machine.layers

@@ -3,7 +3,7 @@
 A request waits, takes a slot and reserves its prompt's pages, passes the layers in chunks, and then joins
 every decode round until it ends. State changes when a task is *sent*: workers obey in order and keep each
 request's last token, so the next task can be planned before this one's result is known. Results only
-deliver tokens and correct the clock.
+deliver tokens and correct the clock, and take back the rows of drafts that were wrong.
 """
 
 import itertools
@@ -17,11 +17,13 @@ from tf_actor.actors.scheduler.blame import VERDICT, Blame, note_progress
 from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.chunks import Chunks
 from tf_actor.actors.scheduler.cost import Costs, work_of
+from tf_actor.actors.scheduler.drafting import NgramDrafter
 from tf_actor.actors.scheduler.memory import Memory
 from tf_actor.actors.scheduler.pipeline import Pipeline, SentTask
 from tf_actor.actors.scheduler.planner import Planner, Round, Slice
 from tf_actor.actors.scheduler.policies import Deadline, Streams, make_policy
 from tf_actor.actors.scheduler.request import Caller, Request
+from tf_actor.actors.scheduler.speculation import Drafts, can_speculate, choose_drafts
 from tf_actor.protocol.generation import Generation, SampledToken
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
@@ -85,6 +87,7 @@ class Scheduler:
         self._has_workers = True
         self._arrivals, self._tickets = itertools.count(), itertools.count()
         self._evictions, self._busy_seconds = 0, 0.0
+        self._drafted = self._accepted = 0
         self._out = Commands()
 
     def handle(self, event: Event, now: float) -> Commands:
@@ -127,6 +130,8 @@ class Scheduler:
             evictions=self._evictions,
             missed_gaps=dict(self.missed_gaps),
             busy_seconds=self._busy_seconds,
+            drafted_tokens=self._drafted,
+            accepted_drafts=self._accepted,
         )
 
     # Arrivals and departures.
@@ -165,6 +170,8 @@ class Scheduler:
                 )
             )
             request.awaited_grammar = ticket if generation.sampling.grammar else None
+            if self._settings.speculate and request.drafter is None and can_speculate(generation.sampling):
+                request.drafter = NgramDrafter(request.packed_tokens())
             request.opened_before = self._pipeline.next_id
             self._report_progress(request)
 
@@ -216,16 +223,20 @@ class Scheduler:
             note_progress(request, rows.start + rows.count)
             if request.run != run or request.state == "ended":
                 continue
-            if rows.slot in result.failures:
-                self._end(
-                    request, "error", f"The reply cannot follow its format: {result.failures[rows.slot]}"
-                )
+            if failure := result.failures.get(rows.slot):
+                self._end(request, "error", f"The reply cannot follow its format: {failure}")
                 continue
-            if not sent.is_round:
+            if rows.draft:
+                self._note_draft(request, rows, accepted=len(tokens) - 1)
+            elif not sent.is_round:
                 self._note_chunk(request, rows, tokens[: rows.scored])
-            for sampled in tokens[rows.scored :]:
-                self._count_gap(request, result.seconds, now)
-                self._deliver(request, sampled)
+            self._deliver(request, tokens[rows.scored :], result.seconds, now)
+
+    def _note_draft(self, request: Request, rows: Rows, accepted: int) -> None:
+        self._drafted += len(rows.draft)
+        self._accepted += accepted
+        if request.state == "decode":
+            request.planned, request.drafted = rows.start + 1 + accepted, 0
 
     def _note_grammar(self, ticket: int) -> None:
         for request in self._admission.running:
@@ -257,15 +268,22 @@ class Scheduler:
             return "policy"
         return "decoding" if self.policy.is_overloaded(round_seconds) else "late"
 
-    def _deliver(self, request: Request, sampled: SampledToken) -> None:
-        request.append(sampled.token)
-        if request.state == "decode":
-            self.memory.publish(request)
-        self._out.to_gateway.append(Token(request.generation.id, sampled))
-        if sampled.token in request.generation.sampling.stop_tokens:
-            self._end(request, "stop")
-        elif request.length == request.final_length:
-            self._end(request, "length")
+    def _deliver(
+        self, request: Request, tokens: Sequence[SampledToken], task_seconds: float, now: float
+    ) -> None:
+        if tokens:
+            self._count_gap(request, task_seconds, now)
+        for sampled in tokens:
+            request.append(sampled.token)
+            if request.state == "decode":
+                self.memory.publish(request)
+            self._out.to_gateway.append(Token(request.generation.id, sampled))
+            is_stop = sampled.token in request.generation.sampling.stop_tokens
+            if is_stop or request.length == request.final_length:
+                self._end(request, "stop" if is_stop else "length")
+                return
+            if request.drafter:
+                request.drafter.observe(sampled.token, len(self._admission.running) or 1)
 
     # Tasks.
 
@@ -281,14 +299,18 @@ class Scheduler:
             if task is None or not self._fits_in_flight(task.seconds, now):
                 return
             if isinstance(task, Round):
+                if self._pipeline.has_drafts:
+                    return
                 self._send_round(now)
             else:
                 served = list(task.chunk.members)
                 self.policy.note_slice(self._send_slice(task, now), served, prompts, streaming=bool(live))
 
     def _fits_in_flight(self, seconds: float, now: float) -> bool:
-        backlog = self._pipeline.free_at(now) - now
-        return not self._pipeline.sent or backlog + seconds <= _IN_FLIGHT_SHARE * self.policy.bound
+        return not self._pipeline.sent or seconds <= self._room_in_flight(now)
+
+    def _room_in_flight(self, now: float) -> float:
+        return _IN_FLIGHT_SHARE * self.policy.bound - (self._pipeline.free_at(now) - now)
 
     def _live(self) -> list[Request]:
         return [request for request in self._admission.running if request.wants_round]
@@ -296,7 +318,7 @@ class Scheduler:
     def _streams(self, live: list[Request], now: float, joining: Sequence[Request]) -> Streams | None:
         if not live:
             return None
-        rows = [Rows(each.slot, max(each.planned, each.prefill_end), 1, True) for each in (*live, *joining)]
+        rows = [Rows.of_round(each.slot, max(each.planned, each.prefill_end)) for each in (*live, *joining)]
         return Streams(
             round_seconds=self._costs.rounds.seconds(work_of(rows, self._machine.layers, finishing=True)),
             waited=self._pipeline.free_at(now) - min(self._last_draw[request].ends_at for request in live),
@@ -304,10 +326,22 @@ class Scheduler:
 
     def _send_round(self, now: float) -> None:
         for request in sorted(self._live(), key=lambda request: request.seniority):
-            if request.planned % PAGE_TOKENS == 0:
+            if request.state == "decode" and request.planned == len(request.tables[0]) * PAGE_TOKENS:
                 self._add_page(request)
-        if members := {request: Rows(request.slot, request.planned, 1, True) for request in self._live()}:
+        live = self._live()
+        drafts = self._choose_drafts(live, now)
+        for request, draft in drafts.items():
+            self.memory.grow(request, request.planned + 1 + len(draft))
+            request.drafted = len(draft)
+        if members := {each: Rows.of_round(each.slot, each.planned, drafts.get(each, ())) for each in live}:
             self.policy.note_round(self._send(members, 0, self._machine.layers, is_round=True, now=now))
+
+    def _choose_drafts(self, live: list[Request], now: float) -> Drafts:
+        if not self._settings.draft_rows or (streams := self._streams(live, now, ())) is None:
+            return {}
+        seconds = min(self.policy.drafted_round_seconds(streams), self._room_in_flight(now))
+        limits = self._settings.draft_rows, seconds, self._admission.spare_pages()
+        return choose_drafts(live, self._costs.rounds, self._machine.layers, *limits)
 
     def _add_page(self, stream: Request) -> None:
         while stream.state == "decode" and self._admission.spare_pages() < 1:

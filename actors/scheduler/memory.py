@@ -101,7 +101,7 @@ class Memory:
 
     def open(self, request: Request) -> None:
         request.tables = [[] for _ in self.pools]
-        request.planned = request.mapped = request.published = 0
+        request.planned = request.drafted = request.mapped = request.published = 0
 
     def adopt(self, request: Request) -> None:
         """Move a prompt with no chunk under way past whatever the cache holds of it."""

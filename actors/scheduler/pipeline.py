@@ -32,6 +32,11 @@ class Pipeline:
     def is_full(self) -> bool:
         return len(self.sent) >= _DEPTH
 
+    @property
+    def has_drafts(self) -> bool:
+        """If so, where the next round starts is not yet known."""
+        return any(rows.draft for sent in self.sent for rows in sent.task.groups)
+
     def free_at(self, now: float) -> float:
         return max(now, self.sent[-1].ends_at) if self.sent else now
 

@@ -18,6 +18,7 @@ _DEFAULT_INTERLEAVE_MS = 250.0
 _SLICE_SHARE = 0.3
 _USABLE_SLACK = 0.65
 _OVERLOADED_ROUND = 0.9
+_DRAFTED_ROUND = 0.45
 
 _LONGEST_LAYER = 0.8  # of the prefill that fits between two rounds
 _PREFILL_SHARE_WHEN_OVERLOADED = 0.25
@@ -67,6 +68,10 @@ class Policy(ABC):
 
     def slice_seconds(self, streams: Streams | None) -> float:
         return math.inf
+
+    def drafted_round_seconds(self, streams: Streams) -> float:
+        """How long drafts may make the next round."""
+        return min(_DRAFTED_ROUND * self.bound, _USABLE_SLACK * self.bound - streams.waited)
 
     def note_result(self, estimate: float, seconds: float) -> None:  # noqa: B027
         """A task has run."""

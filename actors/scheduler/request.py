@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Literal
 
+from tf_actor.actors.scheduler.drafting import Drafter
 from tf_actor.protocol.generation import Generation
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, pages_for
 from tf_actor.protocol.to_admin import MissCause, RequestState, RequestStatus
@@ -60,6 +61,10 @@ class Request:
         self.awaited_grammar: int | None = None
         """The ticket of its `Open`, while the workers compile its grammar."""
 
+        self.drafter: Drafter | None = None
+        self.drafted = 0
+        """How many of the planned positions are guesses in flight."""
+
         self.scored = 0
         """Leading rows of the prompt whose scores have been delivered."""
         self.prefilled = 0
@@ -96,7 +101,9 @@ class Request:
     @property
     def wants_round(self) -> bool:
         """Whether it can use a token beyond those in flight."""
-        return self.state == "decode" and not self.paused and self.planned + 1 < self.final_length
+        return (
+            self.state == "decode" and not self.paused and self.planned - self.drafted + 1 < self.final_length
+        )
 
     def packed_tokens(self) -> bytes:
         return self.generation.tokens + self._generated.tobytes()

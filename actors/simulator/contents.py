@@ -4,7 +4,7 @@ So a page that is shared too early, reused too soon or mapped wrongly changes th
 real device.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from tf_actor.protocol.generation import Generation, SampledToken
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for, unpack_tokens
@@ -29,9 +29,12 @@ def _cell(before: int, token: int, layers: int) -> int:
     return hash((before >> 8, token)) >> 12 << 8 | layers
 
 
-def _draw(cells: Iterable[int], seed: int) -> SampledToken:
+def _draw(cells: Sequence[int], seed: int) -> SampledToken:
+    """With an odd seed the reply mostly repeats itself, so that drafts are made, and some are wrong."""
     digest = hash((*cells, seed))
-    return SampledToken(digest // 7 % VOCABULARY, -float(digest % 2**40))
+    is_refrain = seed % 2 and digest // 11 % 12
+    token = 1 + len(cells) % 7 if is_refrain else digest // 7 % VOCABULARY
+    return SampledToken(token, -float(digest % 2**40))
 
 
 def _prompt_cells(generation: Generation, layers: int) -> list[int]:
@@ -60,7 +63,7 @@ def solo_run(generation: Generation, layers: int, groups: int) -> list[SampledTo
 
 
 class Blank:
-    """Keeps nothing and draws only zeros, for runs in which time alone matters."""
+    """Keeps nothing and never repeats itself, for runs in which time alone matters."""
 
     def __init__(self, layers: int) -> None:
         self.layers = layers
@@ -74,7 +77,10 @@ class Blank:
     def run(self, task: Task) -> Drawn:
         if task.end_layer < self.layers:
             return ()
-        return tuple((SampledToken(0, 0.0),) * rows.outputs for rows in task.groups)
+        return tuple(
+            rows.accepted((SampledToken(VOCABULARY + rows.start, 0.0),) * rows.outputs)
+            for rows in task.groups
+        )
 
 
 class Contents(Blank):
@@ -111,16 +117,22 @@ class Contents(Blank):
         require(
             self.parked.pop(rows.slot, None) == expected, "a slice goes on from where its rows were parked"
         )
+        if rows.draft:
+            require(rows.start < len(self._tokens[rows.slot]), "a draft follows a token that is known")
+            self._tokens[rows.slot][rows.start + 1 :] = rows.draft
         read = [self._attend(group, rows, first_layer, end_layer) for group in range(len(self._pages))]
         if end_layer < self.layers:
             self.parked[rows.slot] = rows, end_layer
             return ()
         end = rows.start + rows.count
         drawn = tuple(
-            _draw((cell for cells in read for cell in cells[: row + 1]), self._seeds[rows.slot])
+            _draw([cell for cells in read for cell in cells[: row + 1]], self._seeds[rows.slot])
             for row in range(end - rows.outputs, end)
         )
-        if rows.sample:
+        if rows.draft:
+            drawn = rows.accepted(drawn)
+            self._tokens[rows.slot][rows.start + 1 :] = [sampled.token for sampled in drawn]
+        elif rows.sample:
             self._tokens[rows.slot][end:] = [drawn[-1].token]
         return drawn
 

@@ -138,7 +138,12 @@ def _generation(name: str, earlier: list[Generation], machine: Machine, rng: ran
 
 
 def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
-    seen: Counter[str] = Counter(evictions=world.scheduler.stats().evictions)
+    stats = world.scheduler.stats()
+    seen: Counter[str] = Counter(evictions=stats.evictions)
+    seen["right drafts"], seen["wrong drafts"] = (
+        stats.accepted_drafts,
+        stats.drafted_tokens - stats.accepted_drafts,
+    )
     for name, client in world.clients.items():
         seen["tokens"] += len(client.tokens)
         seen["cache hits"] += client.cached > 0

@@ -166,7 +166,7 @@ class World:
         answered_at = max(end + self.reply_delay(), previous.answered_at if previous else 0.0)
         clients = [self._slots[rows.slot] for rows in task.groups]
         is_round = all(
-            rows.count == 1 and rows.start >= client.generation.token_count
+            rows.count == 1 + len(rows.draft) and rows.start >= client.generation.token_count
             for rows, client in zip(task.groups, clients, strict=True)
         )
         for rows, client in zip(task.groups, clients, strict=True):

@@ -30,6 +30,7 @@ def _add_speed_options(parser: argparse.ArgumentParser) -> None:
     _add_count(parser, "--prefill-tokens", [512, 4096], "prompt lengths")
     _add_count(parser, "--streams", [1, 8], "numbers of streams that decode at once")
     _add_count(parser, "--decode-tokens", 128, "tokens that each stream generates")
+    _add_count(parser, "--context-tokens", 32, "the prompt that each stream starts from")
 
 
 def _add_stall_options(parser: argparse.ArgumentParser) -> None:

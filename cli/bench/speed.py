@@ -58,8 +58,8 @@ class _Target:
         reply = await self.client.complete_cold(self.prompts.request(prompt_tokens, 1, "bench"))
         return _Sample(reply.prompt_tokens / reply.first_token_s, reply.prompt_tokens)
 
-    async def decode(self, streams: int, tokens: int) -> _Sample:
-        requests = [self.prompts.request(STREAM_PROMPT_TOKENS, tokens, "bench") for _ in range(streams)]
+    async def decode(self, streams: int, tokens: int, context: int) -> _Sample:
+        requests = [self.prompts.request(context, tokens, "bench") for _ in range(streams)]
         replies = await together(self.client.complete_cold(request) for request in requests)
         chunk_rates = rates_while_all_live([reply.token_times for reply in replies])
         if chunk_rates is None:
@@ -99,7 +99,7 @@ async def _measure(args: argparse.Namespace) -> SpeedReport:
 
 async def _warm_up(client: Client, args: argparse.Namespace) -> _Target:
     client.require_context(max(args.prefill_tokens) + 1, "--prefill-tokens")
-    client.require_context(STREAM_PROMPT_TOKENS + args.decode_tokens, "--decode-tokens")
+    client.require_context(args.context_tokens + args.decode_tokens, "--decode-tokens")
     progress(f"Warming up {client.url}")
     target = _Target(client, await Prompts.calibrate(client))
     await target.prefill(min(args.prefill_tokens))
@@ -118,8 +118,10 @@ async def _measure_case(
     turns = list(zip(targets, samples, strict=True))
     for _ in range(args.repeat):
         for target, taken in turns:
-            sample = target.prefill(size) if phase == "prefill" else target.decode(size, args.decode_tokens)
-            taken.append(await sample)
+            if phase == "prefill":
+                taken.append(await target.prefill(size))
+            else:
+                taken.append(await target.decode(size, args.decode_tokens, args.context_tokens))
         turns.reverse()  # so that a drift in the machine's speed favours neither
     server, *peers = map(_summarise, samples)
     if not peers:

@@ -11,8 +11,10 @@ from tf_actor.workers.runner import Runner
 GREEDY = Sampling(temperature=0, top_logprobs=20)
 
 
-def load_message(folder, context=1024, slots=4, max_rows=1024):
-    return Load(str(folder), read_model_spec(folder), context, slots, max_rows, 4 * max_rows, threads=2)
+def load_message(folder, context=1024, slots=4, max_rows=1024, **others):
+    return Load(
+        str(folder), read_model_spec(folder), context, slots, max_rows, 4 * max_rows, threads=2, **others
+    )
 
 
 class Driver:
@@ -32,10 +34,13 @@ class Driver:
 
     def run(self, groups, first_layer=0, end_layer=None):
         """The tokens drawn, by slot."""
+        drawn = self.run_for_all(groups, first_layer, end_layer)
+        return {slot: tokens[-1] for slot, tokens in drawn.items() if tokens}
+
+    def run_for_all(self, groups, first_layer=0, end_layer=None):
         task = Task(0, first_layer, end_layer or self.load.spec.layers, groups, self._new_pages)
         self._new_pages = []
-        done = self.runner.run(task)
-        return {group.slot: drawn[-1] for group, drawn in zip(groups, done.tokens, strict=False) if drawn}
+        return {group.slot: drawn for group, drawn in zip(groups, self.runner.run(task).tokens, strict=False)}
 
     def prefill(self, slot, length, chunk=None):
         chunk = chunk or self.load.max_rows

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tf_actor.workers.kernels.host import Host
+from tf_actor.workers.kernels.quantised import Matrix
 
 SEGMENT_TOKENS = 256
 """Attention reads keys in segments of this many, at absolute positions, and folds them left to right."""
@@ -30,6 +31,10 @@ class Weight:
     bias: Tensor | None = None
     gated: bool = False
     """Whether it holds two matrices, and its product is `silu(gate) * up`."""
+    group: int = 0
+    """If it is quantised, how many inputs share a scale."""
+    scales: Tensor | None = None
+    """Unless the back end keeps them in `packed`."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Batch:
     slots: Tensor
     positions: Tensor
     blocks: Tensor
-    """[blocks, 2]: first row and length of runs of consecutive positions of one slot."""
+    """[blocks, 2]: first row and length of runs of consecutive positions of one slot. Some may be empty."""
     sampled_rows: Tensor
     """The rows that draw a token."""
 
@@ -123,6 +128,8 @@ class Kernels(ABC):
     activation_dtype: torch.dtype
     block_rows: int
     """The longest run in `Batch.blocks`."""
+    round_block_rows: int = 1
+    """The same for a decode round, in which a stream has a row for each drafted token too."""
 
     @abstractmethod
     def free_bytes(self) -> int:
@@ -140,11 +147,11 @@ class Kernels(ABC):
         return []
 
     @abstractmethod
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
         """Take over an [outputs, inputs] matrix."""
 
     @abstractmethod
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Weight:
+    def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:
         """Take over the two matrices of a SwiGLU."""
 
     @abstractmethod
@@ -172,7 +179,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def embed(self, table: Weight, tokens: Tensor, batch: Batch, out: Tensor) -> None:
-        """`out[row] = table[tokens[slot, position]]`."""
+        """`out[row] = table[tokens[slot, position]]`. The table is not quantised."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, out: Tensor, rows: Tensor | None = None) -> None:

@@ -12,6 +12,7 @@ from tf_actor.protocol.sharding import split_columns
 from tf_actor.protocol.to_worker import Load
 from tf_actor.workers.checkpoint import Checkpoint
 from tf_actor.workers.kernels.interface import Kernels, Weight
+from tf_actor.workers.kernels.quantised import Matrix, to_int8
 from tf_actor.workers.peers import Peers
 
 _ROW_PADDING = 16  # rows a power of two apart would share cache sets
@@ -74,7 +75,15 @@ class Builder:
         """One matrix from parts of one or more stored ones."""
         matrices = [self.matrix(part, inputs) for part in parts]
         bias = torch.cat([self._bias(part) for part in parts]) if biased else None
-        return self.kernels.pack(torch.cat(matrices) if len(matrices) > 1 else matrices[0], bias)
+        return self.kernels.pack(
+            self._as_served(torch.cat(matrices) if len(matrices) > 1 else matrices[0]), bias
+        )
+
+    def gated(self, gate: Part, up: Part, inputs: int) -> Weight:
+        return self.kernels.pack_gated(*(self._as_served(self.matrix(part, inputs)) for part in (gate, up)))
+
+    def _as_served(self, matrix: Tensor) -> Matrix:
+        return to_int8(matrix) if self.load.quantization else matrix
 
     def _bias(self, part: Part) -> Tensor:
         return self.checkpoint.read(f"{part.name}.bias", part.outputs)[part.kept.start : part.kept.stop]

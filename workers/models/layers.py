@@ -59,13 +59,10 @@ class GatedMlp:
 
     def __init__(self, builder: Builder, space: Workspace, norm: str, prefix: str) -> None:
         spec = builder.load.spec
-        gate, up = (
-            builder.matrix(space.activated.part(f"{prefix}.{name}"), spec.hidden_size)
-            for name in ("gate_proj", "up_proj")
-        )
+        gate, up = (space.activated.part(f"{prefix}.{name}") for name in ("gate_proj", "up_proj"))
         self._kernels, self._space, self._eps = builder.kernels, space, spec.norm_eps
         self._gain = builder.gain(norm)
-        self._gate_up = builder.kernels.pack_gated(gate, up)
+        self._gate_up = builder.gated(gate, up, spec.hidden_size)
         self._down = builder.linear([space.hidden.part(f"{prefix}.down_proj")], spec.intermediate_size)
 
     def __call__(self, batch: Batch) -> None:

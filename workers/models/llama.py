@@ -32,7 +32,7 @@ class Llama(Model):
         self._logits = builder.shared(
             torch.empty(builder.load.slots + MAX_SCORED_ROWS, spec.vocab_size, device=self._kernels.device)
         )
-        if spec.tied_embeddings and builder.peers.size == 1:
+        if spec.tied_embeddings and builder.peers.size == 1 and not builder.load.quantization:
             self._head = self._embedding
         else:
             head = self._logits.part(_EMBEDDING if spec.tied_embeddings else "lm_head")

@@ -20,7 +20,7 @@ def test_the_rules_hold_and_every_fault_is_exercised():
             pytest.fail(f"`tf-actor simulate --check 1 --seed {seed}` breaks the rule: {violation}")
     faults = ["cancelled: queued", "cancelled: prefill", "cancelled: decode", "refused: queue_full"]
     faults += ["evictions", "cache hits", "shared chunks", "missed gaps: late", "missed gaps: decoding"]
-    faults += ["missed gaps: restart", "failed for killing the workers"]
+    faults += ["missed gaps: restart", "failed for killing the workers", "right drafts", "wrong drafts"]
     assert [fault for fault in faults if seen[fault] < 10] == []
 
 

@@ -30,6 +30,8 @@ SHAPES = {
     "gpt-oss-120b": (201_088, 2880, 2880, 64, 8, 64, True, 2),
     "DeepSeek-V4.1-Flash": (129_280, 5120, 2304, 64, 1, 512, False, 2),
 }
+INT8 = "SmolLM2-360M in int8"
+SHAPES[INT8] = [*SHAPES["SmolLM2-360M"]]
 PROCESSORS = {90: 132, 120: 188, 121: 48}
 SLOTS, MAX_ROWS, CONTEXT = 48, 2048, 131_072
 
@@ -55,11 +57,14 @@ class AbsentCheckpoint:
 
 
 def make_runner(capability, shape):
+    quantization = "int8" if shape is SHAPES[INT8] else None
     vocabulary, hidden, intermediate, queries, keys, width, biased, ranks = shape
     spec = ModelSpec(
         "llama", vocabulary, CONTEXT, 2, hidden, intermediate, queries, keys, width, 1e-5, 1e4, biased, False
     )
-    load = Load("", spec, CONTEXT, SLOTS, MAX_ROWS, 4 * MAX_ROWS, threads=0)
+    load = Load(
+        "", spec, CONTEXT, SLOTS, MAX_ROWS, 4 * MAX_ROWS, threads=0, draft_rows=32, quantization=quantization
+    )
     with (
         mock.patch.object(runner, "Checkpoint", AbsentCheckpoint),
         mock.patch.object(runner.Builder, "rotary") as rotary,
@@ -77,6 +82,7 @@ def serve_all_sorts(worker):
             worker.run(Task(0, 1, 2, [Rows(0, start, rows, True)]))
     for streams in range(1, SLOTS + 1):
         worker.run(Task(0, 0, 2, [Rows(slot, 7 * slot, 1, True) for slot in range(streams)]))
+        worker.run(Task(0, 0, 2, [Rows.of_round(slot, 9, (1,) * (32 // streams)) for slot in range(streams)]))
         worker.run(Task(0, 0, 2, [Rows(slot, 0, 3, slot > 0) for slot in range(streams)]))
 
 

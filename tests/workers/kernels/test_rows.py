@@ -16,8 +16,10 @@ from tests.workers.kernels.harness import (
     rms_norm,
 )
 from tf_actor.protocol.to_worker import Rows
+from tf_actor.workers.kernels.quantised import to_int8
 
 storages = pytest.mark.parametrize("storage", STORAGES, ids=str)
+matrix_storages = pytest.mark.parametrize("storage", [*STORAGES, torch.int8], ids=str)
 endings = pytest.mark.parametrize("ending", ["plain", "biased", "added", "biased and added", "gated"])
 
 
@@ -54,12 +56,31 @@ def test_rms_norm_bits_depend_on_the_row_alone(configurations):
             assert_same_bits(rms_norm(kernels, x[rows], gain, 1e-5), whole[rows])
 
 
+def stored_matrix(outputs, inputs, storage):
+    """As `pack` takes it, and its exact values."""
+    if storage in STORAGES:
+        stored = matrix(outputs, inputs, storage)
+        return stored, stored.double()
+    stored = to_int8(matrix(outputs, inputs, torch.float32))
+    return stored, stored.codes * stored.scales.double().repeat_interleave(stored.group, dim=1)[:, :inputs]
+
+
+def test_int8_is_within_half_a_step_of_each_groups_own_range():
+    values = matrix(1030, 150, torch.bfloat16) * torch.tensor([1e4] * 64 + [0.0] * 64 + [1e-4] * 22)
+    stored = to_int8(values)
+    for group, part in enumerate(values.split(64, dim=1)):
+        restored = stored.codes[:, 64 * group : 64 * group + 64] * stored.scales[:, group, None]
+        assert ((restored - part).abs() <= part.abs().amax(dim=1, keepdim=True) / 253).all()
+
+
 class Product:
     def __init__(self, kernels, ending, storage, rows, outputs, inputs):
         self.x = activations(kernels, rows, inputs)
-        self.first = matrix(outputs, inputs, storage)
-        self.up = matrix(outputs, inputs, storage) if ending == "gated" else None
-        self.bias = torch.randn(outputs).to(storage) if "biased" in ending else None
+        self.first, self._first_values = stored_matrix(outputs, inputs, storage)
+        self.up, self._up_values = (
+            stored_matrix(outputs, inputs, storage) if ending == "gated" else (None, None)
+        )
+        self.bias = torch.randn(outputs).bfloat16() if "biased" in ending else None
         self.onto = activations(kernels, rows, outputs) if "added" in ending else None
 
     def computed(self, kernels, rows=slice(None)):
@@ -69,13 +90,13 @@ class Product:
 
     def exact(self):
         x = self.x.cpu().double()
-        sums = x @ self.first.double().T
+        sums = x @ self._first_values.T
         if self.up is not None:
-            return silu(sums) * (x @ self.up.double().T)
+            return silu(sums) * (x @ self._up_values.T)
         return sums + sum(term.cpu().double() for term in (self.bias, self.onto) if term is not None)
 
 
-@storages
+@matrix_storages
 @endings
 @pytest.mark.cases_without_gpu(5)
 def test_linear_values(kernels, ending, storage):
@@ -93,7 +114,7 @@ def test_linear_values(kernels, ending, storage):
         assert_close(kernels, product.computed(kernels), product.exact())
 
 
-@storages
+@matrix_storages
 @endings
 def test_linear_bits_depend_on_the_row_alone(configurations, ending, storage):
     product = Product(configurations[0], ending, storage, 200, 83, 1091)

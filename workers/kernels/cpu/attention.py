@@ -48,9 +48,7 @@ def head_halves(width: int) -> int:
     return (width + padded_width(width)) * PAGE_TOKENS
 
 
-@helper
-def _padded(width: int) -> int:
-    return -(-width // PANEL) * PANEL
+_padded = helper(padded_width)
 
 
 @helper
@@ -236,6 +234,9 @@ def attend(
     first_row, group = blocks[2 * block], queries // keys
     count, position = blocks[2 * block + 1] * group, positions[first_row]
     needed = (position + blocks[2 * block + 1] - 1) // SEGMENT_TOKENS + 1
+    first_segment, end_segment = needed * share // shares, needed * (share + 1) // shares
+    if count == 0 or first_segment == end_segment:
+        return
     size = _padded(width) + LANES
     scores = scratch
     partials = scores + TILE_ROWS * _SCORES_STRIDE
@@ -251,7 +252,7 @@ def attend(
         limits[query] = position + token + 1
     head_pages = pages + key_head * (width + _padded(width)) * PAGE_TOKENS
     head = (head_pages, page_stride, table + slots[first_row] * table_stride)
-    for segment in range(needed * share // shares, needed * (share + 1) // shares):
+    for segment in range(first_segment, end_segment):
         start = segment * SEGMENT_TOKENS
         for first in range(max(0, start - position) * group, count, TILE_ROWS):
             rows = min(TILE_ROWS, count - first)

@@ -5,6 +5,7 @@ import math
 import mmap
 import struct
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -26,6 +27,7 @@ from tf_actor.workers.kernels.interface import (
     Weight,
     strided,
 )
+from tf_actor.workers.kernels.quantised import Matrix, Quantised
 from tf_actor.workers.resources import available_memory
 
 _MATMUL_BLOCK_ROWS = 96  # whole tiles, and few enough to stay in L2 while the panels stream past
@@ -47,7 +49,7 @@ class CpuKernels(Kernels):
     host = Host()
     device = torch.device("cpu")
     activation_dtype = torch.float32
-    block_rows = 32
+    block_rows = round_block_rows = 32
 
     def __init__(self, threads: int, sharers: int = 1) -> None:
         """`sharers` counts the workers on this machine."""
@@ -62,15 +64,14 @@ class CpuKernels(Kernels):
     def free_bytes(self) -> int:
         return int(available_memory() * _KV_SHARE_OF_FREE_MEMORY / self._sharers)
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
         outputs, inputs = matrix.shape
         padded_bias = None if bias is None else matmul.pad_rows(bias.float(), PANEL)
-        return Weight(self._keep(matmul.as_panels(matrix)), outputs, inputs, padded_bias)
+        group = matrix.group if isinstance(matrix, Quantised) else 0
+        return Weight(self._keep(matmul.as_panels(matrix)), outputs, inputs, padded_bias, group=group)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Weight:
-        outputs, inputs = gate.shape
-        packed = self._keep(matmul.as_panels(matmul.interleave_gated(gate, up)))
-        return Weight(packed, outputs, inputs, gated=True)
+    def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:
+        return replace(self.pack(matmul.interleave_gated(gate, up)), outputs=gate.shape[0], gated=True)
 
     def _keep(self, tensor: Tensor) -> Tensor:
         """Copy into an arena: most matrices are too small to fill huge pages by themselves."""
@@ -132,7 +133,13 @@ class CpuKernels(Kernels):
             matmul.multiply,
             math.ceil(len(x) / _MATMUL_BLOCK_ROWS) * panels,
             *(*strided(x), len(x), _MATMUL_BLOCK_ROWS),
-            *(weight.packed, matmul.STORAGE[weight.packed.dtype], panels, weight.inputs),
+            *(
+                weight.packed,
+                matmul.STORAGE[weight.packed.dtype],
+                panels,
+                weight.packed.nbytes // panels // 2,
+            ),
+            *(weight.inputs, weight.group),
             *_optional(weight.bias),
             matmul.GATE if weight.gated else matmul.ADD if add else matmul.WRITE,
             *(*strided(out), weight.outputs),
@@ -164,7 +171,7 @@ class CpuKernels(Kernels):
         if batch.rows > _SPLIT_ATTENTION_ROWS:
             add(attention.attend, items, *shared, blocks, 0, 0, *strided(out))
             return
-        splits = math.ceil(2 * self._team.size / blocks)
+        splits = 2 * self._team.size  # however many blocks there are, since all but one may be empty
         segments = math.ceil(cache.table.shape[1] * PAGE_TOKENS / SEGMENT_TOKENS)
         row_heads = batch.rows * heads.queries
         partials = self._room(row_heads * segments * attention.partial_floats(heads.width))

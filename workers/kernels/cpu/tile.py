@@ -29,6 +29,7 @@ from tf_actor.workers.kernels.cpu.simd import (
 )
 
 PANEL = 2 * LANES
+SCALE_HALVES = 2 * PANEL
 
 # Reads `lanes` columns from each half of a panel's row, starting at `column`, as float32.
 RowLoader = Callable[[Builder, Value, int, int], tuple[Value, Value]]
@@ -74,6 +75,14 @@ def _load_float32(builder: Builder, row: Value, column: int, lanes: int) -> tupl
     return read(column), read(column + LANES)
 
 
+def _load_int8(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Value, Value]:
+    def widen(first: int) -> Value:
+        codes = emit_load(builder, builder.gep(row, [I64(first // 2)]), ir.VectorType(ir.IntType(8), lanes))
+        return builder.sitofp(codes, ir.VectorType(F32, lanes))
+
+    return widen(column), widen(column + LANES)
+
+
 def _lanes_per_pass(rows: int) -> int:
     """The widest part of the panel whose sums stay in registers."""
     lanes = LANES
@@ -82,10 +91,12 @@ def _lanes_per_pass(rows: int) -> int:
     return lanes
 
 
-def _define_product(load_row: RowLoader, row_halves: int) -> Callable[..., Any]:
+def _define_product(load_row: RowLoader, row_halves: int, *, scaled: bool = False) -> Callable[..., Any]:
     """Define `out[rows, 32] = a[rows, depth] @ panel[depth, 32]` for up to TILE_ROWS rows.
 
     With `resume`, the chains go on from what `out` holds. Memory from `ahead` on is prefetched in step.
+    If `scaled`, a row of float32 scales precedes the panel: the chains then start from zero, and `resume`
+    adds their scaled sums to `out`.
     """
     whole = types.int64
 
@@ -102,26 +113,25 @@ def _define_product(load_row: RowLoader, row_halves: int) -> Callable[..., Any]:
         resume: Value,
         ahead: Value,
     ) -> None:
-        def row_starts(first: Value, stride: Value, count: int) -> list[Value]:
-            return [builder.gep(first, [builder.mul(stride, I64(row))]) for row in range(count)]
-
         def emit_pass(count: int, column: int, lanes: int) -> None:
             vector = ir.VectorType(F32, lanes)
             targets = [
                 builder.gep(start, [I64(column + half)])
-                for start in row_starts(out, out_stride, count)
+                for start in _row_starts(builder, out, out_stride, count)
                 for half in (0, LANES)
             ]
             sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in targets]
-            with builder.if_then(resume):
-                for total, target in zip(sums, targets, strict=True):
-                    builder.store(emit_load(builder, target, vector), total)
-            sources = row_starts(a, a_stride, count)
+            if not scaled:
+                _emit_resume(builder, resume, sums, targets)
+            sources = _row_starts(builder, a, a_stride, count)
             with cgutils.for_range(builder, depth) as loop:
                 offset = builder.mul(loop.index, I64(row_halves))
                 _emit_prefetch(builder, builder.gep(ahead, [offset]))
                 columns = load_row(builder, builder.gep(panel, [offset]), column, lanes)
                 _emit_step(builder, [builder.gep(source, [loop.index]) for source in sources], columns, sums)
+            if scaled:
+                scales = _load_float32(builder, builder.gep(panel, [I64(-SCALE_HALVES)]), column, lanes)
+                _emit_scaling(builder, resume, scales * count, sums, targets)
             for total, target in zip(sums, targets, strict=True):
                 emit_store(builder, target, builder.load(total))
 
@@ -132,6 +142,24 @@ def _define_product(load_row: RowLoader, row_halves: int) -> Callable[..., Any]:
                     emit_pass(count, column, lanes)
 
     return product
+
+
+def _row_starts(builder: Builder, first: Value, stride: Value, count: int) -> list[Value]:
+    return [builder.gep(first, [builder.mul(stride, I64(row))]) for row in range(count)]
+
+
+def _emit_resume(builder: Builder, resume: Value, sums: list[Value], targets: list[Value]) -> None:
+    with builder.if_then(resume):
+        for total, target in zip(sums, targets, strict=True):
+            builder.store(emit_load(builder, target, total.allocated_type), total)
+
+
+def _emit_scaling(
+    builder: Builder, resume: Value, scales: tuple[Value, ...], sums: list[Value], targets: list[Value]
+) -> None:
+    for scale, total, target in zip(scales, sums, targets, strict=True):
+        before = builder.select(resume, emit_load(builder, target, scale.type), scale.type(None))
+        builder.store(emit_fma(builder, builder.load(total), scale, before), total)
 
 
 def _emit_step(
@@ -151,3 +179,4 @@ def _emit_prefetch(builder: Builder, pointer: Value) -> None:
 product_bfloat16 = _define_product(_load_bfloat16, PANEL)
 product_float16 = _define_product(_load_float16, PANEL)
 product_float32 = _define_product(_load_float32, 2 * PANEL)
+product_int8 = _define_product(_load_int8, PANEL // 2, scaled=True)

@@ -4,7 +4,7 @@ A tile's shape depends on a head's width, or on whether a batch has few rows. It
 instruction that multiplies, or the order of a sum. A grid never depends on a context's length.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ from tf_actor.workers.kernels.interface import (
     Weight,
     strided,
 )
+from tf_actor.workers.kernels.quantised import Matrix, Quantised
 
 _MANY_ROWS = 128
 _SPLIT_ATTENTION_ROWS = 32  # up to here, programs share a row's segments
@@ -64,16 +65,30 @@ class CudaKernels(Kernels):
         sizes = (_SPLIT_ATTENTION_ROWS, matmul.FEW_ROWS, most) if self._executor.compiles else ()
         return sorted({min(rows, most) for rows in sizes})
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        outputs, inputs = matrix.shape
-        packed = self._empty(outputs, inputs).copy_(matrix)
-        return Weight(packed, outputs, inputs, None if bias is None else bias.to(self.device, torch.float32))
+    def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
+        return replace(
+            self._pack_in_turns([matrix]), bias=None if bias is None else bias.to(self.device, torch.float32)
+        )
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Weight:
-        outputs, inputs = gate.shape
-        packed = self._empty(outputs, 2, inputs)
-        packed[:, 0], packed[:, 1] = gate, up
-        return Weight(packed.flatten(0, 1), outputs, inputs, gated=True)
+    def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:
+        return replace(self._pack_in_turns([gate, up]), gated=True)
+
+    def _pack_in_turns(self, matrices: Sequence[Matrix]) -> Weight:
+        """A row of each in turn."""
+        outputs, inputs = matrices[0].shape
+        if plain := [matrix for matrix in matrices if isinstance(matrix, Tensor)]:
+            return Weight(self._in_turns(plain, self.activation_dtype), outputs, inputs)
+        quantised = [matrix for matrix in matrices if isinstance(matrix, Quantised)]
+        codes = self._in_turns([matrix.codes for matrix in quantised], quantised[0].codes.dtype)
+        scales = self._in_turns([matrix.scales for matrix in quantised], torch.float32)
+        return Weight(codes, outputs, inputs, group=quantised[0].group, scales=scales)
+
+    def _in_turns(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        rows, columns = tensors[0].shape
+        packed = self._empty(rows, len(tensors), columns, dtype=dtype)
+        for turn, tensor in enumerate(tensors):
+            packed[:, turn] = tensor
+        return packed.flatten(0, 1)
 
     def make_pages(self, pages: int, layers: int, heads: Heads) -> Tensor:
         return self._empty(pages, layers, heads.keys, 2, PAGE_TOKENS, heads.width)
@@ -130,7 +145,8 @@ class CudaKernels(Kernels):
         self._launch(
             matmul.multiply,
             (cdiv(rows, tile_rows) * tiles, splits),
-            *(*strided(x), rows, weight.packed, partials, *result),
+            *(*strided(x), rows, weight.packed, weight.scales, partials, *result),
+            GROUP=weight.group,
             INPUTS=weight.inputs,
             SEGMENT=depth,
             ROWS=tile_rows,

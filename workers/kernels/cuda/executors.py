@@ -2,12 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
 import triton
 from torch import Tensor
+from triton.runtime import interpreter
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.process import is_interpreting
@@ -130,6 +132,12 @@ class Gpu(Executor):
         return _Event()
 
 
+def _dot_in_float64(_builder: object, a: Any, b: Any, total: Any, *_options: object) -> Any:
+    """On some processors, NumPy's float32 matmul rounds a row by its place in the tile. Tensor cores do not."""
+    product = np.matmul(a.data, b.data, dtype=np.float64).astype(total.data.dtype)
+    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+
 class Interpreter(Executor):
     """Replays a recording's launches with the very same arguments, as a graph would."""
 
@@ -141,6 +149,7 @@ class Interpreter(Executor):
         """`processors` decides how finely work is split, as a GPU's would."""
         self.processors = processors
         self._recording: list[Step] | None = None
+        interpreter.InterpreterBuilder.create_dot = _dot_in_float64
 
     def free_bytes(self) -> int:
         return available_memory() // 4

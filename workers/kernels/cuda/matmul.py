@@ -58,12 +58,14 @@ def multiply(
     x_stride: tl.tensor,
     rows: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     partials: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     OUTPUTS: tl.constexpr,
     ENDING: tl.constexpr,
+    GROUP: tl.constexpr,
     INPUTS: tl.constexpr,
     SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
@@ -83,7 +85,8 @@ def multiply(
     column = tile * COLUMNS + tl.arange(0, COLUMNS)
     step = tl.arange(0, DEPTH)
     factors = x + row[:, None].to(tl.int64) * x_stride + step[None, :]
-    weights = weight + tl.minimum(column, WEIGHT_ROWS - 1)[None, :].to(tl.int64) * INPUTS + step[:, None]
+    weight_row = tl.minimum(column, WEIGHT_ROWS - 1)[None, :].to(tl.int64)
+    weights = weight + weight_row * INPUTS + step[:, None]
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(tl.program_id(1) * SEGMENT, INPUTS, tl.num_programs(1) * SEGMENT):
@@ -95,7 +98,11 @@ def multiply(
             else:
                 present = at + step < INPUTS
                 a = tl.load(factors + at, mask=(row < rows)[:, None] & present[None, :], other=0.0)
-                b = tl.load(weights + at, mask=present[:, None], other=0.0)
+                b = tl.load(weights + at, mask=present[:, None], other=0)
+            if scales is not None:
+                tl.static_assert(GROUP % DEPTH == 0)
+                scale = tl.load(scales + weight_row * ((INPUTS + GROUP - 1) // GROUP) + at // GROUP)
+                b = (b.to(tl.float32) * scale).to(a.dtype)
             sums = tl.dot(a, b, sums)
         total += sums
 

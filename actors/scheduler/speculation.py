@@ -1,0 +1,76 @@
+"""Choosing the drafts that a decode round checks: those that raise its expected tokens per second."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from tf_actor.actors.scheduler.cost import CostModel, work_of
+from tf_actor.actors.scheduler.request import Request
+from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.to_worker import Rows
+
+_LONGEST_DRAFT = 15
+_LEAST_CHANCE = 0.1
+_LEAST_GAIN = 1.1  # the next round cannot be queued behind one with drafts, and chances are only estimates
+
+Drafts = dict[Request, tuple[int, ...]]
+
+
+class _Guess(NamedTuple):
+    request: Request
+    token: int
+    chance: float
+    """That the round yields one more token for it."""
+
+
+def can_speculate(sampling: Sampling) -> bool:
+    """A round's rows draw side by side, so none may depend on state that the row before it changes."""
+    return sampling.grammar is None and not sampling.has_penalties
+
+
+def choose_drafts(
+    streams: Sequence[Request],
+    costs: CostModel,
+    layers: int,
+    most_rows: int,
+    most_seconds: float,
+    spare_pages: int,
+) -> Drafts:
+    """A draft never causes an eviction: it takes a new page only if every stream could have one."""
+    may_grow = spare_pages >= 2 * len(streams)
+    guesses = [guess for request in streams for guess in _guesses(request, may_grow)]
+    if not guesses:
+        return {}
+
+    def seconds_of(drafts: Drafts) -> float:
+        rows = (Rows.of_round(each.slot, each.planned, drafts.get(each, ())) for each in streams)
+        return costs.seconds(work_of(rows, layers, finishing=True))
+
+    drafts: Drafts = {}
+    tokens, seconds = float(len(streams)), seconds_of(drafts)
+    plain_rate = tokens / seconds
+    for request, token, chance in sorted(guesses, key=lambda guess: -guess.chance)[:most_rows]:
+        longer = drafts | {request: (*drafts.get(request, ()), token)}
+        longer_seconds = seconds_of(longer)
+        if longer_seconds > most_seconds or (tokens + chance) / longer_seconds <= tokens / seconds:
+            break
+        drafts, tokens, seconds = longer, tokens + chance, longer_seconds
+    return drafts if tokens / seconds >= _LEAST_GAIN * plain_rate else {}
+
+
+def _guesses(request: Request, may_grow: bool) -> Iterator[_Guess]:
+    """Likeliest first. Those for draws that are still in flight must be right too, but take no row."""
+    if request.drafter is None:
+        return
+    in_flight = request.planned + 1 - request.length
+    room = min(_LONGEST_DRAFT, request.final_length - request.planned - 2)
+    if not may_grow:
+        room = min(room, -(request.planned + 1) % PAGE_TOKENS)
+    chance = 1.0
+    for index, (token, own_chance) in enumerate(islice(request.drafter.guesses(), in_flight + room)):
+        chance *= own_chance
+        if chance < _LEAST_CHANCE:
+            return
+        if index >= in_flight:
+            yield _Guess(request, token, chance)

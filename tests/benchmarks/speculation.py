@@ -1,0 +1,79 @@
+"""Tokens per second with and without speculation, in turns, on replies that copy, edit or invent."""
+
+import argparse
+import time
+from statistics import median
+
+from tests.support.checkpoints import REAL_MODEL
+from tests.support.server import running_server
+
+CODE = """def summarise_orders(orders, tax_rate):
+    totals = {}
+    for order in orders:
+        if order["status"] == "cancelled":
+            continue
+        amount = order["price"] * order["quantity"]
+        if order["country"] != "home":
+            amount += amount * tax_rate
+        totals[order["customer"]] = totals.get(order["customer"], 0) + amount
+    ranked = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+    for customer, total in ranked[:10]:
+        print(f"{customer:20} {total:10.2f}")
+    return ranked
+"""
+PROSE = (
+    "The harbour opens at six, when the first boats return with the night's catch. Buyers gather under the "
+    "clock tower and bid by raising a hand. By nine the quay is washed down, and the ferries take over. "
+    "In winter the timetable depends on the wind, so travellers should ring the office before they set out. "
+    "Dogs ride for free, but bicycles need a ticket of their own."
+)
+# The prompt, the start of the reply, and the temperature. A model this small needs the start to stay on task.
+TASKS = {
+    "copy prose, greedy": (f"Repeat this text exactly:\n\n{PROSE}", "The harbour", 0),
+    "edit code, greedy": (
+        f"Rename `orders` to `sales` in this function:\n\n```python\n{CODE}```",
+        "```python\ndef summarise_sales(sales,",
+        0,
+    ),
+    "a story, sampled": ("Write a story about a lighthouse.", "", 0.8),
+    "an explanation, greedy": ("Explain how vaccines work.", "", 0),
+}
+
+
+def run(server, prompt, start, temperature, seed):
+    messages = [{"role": "user", "content": prompt}, *[{"role": "assistant", "content": start}] * bool(start)]
+    request = {"messages": messages, "temperature": temperature, "seed": seed, "max_tokens": 150}
+    with server.openai() as client:
+        stream = client.chat.completions.create(
+            model=server.model, **request, stream=True, extra_body={"continue_final_message": bool(start)}
+        )
+        times, texts = zip(
+            *((time.perf_counter(), each.choices[0].delta.content) for each in stream), strict=True
+        )
+    return (len(times) - 1) / (times[-1] - times[0]), texts
+
+
+def compare(servers, task, repeats):
+    rates = {server: [] for server in servers}
+    for seed in range(repeats):
+        replies = set()
+        for server in servers[:: 1 if seed % 2 else -1]:
+            rate, reply = run(server, *task, seed)
+            rates[server].append(rate)
+            replies.add(reply)
+        assert len(replies) == 1, "speculation changed the reply"
+    on, off = rates.values()
+    return median(on), median(off), median(a / b for a, b in zip(on, off, strict=True))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=REAL_MODEL)
+    parser.add_argument("--repeat", type=int, default=5)
+    args = parser.parse_args()
+    with running_server(args.model) as on, running_server(args.model, "--no-speculate") as off:
+        for name, task in TASKS.items():
+            print(
+                "{:24} on {:6.1f}  off {:6.1f}  {:.2f}x".format(name, *compare([on, off], task, args.repeat))
+            )
+        print("Missed gaps:", on.stats()["missed_gaps"])
