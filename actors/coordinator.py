@@ -103,7 +103,7 @@ class Coordinator(Actor[ToCoordinator]):
             await self._engine.workers.send(command)
         for message in commands.to_gateway:
             await self._gateway.send(message)
-            if isinstance(message, Finished) and message.reason == "error":
+            if isinstance(message, Finished) and message.reason == "error" and not message.is_bad_request:
                 log.error("%s: %s", message.id, message.message)
         self._explain_overload(scheduler)
         return commands.crash_explained

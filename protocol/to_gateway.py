@@ -50,6 +50,8 @@ class Finished(Struct, frozen=True, tag=True):
     reason: FinishReason
     message: str = ""
     """The cause of an error."""
+    is_bad_request: bool = False
+    """Whether the request itself is that cause, so that sending it again cannot help."""
 
 
 class Availability(Struct, frozen=True, tag=True):

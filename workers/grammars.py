@@ -42,6 +42,8 @@ class _Follower:
             self._mask, self.last_draw = self._compute_mask(), None
         if self._matcher.is_error():
             raise GrammarError(self._matcher.get_error().partition("\n")[0][:_MAX_ERROR_CHARS])
+        if not self._mask.any():
+            raise GrammarError("no token can come next. Does it need one of the stop tokens?")
         return self._mask
 
     def _compute_mask(self) -> Tensor:

@@ -1,6 +1,6 @@
 """What the layers around a handler know of a request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aiohttp import web
 
@@ -11,7 +11,7 @@ from tf_actor.protocol.to_preparer import Tenant
 class Context:
     """The guard fills in the tenant, and the handler the rest, as it learns it. No prompt text belongs here."""
 
-    tenant: Tenant = Tenant()
+    tenant: Tenant = field(default_factory=Tenant)
     id: str = ""
     prompt_tokens: int = 0
     cached_tokens: int = 0

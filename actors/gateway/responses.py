@@ -116,7 +116,12 @@ class Responder:
     def _steps_of(self, event: Event) -> Iterator[Step]:
         assert isinstance(event, Scores | Token | Finished), "admission happens once"
         if isinstance(event, Finished) and event.reason == "error":
-            raise unavailable(event.message or "The generation failed.")
+            message = event.message or "The generation failed."
+            raise (
+                ApiError(400, message, code="invalid_prompt")
+                if event.is_bad_request
+                else unavailable(message)
+            )
         if (transcript := self._unfinished.get(event.id)) is None:
             return
         yield from transcript.echo(event.scored if isinstance(event, Scores) else ())
@@ -135,7 +140,7 @@ class Responder:
         if is_last_token:
             self._channel.expect_end(id)
         else:
-            self._channel.cancel(id, is_answered=ending.reason == "stop")
+            self._channel.cancel(id, is_answered=ending.reason != "cancelled")
         return self._unfinished.pop(id)
 
     def _usage(self) -> Usage:

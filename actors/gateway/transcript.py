@@ -103,6 +103,8 @@ class Transcript:
         parts = self._parser.feed(text, is_last=ending is not None)
         if self._parser.is_done and ending is None:
             ending = Ending("stop")
+        elif ending and ending.reason == "stop" and self._parser.has_cut_call:
+            ending = Ending("length")  # or the client would run the call
         if parts and parts[0].kind == "reasoning":
             self.reasoning_tokens = self.token_count
         return Step(text, sampled, ending, parts, self._choice)

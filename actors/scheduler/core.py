@@ -175,7 +175,9 @@ class Scheduler:
             request.opened_before = self._pipeline.next_id
             self._report_progress(request)
 
-    def _end(self, request: Request, reason: FinishReason, message: str = "") -> None:
+    def _end(
+        self, request: Request, reason: FinishReason, message: str = "", is_bad_request: bool = False
+    ) -> None:
         self._discard_parked(request)
         self._last_draw.pop(request, None)
         self._admission.remove(request)
@@ -184,7 +186,7 @@ class Scheduler:
         request.caller.requests -= 1
         if request.caller.requests == 0:
             del self._callers[request.generation.caller]
-        self._out.to_gateway.append(Finished(request.generation.id, reason, message))
+        self._out.to_gateway.append(Finished(request.generation.id, reason, message, is_bad_request))
         if reason in ("stop", "length"):
             self._blame.note_success()
 
@@ -223,8 +225,10 @@ class Scheduler:
             note_progress(request, rows.start + rows.count)
             if request.run != run or request.state == "ended":
                 continue
-            if failure := result.failures.get(rows.slot):
-                self._end(request, "error", f"The reply cannot follow its format: {failure}")
+            if (failure := result.failures.get(rows.slot)) is not None:
+                self._end(
+                    request, "error", f"The reply cannot follow its format: {failure}", is_bad_request=True
+                )
                 continue
             if rows.draft:
                 self._note_draft(request, rows, accepted=len(tokens) - 1)

@@ -109,3 +109,18 @@ def test_an_echo_scores_a_text_as_generating_it_did(server):
     assert scored.text == "one, two," + made.text
     assert scored.logprobs.token_logprobs[4:] == made.logprobs.token_logprobs
     assert scored.logprobs.top_logprobs[4:] == made.logprobs.top_logprobs
+
+
+def constrained(server, schema, **fields):
+    format = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return server.send(prompt="a", response_format=format, **{"max_tokens": 30} | fields).reply()
+
+
+def test_a_schema_may_spell_a_control_token(server):
+    assert constrained(server, {"const": "<|im_end|> x"})[1]["choices"][0]["text"] == '"<|im_end|> x"'
+
+
+def test_a_grammar_that_cannot_go_on_is_the_requests_fault(server):
+    endless = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
+    assert constrained(server, endless)[0] < 500
+    assert constrained(server, {"const": 7}, stop_token_ids=[39])[0] == 400  # the token "7"

@@ -6,8 +6,9 @@ from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
 from tf_actor.actors.gateway import limits
-from tf_actor.actors.gateway.dialects.decoding import NULL, decode, is_too_deep
+from tf_actor.actors.gateway.dialects.decoding import NULL, decode
 from tf_actor.actors.gateway.dialects.fields import (
+    OPENAI_FIELDS,
     Label,
     Positive,
     SharedFields,
@@ -19,7 +20,7 @@ from tf_actor.actors.gateway.dialects.tools import ChoiceField, parse_format, pa
 from tf_actor.actors.gateway.dialects.turns import Part, Turns, part_text, text_of
 from tf_actor.actors.gateway.errors import invalid
 
-_UNSUPPORTED = unsupported_fields(container=(), mcp_servers=([],))
+_UNSUPPORTED = unsupported_fields(**OPENAI_FIELDS, container=(), mcp_servers=([],))
 # One agent opens its system prompt with this block, which differs in each request and would defeat the cache.
 _BILLING_BLOCK = "x-anthropic-billing-header:"
 
@@ -136,6 +137,4 @@ def _add_assistant_blocks(turns: Turns, blocks: list[_Block], path: str) -> None
             continue
         if not block.name:
             raise invalid(f"{path}[{index}].name", "must be a string")
-        if is_too_deep(block.input):
-            raise invalid(f"{path}[{index}].input", f"is nested more than {limits.MAX_NESTING} levels deep")
         turns.add_call(block.id or "", block.name, block.input)

@@ -43,6 +43,9 @@ _OTHER_SERVERS_FIELDS: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
 }
 
+OPENAI_FIELDS: dict[str, tuple[object, ...]] = {"n": (1,), "response_format": ({"type": "text"},)}
+"""Those that a client may carry over from chat to a dialect that lacks them."""
+
 
 def unsupported_fields(**neutral_values: tuple[object, ...]) -> UnsupportedFields:
     """A dialect's own, with those that no dialect supports."""

@@ -8,13 +8,22 @@ from msgspec.structs import replace
 
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.dialects.decoding import NULL, decode, decode_field
-from tf_actor.actors.gateway.dialects.fields import Label, Positive, SharedFields, given, unsupported_fields
+from tf_actor.actors.gateway.dialects.fields import (
+    OPENAI_FIELDS,
+    Label,
+    Positive,
+    SharedFields,
+    given,
+    unsupported_fields,
+)
 from tf_actor.actors.gateway.dialects.request import Conversation, Json, ParsedRequest, Tool, ToolChoice
 from tf_actor.actors.gateway.dialects.tools import ChoiceField, parse_format, parse_tool_choice, parse_tools
 from tf_actor.actors.gateway.dialects.turns import Part, Turns, text_of
 from tf_actor.actors.gateway.errors import invalid, unsupported
 
-_UNSUPPORTED = unsupported_fields(background=(False,), prompt=(), top_logprobs=(0,), truncation=("disabled",))
+_UNSUPPORTED = unsupported_fields(
+    **OPENAI_FIELDS, background=(False,), prompt=(), top_logprobs=(0,), truncation=("disabled",)
+)
 
 
 class _Item(Struct, gc=False):
@@ -40,6 +49,7 @@ class _Request(SharedFields, kw_only=True):
     input: str | Annotated[list[_Item], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Positive | None = None
+    max_tokens: Positive | None = None
     tools: Raw = NULL
     tool_choice: ChoiceField = None
     parallel_tool_calls: bool | None = None
@@ -59,7 +69,7 @@ def parse_response(body: bytes) -> ParsedRequest:
     request.user = request.user or request.safety_identifier
     conversation = _conversation(request)
     choice = parse_tool_choice(request.tool_choice, conversation.tools, request.parallel_tool_calls)
-    parsed = request.parsed(conversation, request.max_output_tokens)
+    parsed = request.parsed(conversation, request.max_output_tokens or request.max_tokens)
     return replace(
         parsed,
         tool_choice=choice,

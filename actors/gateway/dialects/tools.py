@@ -56,6 +56,8 @@ def parse_tools(field: Raw, *, skip_hosted: bool = False) -> tuple[Tool, ...]:
         if not function.name or function.name in tools:
             raise invalid(f"tools[{index}]", "needs a name of its own")
         parameters = function.input_schema if function.parameters is None else function.parameters
+        if parameters and parameters.get("type", "object") != "object":
+            raise invalid(f"tools[{index}]", "must take an object as its parameters")
         tools[function.name] = Tool(function.name, function.description, parameters, bool(function.strict))
     return tuple(tools.values())
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.dialects.decoding import decode, is_too_deep
 from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.errors import ApiError, invalid, unsupported
@@ -103,8 +104,14 @@ class Turns:
 
 def _as_object(arguments: str | Json | None) -> Json | str:
     """Templates expect an object. A call that was cut short is none, but must not end the conversation."""
-    if not isinstance(arguments, str) or not arguments.strip():
-        return arguments if isinstance(arguments, dict) else {}
+    if isinstance(arguments, dict):
+        if is_too_deep(arguments):
+            raise invalid(
+                "messages", f"holds a call whose arguments are nested over {limits.MAX_NESTING} levels deep"
+            )
+        return arguments
+    if not arguments or arguments.isspace():
+        return {}
     try:
         decoded = decode(arguments.encode(), Json)
     except ApiError:

@@ -21,6 +21,10 @@ class MarkupParser:
         self._reader = Reader()
         self._reading = _read_reply(self._reader, markup)
 
+    @property
+    def has_cut_call(self) -> bool:
+        return self._reader.has_cut_call
+
     def feed(self, text: str, is_last: bool = False) -> list[Part]:
         reader = self._reader
         reader.add(text)

@@ -24,6 +24,8 @@ class Reader:
         self.parts: list[Part] = []
         self.is_complete = False
         """Whether all the text has come."""
+        self.has_cut_call = False
+        """Whether it ended inside a call's arguments."""
         self.taken: list[str] | None = None
         """While this is a list it gets all that is read, for a parser that may have to give it back."""
         self._text = ""

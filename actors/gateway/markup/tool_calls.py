@@ -103,7 +103,11 @@ class _JsonCall:
             self._start()
         yield from self._reader.space()
         if (yield from self._reader.peek()) == "{":
-            return (yield from self._reader.copy_json(self._write_arguments))
+            is_whole = yield from self._reader.copy_json(self._write_arguments)
+            self._reader.has_cut_call = (
+                self._has_started and not is_whole and not (yield from self._reader.peek())
+            )
+            return is_whole
         self._write_arguments((yield from self._read_string()) or "{}")  # JSON in a string, or null
         return True
 

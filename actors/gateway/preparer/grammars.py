@@ -16,6 +16,8 @@ from tf_actor.protocol.to_preparer import ServedModel
 
 # With free whitespace, a model that dislikes the schema can pad for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Forcing tokenises all the fixed text ahead for each mask. That is slow, and takes "<|im_end|>" for a token.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _ANY_TEXT = "/(?s:.*)/"
 _CHECKED_GRAMMARS = 32
 _ADDS_PROPERTIES = {"$ref", "allOf", "anyOf", "oneOf", "if", "minProperties", "unevaluatedProperties"}
@@ -52,7 +54,7 @@ class Grammars:
                 raise invalid(name, f"cannot go with `{param}`, which decides where the reply ends")
         thought, rules = self._thought(markup, may_think)
         answers, answer_rules = self._answers(request, markup)
-        grammar = "\n".join([f"start: {thought} ({' | '.join(answers)})", *rules, *answer_rules])
+        grammar = "\n".join([_NO_FORCING, f"start: {thought} ({' | '.join(answers)})", *rules, *answer_rules])
         if problem := self._problem(grammar):
             raise invalid(param, f"cannot be enforced: {problem}")
         return grammar
@@ -90,8 +92,7 @@ class Grammars:
         if request.reply_schema:
             return [*answers, "reply"], [*rules, f"reply: {_json_rule(request.reply_schema.schema)}"]
         if markup.tool_format == "llama3":
-            free_text = rf"TEXT: {_ANY_TEXT} & ~/(?s:\s*\{{\s*\x22name\x22.*)/"
-            return [*answers, "TEXT"], [*rules, free_text]
+            return [*answers, "TEXT"], [*rules, *_text_unlike_a_bare_call(tools)]
         rules += [*self._text_through("opening", CALL_START), f"TEXT: {_text_without(CALL_START)}"]
         return ["TEXT", "opening from_first_call"], rules
 
@@ -154,3 +155,12 @@ def _literal(text: str) -> str:
 
 def _text_without(marker: str) -> str:
     return f"{_ANY_TEXT} & ~({_ANY_TEXT} {_literal(marker)} {_ANY_TEXT})"
+
+
+def _text_unlike_a_bare_call(tools: list[Tool]) -> list[str]:
+    names = " | ".join(_literal(_literal(tool.name)) for tool in tools)
+    other_starts = r"/\x22(arguments|parameters)\x22/ | /\x22type\x22\s*:\s*\x22function\x22/"
+    return [
+        rf"CALL_START: /\s*\{{\s*/ (/\x22name\x22\s*:\s*/ ({names}) | {other_starts})",
+        f"TEXT: {_ANY_TEXT} & ~(CALL_START {_ANY_TEXT})",
+    ]

@@ -13,6 +13,7 @@ from transformers.utils.chat_template_utils import mark_control_tokens, render_j
 from tf_actor.actors.gateway.dialects.request import Conversation, Json, Tool
 from tf_actor.actors.gateway.dialects.turns import Turns
 from tf_actor.actors.gateway.errors import ApiError, invalid
+from tf_actor.actors.gateway.markup.reasoning import THINK_END, THINK_START
 from tf_actor.actors.gateway.preparer.tool_turns import one_call_per_turn, tools_as_text
 from tf_actor.protocol.from_preparer import ToolFormat
 
@@ -29,6 +30,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         source = str(tokenizer.chat_template)
         self.can_reason = any(sign in source for sign in _SIGNS_OF_REASONING)
+        self._reads_reasoning = "reasoning_content" in source
         self._control_token = _control_token_pattern(tokenizer, source)
         self._reserved_options = {
             "messages",
@@ -56,6 +58,10 @@ class ChatTemplate:
     def _adapt(self, conversation: Conversation) -> Conversation:
         if reserved := self._reserved_options.intersection(conversation.template_options):
             raise invalid("chat_template_kwargs", f"cannot set `{min(reserved)}`")
+        if self._reads_reasoning:
+            conversation = replace(
+                conversation, messages=[*map(_with_reasoning_apart, conversation.messages)]
+            )
         if self._own_format is None or not (conversation.tools or self._shows_calls_without_tools):
             return tools_as_text(conversation)
         if self._own_format == "llama3":
@@ -102,6 +108,17 @@ class ChatTemplate:
         except ApiError:
             return None
         return next((format for format, call in _PROBE_CALL.items() if call.search(text)), None)
+
+
+def _with_reasoning_apart(turn: Json) -> Json:
+    """A template could not part them itself: markers in a message reach it as text."""
+    if turn["role"] != "assistant" or "reasoning_content" in turn or THINK_END not in turn["content"]:
+        return turn
+    thought, _, answer = turn["content"].partition(THINK_END)
+    return turn | {
+        "reasoning_content": thought.rpartition(THINK_START)[2].strip("\n"),
+        "content": answer.lstrip("\n"),
+    }
 
 
 def _control_token_pattern(tokenizer: Any, template_source: str) -> re.Pattern[str]:

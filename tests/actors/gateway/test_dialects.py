@@ -75,6 +75,14 @@ def test_reasoning_comes_back_under_either_name(hermes):
         assert "Hmm" in prompt_text(hermes, "chat", {"messages": [{"role": "assistant", name: "Hmm"}]})
 
 
+def test_reasoning_may_come_back_inside_the_content(hermes):
+    inline, apart = {"content": "<think>\nHmm\n</think>\n\nYes"}, {"content": "Yes", "reasoning": "Hmm"}
+    first, second = (
+        tokens(hermes, "chat", {"messages": [{"role": "assistant"} | turn]}) for turn in (inline, apart)
+    )
+    assert first == second
+
+
 def test_a_call_that_was_cut_short_does_not_end_the_conversation(hermes):
     turn = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"city": "Pa'}}]}
     assert "Pa" in prompt_text(hermes, "chat", {"messages": [turn]})
@@ -123,6 +131,20 @@ def test_where_the_prompt_leaves_the_thought(hermes, dialect, fields, state, tai
         ("chat", {"tool_choice": "required", "ignore_eos": True}, "ignore_eos"),
         ("chat", {"response_format": {"type": "xml"}}, "response_format"),
         ("messages", {"output_config": {"format": {"schema": {"type": "tree"}}}}, "output_config.format"),
+        ("chat", {"tools": [{"name": "f", "parameters": {"type": "string"}}]}, "tools[0]"),
+        (
+            "chat",
+            {
+                "messages": [
+                    {
+                        "role": "assistant",
+                        "tool_calls": [{"function": {"name": "f", "arguments": nested(99)}}],
+                    }
+                ]
+            },
+            "messages",
+        ),
+        ("messages", {"n": 2}, "n"),
         ("messages", {"mcp_servers": [{}]}, "mcp_servers"),
         ("responses", {"text": {"format": {"schema": {"$ref": "http://127.0.0.1:9/a"}}}}, "text.format"),
         ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),

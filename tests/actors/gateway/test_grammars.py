@@ -22,7 +22,7 @@ from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer
 ROME, OSLO = '{"city": "Rome"}', '{"city": "Oslo"}'
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}
 TOOLS = {"tools": [WEATHER, {"name": "time"}]}
-STRICT = {"tools": [WEATHER | {"strict": True}]}
+STRICT = {"tools": [WEATHER | {"strict": True}, {"name": "time"}]}
 NAMED = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
 
 
@@ -66,7 +66,7 @@ def test_calls(tiny, template, added, call, separator):
         (TOOLS | {"tool_choice": "required", "parallel_tool_calls": False}, [1, 0, 0, 1, 0, 0]),
         (TOOLS | NAMED, [1, 0, 0, 0, 0, 0]),
         (TOOLS | FORMAT, [1, 1, 1, 1, 0, 1]),
-        (STRICT, [1, 0, 1, 0, 1, 1]),
+        (STRICT, [1, 0, 1, 1, 1, 1]),
     ]:
         assert list(map(judge(served, fields), replies)) == expected, fields
 
@@ -124,3 +124,10 @@ def test_only_a_grammar_is_left_to_the_slow_preparer(preparer):
     assert prepare(preparer, "chat", {"messages": HELLO} | FORMAT, defers_grammar=True) == Deferred()
     plain = prepare(preparer, "chat", {"messages": HELLO} | TOOLS, defers_grammar=True)
     assert plain.generation.sampling.grammar is None
+
+
+def test_llama_3s_free_text_is_never_a_call_that_escapes_strict(tiny):
+    allows = judge(tiny(LLAMA_TEMPLATE), STRICT)
+    assert allows('{"name": "Bob"}')
+    assert not allows('{"type": "function", "name": "weather", "parameters": {"city": 5}}')
+    assert not allows('{"name":"weather","parameters":{"city":5}}')

@@ -92,8 +92,9 @@ async def test_each_call_delta_has_an_index_and_only_the_first_a_name(server, an
         assert len(rest) > 2 and all(set(delta) == {"index", "function"} for delta in rest)
 
 
-async def test_a_call_that_is_cut_ends_with_length(server, reference):
-    tokens = reference.encode(CALLS[0][: CALLS[0].index("Paris")])
+@pytest.mark.parametrize("stop_token", [[], [EOS]])
+async def test_a_call_that_is_cut_ends_with_length(server, reference, stop_token):
+    tokens = reference.encode(CALLS[0][: CALLS[0].index("Paris")]) + stop_token
     posted = server.post(CHAT, messages=HELLO, tools=TOOLS["chat"], max_tokens=len(tokens))
     [choice] = (await (await server.serve(posted, tokens, "length")).json())["choices"]
     assert (choice["finish_reason"], choice["message"]["content"]) == ("length", None)
@@ -110,7 +111,7 @@ async def test_without_parallel_calls_the_first_ends_the_reply(server, answered)
 async def test_messages(server, answered):
     async with anthropic.AsyncAnthropic(base_url=server.url, api_key="none") as client:
         request = {"model": "smol", "max_tokens": 200, "messages": HELLO, "tools": TOOLS["messages"]}
-        whole = await answered(client.beta.messages.create(**request))
+        whole = await answered(client.beta.messages.create(**request))  # adds ?beta=true
         streamed = await answered(final(client.messages.stream(**request), "get_final_message"))
         del request["max_tokens"]
         count = await client.messages.count_tokens(**request)

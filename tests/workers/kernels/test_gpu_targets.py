@@ -46,7 +46,7 @@ def compiled(request, compilers):
     output, _ = compilers[request.param].communicate()
     assert compilers[request.param].returncode == 0
     models = json.loads(output)
-    assert len(models) == 4
+    assert len(models) == 5
     return request.param, models
 
 

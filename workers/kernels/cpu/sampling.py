@@ -30,6 +30,7 @@ from tf_actor.workers.kernels.interface import MAX_STOP_TOKENS, Real, Whole
 _REALS, _WHOLES = len(Real), len(Whole)
 _INFINITY_BITS = 0x7F800000
 _LARGEST_SCORE = 1e38
+_BAND = 64 * LANES
 
 
 @helper
@@ -113,6 +114,29 @@ def _keep_top_k(scores: Any, size: int, count: int, weights: Any) -> None:
 
 
 @helper
+def _keep_contenders(scores: Any, size: int, top_k: int, room: Any, starts: Any) -> int:
+    """Close up the vectors that may hold one of the top k, and note each one's first token. Returns the new size.
+
+    The others would weigh nothing, and a token keeps its lane, so no later sum changes by a bit.
+    """
+    floor, bands = -INFINITY, size // _BAND
+    if 0 < top_k <= bands * LANES:  # the k-th best of some tokens is at most the k-th best of all
+        for band in range(bands):
+            tops = splat(-INFINITY)
+            for at in range(band * _BAND, (band + 1) * _BAND, LANES):
+                tops = larger(load(scores + at), tops)
+            store(room + band * LANES, tops)
+        floor = _highest_floor(room, bands * LANES, room, False, float(top_k))
+    kept = 0
+    for at in range(0, size, LANES):
+        if lane_max(load(scores + at)) >= floor:
+            store(scores + kept, load(scores + at))
+            starts[kept // LANES] = at
+            kept += LANES
+    return kept
+
+
+@helper
 def _mix(value: Any) -> Any:
     """SplitMix64's output function."""
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -121,13 +145,14 @@ def _mix(value: Any) -> Any:
 
 
 @helper
-def _race(weights: Any, vocabulary: int, least: float, seed: int, position: int, fallback: int) -> int:
+def _race(weights: Any, size: int, starts: Any, least: float, seed: int, position: int, fallback: int) -> int:
     step = np.uint64(0x9E3779B97F4A7C15)
     key = _mix(_mix(np.uint64(seed) + step) + np.uint64(position) * step)
     winner, best = fallback, 0.0
-    for token in range(vocabulary):
-        weight = weights[token]
+    for at in range(size):
+        weight = weights[at]
         if weight >= least:
+            token = int(starts[at // LANES]) + at % LANES
             uniform = (float(np.int64(_mix(key + np.uint64(token) * step) >> np.uint64(12))) + 0.5) * 2.0**-52
             # The noise is at least `uniform`, which spares nearly every token its logarithm.
             if weight > best * uniform:
@@ -144,15 +169,17 @@ def _draw(
     best, temperature = _best(scores, size), reals[Real.TEMPERATURE.value]
     if temperature == 0:
         return best
-    _weigh(scores, size, scores[best], temperature, weights)
-    top_k, top_p = wholes[Whole.TOP_K.value], reals[Real.TOP_P.value]
+    top, top_k, top_p = scores[best], wholes[Whole.TOP_K.value], reals[Real.TOP_P.value]
+    starts = weights + size
+    size = _keep_contenders(scores, size, top_k if top_k < vocabulary else 0, weights, starts)
+    _weigh(scores, size, top, temperature, weights)
     if 0 < top_k < vocabulary:
         _keep_top_k(scores, size, top_k, weights)
     if top_p < 1:
         wanted = max(top_p * _mass_from(scores, size, -INFINITY, weights, True), 1.0)
         _drop_below(scores, size, _highest_floor(scores, size, weights, True, wanted), weights)
     least = max(reals[Real.MIN_P.value], 1e-38)
-    return _race(weights, vocabulary, least, wholes[Whole.SEED.value], position, best)
+    return _race(weights, size, starts, least, wholes[Whole.SEED.value], position, best)
 
 
 @helper
