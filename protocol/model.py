@@ -1,21 +1,59 @@
-"""A model's shape, read from its config.json without torch."""
+"""A model's shape, without torch. Families differ in this data far more than in their code."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Literal
 
-import msgspec
 from msgspec import Struct
-
-from tf_actor.protocol.errors import OperatorError
 
 MAX_VOCABULARY = 1 << 20
 MAX_CONTEXT = 1 << 24
 
+INT8_GROUP = 64
+MXFP4_GROUP = 32
+
 
 class CacheGroup(Struct, frozen=True):
-    """Layers that share a page table. A prefix is cached only where every group holds it."""
+    """Layers that share a page table. A prefix is cached only where every group holds what follows it needs."""
 
     layers: tuple[int, ...]
+    window: int = 0
+    """If set, a sequence holds only the pages of its last so many tokens."""
+
+
+class Llama3Scaling(Struct, frozen=True, tag=True):
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_context: int
+
+
+class YarnScaling(Struct, frozen=True, tag=True):
+    factor: float
+    beta_fast: float
+    beta_slow: float
+    original_context: int
+    truncate: bool
+    attention_factor: float
+
+
+class Experts(Struct, frozen=True):
+    count: int
+    chosen: int
+    width: int
+    layers: tuple[int, ...]
+    among_all: bool = False
+    """Whether their weights are a softmax among all experts, and so sum to less than one."""
+    biased: bool = False
+    clamp: tuple[float, float] | None = None
+    """The alpha and limit of gpt-oss's gate."""
+
+
+class StoredFormat(Struct, frozen=True):
+    """How a quantised checkpoint holds its matrices."""
+
+    encoding: Literal["fp8", "mxfp4"]
+    block: tuple[int, int] | None = None
+    """The outputs and inputs that share an FP8 scale. Otherwise a whole output does, or the whole matrix."""
 
 
 class ModelSpec(Struct, frozen=True):
@@ -32,10 +70,31 @@ class ModelSpec(Struct, frozen=True):
     rope_theta: float
     attention_bias: bool
     tied_embeddings: bool
+    rope_scaling: Llama3Scaling | YarnScaling | None = None
+    unbiased_output: bool = False
+    """Whether `attention_bias` leaves out the output's."""
+    head_norms: bool = False
+    """Whether queries and keys are normalised, head by head."""
+    sinks: bool = False
+    window: int = 0
+    windowed_layers: tuple[int, ...] = ()
+    experts: Experts | None = None
+    stored_format: StoredFormat | None = None
+    stored_bytes: int = 2
+    """Of a weight that is not quantised."""
+    unknown_keys: tuple[str, ...] = ()
+    """Those of config.json that are neither used nor known to be harmless."""
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
-        return (CacheGroup(layers=tuple(range(self.layers))),)
+        """The first keeps all its pages, and so measures a sequence's memory. That holds even if it has a window."""
+        full = tuple(layer for layer in range(self.layers) if layer not in self.windowed_layers)
+        if full and self.windowed_layers:
+            return CacheGroup(full), CacheGroup(self.windowed_layers, self.window)
+        return (CacheGroup(tuple(range(self.layers))),)
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
 
 
 class LocalModel(Struct, frozen=True):
@@ -49,85 +108,7 @@ class LocalModel(Struct, frozen=True):
     """Its commit on the hub, if it comes from there."""
 
 
-_Positive = Annotated[int, msgspec.Meta(ge=1)]
-_Theta = Annotated[float, msgspec.Meta(gt=0)]
-
-
-class _Rope(Struct):
-    rope_type: str | None = None
-    type: str = "default"  # the older name of `rope_type`
-    rope_theta: _Theta | None = None
-    partial_rotary_factor: float = 1
-
-
-class _LlamaConfig(Struct):
-    """The keys of config.json that affect inference, with transformers' defaults."""
-
-    vocab_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_VOCABULARY)]
-    hidden_size: _Positive
-    intermediate_size: _Positive
-    num_hidden_layers: _Positive
-    num_attention_heads: _Positive
-    num_key_value_heads: _Positive | None = None
-    head_dim: _Positive | None = None
-    max_position_embeddings: _Positive = 2048
-    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1e-6
-    rope_theta: _Theta = 10000.0
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None
-    rope_interleaved: bool = False
-    hidden_act: str = "silu"
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    tie_word_embeddings: bool = False
-    quantization_config: dict[str, Any] | None = None
-
-
 def read_model_spec(folder: Path) -> ModelSpec:
-    path = folder / "config.json"
-    try:
-        raw = msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
-        if raw.get("model_type") != "llama":
-            raise ValueError(f"model_type {raw.get('model_type')!r} is not supported; 'llama' is")
-        return _describe_llama(msgspec.convert(raw, _LlamaConfig))
-    except OSError as error:
-        raise OperatorError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, msgspec.MsgspecError) as error:
-        raise OperatorError(f"{path}: {error}.") from error
+    from tf_actor.protocol.configs.reading import read_config  # which imports this module
 
-
-def _describe_llama(config: _LlamaConfig) -> ModelSpec:
-    stated = [rope for rope in (config.rope_scaling, config.rope_parameters) if rope and rope != _Rope()]
-    rope = stated[0] if stated else _Rope()
-    found_and_supported = {
-        "rope_type": (rope.rope_type or rope.type, "default"),
-        "partial_rotary_factor": (rope.partial_rotary_factor, 1),
-        "rope_interleaved": (config.rope_interleaved, False),
-        "hidden_act": (config.hidden_act, "silu"),
-        "mlp_bias": (config.mlp_bias, False),
-        "quantization_config": (config.quantization_config, None),
-    }
-    for key, (found, supported) in found_and_supported.items():
-        if found != supported:
-            raise ValueError(f"{key} = {found!r} is not supported")
-    key_heads = config.num_key_value_heads or config.num_attention_heads
-    head_width = config.head_dim or config.hidden_size // config.num_attention_heads
-    if config.num_attention_heads % key_heads:
-        raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-    if head_width % 2 or not head_width:
-        raise ValueError(f"head_dim is {head_width}, but must be even and positive")
-    return ModelSpec(
-        family="llama",
-        vocab_size=config.vocab_size,
-        context=min(config.max_position_embeddings, MAX_CONTEXT),
-        layers=config.num_hidden_layers,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        query_heads=config.num_attention_heads,
-        key_heads=key_heads,
-        head_width=head_width,
-        norm_eps=config.rms_norm_eps,
-        rope_theta=rope.rope_theta or config.rope_theta,
-        attention_bias=config.attention_bias,
-        tied_embeddings=config.tie_word_embeddings,
-    )
+    return read_config(folder / "config.json")

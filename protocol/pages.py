@@ -8,6 +8,9 @@ PAGE_TOKENS = 32
 TOKEN_BYTES = 4
 KEY_BYTES = 16
 
+_PAGES_PAST_A_WINDOW = 3  # its ragged ends, and the rows of rounds in flight
+_PAGES_PER_CACHED_WINDOW_PAGE = 8
+
 
 def pack_tokens(tokens: Iterable[int]) -> bytes:
     """Token ids as 32-bit integers, so that a huge prompt crosses a socket as one copy."""
@@ -20,6 +23,21 @@ def unpack_tokens(packed: bytes | bytearray) -> "array[int]":
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def first_page_seen(position: int, window: int) -> int:
+    """The first page that the row at `position` attends to."""
+    return max(0, position + 1 - window) // PAGE_TOKENS if window else 0
+
+
+def window_pool_pages(pages: int, window: int, slots: int, chunk_rows: int) -> int:
+    """The size of a windowed group's pool, beside a first group of `pages`.
+
+    Running requests can never use it up, so admission need not count it. `chunk_rows` are those that may be
+    parked or running. The rest keeps the ends of cached prefixes.
+    """
+    held = slots * (pages_for(window) + _PAGES_PAST_A_WINDOW) + pages_for(chunk_rows)
+    return min(pages, held + pages // _PAGES_PER_CACHED_WINDOW_PAGE)
 
 
 def page_keys(salt: bytes, packed_tokens: bytes) -> bytes:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from tf_actor.protocol.generation import SampledToken, Sampling
 from tf_actor.protocol.model import ModelSpec
+from tf_actor.protocol.pages import window_pool_pages
 from tf_actor.protocol.settings import Quantization
 
 MAX_SCORED_ROWS = 64
@@ -54,9 +55,17 @@ class Load(Struct, frozen=True, tag=True):
     """The most drafted tokens in one round."""
     quantization: Quantization | None = None
 
+    def pool_pages(self, pages: int) -> list[int]:
+        """For each cache group, when the first has `pages`."""
+        rows = self.parked_rows + self.max_rows
+        return [
+            window_pool_pages(pages, group.window, self.slots, rows) if group.window else pages
+            for group in self.spec.cache_groups
+        ]
+
 
 class Allocate(Struct, frozen=True, tag=True):
-    """The second message: make this many pages in each cache group."""
+    """The second message: make this many pages in the first cache group, and as `Load.pool_pages` says in others."""
 
     pages: int
 

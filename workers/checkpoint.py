@@ -8,8 +8,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.model import MXFP4_GROUP, StoredFormat
+from tf_actor.protocol.shards import missing_shards
+from tf_actor.workers.kernels.quantised import Encoding, Matrix, Quantised
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_FP8 = torch.float8_e4m3fn
+_FP8_GROUP_UNIT = 64
+_PROGRESS_STEPS = 500
 
 
 class Checkpoint:
@@ -18,6 +24,8 @@ class Checkpoint:
         self._on_progress = on_progress
         self._files: dict[str, Path] = {}
         self._read = 0
+        if missing := missing_shards(folder):
+            raise OperatorError(f"The checkpoint in {folder} lacks {', '.join(missing)}.")
         for path in sorted(folder.glob("model*.safetensors")):
             try:
                 with safe_open(path, framework="pt") as file:
@@ -29,15 +37,56 @@ class Checkpoint:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor at its stored precision. Its file is mapped only for as long as the tensor lives."""
+        return _checked(name, self._tensor(name), shape, _DTYPES)
+
+    def read_matrix(self, layer: str, outputs: int, inputs: int, format: StoredFormat | None) -> Matrix:
+        """A linear layer's weight, which stays in FP8 if it is stored so."""
+        name, is_fp8 = f"{layer}.weight", format is not None and format.encoding == "fp8"
+        weight = _checked(
+            name, self._tensor(name), (outputs, inputs), (*_DTYPES, _FP8) if is_fp8 else _DTYPES
+        )
+        if format is None or weight.dtype != _FP8:
+            return weight
+        # Despite its name, the first is what codes are multiplied by.
+        name = (
+            f"{layer}.weight_scale_inv"
+            if f"{layer}.weight_scale_inv" in self._files
+            else f"{layer}.weight_scale"
+        )
+        stored = self._tensor(name)
+        whole_row = -(-inputs // _FP8_GROUP_UNIT) * _FP8_GROUP_UNIT
+        rows, group = format.block or (outputs if stored.numel() == 1 else 1, whole_row)
+        stored = stored.reshape(-1, 1) if stored.dim() < 2 else stored
+        scales = _checked(name, stored, (-(-outputs // rows), -(-inputs // group)), _DTYPES).float()
+        return Quantised(
+            weight.view(torch.uint8), scales.repeat_interleave(rows, dim=0)[:outputs], group, Encoding.FP8
+        )
+
+    def read_mxfp4(self, name: str, experts: int, outputs: int, inputs: int) -> list[Matrix]:
+        """Each expert's matrix."""
+        shape = experts, outputs, inputs // MXFP4_GROUP
+        blocks, scales = f"{name}_blocks", f"{name}_scales"
+        codes = _checked(blocks, self._tensor(blocks), (*shape, MXFP4_GROUP // 2), (torch.uint8,)).flatten(2)
+        exponents = _checked(scales, self._tensor(scales), shape, (torch.uint8,))
+        return [
+            Quantised(codes[expert], exponents[expert], MXFP4_GROUP, Encoding.MXFP4)
+            for expert in range(experts)
+        ]
+
+    def _tensor(self, name: str) -> Tensor:
         if name not in self._files:
             raise OperatorError(f"The checkpoint in {self._folder} has no tensor {name}. Is a shard missing?")
         with safe_open(self._files[name], framework="pt") as file:
             tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise OperatorError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}.")
-        if tensor.dtype not in _DTYPES:
-            raise OperatorError(f"{name} is stored as {tensor.dtype}, which is not supported.")
         self._read += 1
-        if self._on_progress:
+        if self._on_progress and self._read % (1 + len(self._files) // _PROGRESS_STEPS) == 0:
             self._on_progress(self._read, len(self._files))
         return tensor
+
+
+def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    if tensor.shape != shape:
+        raise OperatorError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}.")
+    if tensor.dtype not in dtypes:
+        raise OperatorError(f"{name} is stored as {tensor.dtype}, which is not supported.")
+    return tensor

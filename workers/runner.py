@@ -1,5 +1,6 @@
 """Runs tasks on one device. It decides nothing, and reads a clock only to report how long they took."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -22,11 +23,13 @@ from tf_actor.workers.kernels.host import Mark
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
+from tf_actor.workers.models.gpt_oss import GptOss
 from tf_actor.workers.models.llama import Llama
+from tf_actor.workers.models.qwen3_moe import Qwen3Moe
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.sampler import Sampler
 
-FAMILIES: dict[str, Callable[[Builder], Model]] = {"llama": Llama}
+FAMILIES: dict[str, Callable[[Builder], Model]] = {"llama": Llama, "qwen3_moe": Qwen3Moe, "gpt_oss": GptOss}
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,13 @@ class Runner:
         self.warm_up()
         parked = self._load.parked_rows * sum(tensor[0].nbytes for tensor in self._model.carried())
         groups = self._load.spec.cache_groups
-        page = sum(self._kernels.page_bytes(len(group.layers), self._model.heads) for group in groups)
-        return max(0, self._kernels.free_bytes() - parked) // page
+        sizes = [self._kernels.page_bytes(len(group.layers), self._model.heads) for group in groups]
+        room = self._kernels.free_bytes() - parked
+
+        def taken(pages: int) -> int:
+            return sum(count * size for count, size in zip(self._load.pool_pages(pages), sizes, strict=True))
+
+        return bisect_right(range(1, room // sizes[0] + 1), room, key=taken)
 
     def allocate(self, pages: int) -> None:
         """Until a table's entry is mapped, it names the padding's page."""
@@ -93,10 +101,10 @@ class Runner:
         table_shape = self._load.slots + 1, pages_for(self._load.context)
         self._caches = [
             PagedCache(
-                pages=self._kernels.make_pages(pages + 1, len(group.layers), self._model.heads),
-                table=torch.full(table_shape, pages, dtype=torch.int32, device=self._kernels.device),
+                pages=self._kernels.make_pages(count + 1, len(group.layers), self._model.heads),
+                table=torch.full(table_shape, count, dtype=torch.int32, device=self._kernels.device),
             )
-            for group in self._load.spec.cache_groups
+            for group, count in zip(self._load.spec.cache_groups, self._load.pool_pages(pages), strict=True)
         ]
 
     def warm_up(self) -> None:

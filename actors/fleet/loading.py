@@ -61,7 +61,8 @@ def size_cache(limits: SchedulerSettings, model: LocalModel, that_fit: int) -> M
     context = min(model.context, pages * PAGE_TOKENS)
     if context < model.context:
         log.warning("The KV cache holds %d tokens, so that is the longest context.", context)
-    return Machine(model.spec.layers, len(model.spec.cache_groups), pages, context)
+    groups = model.spec.cache_groups
+    return Machine(model.spec.layers, len(groups), pages, context, groups[-1].window)
 
 
 async def calibrate(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tf_actor.actors.scheduler.cost import CostModel, Costs, Work, work_of
 from tf_actor.protocol.generation import Sampling
-from tf_actor.protocol.pages import TOKEN_BYTES, pages_for
+from tf_actor.protocol.pages import TOKEN_BYTES, pages_for, window_pool_pages
 from tf_actor.protocol.settings import SchedulerSettings
 from tf_actor.protocol.to_worker import Discard, Open, PageRun, Rows, SlotCommand, Task
 
@@ -23,6 +23,16 @@ class Machine:
     cache_groups: int
     pages: int
     context: int
+    window: int = 0
+    """If set, that of every cache group but the first."""
+
+    def pool_pages(self, settings: SchedulerSettings) -> list[int]:
+        """For each cache group."""
+        rows = settings.parked_rows + settings.max_num_batched_tokens
+        others = (
+            window_pool_pages(self.pages, self.window, settings.parallel, rows) if self.window else self.pages
+        )
+        return [self.pages, *[others] * (self.cache_groups - 1)]
 
 
 @dataclass(frozen=True)
@@ -34,7 +44,7 @@ class _Probe:
 
 class Calibration:
     def __init__(self, machine: Machine, settings: SchedulerSettings) -> None:
-        self._machine = machine
+        self._machine, self._pool_pages = machine, machine.pool_pages(settings)
         self._depth = min(_DEPTH, machine.context - 1)
         self._streams = min(_STREAMS, settings.parallel)
         self._drafts = min(_STREAMS, settings.draft_rows)
@@ -73,10 +83,12 @@ class Calibration:
 
     def commands(self) -> Iterator[SlotCommand]:
         """The probes share their pages: what they compute is never read."""
-        pages, groups = list(range(pages_for(self._depth))), range(self._machine.cache_groups)
+        pages = [[index % size for index in range(pages_for(self._depth))] for size in self._pool_pages]
         for slot in range(self._streams):
             yield Open(slot, bytes(self._depth * TOKEN_BYTES), self._depth, Sampling())
-        tables = [PageRun(slot, group, 0, pages) for slot in range(self._streams) for group in groups]
+        tables = [
+            PageRun(slot, group, 0, run) for slot in range(self._streams) for group, run in enumerate(pages)
+        ]
         for index, probe in enumerate(self._probes * _REPEATS):
             yield Task(index, 0, probe.layers, probe.groups, tables if index == 0 else [])
             if probe.layers < self._machine.layers:

@@ -74,7 +74,13 @@ class Scheduler:
     def __init__(self, settings: SchedulerSettings, machine: Machine, costs: Costs) -> None:
         self._settings, self._machine, self._costs = settings, machine, costs
         self.policy = make_policy(settings)
-        self.memory = Memory(machine.pages, machine.cache_groups, settings.prefix_cache)
+        self.memory = Memory(
+            machine.pages,
+            machine.cache_groups,
+            settings.prefix_cache,
+            machine.window,
+            machine.pool_pages(settings),
+        )
         self.requests: dict[str, Request] = {}
         self.missed_gaps: Counter[MissCause] = Counter()
         self._admission = Admission(settings, self.memory)
@@ -126,7 +132,7 @@ class Scheduler:
             running=len(self._admission.running),
             pages=self.memory.capacity,
             pages_in_use=self.memory.capacity - self.memory.available,
-            pages_cached=min(len(pool.idle) for pool in self.memory.pools),
+            pages_cached=len(self.memory.pools[0].idle),
             evictions=self._evictions,
             missed_gaps=dict(self.missed_gaps),
             busy_seconds=self._busy_seconds,

@@ -5,17 +5,22 @@ been sent, and reused once the last task that reads it has been.
 
 Whoever holds a cached page holds all the pages before it, and releases them last. The cached pages of any
 sequence therefore form a prefix of it, and so do those in use, which lets bisection count them.
+
+That is true of the first cache group, by which memory is counted. If the others have a window, a sequence
+lets go of their pages as it moves on, and their pools are sized never to run out.
 """
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
+from tf_actor.protocol.pages import PAGE_TOKENS, first_page_seen, pages_for
 from tf_actor.protocol.to_worker import PageRun
 
 _PAGES_PER_SETTLING = 512
+GONE = -1
+"""A table's entry for a page that the window has passed."""
 
 
 class PagePool:
@@ -59,6 +64,8 @@ class PagePool:
         return page
 
     def release(self, page: int) -> None:
+        if page == GONE:
+            return
         self.holders[page] -= 1
         if self.holders[page] > 0:
             return
@@ -69,39 +76,53 @@ class PagePool:
 
 
 class Memory:
-    def __init__(self, pages: int, groups: int, caching: bool) -> None:
-        self.capacity, self.caching = pages, caching
-        self.pools = [PagePool(pages) for _ in range(groups)]
+    def __init__(
+        self, pages: int, groups: int, caching: bool, window: int = 0, sizes: Sequence[int] = ()
+    ) -> None:
+        self.capacity, self.caching, self._window = pages, caching, window
+        self.pools = [PagePool(size) for size in sizes or [pages] * groups]
         self.releasing: list[list[list[int]]] = []
         """The tables of requests that have gone, still holding the pages that `settle` has not reached."""
 
     def clear(self) -> None:
         """Forget everything, as the workers have. No request may hold pages."""
-        self.pools = [PagePool(self.capacity) for _ in self.pools]
+        self.pools = [PagePool(len(pool.holders)) for pool in self.pools]
         self.releasing = []
 
     @property
     def available(self) -> int:
-        return min(len(pool.free) + len(pool.idle) for pool in self.pools)
+        return min(len(pool.free) + len(pool.idle) for pool in self._whole_pools)
+
+    @property
+    def _whole_pools(self) -> list[PagePool]:
+        return self.pools[:1] if self._window else self.pools
 
     def cached_pages(self, request: Request) -> int:
-        return self._leading_pages(request, PagePool.has)
+        """The longest prefix from which it can go on: the windowed groups must hold the end of it."""
+        end = self._leading_pages(request, PagePool.has)
+        index = end - 1
+        while self._window and index >= first_page_seen(end * PAGE_TOKENS, self._window):
+            if not all(pool.has(request.page_key(index)) for pool in self.pools[1:]):
+                end = index
+            index -= 1
+        return end
 
     def pages_to_admit(self, request: Request) -> int:
         """How far `available` must fall to hold the request."""
-        return request.starting_pages - self._leading_pages(request, PagePool.is_held)
+        held = self._leading_pages(request, PagePool.is_held)
+        return request.starting_pages - (min(held, self.cached_pages(request)) if self._window else held)
 
     def _leading_pages(self, request: Request, test: Callable[[PagePool, bytes], bool]) -> int:
         def fails(index: int) -> bool:
             key = request.page_key(index)
-            return not all(test(pool, key) for pool in self.pools)
+            return not all(test(pool, key) for pool in self._whole_pools)
 
         pages = range(request.reusable_pages)
         return 0 if not pages or fails(0) else bisect_left(pages, True, key=fails)
 
     def open(self, request: Request) -> None:
         request.tables = [[] for _ in self.pools]
-        request.planned = request.drafted = request.mapped = request.published = 0
+        request.planned = request.drafted = request.mapped = request.published = request.passed = 0
 
     def adopt(self, request: Request) -> None:
         """Move a prompt with no chunk under way past whatever the cache holds of it."""
@@ -112,10 +133,12 @@ class Memory:
         if end <= first:
             return
         keys = [request.page_key(index) for index in range(first, end)]
-        for pool, table in zip(self.pools, request.tables, strict=True):
+        for group, (pool, table) in enumerate(zip(self.pools, request.tables, strict=True)):
             while len(table) > first:
                 pool.release(table.pop())  # partly written
-            table += map(pool.share, keys)
+            gone = max(0, first_page_seen(end * PAGE_TOKENS, self._window) - first) if group else 0
+            table += [*[GONE] * gone, *map(pool.share, keys[gone:])]
+        self._slide(request, end * PAGE_TOKENS)
         if request.run == 1:  # later, it finds pages that it computed itself
             request.cached += end * PAGE_TOKENS - request.planned
         request.planned = request.prefilled = end * PAGE_TOKENS
@@ -126,7 +149,7 @@ class Memory:
             table += (pool.take() for _ in range(pages_for(tokens) - len(table)))
 
     def publish(self, request: Request) -> None:
-        """Cache the pages that are planned in full and whose tokens are known."""
+        """Cache the pages that are planned in full and whose tokens are known, and move the window on."""
         while self.caching and request.published < min(request.planned, request.length) // PAGE_TOKENS:
             index = request.published
             for pool, table in zip(self.pools, request.tables, strict=True):
@@ -134,6 +157,16 @@ class Memory:
                 if page != table[index]:
                     table[index], request.mapped = page, min(request.mapped, index)
             request.published += 1
+        self._slide(request, min(request.planned - request.drafted, request.length))
+
+    def _slide(self, request: Request, position: int) -> None:
+        """Let go of the pages that no row from `position` on can see."""
+        passed = first_page_seen(position, self._window)
+        for index in range(request.passed, passed):
+            for pool, table in zip(self.pools[1:], request.tables[1:], strict=True):
+                pool.release(table[index])
+                table[index] = GONE
+        request.passed = max(request.passed, passed)
 
     def unmapped(self, request: Request) -> list[PageRun]:
         """The table entries that the workers have yet to learn."""
@@ -145,6 +178,10 @@ class Memory:
         ]
 
     def release(self, request: Request) -> None:
+        for pool, table in zip(self.pools[1:], request.tables[1:], strict=True) if self._window else ():
+            for index in reversed(range(request.passed, len(table))):  # at once: the pool has none to spare
+                pool.release(table[index])
+                table[index] = GONE
         self.releasing.append(request.tables)
         request.tables = []
         self.settle()

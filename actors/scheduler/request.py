@@ -58,6 +58,8 @@ class Request:
         """Leading table entries that the workers know."""
         self.published = 0
         """Leading table entries that are in the prefix cache."""
+        self.passed = 0
+        """Leading table entries that the window has passed."""
         self.awaited_grammar: int | None = None
         """The ticket of its `Open`, while the workers compile its grammar."""
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.core import Scheduler
+from tf_actor.actors.scheduler.memory import GONE
 from tf_actor.actors.simulator.contents import Contents, require, solo_run, solo_scores
 from tf_actor.actors.simulator.world import Client, Ran, World
 from tf_actor.protocol.settings import SchedulerSettings
@@ -21,7 +22,7 @@ def check_pages(scheduler: Scheduler) -> None:
     for group, pool in enumerate(scheduler.memory.pools):
         holders = [*(request.tables for request in scheduler.requests.values()), *scheduler.memory.releasing]
         tables = (each[group] for each in holders if each)
-        held = Counter(itertools.chain.from_iterable(tables))
+        held = Counter(page for table in tables for page in table if page != GONE)
         require(
             sorted([*held, *pool.free, *pool.idle]) == list(range(len(pool.holders))), "pages are conserved"
         )

@@ -7,7 +7,7 @@ real device.
 from collections.abc import Sequence
 
 from tf_actor.protocol.generation import Generation, SampledToken
-from tf_actor.protocol.pages import PAGE_TOKENS, pages_for, unpack_tokens
+from tf_actor.protocol.pages import PAGE_TOKENS, first_page_seen, pages_for, unpack_tokens
 from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Discard, Open, Rows, Task
 
 VOCABULARY = 50
@@ -84,9 +84,9 @@ class Blank:
 
 
 class Contents(Blank):
-    def __init__(self, layers: int, groups: int, pages: int) -> None:
+    def __init__(self, layers: int, groups: int, pages: int, window: int = 0) -> None:
         super().__init__(layers)
-        self._shape = groups, pages
+        self._shape, self._window = (groups, pages), window
         self.wipe()
 
     def wipe(self) -> None:
@@ -121,6 +121,8 @@ class Contents(Blank):
             require(rows.start < len(self._tokens[rows.slot]), "a draft follows a token that is known")
             self._tokens[rows.slot][rows.start + 1 :] = rows.draft
         read = [self._attend(group, rows, first_layer, end_layer) for group in range(len(self._pages))]
+        for cells in read[1:]:  # what lies before a window is not read, so it cannot be wrong
+            cells[:0] = read[0][: len(read[0]) - len(cells)]
         if end_layer < self.layers:
             self.parked[rows.slot] = rows, end_layer
             return ()
@@ -137,19 +139,23 @@ class Contents(Blank):
         return drawn
 
     def _attend(self, group: int, rows: Rows, first_layer: int, end_layer: int) -> list[int]:
-        """Write the rows' slots, and return all the slots up to their end."""
+        """Write the rows' slots, and return all the slots that they see."""
         end, table, tokens = (
             rows.start + rows.count,
             self._tables.get((rows.slot, group), {}),
             self._tokens[rows.slot],
         )
         require(end <= len(tokens), "a row's token is known before the row runs")
-        require(all(index in table for index in range(pages_for(end))), "a row's pages are mapped")
-        pages = [self._pages[group][table[index]] for index in range(pages_for(end))]
+        first = first_page_seen(rows.start, self._window) if group else 0
+        require(
+            all(table.get(index, -1) >= 0 for index in range(first, pages_for(end))),
+            "a row's pages are mapped",
+        )
+        pages = {index: self._pages[group][table[index]] for index in range(first, pages_for(end))}
         before = pages[(rows.start - 1) // PAGE_TOKENS][(rows.start - 1) % PAGE_TOKENS] if rows.start else 0
         for position in range(rows.start, end):
             page, at = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
             before = _cell(before, tokens[position], end_layer)
             intact = first_layer == 0 or page[at] == before - end_layer + first_layer
             page[at] = before if intact else -1
-        return [cell for page in pages for cell in page][:end]
+        return [cell for page in pages.values() for cell in page][: end - first * PAGE_TOKENS]

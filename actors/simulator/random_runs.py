@@ -23,8 +23,10 @@ def run_seed(seed: int) -> Counter[str]:
     rng = random.Random(seed)
     settings = _settings(rng)
     pages = rng.choice([6, 8, 12, 18, 120])
-    machine = Machine(rng.choice([6, 12, 20]), rng.choice([1, 1, 2]), pages, min(512, pages * PAGE_TOKENS))
-    memory = Contents(machine.layers, machine.cache_groups, pages)
+    layers, groups = rng.choice([6, 12, 20]), rng.choice([1, 1, 2])
+    window = (0, 2, 33, 100)[seed % 4] if groups > 1 else 0
+    machine = Machine(layers, groups, pages, min(512, pages * PAGE_TOKENS), window)
+    memory = Contents(layers, groups, pages, window)
     bound = settings.max_gap_ms / 1000
     world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed)
     world.reply_delay = lambda: bound * (rng.uniform(0, 2) if rng.random() < 0.01 else rng.uniform(0, 0.02))

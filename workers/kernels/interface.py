@@ -13,12 +13,23 @@ import torch
 from torch import Tensor
 
 from tf_actor.workers.kernels.host import Host
-from tf_actor.workers.kernels.quantised import Matrix
+from tf_actor.workers.kernels.quantised import Encoding, Matrix
 
 SEGMENT_TOKENS = 256
 """Attention reads keys in segments of this many, at absolute positions, and folds them left to right."""
 
 MAX_STOP_TOKENS = 64
+
+EXPERT_ROW_UNIT = 32
+"""In a matrix of experts, each one's outputs are padded to a multiple of this."""
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """gpt-oss's gate: `g * sigmoid(alpha * g) * (u + 1)`, with `g` at most `limit`, and `u` within it."""
+
+    alpha: float
+    limit: float
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,12 @@ class Weight:
     """If it is quantised, how many inputs share a scale."""
     scales: Tensor | None = None
     """Unless the back end keeps them in `packed`."""
+    encoding: Encoding | None = None
+    experts: int = 1
+    """How many matrices of `outputs` rows it holds, one after another."""
+    clamp: Clamp | None = None
+    gelu: bool = False
+    """Whether its product goes through GELU, in the tanh form."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +69,33 @@ class PagedCache:
     """In the back end's own layout."""
     table: Tensor
     """int32 [slots, pages of a sequence]."""
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What a query attends to. By default, every position up to its own."""
+
+    window: int = 0
+    """If set, only the last so many of those. Pages before them may be gone."""
+    sinks: Tensor | None = None
+    """float32 [query heads]: a score that takes its share of the weight, and has no value."""
+    length: int = 0
+    """If set, all of the slot's first so many positions, which `store_keys` has stored."""
+
+
+CAUSAL = Sight()
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The experts of each row. A *pair* is a row and one of its experts; pairs are laid out by expert."""
+
+    places: Tensor
+    """int32 [rows, chosen]: where each pair lies, the best expert's first."""
+    weights: Tensor
+    """float32 [rows, chosen]."""
+    blocks: Tensor
+    """int32 [blocks, 3]: first pair, count and expert of runs of pairs. Some may be empty."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +195,7 @@ class Kernels(ABC):
         """Take over an [outputs, inputs] matrix."""
 
     @abstractmethod
-    def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:
+    def pack_gated(self, gate: Matrix, up: Matrix, biases: tuple[Tensor, Tensor] | None = None) -> Weight:
         """Take over the two matrices of a SwiGLU."""
 
     @abstractmethod
@@ -186,8 +230,39 @@ class Kernels(ABC):
         """Normalise the rows of `x`, or those that `rows` picks."""
 
     @abstractmethod
-    def linear(self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False) -> None:
-        """Write `x @ weight.T + bias` to `out`, or add it. A gated product cannot be added."""
+    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        """Give each row a mean of zero and a variance of one, then scale and shift it."""
+
+    @abstractmethod
+    def norm_heads(self, x: Tensor, gains: Tensor, eps: float) -> None:
+        """`rms_norm` in place, on each of the first heads of each row. `gains` is [heads, width]."""
+
+    @abstractmethod
+    def linear(
+        self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False, routing: Routing | None = None
+    ) -> None:
+        """Write `x @ weight.T + bias` to `out`, or add it. A gated product cannot be added.
+
+        With `routing` the rows are pairs, and each takes its own expert's matrix.
+        """
+
+    @abstractmethod
+    def route(self, scores: Tensor, x: Tensor, out: Tensor, *, among_all: bool = False) -> Routing:
+        """Choose each row's best experts, ties going to the lowest, and copy the row to its pairs in `out`.
+
+        `scores` is float32 [rows, experts], and `out` has a row for each pair. The weights are a softmax
+        among the chosen, or among all.
+        """
+
+    @abstractmethod
+    def combine(self, pairs: Tensor, routing: Routing, out: Tensor) -> None:
+        """Sum each row's weighted pairs, the best expert's first, and add that to its row of `out`."""
+
+    @abstractmethod
+    def store_keys(
+        self, qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
+    ) -> None:
+        """Rotate the rows' keys, and store them with their values."""
 
     @abstractmethod
     def attention(
@@ -199,8 +274,9 @@ class Kernels(ABC):
         layer: int,
         batch: Batch,
         out: Tensor,
+        sight: Sight = CAUSAL,
     ) -> None:
-        """Rotate, store the rows' keys and values, then attend causally to what the cache holds.
+        """`store_keys`, unless `sight` has a length, then attend to what the cache holds.
 
         `rotary` is float32 [positions, head width]: cosines, then sines. `layer` counts within the group.
         """
@@ -213,3 +289,8 @@ class Kernels(ABC):
 def strided(matrix: Tensor) -> tuple[Tensor, int]:
     """A matrix as the kernels of either back end take it: its start, and the distance between its rows."""
     return matrix, matrix.stride(0)
+
+
+def most_expert_blocks(pairs: int, experts: int, block_rows: int) -> int:
+    """However the pairs fall: at most one block of each expert is short."""
+    return min(pairs, experts + pairs // block_rows)

@@ -1,29 +1,60 @@
 """Matrices whose values are small codes times a scale. Kernels multiply by them as they are."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
 
 import torch
 from torch import Tensor
 
-INT8_GROUP = 64
+from tf_actor.protocol.model import INT8_GROUP
+
 _ROWS_AT_ONCE = 1024  # so that a huge matrix is never all in float32
+
+
+class Encoding(IntEnum):
+    INT8 = 1
+    FP8 = 2
+    """E4M3, a byte each."""
+    MXFP4 = 3
+    """E2M1, two to a byte, low nibble first. A scale is a byte: an exponent with a bias of 127."""
 
 
 @dataclass(frozen=True)
 class Quantised:
     codes: Tensor
-    """int8 [outputs, inputs]."""
+    """Bytes, [outputs, inputs], or half as many columns for MXFP4."""
     scales: Tensor
-    """float32 [outputs, groups]. No scale spans outputs, so dividing them among ranks changes no value."""
+    """[outputs, groups], in float32 but for MXFP4. No scale spans outputs, so ranks may divide them anywhere."""
     group: int
-    """Consecutive inputs that share a scale."""
+    """Consecutive inputs that share a scale: 32, or a multiple of 64."""
+    encoding: Encoding = Encoding.INT8
 
     @property
-    def shape(self) -> torch.Size:
-        return self.codes.shape
+    def shape(self) -> tuple[int, int]:
+        outputs, columns = self.codes.shape
+        return outputs, columns * (2 if self.encoding == Encoding.MXFP4 else 1)
+
+    def __getitem__(self, outputs: slice) -> "Quantised":
+        return replace(self, codes=self.codes[outputs], scales=self.scales[outputs])
 
 
 Matrix = Tensor | Quantised
+
+
+def join_outputs(matrices: Sequence[Matrix], join: Callable[[list[Tensor]], Tensor] = torch.cat) -> Matrix:
+    """Apply a rearrangement of outputs to matrices of one kind, and so to codes and scales alike."""
+    quantised = [matrix for matrix in matrices if isinstance(matrix, Quantised)]
+    if not quantised:
+        return join([matrix for matrix in matrices if isinstance(matrix, Tensor)])
+    assert len(quantised) == len(matrices)
+    codes, scales = join([each.codes for each in quantised]), join([each.scales for each in quantised])
+    return replace(quantised[0], codes=codes, scales=scales)
+
+
+def pad_rows(matrix: Tensor, multiple: int) -> Tensor:
+    missing = -matrix.shape[0] % multiple
+    return torch.cat([matrix, matrix.new_zeros(missing, *matrix.shape[1:])]) if missing else matrix
 
 
 def to_int8(matrix: Tensor) -> Quantised:

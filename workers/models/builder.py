@@ -1,22 +1,23 @@
 """Turning a checkpoint's tensors into one rank's weights, and making the buffers between kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.sharding import split_columns
 from tf_actor.protocol.to_worker import Load
 from tf_actor.workers.checkpoint import Checkpoint
-from tf_actor.workers.kernels.interface import Kernels, Weight
-from tf_actor.workers.kernels.quantised import Matrix, to_int8
+from tf_actor.workers.kernels.interface import EXPERT_ROW_UNIT, Kernels, Weight
+from tf_actor.workers.kernels.quantised import Matrix, join_outputs, pad_rows, to_int8
+from tf_actor.workers.models.rotary import rotary_table
 from tf_actor.workers.peers import Peers
 
 _ROW_PADDING = 16  # rows a power of two apart would share cache sets
-_ROTARY_BLOCK = 16384
 
 
 class Part(NamedTuple):
@@ -25,6 +26,10 @@ class Part(NamedTuple):
     name: str
     outputs: int
     kept: range
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.kept.start, self.kept.stop)
 
 
 class SharedBuffer:
@@ -53,40 +58,61 @@ class Builder:
     load: Load
     peers: Peers
 
-    def buffer(self, width: int) -> Tensor:
-        shape = self.load.max_rows, width + _ROW_PADDING
-        return torch.empty(shape, dtype=self.kernels.activation_dtype, device=self.kernels.device)[:, :width]
+    def buffer(self, width: int, rows: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        shape = rows or self.load.max_rows, width + _ROW_PADDING
+        return torch.empty(shape, dtype=dtype or self.kernels.activation_dtype, device=self.kernels.device)[
+            :, :width
+        ]
 
     def shared(self, whole: Tensor, shares: Sequence[range] | None = None) -> SharedBuffer:
         shares = shares or split_columns(whole.shape[1], self.peers.size)
         return SharedBuffer(whole, shares, self.kernels, self.peers)
 
-    def gain(self, name: str) -> Tensor:
-        stored = self.checkpoint.read(f"{name}.weight", self.load.spec.hidden_size)
-        return stored.to(self.kernels.device, torch.float32, copy=True)
+    def vector(self, name: str, size: int) -> Tensor:
+        return self.checkpoint.read(name, size).to(self.kernels.device, torch.float32, copy=True)
 
-    def matrix(self, part: Part, inputs: int) -> Tensor:
+    def gain(self, name: str) -> Tensor:
+        return self.vector(f"{name}.weight", self.load.spec.hidden_size)
+
+    def matrix(self, part: Part, inputs: int) -> Matrix:
         """Only the rows kept are read from the disk."""
-        return self.checkpoint.read(f"{part.name}.weight", part.outputs, inputs)[
-            part.kept.start : part.kept.stop
+        return self.checkpoint.read_matrix(part.name, part.outputs, inputs, self.load.spec.stored_format)[
+            part.rows
         ]
 
-    def linear(self, parts: Sequence[Part], inputs: int, *, biased: bool = False) -> Weight:
-        """One matrix from parts of one or more stored ones."""
-        matrices = [self.matrix(part, inputs) for part in parts]
+    def linear(
+        self, parts: Sequence[Part], inputs: int, *, biased: bool = False, exact: bool = False
+    ) -> Weight:
+        """One matrix from parts of one or more stored ones. `exact` exempts it from `--quantization`."""
+        matrices = _alike([self.matrix(part, inputs) for part in parts], parts[0].name)
+        matrix = join_outputs(matrices) if len(matrices) > 1 else matrices[0]
         bias = torch.cat([self._bias(part) for part in parts]) if biased else None
-        return self.kernels.pack(
-            self._as_served(torch.cat(matrices) if len(matrices) > 1 else matrices[0]), bias
-        )
+        return self.kernels.pack(matrix if exact else self._as_served(matrix), bias)
 
     def gated(self, gate: Part, up: Part, inputs: int) -> Weight:
-        return self.kernels.pack_gated(*(self._as_served(self.matrix(part, inputs)) for part in (gate, up)))
+        gates, ups = _alike([self.matrix(part, inputs) for part in (gate, up)], gate.name)
+        return self.kernels.pack_gated(self._as_served(gates), self._as_served(ups))
 
-    def _as_served(self, matrix: Tensor) -> Matrix:
-        return to_int8(matrix) if self.load.quantization else matrix
+    def experts(self, matrices: Sequence[Matrix], biases: Tensor | None = None) -> Weight:
+        """`biases` is [experts, outputs]."""
+        weight = self.kernels.pack(self._stacked(matrices), None if biases is None else _stack([*biases]))
+        return replace(weight, outputs=matrices[0].shape[0], experts=len(matrices))
+
+    def gated_experts(
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], biases: tuple[Tensor, Tensor] | None = None
+    ) -> Weight:
+        stacked_biases = (_stack([*biases[0]]), _stack([*biases[1]])) if biases else None
+        weight = self.kernels.pack_gated(self._stacked(gates), self._stacked(ups), stacked_biases)
+        return replace(weight, outputs=gates[0].shape[0], experts=len(gates))
+
+    def _stacked(self, matrices: Sequence[Matrix]) -> Matrix:
+        return self._as_served(join_outputs(_alike(matrices, "an expert"), _stack))
+
+    def _as_served(self, matrix: Matrix) -> Matrix:
+        return to_int8(matrix) if self.load.quantization and isinstance(matrix, Tensor) else matrix
 
     def _bias(self, part: Part) -> Tensor:
-        return self.checkpoint.read(f"{part.name}.bias", part.outputs)[part.kept.start : part.kept.stop]
+        return self.checkpoint.read(f"{part.name}.bias", part.outputs)[part.rows]
 
     def embedding(self, name: str, columns: range) -> Weight:
         """These columns of every token's row."""
@@ -95,12 +121,16 @@ class Builder:
         return self.kernels.pack(table[:, columns.start : columns.stop])
 
     def rotary(self) -> Tensor:
-        """Cosines and sines. The angles are rounded to float32, as they were in training."""
-        width, context = self.load.spec.head_width, self.load.context
-        frequencies = 1.0 / self.load.spec.rope_theta ** (torch.arange(0, width, 2).float() / width)
-        table = torch.empty(context, width, device=self.kernels.device)
-        for first in range(0, context, _ROTARY_BLOCK):
-            positions = torch.arange(first, min(context, first + _ROTARY_BLOCK)).float()
-            angles = torch.outer(positions, frequencies).double()
-            table[first : first + len(positions)] = torch.cat([angles.cos(), angles.sin()], dim=1)
-        return table
+        return rotary_table(self.load.spec, self.load.context, self.kernels.device)
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([pad_rows(tensor, EXPERT_ROW_UNIT) for tensor in tensors])
+
+
+def _alike(matrices: Sequence[Matrix], name: str) -> Sequence[Matrix]:
+    if len({isinstance(matrix, Tensor) for matrix in matrices}) > 1:
+        raise OperatorError(
+            f"Of {name} and the matrices beside it, only some are quantised, which is not supported."
+        )
+    return matrices

@@ -1,7 +1,10 @@
 """Parts that model families share."""
 
+import torch
+from torch import Tensor
+
 from tf_actor.protocol.sharding import split_heads
-from tf_actor.workers.kernels.interface import Batch, Heads, PagedCache
+from tf_actor.workers.kernels.interface import Batch, Heads, PagedCache, Sight, Weight
 from tf_actor.workers.models.builder import Builder, Part
 
 
@@ -24,12 +27,26 @@ class Workspace:
         self.activated = builder.shared(builder.buffer(spec.intermediate_size))
         attended = builder.buffer(spec.query_heads * spec.head_width)
         self.attended = builder.shared(attended, [columns for columns, _ in shares])
+        self.experts = ExpertWorkspace(builder, self.hidden.columns) if spec.experts else None
+
+
+class ExpertWorkspace:
+    """Buffers with a row for each pair of a row and an expert. Every rank holds some columns of every expert."""
+
+    def __init__(self, builder: Builder, hidden_columns: range) -> None:
+        spec = builder.load.spec
+        assert spec.experts
+        self.spec, pairs = spec.experts, builder.load.max_rows * spec.experts.chosen
+        self.scores = builder.buffer(spec.experts.count, dtype=torch.float32)
+        self.inputs = builder.buffer(spec.hidden_size, pairs)
+        self.activated = builder.shared(builder.buffer(spec.experts.width, pairs))
+        self.outputs = self.inputs[:, : len(hidden_columns)]  # the inputs are spent by then
 
 
 class Attention:
     """Norm, grouped-query attention with rotary positions, and the residual sum."""
 
-    def __init__(self, builder: Builder, space: Workspace, norm: str, prefix: str) -> None:
+    def __init__(self, builder: Builder, space: Workspace, norm: str, prefix: str, window: int = 0) -> None:
         spec = builder.load.spec
         queries, keys = spec.query_heads * spec.head_width, spec.key_heads * spec.head_width
         fused = [
@@ -40,18 +57,34 @@ class Attention:
         self._kernels, self._space, self._eps = builder.kernels, space, spec.norm_eps
         self._gain = builder.gain(norm)
         self._qkv = builder.linear(fused, spec.hidden_size, biased=spec.attention_bias)
-        self._out = builder.linear(
-            [space.hidden.part(f"{prefix}.o_proj")], queries, biased=spec.attention_bias
-        )
+        biased = spec.attention_bias and not spec.unbiased_output
+        self._out = builder.linear([space.hidden.part(f"{prefix}.o_proj")], queries, biased=biased)
+        self._head_gains = _head_gains(builder, space.heads, prefix) if spec.head_norms else None
+        self._sight = Sight(window, _sinks(builder, space, prefix) if spec.sinks else None)
 
     def __call__(self, cache: PagedCache, layer: int, batch: Batch) -> None:
         kernels, space, rows = self._kernels, self._space, batch.rows
         normed, qkv = space.normed[:rows], space.qkv[:rows]
         kernels.rms_norm(space.hidden.whole[:rows], self._gain, self._eps, normed)
         kernels.linear(normed, self._qkv, qkv)
-        kernels.attention(qkv, space.heads, space.rotary, cache, layer, batch, space.attended.mine[:rows])
+        if self._head_gains is not None:
+            kernels.norm_heads(qkv, self._head_gains, self._eps)
+        attended = space.attended.mine[:rows]
+        kernels.attention(qkv, space.heads, space.rotary, cache, layer, batch, attended, self._sight)
         kernels.linear(space.attended.gather(rows), self._out, space.hidden.mine[:rows], add=True)
         space.hidden.gather(rows)
+
+
+def _head_gains(builder: Builder, heads: Heads, prefix: str) -> Tensor:
+    query, key = (builder.vector(f"{prefix}.{name}_norm.weight", heads.width) for name in "qk")
+    return torch.stack([query] * heads.queries + [key] * heads.keys)
+
+
+def _sinks(builder: Builder, space: Workspace, prefix: str) -> Tensor:
+    first = space.query_columns.start // space.heads.width
+    return builder.vector(f"{prefix}.sinks", builder.load.spec.query_heads)[
+        first : first + space.heads.queries
+    ].clone()
 
 
 class GatedMlp:
@@ -71,4 +104,37 @@ class GatedMlp:
         kernels.rms_norm(space.hidden.whole[:rows], self._gain, self._eps, normed)
         kernels.linear(normed, self._gate_up, space.activated.mine[:rows])
         kernels.linear(space.activated.gather(rows), self._down, space.hidden.mine[:rows], add=True)
+        space.hidden.gather(rows)
+
+
+class ExpertMlp:
+    """Norm, a SwiGLU in each of a row's experts, and their weighted sum added to the residual."""
+
+    def __init__(
+        self, builder: Builder, space: Workspace, norm: str, router: str, gate_up: Weight, down: Weight
+    ) -> None:
+        spec = builder.load.spec
+        assert space.experts
+        self._kernels, self._space, self._experts, self._eps = (
+            builder.kernels,
+            space,
+            space.experts,
+            spec.norm_eps,
+        )
+        self._gain, self._gate_up, self._down = builder.gain(norm), gate_up, down
+        count, biased = space.experts.spec.count, space.experts.spec.biased
+        self._router = builder.linear(
+            [Part(router, count, range(count))], spec.hidden_size, biased=biased, exact=True
+        )
+
+    def __call__(self, batch: Batch) -> None:
+        kernels, space, experts, rows = self._kernels, self._space, self._experts, batch.rows
+        pairs = rows * experts.spec.chosen
+        normed, scores, inputs = space.normed[:rows], experts.scores[:rows], experts.inputs[:pairs]
+        kernels.rms_norm(space.hidden.whole[:rows], self._gain, self._eps, normed)
+        kernels.linear(normed, self._router, scores)
+        routing = kernels.route(scores, normed, inputs, among_all=experts.spec.among_all)
+        kernels.linear(inputs, self._gate_up, experts.activated.mine[:pairs], routing=routing)
+        kernels.linear(experts.activated.gather(pairs), self._down, experts.outputs[:pairs], routing=routing)
+        kernels.combine(experts.outputs[:pairs], routing, space.hidden.mine[:rows])
         space.hidden.gather(rows)

@@ -1,6 +1,6 @@
-"""The Llama family."""
+"""The Llama family, whose variants Mistral, Qwen2 and Qwen3 are, and on which the others build."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,32 +11,42 @@ from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.layers import Attention, GatedMlp, Workspace
 
-_EMBEDDING = "model.embed_tokens"
-
 
 class Llama(Model):
-    def __init__(self, builder: Builder) -> None:
-        spec = builder.load.spec
+    def __init__(self, builder: Builder, root: str = "model") -> None:
+        spec, embedding = builder.load.spec, f"{root}.embed_tokens"
         self._kernels, self._eps = builder.kernels, spec.norm_eps
         self._space = space = Workspace(builder)
         self.heads = space.heads
-        self._embedding = builder.embedding(_EMBEDDING, space.hidden.columns)
+        self._embedding = builder.embedding(embedding, space.hidden.columns)
         self._layers = [
-            (
-                Attention(builder, space, f"{layer}.input_layernorm", f"{layer}.self_attn"),
-                GatedMlp(builder, space, f"{layer}.post_attention_layernorm", f"{layer}.mlp"),
-            )
-            for layer in (f"model.layers.{index}" for index in range(spec.layers))
+            self._make_layer(builder, index, f"{root}.layers.{index}") for index in range(spec.layers)
         ]
-        self._final_gain = builder.gain("model.norm")
+        self._cache_places = {
+            layer: (group, place)
+            for group, cache_group in enumerate(spec.cache_groups)
+            for place, layer in enumerate(cache_group.layers)
+        }
+        self._final_gain = builder.gain(f"{root}.norm")
         self._logits = builder.shared(
             torch.empty(builder.load.slots + MAX_SCORED_ROWS, spec.vocab_size, device=self._kernels.device)
         )
         if spec.tied_embeddings and builder.peers.size == 1 and not builder.load.quantization:
             self._head = self._embedding
         else:
-            head = self._logits.part(_EMBEDDING if spec.tied_embeddings else "lm_head")
+            head = self._logits.part(embedding if spec.tied_embeddings else "lm_head")
             self._head = builder.linear([head], spec.hidden_size)
+
+    def _make_layer(
+        self, builder: Builder, index: int, name: str
+    ) -> tuple[Attention, Callable[[Batch], None]]:
+        spec = builder.load.spec
+        window = spec.window if index in spec.windowed_layers else 0
+        attention = Attention(builder, self._space, f"{name}.input_layernorm", f"{name}.self_attn", window)
+        return attention, self._make_mlp(builder, index, f"{name}.post_attention_layernorm", f"{name}.mlp")
+
+    def _make_mlp(self, builder: Builder, index: int, norm: str, prefix: str) -> Callable[[Batch], None]:
+        return GatedMlp(builder, self._space, norm, prefix)
 
     def carried(self) -> Sequence[Tensor]:
         return (self._space.hidden.whole,)
@@ -47,7 +57,8 @@ class Llama(Model):
 
     def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch) -> None:
         attention, mlp = self._layers[index]
-        attention(caches[0], index, batch)
+        group, place = self._cache_places[index]
+        attention(caches[group], place, batch)
         mlp(batch)
 
     def logits(self, batch: Batch) -> Tensor:

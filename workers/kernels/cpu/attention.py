@@ -126,10 +126,10 @@ def _to_weights(scores: Any, visible: int, totals: Any) -> None:
 
 @helper
 def _weigh_values(
-    weights: Any, rows: int, head: Any, first: int, end: int, width: int, partials: Any, stride: int
+    weights: Any, rows: int, segment: Any, first: int, end: int, width: int, partials: Any, stride: int
 ) -> None:
     """Go on with the rows' sums over the segment's keys from `first` up to `end`."""
-    pages, page_stride, table = head
+    pages, page_stride, table, hidden = segment
     while first < end:
         index, token = first // PAGE_TOKENS, first % PAGE_TOKENS
         depth = min(end - first, PAGE_TOKENS - token)
@@ -138,7 +138,15 @@ def _weigh_values(
         for at in range(0, width, PANEL):
             panel, ahead = values + at * PANEL, following + at * PANEL
             _product(
-                weights + first, _SCORES_STRIDE, rows, panel, depth, partials + at, stride, first > 0, ahead
+                weights + first,
+                _SCORES_STRIDE,
+                rows,
+                panel,
+                depth,
+                partials + at,
+                stride,
+                first > hidden,
+                ahead,
             )
         first += depth
 
@@ -149,28 +157,38 @@ def _segment_partials(
     rows: int,
     limits: Any,
     start: int,
+    hidden: int,
     head: Any,
     width: int,
     scores: Any,
     out: Any,
     stride: int,
 ) -> None:
-    """The partials of a tile of queries for the segment at `start`. `limits` rise, and exceed `start`."""
+    """The partials of a tile of queries for the segment at `start`. `limits` rise, and exceed `start`.
+
+    The segment's first `hidden` keys lie before the window, which all the queries then share.
+    """
     pages, page_stride, whole_table = head
     table = whole_table + start // PAGE_TOKENS
     common = min(SEGMENT_TOKENS, int(limits[0]) - start)
     last_page = (min(SEGMENT_TOKENS, int(limits[rows - 1]) - start) - 1) // PAGE_TOKENS
-    for index in range(last_page + 1):
+    first_page, skipped = hidden // PAGE_TOKENS, hidden // LANES * LANES
+    for index in range(first_page, last_page + 1):
         panel = pages + table[index] * page_stride
         ahead = pages + (
-            table[index + 1] * page_stride if index < last_page else table[0] * page_stride + width * PANEL
+            table[index + 1] * page_stride
+            if index < last_page
+            else table[first_page] * page_stride + width * PANEL
         )
         _product(queries, width, rows, panel, width, scores + index * PANEL, _SCORES_STRIDE, False, ahead)
     for row in range(rows):
         visible = min(SEGMENT_TOKENS, int(limits[row]) - start)
-        _to_weights(scores + row * _SCORES_STRIDE, visible, out + (row * stride + _padded(width)))
-    segment = (pages, page_stride, table)
-    _weigh_values(scores, rows, segment, 0, common, width, out, stride)
+        own_scores = scores + row * _SCORES_STRIDE
+        for key in range(skipped, hidden):
+            own_scores[key] = -INFINITY
+        _to_weights(own_scores + skipped, visible - skipped, out + (row * stride + _padded(width)))
+    segment = (pages, page_stride, table, hidden)
+    _weigh_values(scores, rows, segment, hidden, common, width, out, stride)
     # A masked slot may hold anything, NaN included, so each row reads its last few values alone.
     for row in range(1, rows):
         visible = min(SEGMENT_TOKENS, int(limits[row]) - start)
@@ -195,8 +213,15 @@ def _fold(state: Any, partial: Any, width: int, first: bool) -> None:
 
 
 @helper
-def _write_result(state: Any, width: int, out: Any) -> None:
+def _first_key(position: int, window: int) -> int:
+    return max(0, position + 1 - window) if window else 0
+
+
+@helper
+def _write_result(state: Any, width: int, sink: Any, has_sink: int, out: Any) -> None:
     total = splat(state[_padded(width)])
+    if has_sink:
+        total = total + exp(splat(min(sink[0] - state[_padded(width) + 1], 80.0)))
     for at in range(0, width, LANES):
         store_first(out + at, load(state + at) / total, width - at)
 
@@ -221,6 +246,10 @@ def attend(
     block_count: int,
     splits: int,
     segments: int,
+    window: int,
+    length: int,
+    sinks: Floats,
+    has_sinks: int,
     out: Floats,
     out_stride: int,
 ) -> None:
@@ -233,8 +262,9 @@ def attend(
     share, block, key_head = item % shares, item // shares % block_count, item // shares // block_count
     first_row, group = blocks[2 * block], queries // keys
     count, position = blocks[2 * block + 1] * group, positions[first_row]
-    needed = (position + blocks[2 * block + 1] - 1) // SEGMENT_TOKENS + 1
-    first_segment, end_segment = needed * share // shares, needed * (share + 1) // shares
+    lowest = _first_key(position, window) // SEGMENT_TOKENS
+    needed = ((length or position + blocks[2 * block + 1]) - 1) // SEGMENT_TOKENS + 1 - lowest
+    first_segment, end_segment = lowest + needed * share // shares, lowest + needed * (share + 1) // shares
     if count == 0 or first_segment == end_segment:
         return
     size = _padded(width) + LANES
@@ -249,25 +279,31 @@ def attend(
         _rotate(
             source, rotary + (position + token) * width, width, 1 / math.sqrt(width), rotated + query * width
         )
-        limits[query] = position + token + 1
+        limits[query] = length or position + token + 1
     head_pages = pages + key_head * (width + _padded(width)) * PAGE_TOKENS
     head = (head_pages, page_stride, table + slots[first_row] * table_stride)
     for segment in range(first_segment, end_segment):
         start = segment * SEGMENT_TOKENS
-        for first in range(max(0, start - position) * group, count, TILE_ROWS):
-            rows = min(TILE_ROWS, count - first)
-            tile = rotated + first * width
-            _segment_partials(tile, rows, limits + first, start, head, width, scores, partials, size)
+        first = 0 if length else max(0, start - position) * group
+        while first < count:
+            first_key = _first_key(position + first // group, window)
+            if first_key >= start + SEGMENT_TOKENS:
+                break
+            rows = min(TILE_ROWS, group - first % group if window else count - first)
+            tile, hidden = rotated + first * width, max(0, first_key - start)
+            _segment_partials(tile, rows, limits + first, start, hidden, head, width, scores, partials, size)
             for query in range(first, first + rows):
                 partial = partials + (query - first) * size
                 if splits:
                     index = (first_row + query // group) * queries + key_head * group + query % group
                     _fold(out + (index * segments + segment) * size, partial, width, True)
                 else:
-                    _fold(states + query * size, partial, width, segment == 0)
+                    _fold(states + query * size, partial, width, start <= first_key)
+            first += rows
     for query in range(0 if splits else count):
-        target = (first_row + query // group) * out_stride + (key_head * group + query % group) * width
-        _write_result(states + query * size, width, out + target)
+        own_head = key_head * group + query % group
+        target = out + ((first_row + query // group) * out_stride + own_head * width)
+        _write_result(states + query * size, width, sinks + own_head, has_sinks, target)
 
 
 @Kernel
@@ -279,11 +315,15 @@ def fold_segments(
     queries: int,
     width: int,
     positions: Ints,
+    window: int,
+    sinks: Floats,
+    has_sinks: int,
     out: Floats,
     out_stride: int,
 ) -> None:
     """An item is one query head of one row."""
-    row, size = item // queries, _padded(width) + LANES
-    for segment in range(positions[row] // SEGMENT_TOKENS + 1):
-        _fold(scratch, partials + (item * segments + segment) * size, width, segment == 0)
-    _write_result(scratch, width, out + (row * out_stride + item % queries * width))
+    row, head, size = item // queries, item % queries, _padded(width) + LANES
+    first = _first_key(positions[row], window) // SEGMENT_TOKENS
+    for segment in range(first, positions[row] // SEGMENT_TOKENS + 1):
+        _fold(scratch, partials + (item * segments + segment) * size, width, segment == first)
+    _write_result(scratch, width, sinks + head, has_sinks, out + (row * out_stride + head * width))

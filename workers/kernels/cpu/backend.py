@@ -12,22 +12,27 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.pages import PAGE_TOKENS
-from tf_actor.workers.kernels.cpu import attention, matmul, norm, sampling
+from tf_actor.workers.kernels.cpu import attention, experts, matmul, norm, panels, sampling
 from tf_actor.workers.kernels.cpu.team import Program, Team
 from tf_actor.workers.kernels.cpu.tile import PANEL
 from tf_actor.workers.kernels.host import Host
 from tf_actor.workers.kernels.interface import (
+    CAUSAL,
     SEGMENT_TOKENS,
     Batch,
+    Clamp,
     Draws,
     Heads,
     Kernels,
     PagedCache,
+    Routing,
     SamplerState,
+    Sight,
     Weight,
+    most_expert_blocks,
     strided,
 )
-from tf_actor.workers.kernels.quantised import Matrix, Quantised
+from tf_actor.workers.kernels.quantised import Matrix, Quantised, join_outputs, pad_rows
 from tf_actor.workers.resources import available_memory
 
 _MATMUL_BLOCK_ROWS = 96  # whole tiles, and few enough to stay in L2 while the panels stream past
@@ -66,12 +71,18 @@ class CpuKernels(Kernels):
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
         outputs, inputs = matrix.shape
-        padded_bias = None if bias is None else matmul.pad_rows(bias.float(), PANEL)
-        group = matrix.group if isinstance(matrix, Quantised) else 0
-        return Weight(self._keep(matmul.as_panels(matrix)), outputs, inputs, padded_bias, group=group)
+        padded_bias = None if bias is None else pad_rows(bias.float(), PANEL).clone()
+        weight = Weight(self._keep(panels.as_panels(matrix)), outputs, inputs, padded_bias)
+        return (
+            replace(weight, group=matrix.group, encoding=matrix.encoding)
+            if isinstance(matrix, Quantised)
+            else weight
+        )
 
-    def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:
-        return replace(self.pack(matmul.interleave_gated(gate, up)), outputs=gate.shape[0], gated=True)
+    def pack_gated(self, gate: Matrix, up: Matrix, biases: tuple[Tensor, Tensor] | None = None) -> Weight:
+        bias = panels.interleave_gated([*biases]) if biases else None
+        weight = self.pack(join_outputs([gate, up], panels.interleave_gated), bias)
+        return replace(weight, outputs=gate.shape[0], gated=True)
 
     def _keep(self, tensor: Tensor) -> Tensor:
         """Copy into an arena: most matrices are too small to fill huge pages by themselves."""
@@ -121,29 +132,55 @@ class CpuKernels(Kernels):
         self._program.add(matmul.look_up, batch.rows, *source, *places, *strided(out))
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, out: Tensor, rows: Tensor | None = None) -> None:
-        (eps_bits,) = struct.unpack("i", struct.pack("f", eps))
         source = *strided(x), *_optional(rows), x.shape[1]
-        self._program.add(norm.normalise, len(out), *source, gain, eps_bits, *strided(out))
+        self._program.add(norm.normalise, len(out), *source, gain, _bits(eps), *strided(out))
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False) -> None:
+    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        self._program.add(
+            norm.standardise, len(x), *strided(x), x.shape[1], gain, bias, _bits(eps), *strided(out)
+        )
+
+    def norm_heads(self, x: Tensor, gains: Tensor, eps: float) -> None:
+        self._program.add(norm.normalise_heads, len(x), *strided(x), *gains.shape, gains, _bits(eps))
+
+    def linear(
+        self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False, routing: Routing | None = None
+    ) -> None:
         assert x.shape[1] == weight.inputs and out.shape == (len(x), weight.outputs)
         assert not (add and weight.gated)
-        panels = len(weight.packed)
+        packed, clamp = weight.packed, weight.clamp or Clamp(0, 0)
+        blocks = len(routing.blocks) if routing else math.ceil(len(x) / _MATMUL_BLOCK_ROWS)
+        panel_count = len(packed) // weight.experts
         self._program.add(
             matmul.multiply,
-            math.ceil(len(x) / _MATMUL_BLOCK_ROWS) * panels,
-            *(*strided(x), len(x), _MATMUL_BLOCK_ROWS),
-            *(
-                weight.packed,
-                matmul.STORAGE[weight.packed.dtype],
-                panels,
-                weight.packed.nbytes // panels // 2,
-            ),
-            *(weight.inputs, weight.group),
-            *_optional(weight.bias),
-            matmul.GATE if weight.gated else matmul.ADD if add else matmul.WRITE,
-            *(*strided(out), weight.outputs),
+            blocks * panel_count,
+            *(*strided(x), len(x), _MATMUL_BLOCK_ROWS, *_optional(routing.blocks if routing else None)),
+            *(packed, weight.encoding or matmul.STORAGE[packed.dtype], panel_count),
+            *(packed.nbytes // len(packed) // 2, weight.inputs, weight.group, *_optional(weight.bias)),
+            *(_ending(weight, add), _bits(clamp.alpha), _bits(clamp.limit), *strided(out), weight.outputs),
         )
+
+    def route(self, scores: Tensor, x: Tensor, out: Tensor, *, among_all: bool = False) -> Routing:
+        (rows, count), pairs, add = scores.shape, len(out), self._program.add
+        chosen, blocks = pairs // rows, most_expert_blocks(pairs, count, _MATMUL_BLOCK_ROWS)
+        places = torch.empty(rows, chosen, dtype=torch.int32)
+        routing = Routing(places, torch.empty(rows, chosen), places.new_empty(blocks, 3))
+        add(experts.choose, rows, *strided(scores), count, chosen, among_all, places, routing.weights)
+        add(experts.arrange, 1, places, pairs, count, routing.blocks, blocks, _MATMUL_BLOCK_ROWS)
+        add(experts.spread, pairs, *strided(x), x.shape[1], places, chosen, *strided(out))
+        return routing
+
+    def combine(self, pairs: Tensor, routing: Routing, out: Tensor) -> None:
+        weighing = routing.places, routing.weights, routing.places.shape[1]
+        self._program.add(experts.combine, len(out), *strided(pairs), out.shape[1], *weighing, *strided(out))
+
+    def store_keys(
+        self, qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
+    ) -> None:
+        items = len(batch.blocks) * heads.keys
+        shared = _attention_arguments(qkv, heads, rotary, cache, layer, batch)
+        room = self._room(items * attention.padded_width(heads.width))
+        self._program.add(attention.store_keys_and_values, items, *shared, room)
 
     def attention(
         self,
@@ -154,29 +191,22 @@ class CpuKernels(Kernels):
         layer: int,
         batch: Batch,
         out: Tensor,
+        sight: Sight = CAUSAL,
     ) -> None:
-        shared = (
-            *(*strided(qkv), heads.queries, heads.keys, heads.width, rotary),
-            *(*strided(cache.pages[:, layer]), *strided(cache.table)),
-            *(batch.slots, batch.positions, batch.blocks),
-        )
-        add, blocks = self._program.add, len(batch.blocks)
-        items = blocks * heads.keys
-        add(
-            attention.store_keys_and_values,
-            items,
-            *shared,
-            self._room(items * attention.padded_width(heads.width)),
-        )
-        if batch.rows > _SPLIT_ATTENTION_ROWS:
-            add(attention.attend, items, *shared, blocks, 0, 0, *strided(out))
+        if not sight.length:
+            self.store_keys(qkv, heads, rotary, cache, layer, batch)
+        shared = _attention_arguments(qkv, heads, rotary, cache, layer, batch)
+        add, blocks, sinks = self._program.add, len(batch.blocks), _optional(sight.sinks)
+        items, seen = blocks * heads.keys, (sight.window, sight.length, *sinks)
+        if batch.rows > _SPLIT_ATTENTION_ROWS or sight.length:
+            add(attention.attend, items, *shared, blocks, 0, 0, *seen, *strided(out))
             return
         splits = 2 * self._team.size  # however many blocks there are, since all but one may be empty
         segments = math.ceil(cache.table.shape[1] * PAGE_TOKENS / SEGMENT_TOKENS)
         row_heads = batch.rows * heads.queries
         partials = self._room(row_heads * segments * attention.partial_floats(heads.width))
-        add(attention.attend, items * splits, *shared, blocks, splits, segments, partials, 0)
-        folding = partials, segments, heads.queries, heads.width, batch.positions
+        add(attention.attend, items * splits, *shared, blocks, splits, segments, *seen, partials, 0)
+        folding = partials, segments, heads.queries, heads.width, batch.positions, sight.window, *sinks
         add(attention.fold_segments, row_heads, *folding, *strided(out))
 
     def _room(self, floats: int) -> Tensor:
@@ -194,6 +224,27 @@ class CpuKernels(Kernels):
             *(state.bias, state.counts, state.stop_tokens, state.allowed),
             *(out.tokens, *strided(out.logprobs)),
         )
+
+
+def _attention_arguments(
+    qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
+) -> tuple[Tensor | int, ...]:
+    return (
+        *(*strided(qkv), heads.queries, heads.keys, heads.width, rotary),
+        *(*strided(cache.pages[:, layer]), *strided(cache.table)),
+        *(batch.slots, batch.positions, batch.blocks),
+    )
+
+
+def _ending(weight: Weight, add: bool) -> int:
+    if weight.gated:
+        return matmul.CLAMPED_GATE if weight.clamp else matmul.GATE
+    return matmul.GELU if weight.gelu else matmul.ADD if add else matmul.WRITE
+
+
+def _bits(value: float) -> int:
+    """Kernels take only integers and pointers."""
+    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 def _optional(tensor: Tensor | None) -> tuple[Tensor | int, int]:

@@ -1,10 +1,8 @@
-"""Weights packed in panels of 32 output columns, and the kernels that read them."""
+"""The kernels that read weights, which `panels` has laid out."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tf_actor.workers.kernels.cpu.compiler import Floats, Halves, Ints, Kernel, helper
 from tf_actor.workers.kernels.cpu.simd import (
@@ -18,87 +16,79 @@ from tf_actor.workers.kernels.cpu.simd import (
     load_half,
     splat,
     store_first,
+    where_at_least,
 )
 from tf_actor.workers.kernels.cpu.tile import (
     PANEL,
-    SCALE_HALVES,
     TILE_ROWS,
     product_bfloat16,
     product_float16,
     product_float32,
+    product_fp4,
+    product_fp8,
     product_int8,
 )
-from tf_actor.workers.kernels.quantised import Matrix, Quantised
+from tf_actor.workers.kernels.quantised import Encoding
 
-_BFLOAT16, _FLOAT16, _FLOAT32, _INT8 = range(4)
-STORAGE = {torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.float32: _FLOAT32, torch.int8: _INT8}
+_BFLOAT16, _FLOAT16, _FLOAT32 = range(-3, 0)
+_INT8, _MXFP4 = Encoding.INT8.value, Encoding.MXFP4.value
+STORAGE = {torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.float32: _FLOAT32}
+"""A quantised weight's storage is its `Encoding`."""
 
-WRITE, ADD, GATE = range(3)
-"""What becomes of a panel's sums. A gated panel holds 16 gate columns, then their 16 up columns."""
+WRITE, ADD, GELU, GATE, CLAMPED_GATE = range(5)
+"""What becomes of a panel's sums."""
 
 _PREFETCH_HALVES = 1024
 
 
-def pad_rows(matrix: Tensor, multiple: int) -> Tensor:
-    missing = -matrix.shape[0] % multiple
-    return torch.cat([matrix, matrix.new_zeros(missing, *matrix.shape[1:])]) if missing else matrix
-
-
-def interleave_gated(gate: Matrix, up: Matrix) -> Matrix:
-    if isinstance(gate, Tensor) and isinstance(up, Tensor):
-        return _interleave(gate, up)
-    assert isinstance(gate, Quantised) and isinstance(up, Quantised)
-    return replace(gate, codes=_interleave(gate.codes, up.codes), scales=_interleave(gate.scales, up.scales))
-
-
-def _interleave(gate: Tensor, up: Tensor) -> Tensor:
-    halves = [torch.unflatten(pad_rows(matrix, LANES), 0, (-1, LANES)) for matrix in (gate, up)]
-    return torch.stack(halves, dim=1).flatten(0, 2)
-
-
-def as_panels(matrix: Matrix) -> Tensor:
-    """[outputs, inputs] in the order that `tile` reads."""
-    if isinstance(matrix, Quantised):
-        return _as_scaled_panels(matrix)
-    halves = torch.unflatten(pad_rows(matrix, PANEL), 0, (-1, 2, LANES))
-    return halves.permute(0, 3, 2, 1) if matrix.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
-
-
-def _as_scaled_panels(matrix: Quantised) -> Tensor:
-    """Each group of a panel is its scales, then its codes."""
-    codes = torch.nn.functional.pad(matrix.codes, (0, -matrix.shape[1] % matrix.group))
-    scales = as_panels(matrix.scales).flatten(2).contiguous().view(codes.dtype)
-    return torch.cat([scales, as_panels(codes).reshape(*scales.shape[:2], -1)], dim=2)
-
-
 @helper
 def _multiply_groups(
-    x: Any, x_stride: int, rows: int, panel: Any, depth: int, group: int, out: Any, ahead: int
+    x: Any, x_stride: int, rows: int, panel: Any, storage: int, depth: int, group: int, out: Any, ahead: int
 ) -> None:
     """Each group's sum is a chain of its own. They are scaled and added in order."""
+    scale_halves, row_halves = (PANEL, PANEL // 4) if storage == _MXFP4 else (2 * PANEL, PANEL // 2)
     for first in range(0, depth, group):
-        codes = panel + SCALE_HALVES
-        product_int8(
-            x + first, x_stride, rows, codes, min(group, depth - first), out, PANEL, first > 0, codes + ahead
-        )
-        panel = codes + group * PANEL // 2
+        codes, count = panel + scale_halves, min(group, depth - first)
+        if storage == _INT8:
+            product_int8(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, codes + ahead)
+        elif storage == _MXFP4:
+            product_fp4(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, codes + ahead)
+        else:
+            product_fp8(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, codes + ahead)
+        panel = codes + group * row_halves
 
 
 @helper
-def _silu(x: Vector) -> Vector:
-    return x / (splat(1.0) + exp(splat(0.0) - larger(x, splat(-88.0))))
+def _times_sigmoid(x: Vector, of: Vector) -> Vector:
+    return x / (splat(1.0) + exp(splat(0.0) - larger(of, splat(-88.0))))
 
 
 @helper
-def _finish_row(sums: Any, bias: Any, biased: int, ending: int, out: Any, columns: int) -> None:
+def _gelu(x: Vector) -> Vector:
+    """(1 + tanh(y)) / 2 is the sigmoid of 2y."""
+    return _times_sigmoid(x, splat(1.5957691216057308) * (x + splat(0.044715) * x * x * x))
+
+
+@helper
+def _clamped_gate(gate: Vector, up: Vector, alpha: float, limit: float) -> Vector:
+    top = splat(limit)
+    gate, up = where_at_least(gate, top, top, gate), larger(splat(-limit), where_at_least(up, top, top, up))
+    return _times_sigmoid(gate, gate * splat(alpha)) * (up + splat(1.0))
+
+
+@helper
+def _finish_row(sums: Any, bias: Any, biased: int, ending: int, clamp: Any, out: Any, columns: int) -> None:
     low, high = load(sums), load(sums + LANES)
     if biased:
         low, high = low + load(bias), high + load(bias + LANES)
-    if ending == GATE:
-        store_first(out, _silu(low) * high, columns)
+    if ending >= GATE:
+        gated = _times_sigmoid(low, low) * high if ending == GATE else _clamped_gate(low, high, *clamp)
+        store_first(out, gated, columns)
         return
     if ending == ADD:
         low, high = load_first(out, columns) + low, load_first(out + LANES, columns - LANES) + high
+    elif ending == GELU:
+        low, high = _gelu(low), _gelu(high)
     store_first(out, low, columns)
     store_first(out + LANES, high, columns - LANES)
 
@@ -111,6 +101,8 @@ def multiply(
     x_stride: int,
     rows: int,
     block_rows: int,
+    blocks: Ints,
+    routed: int,
     weight: Halves,
     storage: int,
     panels: int,
@@ -120,33 +112,37 @@ def multiply(
     bias: Floats,
     biased: int,
     ending: int,
+    alpha_bits: int,
+    limit_bits: int,
     out: Floats,
     out_stride: int,
     outputs: int,
 ) -> None:
-    """An item is one block of rows times one panel."""
+    """An item is one block of rows times one panel. If `routed`, `blocks` names each block's rows and expert."""
     block, index = item // panels, item % panels
-    panel = weight + index * panel_halves
-    column = index * (LANES if ending == GATE else PANEL)
+    column = index * (LANES if ending >= GATE else PANEL)
     first, end = block * block_rows, min(rows, (block + 1) * block_rows)
+    if routed:
+        first, end = blocks[3 * block], blocks[3 * block] + blocks[3 * block + 1]
+        index += blocks[3 * block + 2] * panels
+    if column >= outputs:  # an expert's padding
+        return
+    panel, clamp = weight + index * panel_halves, (float_from_bits(alpha_bits), float_from_bits(limit_bits))
     for row in range(first, end, TILE_ROWS):
         count, source = min(TILE_ROWS, end - row), x + row * x_stride
         # The first tile streams this panel from memory. The others find it cached, and fetch the next.
-        distance = _PREFETCH_HALVES if row == first else panel_halves
-        ahead = panel + distance
-        if storage == _INT8:
-            _multiply_groups(source, x_stride, count, panel, depth, group, scratch, distance)
-        elif storage == _BFLOAT16:
-            product_bfloat16(source, x_stride, count, panel, depth, scratch, PANEL, False, ahead)
+        ahead = _PREFETCH_HALVES if row == first else panel_halves
+        if storage == _BFLOAT16:
+            product_bfloat16(source, x_stride, count, panel, depth, scratch, PANEL, False, panel + ahead)
         elif storage == _FLOAT16:
-            product_float16(source, x_stride, count, panel, depth, scratch, PANEL, False, ahead)
+            product_float16(source, x_stride, count, panel, depth, scratch, PANEL, False, panel + ahead)
+        elif storage == _FLOAT32:
+            product_float32(source, x_stride, count, panel, depth, scratch, PANEL, False, panel + ahead)
         else:
-            product_float32(source, x_stride, count, panel, depth, scratch, PANEL, False, ahead)
+            _multiply_groups(source, x_stride, count, panel, storage, depth, group, scratch, ahead)
         for offset in range(count):
-            target = out + ((row + offset) * out_stride + column)
-            _finish_row(
-                scratch + offset * PANEL, bias + index * PANEL, biased, ending, target, outputs - column
-            )
+            sums, target = scratch + offset * PANEL, out + ((row + offset) * out_stride + column)
+            _finish_row(sums, bias + index * PANEL, biased, ending, clamp, target, outputs - column)
 
 
 @Kernel

@@ -1,8 +1,9 @@
-"""RMS normalisation."""
+"""Normalising rows and heads."""
 
 import math
+from typing import Any
 
-from tf_actor.workers.kernels.cpu.compiler import Floats, Ints, Kernel
+from tf_actor.workers.kernels.cpu.compiler import Floats, Ints, Kernel, helper
 from tf_actor.workers.kernels.cpu.simd import (
     LANES,
     float_from_bits,
@@ -12,6 +13,18 @@ from tf_actor.workers.kernels.cpu.simd import (
     splat,
     store_first,
 )
+
+
+@helper
+def _rms_norm(source: Any, width: int, gain: Any, eps_bits: int, out: Any) -> None:
+    squares = splat(0.0)
+    for at in range(0, width, LANES):
+        values = load_first(source + at, width - at)
+        squares = fma(values, values, squares)
+    scale = splat(1.0 / math.sqrt(lane_sum(squares) / width + float_from_bits(eps_bits)))
+    for at in range(0, width, LANES):
+        scaled = load_first(source + at, width - at) * scale * load_first(gain + at, width - at)
+        store_first(out + at, scaled, width - at)
 
 
 @Kernel
@@ -28,12 +41,39 @@ def normalise(
     out: Floats,
     out_stride: int,
 ) -> None:
-    source = x + (picks[row] if picked else row) * x_stride
-    squares = splat(0.0)
+    _rms_norm(x + (picks[row] if picked else row) * x_stride, width, gain, eps_bits, out + row * out_stride)
+
+
+@Kernel
+def normalise_heads(
+    row: int, scratch: Floats, x: Floats, x_stride: int, heads: int, width: int, gains: Floats, eps_bits: int
+) -> None:
+    for head in range(heads):
+        values = x + (row * x_stride + head * width)
+        _rms_norm(values, width, gains + head * width, eps_bits, values)
+
+
+@Kernel
+def standardise(
+    row: int,
+    scratch: Floats,
+    x: Floats,
+    x_stride: int,
+    width: int,
+    gain: Floats,
+    bias: Floats,
+    eps_bits: int,
+    out: Floats,
+    out_stride: int,
+) -> None:
+    source, target, sums = x + row * x_stride, out + row * out_stride, splat(0.0)
     for at in range(0, width, LANES):
-        values = load_first(source + at, width - at)
-        squares = fma(values, values, squares)
-    scale = splat(1.0 / math.sqrt(lane_sum(squares) / width + float_from_bits(eps_bits)))
+        sums = sums + load_first(source + at, width - at)
+    mean = splat(lane_sum(sums) / width)
     for at in range(0, width, LANES):
-        scaled = load_first(source + at, width - at) * scale * load_first(gain + at, width - at)
-        store_first(out + (row * out_stride + at), scaled, width - at)
+        store_first(scratch + at, load_first(source + at, width - at) - mean, width - at)
+    _rms_norm(scratch, width, gain, eps_bits, scratch)
+    for at in range(0, width, LANES):
+        store_first(
+            target + at, load_first(scratch + at, width - at) + load_first(bias + at, width - at), width - at
+        )

@@ -29,7 +29,9 @@ from tf_actor.workers.kernels.cpu.simd import (
 )
 
 PANEL = 2 * LANES
-SCALE_HALVES = 2 * PANEL
+
+FP8_FACTOR, FP4_FACTOR = 2.0**8, 2.0**14
+"""Their codes are read by moving their bits into a float16, which is too small by this. The scales make up for it."""
 
 # Reads `lanes` columns from each half of a panel's row, starting at `column`, as float32.
 RowLoader = Callable[[Builder, Value, int, int], tuple[Value, Value]]
@@ -75,12 +77,35 @@ def _load_float32(builder: Builder, row: Value, column: int, lanes: int) -> tupl
     return read(column), read(column + LANES)
 
 
-def _load_int8(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Value, Value]:
-    def widen(first: int) -> Value:
-        codes = emit_load(builder, builder.gep(row, [I64(first // 2)]), ir.VectorType(ir.IntType(8), lanes))
-        return builder.sitofp(codes, ir.VectorType(F32, lanes))
+def _load_bytes(builder: Builder, row: Value, column: int, lanes: int) -> Value:
+    return emit_load(builder, builder.gep(row, [I64(column // 2)]), ir.VectorType(ir.IntType(8), lanes))
 
-    return widen(column), widen(column + LANES)
+
+def _load_int8(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Value, Value]:
+    low, high = (_load_bytes(builder, row, first, lanes) for first in (column, column + LANES))
+    return builder.sitofp(low, ir.VectorType(F32, lanes)), builder.sitofp(high, ir.VectorType(F32, lanes))
+
+
+def _widen_small_floats(builder: Builder, codes: Value, shift: int, mask: int) -> Value:
+    """Sign extension takes a code's top bit to the float16's."""
+    lanes = codes.type.count
+    words = ir.VectorType(ir.IntType(16), lanes)
+    bits = builder.and_(
+        builder.shl(builder.sext(codes, words), words([shift] * lanes)), words([mask] * lanes)
+    )
+    return builder.fpext(builder.bitcast(bits, ir.VectorType(F16, lanes)), ir.VectorType(F32, lanes))
+
+
+def _load_fp8(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Value, Value]:
+    low, high = (_load_bytes(builder, row, first, lanes) for first in (column, column + LANES))
+    return _widen_small_floats(builder, low, 7, 0xBF80), _widen_small_floats(builder, high, 7, 0xBF80)
+
+
+def _load_fp4(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Value, Value]:
+    """Columns c and c + 16 share a byte."""
+    high = _load_bytes(builder, row, column, lanes)
+    low = builder.shl(high, high.type([4] * lanes))
+    return _widen_small_floats(builder, low, 5, 0x8E00), _widen_small_floats(builder, high, 5, 0x8E00)
 
 
 def _lanes_per_pass(rows: int) -> int:
@@ -91,12 +116,14 @@ def _lanes_per_pass(rows: int) -> int:
     return lanes
 
 
-def _define_product(load_row: RowLoader, row_halves: int, *, scaled: bool = False) -> Callable[..., Any]:
+def _define_product(
+    load_row: RowLoader, row_halves: int, scaled: tuple[RowLoader, int] | None = None
+) -> Callable[..., Any]:
     """Define `out[rows, 32] = a[rows, depth] @ panel[depth, 32]` for up to TILE_ROWS rows.
 
     With `resume`, the chains go on from what `out` holds. Memory from `ahead` on is prefetched in step.
-    If `scaled`, a row of float32 scales precedes the panel: the chains then start from zero, and `resume`
-    adds their scaled sums to `out`.
+    `scaled` is the loader and size of a row of scales that precedes the panel. The chains then start from zero,
+    and `resume` adds their scaled sums to `out`.
     """
     whole = types.int64
 
@@ -130,7 +157,8 @@ def _define_product(load_row: RowLoader, row_halves: int, *, scaled: bool = Fals
                 columns = load_row(builder, builder.gep(panel, [offset]), column, lanes)
                 _emit_step(builder, [builder.gep(source, [loop.index]) for source in sources], columns, sums)
             if scaled:
-                scales = _load_float32(builder, builder.gep(panel, [I64(-SCALE_HALVES)]), column, lanes)
+                load_scales, scale_halves = scaled
+                scales = load_scales(builder, builder.gep(panel, [I64(-scale_halves)]), column, lanes)
                 _emit_scaling(builder, resume, scales * count, sums, targets)
             for total, target in zip(sums, targets, strict=True):
                 emit_store(builder, target, builder.load(total))
@@ -179,4 +207,6 @@ def _emit_prefetch(builder: Builder, pointer: Value) -> None:
 product_bfloat16 = _define_product(_load_bfloat16, PANEL)
 product_float16 = _define_product(_load_float16, PANEL)
 product_float32 = _define_product(_load_float32, 2 * PANEL)
-product_int8 = _define_product(_load_int8, PANEL // 2, scaled=True)
+product_int8 = _define_product(_load_int8, PANEL // 2, (_load_float32, 2 * PANEL))
+product_fp8 = _define_product(_load_fp8, PANEL // 2, (_load_float32, 2 * PANEL))
+product_fp4 = _define_product(_load_fp4, PANEL // 4, (_load_bfloat16, PANEL))

@@ -82,6 +82,7 @@ def store_keys_and_values(
 def _segment_partial(
     queries: tl.tensor,
     limits: tl.tensor,
+    lowest: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     head_pages: tl.tensor,
@@ -89,9 +90,11 @@ def _segment_partial(
     table: tl.tensor,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Over the keys from `start` to `end`, of which each query sees those below its limit.
 
+    No query sees a key below `lowest`, whose page may be gone.
     A step that a query cannot see at all rescales by exactly one and adds exactly zero.
     """
     SCALE: tl.constexpr = 1.4426950408889634 / WIDTH**0.5  # scores are kept in base 2
@@ -99,12 +102,15 @@ def _segment_partial(
     values = tl.zeros(queries.shape, tl.float32)
     total = tl.zeros(limits.shape, tl.float32)
     top = tl.full(limits.shape, _NO_SCORE, tl.float32)
-    for first in range(start, end, STEP):
+    for first in range(tl.maximum(start, lowest // STEP * STEP), end, STEP):
         key = first + tl.arange(0, STEP)
-        page = tl.load(table + key // _PAGE, mask=key < end, other=0).to(tl.int64)
+        is_held = (key >= lowest) & (key < end)
+        page = tl.load(table + key // _PAGE, mask=is_held, other=0).to(tl.int64)
         places = (head_pages + page * page_stride + key % _PAGE * WIDTH)[:, None] + at
-        written = (key < end)[:, None] & (at < WIDTH)
+        written = is_held[:, None] & (at < WIDTH)
         visible = key[None, :] < limits[:, None]
+        if WINDOW > 0:
+            visible = visible & (key[None, :] >= limits[:, None] - WINDOW)
         scores = tl.dot(queries, tl.trans(tl.load(places, mask=written, other=0.0))) * SCALE
         scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, axis=1))
@@ -134,6 +140,20 @@ def _fold(
     return values * old[:, None] + more * new[:, None], total * old + more_total * new, new_top
 
 
+@triton.jit
+def _first_key(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else position * 0
+
+
+@triton.jit
+def _result(
+    values: tl.tensor, total: tl.tensor, top: tl.tensor, sinks: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    if sinks is not None:
+        total += tl.exp2(tl.minimum(tl.load(sinks + head) * 1.4426950408889634 - top, 120.0))
+    return values / total[:, None]
+
+
 @triton.jit(do_not_specialize=["tiles", "segments"])
 def attend(
     qkv: tl.tensor,
@@ -149,6 +169,7 @@ def attend(
     tiles: tl.tensor,
     partials: tl.tensor,
     segments: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     QUERIES: tl.constexpr,
@@ -157,6 +178,8 @@ def attend(
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    LENGTH: tl.constexpr,
 ) -> None:
     """The grid is (blocks * tiles, key heads, shares). A tile's rows are (token, query head) pairs.
 
@@ -176,6 +199,9 @@ def attend(
     first_position = tl.load(positions + first_row)
     position = first_position + pair // GROUP
     end = first_position + tl.minimum(count, (first_pair + TILE - 1) // GROUP + 1)
+    limits, lowest = position + 1, _first_key(first_position + first_pair // GROUP, WINDOW)
+    if LENGTH > 0:
+        limits, end = tl.full((TILE,), LENGTH, tl.int32), LENGTH
     sources, angles = qkv + row * qkv_stride + head * WIDTH, rotary + position.to(tl.int64) * WIDTH
     queries = _rotated(sources, angles, present, WIDTH, PADDED).to(pages.dtype.element_ty)
     head_pages = pages + key_head * (2 * _PAGE * WIDTH)
@@ -184,10 +210,12 @@ def attend(
     at = tl.arange(0, PADDED)[None, :]
     values = tl.zeros((TILE, PADDED), tl.float32)
     total, top = tl.zeros((TILE,), tl.float32), tl.full((TILE,), _NO_SCORE, tl.float32)
-    for start in range(tl.program_id(2) * _SEGMENT, end, tl.num_programs(2) * _SEGMENT):
+    for start in range(
+        (lowest // _SEGMENT + tl.program_id(2)) * _SEGMENT, end, tl.num_programs(2) * _SEGMENT
+    ):
         stop = tl.minimum(start + _SEGMENT, end)
         more, more_total, more_top = _segment_partial(
-            queries, position + 1, start, stop, head_pages, page_stride, own_table, WIDTH, STEP
+            queries, limits, lowest, start, stop, head_pages, page_stride, own_table, WIDTH, STEP, WINDOW
         )
         if segments > 0:
             places = partials + ((row * QUERIES + head) * segments + start // _SEGMENT) * (PADDED + _TOTALS)
@@ -198,9 +226,8 @@ def attend(
             values, total, top = _fold(values, total, top, more, more_total, more_top)
     if segments == 0:
         targets = (out + row * out_stride + head * WIDTH)[:, None] + at
-        tl.store(
-            targets, (values / total[:, None]).to(out.dtype.element_ty), mask=present[:, None] & (at < WIDTH)
-        )
+        result = _result(values, total, top, sinks, head)
+        tl.store(targets, result.to(out.dtype.element_ty), mask=present[:, None] & (at < WIDTH))
 
 
 @triton.jit(do_not_specialize=["segments"])
@@ -208,9 +235,11 @@ def fold_segments(
     partials: tl.tensor,
     segments: tl.tensor,
     positions: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     QUERIES: tl.constexpr,
+    WINDOW: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
@@ -221,7 +250,8 @@ def fold_segments(
     firsts = partials + (row * QUERIES + tl.minimum(head, QUERIES - 1)) * segments * (PADDED + _TOTALS)
     values = tl.zeros((TILE, PADDED), tl.float32)
     total, top = tl.zeros((TILE,), tl.float32), tl.full((TILE,), _NO_SCORE, tl.float32)
-    for segment in tl.range(0, tl.load(positions + row) // _SEGMENT + 1, num_stages=4):
+    position = tl.load(positions + row)
+    for segment in tl.range(_first_key(position, WINDOW) // _SEGMENT, position // _SEGMENT + 1, num_stages=4):
         places = firsts + segment * (PADDED + _TOTALS)
         more, more_total, more_top = (
             tl.load(places[:, None] + at),
@@ -231,4 +261,5 @@ def fold_segments(
         values, total, top = _fold(values, total, top, more, more_total, more_top)
     targets = (out + row * out_stride + head * WIDTH)[:, None] + at
     inside = (head < QUERIES)[:, None] & (at < WIDTH)
-    tl.store(targets, (values / total[:, None]).to(out.dtype.element_ty), mask=inside)
+    result = _result(values, total, top, sinks, tl.minimum(head, QUERIES - 1))
+    tl.store(targets, result.to(out.dtype.element_ty), mask=inside)

@@ -4,7 +4,7 @@ A tile's shape depends on a head's width, or on whether a batch has few rows. It
 instruction that multiplies, or the order of a sum. A grid never depends on a context's length.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,20 +14,25 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from tf_actor.protocol.pages import PAGE_TOKENS
-from tf_actor.workers.kernels.cuda import attention, matmul, norm, sampling
+from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, sampling
 from tf_actor.workers.kernels.cuda.executors import Executor
 from tf_actor.workers.kernels.interface import (
+    CAUSAL,
     SEGMENT_TOKENS,
     Batch,
+    Clamp,
     Draws,
     Heads,
     Kernels,
     PagedCache,
+    Routing,
     SamplerState,
+    Sight,
     Weight,
+    most_expert_blocks,
     strided,
 )
-from tf_actor.workers.kernels.quantised import Matrix, Quantised
+from tf_actor.workers.kernels.quantised import Matrix, join_outputs
 
 _MANY_ROWS = 128
 _SPLIT_ATTENTION_ROWS = 32  # up to here, programs share a row's segments
@@ -35,6 +40,8 @@ _PROGRAMS_PER_PROCESSOR = 2  # work is split until there are this many
 _LARGE_ROUND_STEP = 16
 _STORE_TILE = 16
 _FOLD_TILE = 2
+_HEADS_TILE = 8
+_ARRANGING_STEP = 128
 _SAMPLING_BLOCK = 4096
 
 
@@ -66,29 +73,21 @@ class CudaKernels(Kernels):
         return sorted({min(rows, most) for rows in sizes})
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
-        return replace(
-            self._pack_in_turns([matrix]), bias=None if bias is None else bias.to(self.device, torch.float32)
+        outputs, inputs = matrix.shape
+        bias = None if bias is None else self._keep(bias, torch.float32)
+        if isinstance(matrix, Tensor):
+            return Weight(self._keep(matrix, self.activation_dtype), outputs, inputs, bias)
+        codes, scales = (self._keep(tensor, tensor.dtype) for tensor in (matrix.codes, matrix.scales))
+        return Weight(
+            codes, outputs, inputs, bias, group=matrix.group, scales=scales, encoding=matrix.encoding
         )
 
-    def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:
-        return replace(self._pack_in_turns([gate, up]), gated=True)
+    def pack_gated(self, gate: Matrix, up: Matrix, biases: tuple[Tensor, Tensor] | None = None) -> Weight:
+        weight = self.pack(join_outputs([gate, up], _in_turns), _in_turns([*biases]) if biases else None)
+        return replace(weight, outputs=gate.shape[0], gated=True)
 
-    def _pack_in_turns(self, matrices: Sequence[Matrix]) -> Weight:
-        """A row of each in turn."""
-        outputs, inputs = matrices[0].shape
-        if plain := [matrix for matrix in matrices if isinstance(matrix, Tensor)]:
-            return Weight(self._in_turns(plain, self.activation_dtype), outputs, inputs)
-        quantised = [matrix for matrix in matrices if isinstance(matrix, Quantised)]
-        codes = self._in_turns([matrix.codes for matrix in quantised], quantised[0].codes.dtype)
-        scales = self._in_turns([matrix.scales for matrix in quantised], torch.float32)
-        return Weight(codes, outputs, inputs, group=quantised[0].group, scales=scales)
-
-    def _in_turns(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        rows, columns = tensors[0].shape
-        packed = self._empty(rows, len(tensors), columns, dtype=dtype)
-        for turn, tensor in enumerate(tensors):
-            packed[:, turn] = tensor
-        return packed.flatten(0, 1)
+    def _keep(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._empty(*tensor.shape, dtype=dtype).copy_(tensor)
 
     def make_pages(self, pages: int, layers: int, heads: Heads) -> Tensor:
         return self._empty(pages, layers, heads.keys, 2, PAGE_TOKENS, heads.width)
@@ -124,48 +123,95 @@ class CudaKernels(Kernels):
         )
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, out: Tensor, rows: Tensor | None = None) -> None:
+        self._normalise(x, rows, gain, None, eps, out)
+
+    def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        self._normalise(x, None, gain, bias, eps, out)
+
+    def _normalise(
+        self, x: Tensor, rows: Tensor | None, gain: Tensor, bias: Tensor | None, eps: float, out: Tensor
+    ) -> None:
         picks = (self._empty(1, dtype=torch.int32), 0) if rows is None else (rows, 1)
-        arguments = *strided(x), *picks, gain, eps, *strided(out)
+        arguments = *strided(x), *picks, gain, bias, eps, *strided(out)
         self._launch(norm.normalise, (len(out),), *arguments, **_widths(x.shape[1]), num_warps=8)
 
-    def linear(self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False) -> None:
+    def norm_heads(self, x: Tensor, gains: Tensor, eps: float) -> None:
+        heads, width = gains.shape
+        grid = len(x), cdiv(heads, _HEADS_TILE)
+        self._launch(
+            norm.normalise_heads, grid, *strided(x), heads, gains, eps, **_widths(width), TILE=_HEADS_TILE
+        )
+
+    def linear(
+        self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False, routing: Routing | None = None
+    ) -> None:
         assert x.shape[1] == weight.inputs and out.shape == (len(x), weight.outputs)
         assert not (add and weight.gated)
-        rows, few = len(x), len(x) <= matmul.FEW_ROWS
-        tiles, depth = cdiv(len(weight.packed), matmul.TILE_COLUMNS), matmul.segment_depth(weight.inputs)
-        splits = cdiv(weight.inputs, depth) if few and tiles < self._wanted_programs else 1
-        partials = (
-            self._empty(splits, rows, tiles * matmul.TILE_COLUMNS, dtype=torch.float32)
-            if splits > 1
-            else None
+        rows, few, columns = len(x), len(x) <= matmul.FEW_ROWS, matmul.TILE_COLUMNS
+        tiles, depth = cdiv(weight.outputs * (1 + weight.gated), columns), matmul.segment_depth(weight.inputs)
+        splits = cdiv(weight.inputs, depth) if few and not routing and tiles < self._wanted_programs else 1
+        partials = self._empty(splits, rows, tiles * columns, dtype=torch.float32) if splits > 1 else None
+        ending = (
+            matmul.GATE
+            if weight.gated
+            else matmul.GELU
+            if weight.gelu
+            else matmul.ADD
+            if add
+            else matmul.WRITE
         )
-        ending = matmul.GATE if weight.gated else matmul.ADD if add else matmul.WRITE
-        result = weight.bias, *strided(out), weight.outputs, ending.value
-        tile_rows = matmul.FEW_ROWS if few else _MANY_ROWS
+        clamp, blocks = weight.clamp or Clamp(0, 0), routing.blocks if routing else None
+        result = weight.bias, *strided(out), weight.outputs, ending.value, clamp.alpha, clamp.limit
+        tile_rows = matmul.FEW_ROWS if few or routing else _MANY_ROWS
         self._launch(
             matmul.multiply,
-            (cdiv(rows, tile_rows) * tiles, splits),
-            *(*strided(x), rows, weight.packed, weight.scales, partials, *result),
+            ((cdiv(rows, tile_rows) if blocks is None else len(blocks)) * tiles, splits),
+            *(*strided(x), rows, blocks, weight.packed, weight.scales, partials, *result),
+            EXPERT_ROWS=len(weight.packed) // weight.experts,
+            ENCODING=int(weight.encoding or 0),
             GROUP=weight.group,
             INPUTS=weight.inputs,
             SEGMENT=depth,
             ROWS=tile_rows,
-            COLUMNS=matmul.TILE_COLUMNS,
+            COLUMNS=columns,
             DEPTH=matmul.TILE_DEPTH,
             num_warps=tile_rows // 16,
             num_stages=3,  # a fourth would not fit the 99 KiB of sm_120
         )
         if splits > 1:
             self._launch(
-                matmul.add_segments,
-                (tiles, rows),
-                partials,
-                rows,
-                *result,
-                splits,
-                matmul.TILE_COLUMNS,
-                num_warps=1,
+                matmul.add_segments, (tiles, rows), partials, rows, *result, splits, columns, num_warps=1
             )
+
+    def route(self, scores: Tensor, x: Tensor, out: Tensor, *, among_all: bool = False) -> Routing:
+        (rows, count), pairs = scores.shape, len(out)
+        chosen, block_count = pairs // rows, most_expert_blocks(pairs, count, matmul.FEW_ROWS)
+        choices, places = (self._empty(rows, chosen, dtype=torch.int32) for _ in range(2))
+        weights, blocks = (
+            self._empty(rows, chosen, dtype=torch.float32),
+            self._empty(block_count, 3, dtype=torch.int32),
+        )
+        choosing = *strided(scores), choices, weights, chosen, among_all
+        self._launch(experts.choose, (rows,), *choosing, **_widths(count), num_warps=1)
+        tiling = matmul.FEW_ROWS, next_power_of_2(count), _ARRANGING_STEP
+        self._launch(experts.arrange, (count,), choices, pairs, places, blocks, block_count, *tiling)
+        self._launch(
+            experts.spread, (rows,), *strided(x), places, *strided(out), chosen, **_widths(x.shape[1])
+        )
+        return Routing(places, weights, blocks)
+
+    def combine(self, pairs: Tensor, routing: Routing, out: Tensor) -> None:
+        arguments = *strided(pairs), routing.places, routing.weights, *strided(out), routing.places.shape[1]
+        self._launch(experts.combine, (len(out),), *arguments, **_widths(out.shape[1]))
+
+    def store_keys(
+        self, qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
+    ) -> None:
+        grid = (cdiv(batch.rows * heads.keys, _STORE_TILE),)
+        shared = _attention_arguments(qkv, rotary, cache, layer, batch)
+        self._launch(
+            attention.store_keys_and_values, grid, *shared, batch.rows, **_shape(heads), TILE=_STORE_TILE
+        )
 
     def attention(
         self,
@@ -176,9 +222,12 @@ class CudaKernels(Kernels):
         layer: int,
         batch: Batch,
         out: Tensor,
+        sight: Sight = CAUSAL,
     ) -> None:
+        if not sight.length:
+            self.store_keys(qkv, heads, rotary, cache, layer, batch)
         if len(batch.blocks) < batch.rows:
-            self._attend(qkv, heads, rotary, cache, layer, batch, out)
+            self._attend(qkv, heads, rotary, cache, layer, batch, out, sight)
             return
         # A large round goes in parts, each few enough rows to have room for its partials.
         for first in range(0, batch.rows, _SPLIT_ATTENTION_ROWS):
@@ -187,7 +236,7 @@ class CudaKernels(Kernels):
             part = replace(
                 batch, slots=slots, positions=batch.positions[rows], blocks=batch.blocks[: len(slots)]
             )
-            self._attend(qkv[rows], heads, rotary, cache, layer, part, out[rows])
+            self._attend(qkv[rows], heads, rotary, cache, layer, part, out[rows], sight)
 
     def _attend(
         self,
@@ -198,31 +247,31 @@ class CudaKernels(Kernels):
         layer: int,
         batch: Batch,
         out: Tensor,
+        sight: Sight,
     ) -> None:
         rows, widths = batch.rows, _widths(heads.width)
-        shape = {"QUERIES": heads.queries, "KEYS": heads.keys, **widths}
-        places = *strided(cache.pages[:, layer]), *strided(cache.table), batch.slots, batch.positions
-        shared = *strided(qkv), rotary, *places
-        grid: tuple[int, ...] = (cdiv(rows * heads.keys, _STORE_TILE),)
-        self._launch(attention.store_keys_and_values, grid, *shared, rows, **shape, TILE=_STORE_TILE)
-
         tiling, blocks = _attention_tiling(heads.width), len(batch.blocks)
         longest_block = min(self.block_rows, rows - blocks + 1)
         tiles = cdiv(longest_block * heads.queries // heads.keys, tiling["TILE"])
-        segments = (
-            cdiv(cache.table.shape[1] * PAGE_TOKENS, SEGMENT_TOKENS) if rows <= _SPLIT_ATTENTION_ROWS else 0
-        )
+        is_split = rows <= _SPLIT_ATTENTION_ROWS and not sight.length
+        segments = cdiv(cache.table.shape[1] * PAGE_TOKENS, SEGMENT_TOKENS) if is_split else 0
         # Enough shares that one long context among short ones still spreads over the GPU.
         shares = max(1, min(segments, cdiv(self._wanted_programs, tiles * heads.keys)))
         floats = rows * heads.queries * segments * (widths["PADDED"] + attention.TOTALS_FLOATS)
         partials = self._empty(max(1, floats), dtype=torch.float32), segments
-        grid = blocks * tiles, heads.keys, shares
         self._launch(
-            attention.attend, grid, *shared, batch.blocks, tiles, *partials, *strided(out), **shape, **tiling
+            attention.attend,
+            (blocks * tiles, heads.keys, shares),
+            *_attention_arguments(qkv, rotary, cache, layer, batch),
+            *(batch.blocks, tiles, *partials, sight.sinks, *strided(out)),
+            **_shape(heads),
+            **tiling,
+            WINDOW=sight.window,
+            LENGTH=sight.length,
         )
         if segments:
             grid = rows, cdiv(heads.queries, _FOLD_TILE)
-            folding = *partials, batch.positions, *strided(out), heads.queries
+            folding = *partials, batch.positions, sight.sinks, *strided(out), heads.queries, sight.window
             self._launch(attention.fold_segments, grid, *folding, **widths, TILE=_FOLD_TILE, num_warps=2)
 
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, out: Draws) -> None:
@@ -238,6 +287,28 @@ class CudaKernels(Kernels):
             BLOCK=min(_SAMPLING_BLOCK, next_power_of_2(vocabulary)),
             num_warps=16,
         )
+
+
+def _in_turns(tensors: list[Tensor]) -> Tensor:
+    """A row of each in turn."""
+    return torch.stack(tensors, dim=1).flatten(0, 1)
+
+
+def _attention_arguments(
+    qkv: Tensor, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
+) -> tuple[object, ...]:
+    return (
+        *strided(qkv),
+        rotary,
+        *strided(cache.pages[:, layer]),
+        *strided(cache.table),
+        batch.slots,
+        batch.positions,
+    )
+
+
+def _shape(heads: Heads) -> dict[str, int]:
+    return {"QUERIES": heads.queries, "KEYS": heads.keys, **_widths(heads.width)}
 
 
 def _attention_tiling(width: int) -> dict[str, int]:

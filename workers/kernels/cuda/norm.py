@@ -1,9 +1,9 @@
-"""RMS normalisation."""
+"""Normalising rows and heads."""
 
 import triton
 import triton.language as tl
 
-_ADDRESSING = ["x", "x_stride", "picks", "picked", "gain", "out", "out_stride"]
+_ADDRESSING = ["x", "x_stride", "picks", "picked", "gain", "bias", "out", "out_stride"]
 
 
 # Alignment decides how a row is spread over threads, and so the order of its sum. Hence one variant for all.
@@ -14,12 +14,14 @@ def normalise(
     picks: tl.tensor,
     picked: tl.tensor,
     gain: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
+    """With `bias` a layer norm, and otherwise an RMS norm."""
     row, column = tl.program_id(0), tl.arange(0, PADDED)
     source = row
     if picked:
@@ -27,8 +29,35 @@ def normalise(
     values = tl.load(x + source.to(tl.int64) * x_stride + column, mask=column < WIDTH, other=0.0).to(
         tl.float32
     )
+    if bias is not None:
+        values = tl.where(column < WIDTH, values - tl.sum(values) / WIDTH, 0.0)
     scale = 1.0 / tl.sqrt(tl.sum(values * values) / WIDTH + eps)
     result = values * scale * tl.load(gain + column, mask=column < WIDTH, other=0.0)
+    if bias is not None:
+        result += tl.load(bias + column, mask=column < WIDTH, other=0.0)
     tl.store(
         out + row.to(tl.int64) * out_stride + column, result.to(out.dtype.element_ty), mask=column < WIDTH
     )
+
+
+@triton.jit(
+    do_not_specialize=["x_stride", "heads"], do_not_specialize_on_alignment=["x", "x_stride", "gains"]
+)
+def normalise_heads(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    heads: tl.tensor,
+    gains: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The grid is (rows, tiles of heads)."""
+    head, column = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, PADDED)[None, :]
+    inside, places = (head < heads) & (column < WIDTH), head * WIDTH + column
+    row = x + tl.program_id(0).to(tl.int64) * x_stride
+    values = tl.load(row + places, mask=inside, other=0.0).to(tl.float32)
+    scale = 1.0 / tl.sqrt(tl.sum(values * values, axis=1) / WIDTH + eps)
+    result = values * scale[:, None] * tl.load(gains + places, mask=inside, other=0.0)
+    tl.store(row + places, result.to(x.dtype.element_ty), mask=inside)

@@ -1,0 +1,13 @@
+"""What the parts of a config share."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=1, le=1 << 31)]
+Amount = Annotated[float, Meta(gt=0)]
+
+
+def require(key: str, found: object, *supported: object) -> None:
+    if found not in supported:
+        raise ValueError(f"{key} = {found!r} is not supported")

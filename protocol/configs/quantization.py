@@ -1,0 +1,62 @@
+"""A config's `quantization_config`. Which matrices it covers is told by the tensors themselves."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from tf_actor.protocol.configs.fields import Count, require
+from tf_actor.protocol.model import StoredFormat
+
+
+class _Weights(Struct):
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    strategy: str = "tensor"
+    block_structure: tuple[Count, Count] | None = None
+
+
+class _Group(Struct):
+    weights: _Weights
+
+
+class Quantization(Struct):
+    quant_method: str | None = None
+    fmt: str = "e4m3"
+    weight_block_size: tuple[Count, Count] | None = None
+    # compressed-tensors' own.
+    format: str | None = None
+    config_groups: dict[str, _Group] = {}
+    kv_cache_scheme: Any = None
+    sparsity_config: Any = None
+    transform_config: Any = None
+
+
+def describe_format(config: Quantization, family: str) -> StoredFormat:
+    methods = ["mxfp4"] if family == "gpt_oss" else ["fp8", "fbgemm_fp8", "compressed-tensors"]
+    require("quantization_config.quant_method", config.quant_method, *methods)
+    for key in "kv_cache_scheme", "sparsity_config", "transform_config":
+        require(f"quantization_config.{key}", getattr(config, key), None, {})
+    if config.quant_method == "mxfp4":
+        return StoredFormat("mxfp4")
+    require("quantization_config.fmt", config.fmt, "e4m3")
+    block = (
+        _compressed_block(config) if config.quant_method == "compressed-tensors" else config.weight_block_size
+    )
+    if block and block[1] != 32 and block[1] % 64:
+        raise ValueError(f"quantization_config's blocks of {block[1]} inputs are not supported")
+    return StoredFormat("fp8", block)
+
+
+def _compressed_block(config: Quantization) -> tuple[int, int] | None:
+    require("quantization_config.format", config.format, "float-quantized", "naive-quantized")
+    schemes = [group.weights for group in config.config_groups.values()]
+    for weights in schemes:
+        require(
+            "quantization_config's weights",
+            (weights.type, weights.num_bits, weights.symmetric),
+            ("float", 8, True),
+        )
+        require("quantization_config's strategy", weights.strategy, "tensor", "channel", "block")
+        require("quantization_config's block_structure", weights.block_structure, schemes[0].block_structure)
+    return schemes[0].block_structure if schemes else None

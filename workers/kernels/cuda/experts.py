@@ -1,0 +1,109 @@
+"""Taking rows to their experts and back, without atomics. A row's choice and its sum depend on that row alone."""
+
+import triton
+import triton.language as tl
+
+_EXTREME = tl.constexpr(1e38)
+
+
+# Alignment decides how a row is spread over threads, and so the order of its sum. Hence one variant for all.
+@triton.jit(do_not_specialize=["scores_stride"], do_not_specialize_on_alignment=["scores", "scores_stride"])
+def choose(
+    scores: tl.tensor,
+    scores_stride: tl.tensor,
+    choices: tl.tensor,
+    weights: tl.tensor,
+    CHOSEN: tl.constexpr,
+    AMONG_ALL: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """A program takes a row. Even a row of NaN gets experts that exist, each once."""
+    row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    values = tl.load(scores + row * scores_stride + expert, mask=expert < WIDTH, other=0.0)
+    values = tl.where(values > -_EXTREME, tl.minimum(values, _EXTREME), -_EXTREME)
+    values = tl.where(expert < WIDTH, values, float("-inf"))
+    shares, rank = tl.exp(values - tl.max(values)), tl.full((PADDED,), CHOSEN, tl.int32)
+    for turn in range(CHOSEN):
+        best = tl.min(tl.where(values == tl.max(values), expert, PADDED))
+        rank, values = tl.where(expert == best, turn, rank), tl.where(expert == best, float("-inf"), values)
+    total = tl.sum(shares if AMONG_ALL else tl.where(rank < CHOSEN, shares, 0.0))
+    tl.store(choices + row * CHOSEN + rank, expert, mask=rank < CHOSEN)
+    tl.store(weights + row * CHOSEN + rank, shares / total, mask=rank < CHOSEN)
+
+
+@triton.jit(do_not_specialize=["pairs", "block_count"])
+def arrange(
+    choices: tl.tensor,
+    pairs: tl.tensor,
+    places: tl.tensor,
+    blocks: tl.tensor,
+    block_count: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    PADDED: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """A counting sort. A program counts every expert's pairs, and then places those of its own."""
+    own, expert = tl.program_id(0), tl.arange(0, PADDED)
+    counts = tl.zeros((PADDED,), tl.int32)
+    for first in range(0, pairs, STEP):
+        pair = first + tl.arange(0, STEP)
+        choice = tl.load(choices + pair, mask=pair < pairs, other=-1)
+        counts += tl.sum((choice[None, :] == expert[:, None]).to(tl.int32), axis=1)
+    sizes = (counts + BLOCK_ROWS - 1) // BLOCK_ROWS
+    start, first_block = tl.sum(tl.where(expert < own, counts, 0)), tl.sum(tl.where(expert < own, sizes, 0))
+    end = start
+    for first in range(0, pairs, STEP):
+        pair = first + tl.arange(0, STEP)
+        is_own = tl.load(choices + pair, mask=pair < pairs, other=-1) == own
+        tl.store(places + pair, end + tl.cumsum(is_own.to(tl.int32)) - 1, mask=is_own)
+        end += tl.sum(is_own.to(tl.int32))
+    is_last = own == tl.num_programs(0) - 1  # it also writes the empty blocks
+    for block in range(
+        first_block, tl.where(is_last, block_count, first_block + tl.cdiv(end - start, BLOCK_ROWS))
+    ):
+        first_pair = start + (block - first_block) * BLOCK_ROWS
+        tl.store(blocks + 3 * block, first_pair)
+        tl.store(blocks + 3 * block + 1, tl.minimum(tl.maximum(end - first_pair, 0), BLOCK_ROWS))
+        tl.store(blocks + 3 * block + 2, own)
+
+
+@triton.jit
+def spread(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    places: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    values = tl.load(x + row * x_stride + column, mask=column < WIDTH)
+    for rank in range(CHOSEN):
+        place = tl.load(places + row * CHOSEN + rank).to(tl.int64)
+        tl.store(out + place * out_stride + column, values, mask=column < WIDTH)
+
+
+@triton.jit
+def combine(
+    pairs: tl.tensor,
+    pairs_stride: tl.tensor,
+    places: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    total = tl.zeros((PADDED,), tl.float32)
+    for rank in range(CHOSEN):
+        place = tl.load(places + row * CHOSEN + rank).to(tl.int64)
+        values = tl.load(pairs + place * pairs_stride + column, mask=column < WIDTH, other=0.0)
+        total += tl.load(weights + row * CHOSEN + rank) * values.to(tl.float32)
+    targets = out + row * out_stride + column
+    total += tl.load(targets, mask=column < WIDTH, other=0.0).to(tl.float32)
+    tl.store(targets, total.to(out.dtype.element_ty), mask=column < WIDTH)
