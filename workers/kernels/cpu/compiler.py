@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 import numba
+from llvmlite import binding
 from numba import types
 from numba.core import codegen
 from numba.core.typing.templates import ConcreteTemplate, infer_global
@@ -34,6 +35,7 @@ FLOATS, HALVES, INTS, LONGS = (alias.__metadata__[0] for alias in (Floats, Halve
 
 
 CPU_FEATURES: str = numba.config.CPU_FEATURES or codegen.get_host_cpu_features()
+CPU_NAME: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
 
 
 def _cache_folder() -> Path:
@@ -43,7 +45,7 @@ def _cache_folder() -> Path:
     """
     here = Path(__file__).parent
     sources = [here.parent / "interface.py", here.parent / "quantised.py", *sorted(here.glob("*.py"))]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources) + CPU_FEATURES.encode())
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources) + (CPU_NAME + CPU_FEATURES).encode())
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return caches / "tf-actor" / "kernels" / digest.hexdigest()[:16]
 

@@ -38,7 +38,7 @@ STORAGE = {torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.float32: _F
 WRITE, ADD, GELU, GATE, CLAMPED_GATE = range(5)
 """What becomes of a panel's sums."""
 
-_PREFETCH_HALVES = 1024
+_PREFETCH_HALVES = 4096
 
 
 @helper

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.workers.kernels.cpu.compiler import CPU_FEATURES, FLOATS, HALVES, ON_ARM, primitive
+from tf_actor.workers.kernels.cpu.compiler import CPU_FEATURES, CPU_NAME, FLOATS, HALVES, ON_ARM, primitive
 from tf_actor.workers.kernels.cpu.simd import (
     F16,
     F32,
@@ -29,6 +29,7 @@ from tf_actor.workers.kernels.cpu.simd import (
 )
 
 PANEL = 2 * LANES
+_NOT_KEPT, _KEPT_IN_L2 = 0, 2
 
 FP8_FACTOR, FP4_FACTOR = 2.0**8, 2.0**14
 """Their codes are read by moving their bits into a float16, which is too small by this. The scales make up for it."""
@@ -153,7 +154,7 @@ def _define_product(
             sources = _row_starts(builder, a, a_stride, count)
             with cgutils.for_range(builder, depth) as loop:
                 offset = builder.mul(loop.index, I64(row_halves))
-                _emit_prefetch(builder, builder.gep(ahead, [offset]))
+                _emit_prefetch(builder, builder.gep(ahead, [offset]), once=count < TILE_ROWS and lanes == LANES)
                 columns = load_row(builder, builder.gep(panel, [offset]), column, lanes)
                 _emit_step(builder, [builder.gep(source, [loop.index]) for source in sources], columns, sums)
             if scaled:
@@ -199,9 +200,14 @@ def _emit_step(
             builder.store(emit_fma(builder, factor, half, builder.load(total)), total)
 
 
-def _emit_prefetch(builder: Builder, pointer: Value) -> None:
-    read, keep_in_l2, data = I32(0), I32(2), I32(1)
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, keep_in_l2, data)
+def _emit_prefetch(builder: Builder, pointer: Value, once: bool) -> None:
+    """On Zen, what is read once streams a little faster if it passes the L3 cache by.
+
+    Other processors were not measured, and so keep the usual hint.
+    """
+    read, data = I32(0), I32(1)
+    locality = I32(_NOT_KEPT if once and CPU_NAME.startswith("znver") else _KEPT_IN_L2)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, locality, data)
 
 
 product_bfloat16 = _define_product(_load_bfloat16, PANEL)
