@@ -1,10 +1,13 @@
-"""What a preparer tells the gateway: `Loaded` or `LoadFailed`, then one answer to each `Prepare`."""
+"""What a preparer tells the gateway: `Loaded` or `LoadFailed`, then one answer to each `Prepare`.
+
+A generation's tiles go ahead of it, one by one, so that rank 0 never stops to copy them all.
+"""
 
 from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.protocol.generation import Generation
+from tf_actor.protocol.generation import Generation, Tile
 
 
 class Vocabulary(Struct, frozen=True):
@@ -15,7 +18,7 @@ class Vocabulary(Struct, frozen=True):
     special: frozenset[int]
 
 
-ToolFormat = Literal["hermes", "llama3"]
+ToolFormat = Literal["hermes", "llama3", "harmony", "mistral", "mistral_args"]
 
 
 class Markup(Struct, frozen=True):
@@ -28,6 +31,8 @@ class Markup(Struct, frozen=True):
     tool_names: tuple[str, ...] = ()
     single_call: bool = False
     """Whether the reply ends with its first call."""
+    harmony: Literal["new_turn", "open_turn", "closed_turn"] | None = None
+    """For a reply in Harmony, where the prompt ends: in a header, in an answer, or after a message."""
 
 
 class ReplyOptions(Struct, frozen=True):
@@ -70,7 +75,7 @@ class Answered(Struct, frozen=True, tag=True):
 
 
 class Deferred(Struct, frozen=True, tag=True):
-    """The request needs a grammar, and its order said to leave that to another preparer."""
+    """The request needs a grammar or has images, and its order said to leave that to another preparer."""
 
 
 class Rejected(Struct, frozen=True, tag=True):
@@ -82,4 +87,4 @@ class Rejected(Struct, frozen=True, tag=True):
     """Whether the request asked for a stream, where it could be read that far."""
 
 
-FromPreparer = Loaded | LoadFailed | Prepared | Answered | Deferred | Rejected
+FromPreparer = Loaded | LoadFailed | Prepared | Answered | Deferred | Rejected | Tile

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tf_actor.actors.gateway.markup import harmony
 from tf_actor.actors.gateway.markup.parser import MarkupParser, markers_of
 from tf_actor.actors.gateway.markup.parts import Part
 from tf_actor.actors.gateway.stop_strings import StopStrings
@@ -16,6 +17,7 @@ from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
 
 UNSCORED = math.nan
 """The logprob of a prompt's first token."""
+_HARMONY_MARKERS = {marker.encode(): marker for marker in harmony.MARKERS}
 
 
 class Ending(Struct, frozen=True):
@@ -54,7 +56,8 @@ class Transcript:
         self._hidden = vocabulary.special if options.skip_special_tokens else frozenset()
         self._markers = markers_of(options.markup)
         self._stop_strings = StopStrings(options.stop_strings)
-        self._parser = MarkupParser(options.markup)
+        self._harmony = harmony.HarmonyParser(options.markup) if options.markup.harmony else None
+        self._parser = self._harmony or MarkupParser(options.markup)
         self._unsent_echo = options.echo
         # Holds the first bytes of a character until the token that completes it.
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -76,10 +79,14 @@ class Transcript:
         self.token_count += 1
         if is_stop:
             return self._step(b"", sampled, Ending("stop"))
-        piece = self._pieces[sampled.token]
+        piece, ending = self._pieces[sampled.token], Ending("length") if self.is_generated else None
+        if self._harmony and (marker := _HARMONY_MARKERS.get(piece)):
+            self._utf8.reset()
+            held = self._stop_strings.flush()  # no stop string spans two messages
+            return self._step(b"", sampled, ending, self._harmony.feed(held) + self._harmony.mark(marker))
         if sampled.token in self._hidden and piece not in self._markers:
             piece = b""
-        return self._step(piece, sampled, Ending("length") if self.is_generated else None)
+        return self._step(piece, sampled, ending)
 
     def end(self, ending: Ending) -> Step:
         return self._step(b"", None, ending)
@@ -93,14 +100,17 @@ class Transcript:
             piece = b""
         return Step(self._utf8.decode(piece), SampledToken(token, UNSCORED), choice=self._choice)
 
-    def _step(self, piece: bytes, sampled: SampledToken | None, ending: Ending | None) -> Step:
-        may_stop = self.token_count >= self._generation.sampling.min_tokens
+    def _step(
+        self, piece: bytes, sampled: SampledToken | None, ending: Ending | None, earlier: Iterable[Part] = ()
+    ) -> Step:
+        is_in_header = self._harmony is not None and self._harmony.is_in_header
+        may_stop = self.token_count >= self._generation.sampling.min_tokens and not is_in_header
         text, stop_string = self._stop_strings.feed(self._utf8.decode(piece), may_stop)
         if stop_string is not None:
             ending = Ending("stop", stop_string)
         elif ending:
             text += self._stop_strings.flush()  # a character that the end cut short is dropped
-        parts = self._parser.feed(text, is_last=ending is not None)
+        parts = [*earlier, *self._parser.feed(text, is_last=ending is not None)]
         if self._parser.is_done and ending is None:
             ending = Ending("stop")
         elif ending and ending.reason == "stop" and self._parser.has_cut_call:

@@ -8,12 +8,12 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["tf_actor"]):
-    from tests.actors.gateway.test_markup import FRAGMENTS, MARKUPS, check_any_split
+    from tests.actors.gateway.test_markup import FRAGMENTS, MARKUPS, OPENINGS, check_any_split
 
 
 def check(data):
     source = atheris.FuzzedDataProvider(data)
-    markup, text, cuts = source.PickValueInList(MARKUPS), "", []
+    markup, text, cuts = source.PickValueInList(MARKUPS), source.PickValueInList(OPENINGS), []
     while source.remaining_bytes():
         piece = source.PickValueInList([*FRAGMENTS, None]) or source.ConsumeUnicodeNoSurrogates(3)
         cuts.append(len(text) + source.ConsumeIntInRange(0, len(piece)))

@@ -3,14 +3,14 @@
 from tf_actor.actors.gateway.markup.parts import Part
 from tf_actor.actors.gateway.markup.reader import Reader, Reading
 from tf_actor.actors.gateway.markup.reasoning import THINK_END, THINK_START, read_reasoning
-from tf_actor.actors.gateway.markup.tool_calls import CALL_END, CALL_START, READERS
+from tf_actor.actors.gateway.markup.tool_calls import MARKERS, READERS
 from tf_actor.protocol.from_preparer import Markup
 
 
 def markers_of(markup: Markup) -> set[bytes]:
     """What the parser must see, even on a model where it is a special token."""
     thought = () if markup.reasoning == "none" else (THINK_START, THINK_END)
-    calls = (CALL_START, CALL_END) if markup.tool_format == "hermes" else ()
+    calls = MARKERS.get(markup.tool_format, ()) if markup.tool_format else ()
     return {marker.encode() for marker in (*thought, *calls)}
 
 

@@ -53,6 +53,11 @@ class Reader:
         yield from self._copy_run(_SPACE, pieces.append)
         return "".join(pieces)
 
+    def word(self) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self._copy_run(_SCALAR, pieces.append)
+        return "".join(pieces)
+
     def copy_rest(self, kind: Kind) -> Reading[None]:
         while (yield from self.peek()):
             self.emit(kind, self._take(len(self._text)))

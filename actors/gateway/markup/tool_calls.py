@@ -10,6 +10,9 @@ from tf_actor.protocol.from_preparer import Markup, ToolFormat
 CALL_START = "<tool_call>"
 CALL_END = "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
+TOOL_CALLS = "[TOOL_CALLS]"
+CALL_ID = "[CALL_ID]"
+ARGS = "[ARGS]"
 
 
 def _read_hermes(reader: Reader, markup: Markup, space: str) -> Reading[None]:
@@ -45,9 +48,71 @@ def _read_llama3(reader: Reader, markup: Markup, space: str) -> Reading[None]:
     yield from reader.copy_rest("content")
 
 
+def _read_mistral(reader: Reader, markup: Markup, space: str) -> Reading[None]:
+    """A marker anywhere in the text, then a list of calls or, from newer models, one call by its name."""
+    has_called = False
+    while True:
+        found, space = yield from reader.copy_until(TOOL_CALLS, "content", space)
+        if not found:
+            reader.emit("content", "" if has_called else space)
+            return
+        opening, space = space + TOOL_CALLS + (yield from reader.space()), ""
+        read = _read_call_list if (yield from reader.peek()) == "[" else _read_named_call
+        if (yield from read(reader, markup, opening)):
+            has_called = True
+            if markup.single_call:
+                return
+
+
+def _read_call_list(reader: Reader, markup: Markup, opening: str) -> Reading[bool]:
+    yield from reader.skip("[")
+    has_called, opening = False, opening + "["
+    while (yield from _JsonCall(reader, markup).read(opening)):
+        has_called, opening = True, ""
+        if markup.single_call:
+            break
+        yield from reader.space()
+        if not (yield from reader.skip(",")):
+            yield from reader.skip("]")
+            break
+    return has_called
+
+
+def _read_named_call(reader: Reader, markup: Markup, opening: str) -> Reading[bool]:
+    taken = reader.taken = [opening]
+    name = yield from _read_name(reader, markup)
+    yield from reader.space()
+    reader.taken = None
+    if name is None or (yield from reader.peek()) != "{":
+        reader.emit("content", "".join(taken))
+        return False
+    reader.emit("call", name)
+    is_whole = yield from reader.copy_json(lambda text: reader.emit("arguments", text))
+    reader.has_cut_call = not is_whole and not (yield from reader.peek())
+    return True
+
+
+def _read_name(reader: Reader, markup: Markup) -> Reading[str | None]:
+    """Through `[ARGS]`. The model's own id is dropped: each dialect has its form of id."""
+    for name in markup.tool_names:
+        if (yield from reader.skip(name + ARGS)):
+            return name
+        if (yield from reader.skip(name + CALL_ID)):
+            yield from reader.word()
+            return name if (yield from reader.skip(ARGS)) else None
+    return None
+
+
+MARKERS: dict[ToolFormat, tuple[str, ...]] = {
+    "hermes": (CALL_START, CALL_END),
+    "mistral": (TOOL_CALLS,),
+    "mistral_args": (TOOL_CALLS, CALL_ID, ARGS),
+}
 READERS: dict[ToolFormat, Callable[[Reader, Markup, str], Reading[None]]] = {
     "hermes": _read_hermes,
     "llama3": _read_llama3,
+    "mistral": _read_mistral,
+    "mistral_args": _read_mistral,
 }
 
 

@@ -13,14 +13,22 @@ from transformers.utils.chat_template_utils import mark_control_tokens, render_j
 from tf_actor.actors.gateway.dialects.request import Conversation, Json, Tool
 from tf_actor.actors.gateway.dialects.turns import Turns
 from tf_actor.actors.gateway.errors import ApiError, invalid
+from tf_actor.actors.gateway.markup.harmony import REPLY_ENDS
 from tf_actor.actors.gateway.markup.reasoning import THINK_END, THINK_START
+from tf_actor.actors.gateway.preparer.harmony_turns import for_harmony, with_plain_results
+from tf_actor.actors.gateway.preparer.mistral_turns import for_mistral
 from tf_actor.actors.gateway.preparer.tool_turns import one_call_per_turn, tools_as_text
 from tf_actor.protocol.from_preparer import ToolFormat
 
 _PROBE_CALL: dict[ToolFormat, re.Pattern[str]] = {
     "hermes": re.compile(r'<tool_call>\s*\{"name": "probe", "arguments": \{"key"'),
     "llama3": re.compile(r'\{"name": "probe", "parameters": \{"key"'),
+    "harmony": re.compile(r"to=functions\.probe.*<\|call\|>"),
+    "mistral": re.compile(r'\[TOOL_CALLS\]\s*\[\{"name": "probe", "arguments": \{"key"'),
+    "mistral_args": re.compile(r'\[TOOL_CALLS\]probe(\[CALL_ID\]probecall)?\[ARGS\]\{"key"'),
 }
+_PROBE_SYSTEM = "A probe's system prompt."
+_NOTHING = re.compile("(?!)")
 _SIGNS_OF_REASONING = ("think>", "enable_thinking", "reasoning_effort")
 
 
@@ -42,13 +50,25 @@ class ChatTemplate:
         probe = Tool("probe", "A probe.", {"type": "object", "properties": {"key": {"type": "string"}}})
         self._own_format = self._format_of_calls((probe,))
         self._shows_calls_without_tools = self._format_of_calls(()) is not None
+        self._keeps_system = _PROBE_SYSTEM in self._render_probe((probe,), _PROBE_SYSTEM)
+        self.stop_tokens: set[int] = set()
+        """Those that end a reply in this format, whatever the checkpoint's files list."""
+        if self._own_format == "harmony":
+            tokenizer.chat_template = with_plain_results(source)
+            added = tokenizer.get_added_vocab()
+            self.stop_tokens = {added[marker] for marker in REPLY_ENDS if marker in added}
 
     @property
     def tool_format(self) -> ToolFormat:
         return self._own_format or "hermes"
 
     def render(self, conversation: Conversation) -> str:
-        return str(self._apply(self._adapt(conversation), tokenize=False))
+        adapted = self._adapt(conversation)
+        if self._own_format != "harmony":
+            return str(self._apply(adapted, tokenize=False))
+        # This template refuses a turn that quotes its markers, unless they are marked as text.
+        marked = replace(adapted, messages=mark_control_tokens(adapted.messages, self._control_token))
+        return str(mark_control_tokens(self._apply(marked, tokenize=False), _NOTHING))  # drops the marks
 
     def encode(self, conversation: Conversation) -> list[int]:
         """Only the template makes control tokens, BOS among them; those typed in a message stay text."""
@@ -66,7 +86,9 @@ class ChatTemplate:
             return tools_as_text(conversation)
         if self._own_format == "llama3":
             return replace(conversation, messages=one_call_per_turn(conversation.messages))
-        return conversation
+        if self._own_format in ("mistral", "mistral_args"):
+            return replace(conversation, messages=for_mistral(conversation.messages, self._keeps_system))
+        return for_harmony(conversation) if self._own_format == "harmony" else conversation
 
     def _apply(self, conversation: Conversation, **options: bool) -> Any:
         inputs: Json = {
@@ -99,15 +121,21 @@ class ChatTemplate:
 
     def _format_of_calls(self, tools: tuple[Tool, ...]) -> ToolFormat | None:
         """A model calls tools in the way that its template shows it earlier calls."""
+        text = self._render_probe(tools)
+        return next((format for format, call in _PROBE_CALL.items() if call.search(text)), None)
+
+    def _render_probe(self, tools: tuple[Tool, ...], system_prompt: str = "") -> str:
+        """A call and its result, or nothing if the template refuses them."""
         turns = Turns()
+        if system_prompt:
+            turns.add("system", system_prompt)
         turns.add("user", "Hello")
         turns.add_call("probecall", "probe", {"key": "value"})
         turns.add_result("probecall", "Done")
         try:
-            text = self._apply(Conversation(turns.finish(), tools), tokenize=False)
+            return str(self._apply(Conversation(turns.finish(), tools), tokenize=False))
         except ApiError:
-            return None
-        return next((format for format, call in _PROBE_CALL.items() if call.search(text)), None)
+            return ""
 
 
 def _with_reasoning_apart(turn: Json) -> Json:

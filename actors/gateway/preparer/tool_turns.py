@@ -50,3 +50,8 @@ def one_call_per_turn(turns: list[Json]) -> list[Json]:
     for turn in turns:
         split += [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", ())] or [turn]
     return split
+
+
+def later_system_as_user(turns: list[Json]) -> list[Json]:
+    """For templates that drop or refuse a system turn anywhere but first."""
+    return turns[:1] + [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns[1:]]

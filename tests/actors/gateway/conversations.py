@@ -1,6 +1,7 @@
 """One conversation with reasoning and two tool calls, in each dialect."""
 
 import json
+from pathlib import Path
 
 from tf_actor.protocol.pages import unpack_tokens
 from tf_actor.protocol.to_preparer import Prepare
@@ -116,6 +117,62 @@ LLAMA_TEMPLATE = (
     "{% else %}{{ m.content }}{% endif %}</s>{% endfor %}"
 )
 MARKERS = "<think>", "</think>", "<tool_call>", "</tool_call>"
+
+# These are as choosy as the publishers' own.
+HARMONY_TEMPLATE = (
+    "<|start|>system<|message|>Effort {{ reasoning_effort }}. {{ messages[0].content if messages[0].role == 'system' }}"
+    "{% for t in tools or [] %}{{ ' ' + t.function.description }}"
+    "{% for p in (t.function.parameters or {}).get('properties', {}).values() if p.enum and p.default is defined %}"
+    "{{ ' or ' + p.default }}{% endfor %}{% endfor %}<|end|>{% set last = namespace() %}"
+    "{% for message in messages %}{% if 'tool_calls' in message %}{% set last.call = message.tool_calls[0].function %}"
+    "{% if message.thinking and message.content %}{{ raise_exception('Not both') }}{% endif %}"
+    "{% for text in [message.thinking, message.content] if text %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ text }}<|end|>{% endfor %}"
+    "<|start|>assistant to=functions.{{ last.call.name }}<|channel|>commentary json<|message|>"
+    "{{ last.call.arguments | tojson }}<|call|>"
+    "{% elif message.role == 'assistant' %}"
+    "{% if '<|channel|>final' in message.content %}{{ raise_exception('No markers') }}{% endif %}"
+    "<|start|>assistant<|channel|>final<|message|>{{ message.content }}<|end|>"
+    "{% elif message.role == 'tool' %}<|start|>functions.{{ last.call.name }}<|message|>"
+    "{{ message.content|tojson }}<|end|>"
+    "{% elif message.role == 'user' %}<|start|>user<|message|>{{ message.content }}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+_MISTRAL_TEMPLATE = (
+    "{% set spoken = messages | selectattr('role', 'in', ['user', 'assistant']) | rejectattr('tool_calls') | list %}"
+    "{% for m in spoken %}{% if (m.role == 'user') != loop.index is odd %}{{ raise_exception('Alternate') }}"
+    "{% endif %}{% endfor %}{% set question = spoken | selectattr('role', 'eq', 'user') | list | last %}"
+    "{% for m in messages %}"
+    "{% for id in (m.tool_calls or []) | map(attribute='id') | list + [m.tool_call_id or 'x' * 9] %}"
+    "{% if id | length != 9 %}{{ raise_exception('Nine') }}{% endif %}{% endfor %}"
+    "{% if m.role == 'system' %}{{ raise_exception('First only') if not loop.first }}"
+    "{% elif m.role == 'user' %}{{ 'TOOLS ' if tools and m == question }}[INST]"
+    "{{ messages[0].content + ' ' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
+    "{% elif m.role == 'tool' %}({{ m.tool_call_id }} {{ m.content }})"
+    "{% elif m.tool_calls %}CALLS</s>{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+)
+MISTRAL_TEMPLATES = {
+    "mistral": _MISTRAL_TEMPLATE.replace(
+        "CALLS",
+        "[TOOL_CALLS][{% for c in m.tool_calls %}{{ dict(c.function, id=c.id) | tojson }}"
+        "{{ ', ' if not loop.last }}{% endfor %}]",
+    ),
+    "mistral_args": _MISTRAL_TEMPLATE.replace(
+        "CALLS",
+        "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}"
+        "[ARGS]{{ c.function.arguments | tojson }}{% endfor %}",
+    ),
+}
+MISTRAL_MARKERS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+
+
+def with_special_markers(served):
+    path = Path(served.folder, "tokenizer.json")
+    tokenizer = json.loads(path.read_text())
+    for token in tokenizer["added_tokens"]:
+        token.update(special=True, normalized=False)
+    path.write_text(json.dumps(tokenizer))
+    return served
 
 
 def prepare(preparer, dialect, body, **order):

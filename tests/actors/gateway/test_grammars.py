@@ -7,14 +7,19 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.actors.gateway.conversations import (
+    HARMONY_TEMPLATE,
     HERMES_TEMPLATE,
     LLAMA_TEMPLATE,
     MARKERS,
+    MISTRAL_MARKERS,
+    MISTRAL_TEMPLATES,
     SCHEMA,
     WEATHER,
     prepare,
+    with_special_markers,
 )
 from tests.actors.gateway.harness import HELLO
+from tf_actor.actors.gateway.markup import harmony
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.protocol.from_preparer import Deferred
 from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer
@@ -59,8 +64,63 @@ def llama(arguments, name="weather"):
     ids=["markers as tokens", "markers as text", "llama3"],
 )
 def test_calls(tiny, template, added, call, separator):
-    served = tiny(template, added)
-    replies = [call(ROME), call(OSLO), call(ROME) + separator + call(ROME), call("{}", "time"), "a b", ROME]
+    check_calls(tiny(template, added), call, call(ROME) + separator + call(ROME))
+
+
+def mistral(arguments, name="weather"):
+    return f'[TOOL_CALLS][{{"name": "{name}", "arguments": {arguments}}}]'
+
+
+def mistral_args(arguments, name="weather"):
+    return f"[TOOL_CALLS]{name}[ARGS]{arguments}"
+
+
+@pytest.mark.parametrize(
+    ("call", "two_calls"),
+    [
+        (mistral, mistral(f'{ROME}, "id": "a23456789"}}, {{"name": "time", "arguments": {{}}')),
+        (mistral_args, mistral_args(ROME) + mistral_args("{}", "time[CALL_ID]a23456789")),
+    ],
+)
+def test_mistrals_calls(tiny, call, two_calls):
+    served = tiny(MISTRAL_TEMPLATES[call.__name__], MISTRAL_MARKERS)
+    check_calls(with_special_markers(served), call, two_calls)
+
+
+def test_harmony(tiny):
+    served = with_special_markers(tiny(HARMONY_TEMPLATE, harmony.MARKERS))
+    next, final = "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+    thought = f"<|channel|>analysis<|message|>a{next}"
+    call = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
+    replies = [
+        thought + call + ROME,
+        f" to=functions.weather<|channel|>commentary json<|message|>{ROME}",
+        call + OSLO,
+        "<|channel|>commentary to=functions.time<|message|>{}",
+        f"<|channel|>commentary<|message|>Plan{next}{call}{ROME}",
+        thought + final + ROME,
+        final + OSLO,
+        thought,
+        ROME,
+        next + call + ROME,
+        f"<|start|>assistant{final}{ROME}",
+    ]
+    for fields, allowed in [
+        (TOOLS | {"tool_choice": "required"}, [0, 1, 3]),
+        (TOOLS | NAMED, [0, 1]),
+        (FORMAT, [5]),
+        (TOOLS | FORMAT, [0, 1, 2, 3, 5]),
+        (STRICT, [0, 1, 3, 4, 5, 6]),
+        (FORMAT | {"continue_final_message": True}, [8]),
+        (TOOLS | NAMED | {"continue_final_message": True}, [9]),
+        (FORMAT | {"add_generation_prompt": False}, [10]),
+    ]:
+        allows = judge(served, fields)
+        assert [index for index, reply in enumerate(replies) if allows(reply)] == allowed, fields
+
+
+def check_calls(served, call, two_calls):
+    replies = [call(ROME), call(OSLO), two_calls, call("{}", "time"), "a b", ROME]
     for fields, expected in [
         (TOOLS | {"tool_choice": "required"}, [1, 0, 1, 1, 0, 0]),
         (TOOLS | {"tool_choice": "required", "parallel_tool_calls": False}, [1, 0, 0, 1, 0, 0]),

@@ -2,15 +2,20 @@
 
 import json
 import random
+import re
 import time
+from itertools import accumulate, product
 
 import pytest
 
+from tf_actor.actors.gateway.markup import harmony
 from tf_actor.actors.gateway.markup.parser import MarkupParser
 from tf_actor.protocol.from_preparer import Markup
 
 HERMES = Markup("optional", "hermes", ("f", "g"))
 LLAMA = Markup("optional", "llama3", ("f", "g"))
+MISTRAL = Markup("optional", "mistral_args", ("f", "g", "fg"))
+HARMONY = Markup("none", "harmony", ("f", "g", "f g"), harmony="new_turn")
 MARKUPS = [
     HERMES,
     LLAMA,
@@ -18,6 +23,11 @@ MARKUPS = [
     Markup("optional"),
     Markup("none", "hermes", ("f",), single_call=True),
     Markup("open", "llama3", ("f",), single_call=True),
+    MISTRAL,
+    Markup("none", "mistral", ("f",), single_call=True),
+    HARMONY,
+    Markup("none", "harmony", ("f",), single_call=True, harmony="closed_turn"),
+    Markup(harmony="open_turn"),
 ]
 F = '{"name": "f", "arguments": {"a": "}</tool_call>\\""}}'
 F_PARTS = [("call", "f"), ("arguments", '{"a": "}</tool_call>\\""}')]
@@ -25,18 +35,41 @@ FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<tool", "</", F),
     *('{"name": "f"', '{"name": "h"', ', "arguments": ', '"parameters":', '"name":"g"', '"type": 1', "null"),
     *'{}[]"\\:,; \n<aé',
+    *("[TOOL_CALLS]", "[TOOL_CALLS][", "[TOOL_CALLS]f[ARGS]", "[CALL_ID]", "[ARGS]", "f", "g"),
+    *(*harmony.MARKERS, "<|channel|>analysis", "final", "assistant", " to=functions.f", "to", " json"),
 ]
+OPENINGS = ["", "<tool_call>", '{"name": "f"', "[TOOL_CALLS]", " to=f<|message|>"]
+NEXT = "<|end|><|start|>assistant"
+THOUGHT = f"<|channel|>analysis<|message|>a{NEXT}"
+ARGUMENTS = F_PARTS[1][1]
+_HARMONY_MARKER = re.compile(f"({'|'.join(map(re.escape, harmony.MARKERS))})")
+
+
+def harmony_parts(markup, pieces):
+    """A marker is one token, so it comes whole, with the piece in which it starts."""
+    parser, text, start = harmony.HarmonyParser(markup), "".join(pieces), 0
+    markers = [match.span() for match in _HARMONY_MARKER.finditer(text)]
+    cuts = {cut for cut in accumulate(map(len, pieces)) if not any(a < cut < b for a, b in markers)}
+    for end in sorted(cuts.union(*markers)):
+        piece, start = text[start:end], end
+        yield from parser.mark(piece) if piece in harmony.MARKERS else parser.feed(piece)
+    yield from parser.feed("", is_last=True)
+
+
+def text_parts(markup, pieces):
+    parser = MarkupParser(markup)
+    for index, piece in enumerate(pieces):
+        yield from parser.feed(piece, is_last=index == len(pieces) - 1)
 
 
 def parse(markup, pieces):
     """Neighbouring parts of one kind are joined."""
-    parser, joined = MarkupParser(markup), []
-    for index, piece in enumerate(pieces):
-        for part in parser.feed(piece, is_last=index == len(pieces) - 1):
-            if joined and joined[-1][0] == part.kind != "call":
-                joined[-1] = part.kind, joined[-1][1] + part.text
-            else:
-                joined.append((part.kind, part.text))
+    joined = []
+    for part in (harmony_parts if markup.harmony else text_parts)(markup, pieces):
+        if joined and joined[-1][0] == part.kind != "call":
+            joined[-1] = part.kind, joined[-1][1] + part.text
+        else:
+            joined.append((part.kind, part.text))
     return joined
 
 
@@ -49,7 +82,10 @@ def check_any_split(markup, text, cuts):
     assert all(
         index and kinds[index - 1] == "call" for index, kind in enumerate(kinds) if kind == "arguments"
     )
-    if markup.reasoning != "open" and "call" not in kinds and "<think>" not in text and "<|" not in text:
+    assert all(name in markup.tool_names for kind, name in whole if kind == "call")
+    assert kinds.count("call") < 2 or not markup.single_call
+    may_lose_text = "call" in kinds or "<think>" in text or "<|" in text or (markup.harmony and "to=" in text)
+    if markup.reasoning != "open" and not may_lose_text:
         assert "".join(text for _, text in whole) == text
     return kinds
 
@@ -93,6 +129,28 @@ def call(text):
         (LLAMA, '{"type": "function", "name": "g", "parameters": {}}', [("call", "g"), ("arguments", "{}")]),
         (LLAMA, ' {"name": "Paris", "size": 2}', [("content", ' {"name": "Paris", "size": 2}')]),
         (LLAMA, f"Like {F}", [("content", f"Like {F}")]),
+        (MISTRAL, f'Sure. [TOOL_CALLS] [{F[:-1]}, "id": "a"}}, {F}]', [("content", "Sure."), *F_PARTS * 2]),
+        (MISTRAL, f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]f[CALL_ID]a1[ARGS]{ARGUMENTS}", F_PARTS * 2),
+        (MISTRAL, '[TOOL_CALLS]fg[ARGS]{"a', [("call", "fg"), ("arguments", '{"a')]),
+        (MISTRAL, "a [TOOL_CALLS]h[ARGS]{}", [("content", "a [TOOL_CALLS]h[ARGS]{}")]),
+        (MISTRAL, '[TOOL_CALLS][{"name": "h"}]', [("content", '[TOOL_CALLS][{"name": "h"}]')]),
+        (MARKUPS[7], f"[TOOL_CALLS][{F}, {F}]", F_PARTS),
+        (HARMONY, f"{THOUGHT}<|channel|>final<|message|> b\n", [("reasoning", "a"), ("content", " b\n")]),
+        (HARMONY, THOUGHT * 2 + "<|channel|>fin", [("reasoning", "a\n\na")]),
+        (HARMONY, f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{ARGUMENTS}", F_PARTS),
+        (HARMONY, f"<|channel|>analysis to=functions.f<|constrain|>json<|message|>{ARGUMENTS}", F_PARTS),
+        (HARMONY, f" to=functions.f<|channel|>commentary json<|message|>{ARGUMENTS}<|call|>", F_PARTS),
+        (
+            HARMONY,
+            f"<|channel|>commentary<|message|>Plan{NEXT} to=functions.f g<|channel|>commentary<|message|>",
+            [("content", "Plan"), ("call", "f g"), ("arguments", "{}")],
+        ),
+        (HARMONY, "<|channel|>commentary to=functions.fg<|message|>{}", [("content", "{}")]),
+        (HARMONY, "<|channel|>analysis to=python code<|message|>1 + 1", [("reasoning", "1 + 1")]),
+        (HARMONY, f"{THOUGHT}<|channel|>commentary to=functions.f json", [("reasoning", "a")]),
+        (HARMONY, "<|channel|>final No marker", [("content", "No marker")]),
+        (HARMONY, " today<|return|>and on", [("content", " today\n\nand on")]),
+        (Markup(harmony="open_turn"), " to=a", [("content", " to=a")]),
     ],
 )
 def test_replies_divide(markup, text, expected):
@@ -101,13 +159,14 @@ def test_replies_divide(markup, text, expected):
 
 def test_any_split_gives_the_same_parts():
     rng, seen = random.Random(0), set()
-    for _ in range(6000):
-        text = rng.choice(["", "<tool_call>", '{"name": "f"']) + "".join(
-            rng.choices(FRAGMENTS, k=rng.randint(0, 12))
-        )
+    for _ in range(10_000):
+        text = rng.choice(OPENINGS) + "".join(rng.choices(FRAGMENTS, k=rng.randint(0, 12)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, len(text))))
-        seen.update(check_any_split(rng.choice(MARKUPS), text, cuts))
-    assert seen == {"reasoning", "content", "call", "arguments"}
+        markup = rng.choice(MARKUPS)
+        seen.update((markup, kind) for kind in check_any_split(markup, text, cuts))
+    assert seen >= {
+        *product([HERMES, LLAMA, MISTRAL, HARMONY], ["reasoning", "content", "call", "arguments"])
+    }
 
 
 def test_text_and_arguments_are_not_held_back():
