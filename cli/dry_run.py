@@ -6,11 +6,15 @@ from collections.abc import Iterator
 
 from msgspec.structs import asdict, replace
 
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.footprint import Share
 from tf_actor.protocol.settings import ClusterSettings, Settings
 from tf_actor.recipes.keys import refuse_open_server
 from tf_actor.recipes.loading import FORMAT_VERSION
 from tf_actor.recipes.options import OPTIONS
 from tf_actor.recipes.placement import Placement, host_of, place_workers, ssh_command, worker_arguments
+from tf_actor.recipes.preflight.findings import describe_size
+from tf_actor.recipes.shapes import known_shape
 
 
 def describe_plan(settings: Settings) -> str:
@@ -25,7 +29,30 @@ def describe_plan(settings: Settings) -> str:
     if not cluster.control_port and any(each.started_by != "rank 0" for each in placements):
         notes.append("# The control port is picked at start-up, and takes the place of 0.")
     commands = [line for placement in placements for line in _describe_worker(cluster, placement)]
-    return "\n".join([*_describe_settings(settings), "", *notes, *commands])
+    return "\n".join([*_describe_settings(settings), "", *_describe_memory(settings), *notes, *commands])
+
+
+def _describe_memory(settings: Settings) -> Iterator[str]:
+    try:
+        if (known := known_shape(settings.model.model)) is None:
+            yield "# Memory is unknown until the model's config is here. `tf-actor doctor` fetches it."
+            return
+        spec, source = known
+        needs = [Share(spec, settings, rank).footprint() for rank in range(settings.workers.tp)]
+    except OperatorError as error:
+        yield f"# Memory is unknown: {' '.join(str(error).split())}"
+        return
+    context = settings.model.max_model_len or spec.context
+    yield f"# Memory on GPUs, from {source}, with the KV of one sequence of {context:,} tokens:"
+    for rank, need in enumerate(needs):
+        weights, buffers, cache, total = map(
+            describe_size, (need.weights, need.buffers, need.context, need.total)
+        )
+        yield f"#   rank {rank}: weights {weights} + buffers {buffers} + KV {cache} = {total}"
+    if size := settings.workers.gpu_memory_gib:
+        usable = size * 2**30 * settings.workers.gpu_memory_utilization
+        verdict = "fits" if max(need.total for need in needs) <= usable else "DOES NOT FIT"
+        yield f"# That {verdict} in the {describe_size(usable)} that may be used of each GPU's {size:g} GiB."
 
 
 def _placeholders(cluster: ClusterSettings) -> tuple[str, ...]:

@@ -145,6 +145,12 @@ class WorkerSettings(_Section, frozen=True):
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="Threads of a CPU worker. By default, a node's workers share its physical cores."),
     ] = None
+    gpu_memory_gib: Annotated[
+        Annotated[float, Meta(gt=0, le=65_536)] | None,
+        Meta(
+            description="One GPU's memory, for `--dry-run` to check its plan against. Serving measures it instead."
+        ),
+    ] = None
 
 
 class ClusterSettings(_Section, frozen=True):
@@ -209,10 +215,6 @@ class SchedulerSettings(_Section, frozen=True):
         Meta(description="The size of the KV cache. By default, sized from free memory."),
     ] = None
     prefix_cache: Annotated[bool, Meta(description="Reuse the KV of tokens seen before.")] = True
-    speculate: Annotated[
-        bool,
-        Meta(description="Check several likely tokens in one round, where that pays. The reply is the same."),
-    ] = True
     policy: Annotated[
         PolicyName | None,
         Meta(
@@ -246,6 +248,10 @@ class SchedulerSettings(_Section, frozen=True):
             "If unset or 0, prompts over 1,024 tokens are long, and their chunks are not capped."
         ),
     ] = None
+    speculate: Annotated[
+        bool,
+        Meta(description="Check several likely tokens in one round, where that pays. The reply is the same."),
+    ] = True
 
     def __post_init__(self) -> None:
         if self.max_num_batched_tokens < self.parallel:

@@ -12,7 +12,7 @@ from tf_actor.protocol.to_worker import Rows
 
 _LONGEST_DRAFT = 15
 _LEAST_CHANCE = 0.1
-_LEAST_GAIN = 1.1  # the next round cannot be queued behind one with drafts, and chances are only estimates
+_LEAST_GAIN = 1.2  # the next round cannot be queued behind one with drafts, and chances are only estimates
 
 Drafts = dict[Request, tuple[int, ...]]
 

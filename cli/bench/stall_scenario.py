@@ -140,7 +140,8 @@ class Scenario:
 
     async def _stream(self, index: int, reply: Reply) -> None:
         request = self.prompts.request(SHORT_PROMPT_TOKENS, self._stream_tokens(), f"stream-{index}")
-        await self.client.complete_cold(request, reply)
+        # Otherwise a long reply falls into loops, which a server that speculates runs at no steady pace.
+        await self.client.complete_cold(request | {"frequency_penalty": 0.5}, reply)
         raise OperatorError(
             f"A live stream of {self.client.url} ended after {reply.completion_tokens:,} tokens, before "
             "the pass did, so its gaps would prove nothing. Raise --stream-tokens or the server's "

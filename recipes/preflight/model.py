@@ -1,10 +1,13 @@
 """Whether the model can be had and served, and how large it is."""
 
+from pathlib import Path
+
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.sharding import split_heads
+from tf_actor.protocol.shards import damaged_shards, missing_shards
 from tf_actor.recipes.fetching import describe_model
 from tf_actor.recipes.preflight.findings import Finding
 from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, size_on_hub
@@ -23,7 +26,19 @@ def check_model(settings: Settings, stored: StoredWeights) -> Finding:
         return Finding(
             "problem", "model", f"{name} holds no model*.safetensors file. Copy the weights there."
         )
+    if is_folder_name(name) and (fault := _shard_fault(model.folder)):
+        return Finding("problem", "model", f"{name} {fault}. Copy or download it again.")
+    if unknown := model.spec.unknown_keys:
+        text = f"{name}'s config.json has keys that tf-actor does not know, and does not apply: {', '.join(unknown)}."
+        return Finding("warning", "model", text)
     return Finding("ok", "model", f"{name} is supported, with a context of {model.context:,} tokens.")
+
+
+def _shard_fault(folder: Path) -> str | None:
+    if missing := missing_shards(folder):
+        return f"lacks {', '.join(missing)}"
+    damaged = ", ".join(damaged_shards(folder))
+    return f"has a damaged or incomplete {damaged}" if damaged else None
 
 
 def weights_size(model: str, stored: StoredWeights) -> int:

@@ -26,6 +26,7 @@ from tf_actor.recipes.preflight.remote import ask_node
 from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, stored_weights
 
 HUB_SECONDS = 8
+_INT8_SHARE = 8.5 / 16
 
 _Result = TypeVar("_Result")
 
@@ -45,7 +46,7 @@ def preflight(settings: Settings, free_memory: int | None = None) -> list[Findin
 
     weights, about_model = _check_model(settings, stored)
     findings += [*about_model, *check_ports(settings, head), *check_access(settings)]
-    check_node = partial(_check_node, question, weights, settings.workers.tp)
+    check_node = partial(_check_node, question, weights, _rank_share(settings))
     own_ranks, *their_ranks = _ranks_by_node(settings)
     here = gather_facts(question, psutil.virtual_memory().available if free_memory is None else free_memory)
     findings += check_node("this machine", own_ranks, here)
@@ -99,7 +100,7 @@ def _check_model(settings: Settings, stored: StoredWeights) -> tuple[int, list[F
     try:
         return measured.result(max(1, deadline - time.monotonic())), [finding]
     except (OperatorError, TimeoutError) as error:
-        if finding.level != "ok":
+        if finding.level == "problem":
             return 0, [finding]  # the same cause, most likely
         text = (
             f"Memory and disk are unchecked: the hub gave no size for {model} ({str(error) or 'no answer'})."
@@ -110,13 +111,18 @@ def _check_model(settings: Settings, stored: StoredWeights) -> tuple[int, list[F
         ]
 
 
+def _rank_share(settings: Settings) -> float:
+    """Of the weights' size on disk. For int8 that is taken to be at 16 bits."""
+    return (_INT8_SHARE if settings.model.quantization else 1) / settings.workers.tp
+
+
 def _check_node(
-    question: Question, weights: int, tp: int, node: str, ranks: int, facts: NodeFacts
+    question: Question, weights: int, rank_share: float, node: str, ranks: int, facts: NodeFacts
 ) -> Iterator[Finding]:
     if question.cuda:
         yield from check_gpus(node, ranks, facts)
     if weights:
-        yield from check_memory(node, ranks, facts, weights / tp)
+        yield from check_memory(node, ranks, facts, weights * rank_share)
         yield check_disk(node, facts, question.model, weights)
     yield from check_link(node, facts, question.cuda)
 

@@ -4,10 +4,10 @@ import shutil
 from fnmatch import fnmatch
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.shards import missing_shards
 
 _WEIGHTS = "model*.safetensors"
 _HUB_SECONDS = 5
@@ -17,10 +17,6 @@ class StoredWeights(Struct, frozen=True):
     folder: str | None = None
     size: int = 0
     complete: bool = False
-
-
-class _Index(Struct):
-    weight_map: dict[str, str]
 
 
 def is_folder_name(model: str) -> bool:
@@ -40,7 +36,10 @@ def _measure(model: str) -> StoredWeights:
     if folder is None or not folder.is_dir():
         return StoredWeights()
     sizes = {path.name: path.stat().st_size for path in folder.glob(_WEIGHTS) if path.is_file()}
-    complete = "model.safetensors" in sizes or (bool(sizes) and _shards(folder) <= sizes.keys())
+    has_index = (
+        folder / "model.safetensors.index.json"
+    ).exists()  # or nothing says that the shards are all there
+    complete = "model.safetensors" in sizes or (has_index and not missing_shards(folder))
     return StoredWeights(str(folder.resolve()), sum(sizes.values()), complete)
 
 
@@ -73,11 +72,3 @@ def _cached_folder(model: str) -> Path | None:
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots")
     folders = [config.parent for config in snapshots.glob("*/config.json")]
     return max(folders, key=lambda folder: folder.stat().st_mtime, default=None)
-
-
-def _shards(folder: Path) -> set[str]:
-    index = folder / "model.safetensors.index.json"
-    try:
-        return set(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values())
-    except (OSError, msgspec.MsgspecError):
-        return {index.name}  # without it, nothing says that the shards are all there

@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -57,3 +58,28 @@ def test_a_manual_launch_lists_what_to_start_by_hand(plan):
     assert [command[:6] for command in commands] == [
         ["tf-actor", "worker", "--rank", rank, "--head", "HEAD"] for rank in "12"
     ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "whole_gib", "verdict"),
+    [
+        (["--recipe", "pro6000x2"], 60.8, "fits"),
+        (
+            ["--model", "meta-llama/Llama-3.3-70B-Instruct", "--tp", "4", "--gpu-memory-gib", "79"],
+            131.4,
+            "fits",
+        ),
+        (
+            ["--model", "meta-llama/Llama-3.3-70B-Instruct", "--tp", "2", "--gpu-memory-gib", "79"],
+            131.4,
+            "DOES NOT FIT",
+        ),
+    ],
+)
+def test_the_ranks_weights_add_up_to_the_published_checkpoints_size(capsys, flags, whole_gib, verdict):
+    assert main(["up", "--dry-run", *flags]) == 0
+    printed = capsys.readouterr().out
+    assert sum(map(float, re.findall(r"rank \d: weights ([\d.]+) GiB", printed))) == pytest.approx(
+        whole_gib, abs=0.3
+    )
+    assert f"That {verdict} in" in printed

@@ -45,6 +45,10 @@ def test_rope_theta_in_old_and_new_places(read, changes):
     assert read(**changes).rope_theta == 500
 
 
+def test_keys_that_are_not_read_are_noted(read):
+    assert read(use_cache=True, bos_token_id=1, novel_scale=2.0, unset=None).unknown_keys == ("novel_scale",)
+
+
 def test_context_is_capped(read):
     assert read(max_position_embeddings=2**40).context == MAX_CONTEXT
 
@@ -63,7 +67,22 @@ def test_context_is_capped(read):
         ({"rope_theta": 0}, "rope_theta"),
         ({"rope_parameters": {"rope_theta": [1]}}, "rope_theta"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "'llama3' is not supported"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "'llama3' needs"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 8, "mscale": 1}}, "mscale"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 4}, "no sliding_window"),
+        (
+            {"model_type": "gpt_oss", "num_attention_heads": 8, "layer_types": ["full_attention"]},
+            "names 1 layers",
+        ),
+        ({"model_type": "qwen3_moe", "num_experts": 4}, "num_experts_per_tok is 8"),
+        ({"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' is not supported"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 48]}}, "blocks of 48"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"}},
+            "pack-quantized",
+        ),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "'linear' is not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"mlp_bias": True}, "mlp_bias"),

@@ -31,6 +31,8 @@ def write_hollow_model(folder: Path, size: int = 1 << 20, name: str = "model.saf
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 9} | shape | config))
     with (folder / name).open("wb") as weights:
+        header = json.dumps({"hollow": {"data_offsets": [0, size - 128]}}).ljust(120).encode()
+        weights.write(len(header).to_bytes(8, "little") + header)
         weights.truncate(size)
     return folder
 

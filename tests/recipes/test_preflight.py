@@ -146,6 +146,18 @@ def test_the_control_port_matters_only_if_somebody_joins(check):
     assert f"are both {port}" in line
 
 
+def test_shards_and_unknown_keys_are_named_before_any_loading(check, tmp_path):
+    model = write_hollow_model(tmp_path / "sharded", name="model-1.safetensors", novel_scale=2)
+    index = model / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}))
+    assert "lacks model-2.safetensors" in check(model=str(model))[0]
+    (model / "model-2.safetensors").write_bytes((model / "model-1.safetensors").read_bytes()[:-1])
+    assert "incomplete model-2.safetensors" in check(model=str(model))[0]
+    write_hollow_model(model, name="model-2.safetensors", novel_scale=2)
+    [line] = check(model=str(model))
+    assert line.startswith("warning model") and "novel_scale" in line
+
+
 def test_more_ranks_than_heads_are_refused(check):
     assert check(tp=5) == ["problem model: --tp 5 is more than the model's 4 attention heads."]
 

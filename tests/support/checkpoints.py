@@ -35,18 +35,25 @@ def real_checkpoint() -> Path:
     )
 
 
-def write_tiny_llama(
+def write_tiny_llama(folder: Path, **options) -> Path:
+    return write_tiny_model(folder, "llama", **options)
+
+
+def write_tiny_model(
     folder: Path,
+    model_type: str,
     *,
     dtype: torch.dtype = torch.bfloat16,
     seed: int = 0,
     max_shard_size: str = "1GB",
     **config_overrides,
 ) -> Path:
-    """A random Llama that the server can serve. Text takes one token per byte; `<|im_end|>` (2) ends a reply."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+    """A random model that the server can serve. Text takes one token per byte; `<|im_end|>` (2) ends a reply."""
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    model = LlamaForCausalLM(LlamaConfig(**_TINY_LLAMA | config_overrides))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **_TINY_LLAMA | config_overrides)
+    )
     _randomise(model, torch.Generator().manual_seed(seed))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     _write_tokenizer(folder, model.config.vocab_size)
@@ -61,6 +68,8 @@ def _randomise(model, generator: torch.Generator) -> None:
             parameter.uniform_(0.5, 1.5, generator=generator)
         elif name.endswith("bias"):
             parameter.normal_(0, 0.5, generator=generator)
+        elif name.endswith("sinks"):
+            parameter.normal_(2, 2, generator=generator)
         else:
             parameter.normal_(0, 1.5 * parameter.shape[1] ** -0.5, generator=generator)
 

@@ -2,6 +2,8 @@
 
 import random
 
+from msgspec.structs import replace
+
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.model import read_model_spec
 from tf_actor.protocol.pages import pack_tokens, pages_for
@@ -19,7 +21,9 @@ def load_message(folder, context=1024, slots=4, max_rows=1024, **others):
 
 class Driver:
     def __init__(self, kernels, folder, **room):
-        self.load = load = load_message(folder, **room)
+        """Windowed groups get as many pages as the first, since nothing here frees one."""
+        load = load_message(folder, **room)
+        self.load = load = replace(load, parked_rows=max(load.parked_rows, load.slots * load.context))
         self.runner = Runner(kernels, load)
         self.runner.allocate(load.slots * pages_for(load.context))
         self.runner.warm_up()
@@ -30,7 +34,8 @@ class Driver:
     def open(self, slot, prompt, sampling=GREEDY, generated=()):
         self.runner.open(Open(slot, pack_tokens([*prompt, *generated]), len(prompt), sampling))
         pages = self._pages[slot :: self.load.slots]
-        self._new_pages += [PageRun(slot, 0, 0, pages[:1]), PageRun(slot, 0, 1, pages[1:])]
+        for group in range(len(self.load.spec.cache_groups)):
+            self._new_pages += [PageRun(slot, group, 0, pages[:1]), PageRun(slot, group, 1, pages[1:])]
 
     def run(self, groups, first_layer=0, end_layer=None):
         """The tokens drawn, by slot."""

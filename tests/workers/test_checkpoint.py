@@ -50,7 +50,7 @@ def test_no_weights(shards, refusal):
 
 def test_missing_shard(shards, refusal):
     shards[1].unlink()
-    assert "Is a shard missing?" in refusal()
+    assert f"lacks {shards[1].name}" in refusal()
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 5, 100, -1])
@@ -62,7 +62,7 @@ def test_truncated_file(shards, refusal, kept_bytes):
 def test_dangling_link(shards, refusal):
     shards[1].unlink()
     shards[1].symlink_to("a blob that was deleted")
-    assert f"{shards[1]} is damaged or incomplete" in refusal()
+    assert f"lacks {shards[1].name}" in refusal()
 
 
 def test_config_of_another_model(folder, refusal):

@@ -7,12 +7,14 @@ import sys
 import torch
 
 from tests.workers.kernels import harness
+from tests.workers.kernels.test_rows import stored_matrix
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.to_worker import Rows
 from tf_actor.workers.kernels.cpu import attention, matmul, norm, sampling, tile
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 from tf_actor.workers.kernels.cpu.compiler import Kernel
 from tf_actor.workers.kernels.interface import Heads
+from tf_actor.workers.kernels.quantised import Encoding
 
 
 def _norm(kernels):
@@ -27,6 +29,9 @@ def _matmul(kernels):
         for rows in (*range(1, 13), 107):
             yield harness.linear(kernels, x[:rows], kernels.pack(first, second[:, 0]), x[:rows, :83])
             yield harness.linear(kernels, x[:rows], kernels.pack_gated(first, second))
+    for encoding in Encoding:
+        weight = kernels.pack(stored_matrix(83, 128, encoding)[0])
+        yield from (harness.linear(kernels, x[:rows, :128], weight) for rows in (1, 5, 107))
 
 
 def _attention(kernels):

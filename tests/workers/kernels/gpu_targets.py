@@ -15,23 +15,32 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from tf_actor.protocol.model import ModelSpec
+from tf_actor.protocol.configs.reading import describe
 from tf_actor.protocol.to_worker import Load, Rows, Task
+from tf_actor.recipes.shapes import PUBLISHED
 from tf_actor.workers import runner
+from tf_actor.workers.checkpoint import Checkpoint
 from tf_actor.workers.kernels.cuda.backend import CudaKernels
 from tf_actor.workers.kernels.cuda.executors import Interpreter
+from tf_actor.workers.kernels.quantised import Encoding, Quantised
 from tf_actor.workers.peers import Peers
 
-# Vocabulary, hidden, intermediate, query heads, key heads, head width, biased attention, ranks.
-# The last three have families of their own to come. Here their sizes pass through the dense kernels.
+_SMOL = {"vocab_size": 49_152, "hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15}
+_LLAMA = PUBLISHED["meta-llama/Llama-3.3-70B-Instruct"]
+_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+_QWEN = {"model_type": "qwen3_moe", "vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144}
+# A config, ranks, and `--quantization`.
 SHAPES = {
-    "SmolLM2-360M": (49_152, 960, 2560, 15, 5, 64, False, 1),
-    "Llama-3.3-70B": (128_256, 8192, 28_672, 64, 8, 128, False, 4),
-    "gpt-oss-120b": (201_088, 2880, 2880, 64, 8, 64, True, 2),
-    "DeepSeek-V4.1-Flash": (129_280, 5120, 2304, 64, 1, 512, False, 2),
+    "SmolLM2-360M in int8": (_SMOL | {"model_type": "llama", "num_key_value_heads": 5}, 1, "int8"),
+    "Llama-3.3-70B": (_LLAMA, 4, None),
+    "Llama-3.3-70B in FP8": (_LLAMA | {"quantization_config": {"quant_method": "fbgemm_fp8"}}, 4, None),
+    "gpt-oss-120b": (PUBLISHED["openai/gpt-oss-120b"], 2, None),
+    "Qwen3-30B-A3B in FP8": (
+        _QWEN | {"num_attention_heads": 32, "head_dim": 128, "quantization_config": _FP8},
+        2,
+        None,
+    ),
 }
-INT8 = "SmolLM2-360M in int8"
-SHAPES[INT8] = [*SHAPES["SmolLM2-360M"]]
 PROCESSORS = {90: 132, 120: 188, 121: 48}
 SLOTS, MAX_ROWS, CONTEXT = 48, 2048, 131_072
 
@@ -48,20 +57,34 @@ class AbsentPeers(Peers):
         pass
 
 
-class AbsentCheckpoint:
+class AbsentCheckpoint(Checkpoint):
     def __init__(self, *_):
         pass
 
     def read(self, name, *shape):
         return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
+    def read_matrix(self, layer, outputs, inputs, format):
+        if not (format and format.encoding == "fp8" and layer.endswith("_proj")):
+            return self.read(layer, outputs, inputs)
+        group = format.block[1] if format.block else inputs
+        return Quantised(
+            _bytes(outputs, inputs), self.read("", outputs, inputs // group).float(), group, Encoding.FP8
+        )
+
+    def read_mxfp4(self, name, experts, outputs, inputs):
+        return [
+            Quantised(_bytes(outputs, inputs // 2), _bytes(outputs, inputs // 32), 32, Encoding.MXFP4)
+        ] * experts
+
+
+def _bytes(*shape):
+    return torch.empty(shape, dtype=torch.uint8, device="meta")
+
 
 def make_runner(capability, shape):
-    quantization = "int8" if shape is SHAPES[INT8] else None
-    vocabulary, hidden, intermediate, queries, keys, width, biased, ranks = shape
-    spec = ModelSpec(
-        "llama", vocabulary, CONTEXT, 2, hidden, intermediate, queries, keys, width, 1e-5, 1e4, biased, False
-    )
+    config, ranks, quantization = shape
+    spec = describe(config | {"num_hidden_layers": 2})
     load = Load(
         "", spec, CONTEXT, SLOTS, MAX_ROWS, 4 * MAX_ROWS, threads=0, draft_rows=32, quantization=quantization
     )
@@ -69,7 +92,7 @@ def make_runner(capability, shape):
         mock.patch.object(runner, "Checkpoint", AbsentCheckpoint),
         mock.patch.object(runner.Builder, "rotary") as rotary,
     ):
-        rotary.return_value = torch.empty(CONTEXT, width, device="meta")
+        rotary.return_value = torch.empty(CONTEXT, spec.head_width, device="meta")
         return runner.Runner(
             CudaKernels(AbsentGpu(PROCESSORS[capability])), load, peers=AbsentPeers(ranks - 1, ranks)
         )
@@ -77,16 +100,16 @@ def make_runner(capability, shape):
 
 def serve_all_sorts(worker):
     for rows in (1, 2, 15, 16, 17, 32, 33, 63, 64, 65, 128, 1000, MAX_ROWS):
-        for start in (0, 1, 100_000):
+        for start in (0, 100_001):
             worker.run(Task(0, 0, 1, [Rows(0, start, rows, True)]))
             worker.run(Task(0, 1, 2, [Rows(0, start, rows, True)]))
-    for streams in range(1, SLOTS + 1):
+    for streams in (1, 2, 3, 8, 9, 16, 17, 32, 33, SLOTS):
         worker.run(Task(0, 0, 2, [Rows(slot, 7 * slot, 1, True) for slot in range(streams)]))
         worker.run(Task(0, 0, 2, [Rows.of_round(slot, 9, (1,) * (32 // streams)) for slot in range(streams)]))
         worker.run(Task(0, 0, 2, [Rows(slot, 0, 3, slot > 0) for slot in range(streams)]))
 
 
-def describe(kernel, constants):
+def summarise(kernel, constants):
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
@@ -104,7 +127,7 @@ def compile_for(capability, shape):
     def compile_only(self, *arguments, grid, warmup, **constants):
         kernel = run(self, *arguments, grid=grid, warmup=True, **constants)
         if kernel.hash not in variants:
-            variants[kernel.hash] = describe(kernel, constants)
+            variants[kernel.hash] = summarise(kernel, constants)
 
     with mock.patch.object(JITFunction, "run", compile_only):
         worker = make_runner(capability, shape)

@@ -8,7 +8,7 @@ from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.pages import PAGE_TOKENS, pack_tokens, pages_for
 from tf_actor.protocol.to_worker import Open, Rows
 from tf_actor.workers.batches import BatchBuffers
-from tf_actor.workers.kernels.interface import Heads, PagedCache
+from tf_actor.workers.kernels.interface import CAUSAL, Heads, PagedCache
 from tf_actor.workers.sampler import Sampler
 
 STORAGES = [torch.bfloat16, torch.float16, torch.float32]
@@ -86,8 +86,8 @@ def linear(kernels, x, weight, onto=None):
 class Sequences:
     """Random queries, keys and values for a few slots, and the rotary table to go with them."""
 
-    def __init__(self, kernels, heads: Heads, lengths):
-        self.heads, self.lengths = heads, lengths
+    def __init__(self, kernels, heads: Heads, lengths, sight=CAUSAL):
+        self.heads, self.lengths, self.sight = heads, lengths, sight
         self.qkv = [activations(kernels, n, (heads.queries + 2 * heads.keys) * heads.width) for n in lengths]
         angles = torch.rand(max(lengths), heads.width // 2, dtype=torch.float64) * 7
         self.rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.device, torch.float32)
@@ -119,7 +119,9 @@ class Sequences:
         qkv = torch.cat([self.qkv[group.slot][group.start : group.start + group.count] for group in groups])
         batch = batch_of(kernels, groups)
         with guarded(kernels, batch.rows, self.heads.queries * self.heads.width) as out:
-            kernels.run(lambda: kernels.attention(qkv, self.heads, self.rotary, cache, layer, batch, out))
+            kernels.run(
+                lambda: kernels.attention(qkv, self.heads, self.rotary, cache, layer, batch, out, self.sight)
+            )
         return out
 
 

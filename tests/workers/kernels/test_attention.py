@@ -3,9 +3,9 @@ import random
 import pytest
 import torch
 
-from tests.workers.kernels.harness import Sequences, affordable, assert_close, assert_same_bits
+from tests.workers.kernels.harness import Sequences, affordable, assert_close, assert_same_bits, batch_of
 from tf_actor.protocol.to_worker import Rows
-from tf_actor.workers.kernels.interface import Heads
+from tf_actor.workers.kernels.interface import Heads, Sight
 
 shapes = pytest.mark.parametrize(
     "heads",
@@ -42,8 +42,11 @@ def _exact_sequence(qkv, sequences, cache_dtype):
         return x.to(cache_dtype).double().repeat_interleave(heads.queries // heads.keys, dim=0)
 
     scores = rotated(queries) @ cached(rotated(keys)).mT / heads.width**0.5
-    scores += torch.full((length, length), -torch.inf).triu(1)
-    return (scores.softmax(dim=-1) @ cached(values)).transpose(0, 1).flatten(1)
+    sight, hidden = sequences.sight, torch.full((length, length), -torch.inf)
+    scores += (0 if sight.length else hidden.triu(1)) + (hidden.tril(-sight.window) if sight.window else 0)
+    sinks = torch.full([heads.queries], -torch.inf) if sight.sinks is None else sight.sinks.cpu()
+    scores = torch.cat([scores, sinks[:, None, None].expand(-1, length, 1)], dim=-1)
+    return (scores.softmax(dim=-1)[..., :-1] @ cached(values)).transpose(0, 1).flatten(1)
 
 
 def random_tasks(lengths, counts, seed):
@@ -138,3 +141,32 @@ def test_writes_leave_other_layers_and_slots_alone(kernels):
     others.attend(kernels, others.whole(), cache, layer=0)
     others.attend(kernels, others.whole()[1:], cache, layer=1)
     assert_same_bits(sequences.attend(kernels, [[Rows(0, length - 1, 1, False)]], cache, layer=1), expected)
+
+
+@pytest.mark.parametrize("window", [1, 5, 256, 300, 40])
+@pytest.mark.cases_without_gpu(1)
+def test_a_window_with_sinks_reads_no_page_that_it_has_passed(configurations, window):
+    kernels, length = configurations[0], affordable(configurations[0], 620, 330)
+    heads = affordable(kernels, Heads(14, 1, 48), Heads(2, 1, 16))
+    sequences = Sequences(
+        kernels, heads, [length], Sight(window, (torch.randn(heads.queries) * 2).to(kernels.device))
+    )
+    whole = sequences.attend(kernels, sequences.whole())
+    for kernels in configurations:
+        cache, parts = sequences.empty_cache(kernels), []
+        for [rows] in random_tasks([length], affordable(kernels, [1, 3, 16, 70], [1, 20, 150]), window):
+            cache.pages[: max(0, rows.start + 1 - window) // 32] = torch.nan
+            parts.append(sequences.attend(kernels, [[rows]], cache))
+        assert_same_bits(torch.cat(parts), whole)
+    assert_close(kernels, whole, exact_attention(sequences, cache.pages.dtype), CACHE_ROUNDING)
+
+
+def test_with_a_length_every_row_sees_all_that_was_stored(kernels):
+    sequences = Sequences(kernels, Heads(2, 2, 24), [270], Sight(length=270))
+    cache, batch = sequences.empty_cache(kernels, scattered=True), batch_of(kernels, sequences.whole()[0])
+    kernels.run(
+        lambda: kernels.store_keys(sequences.qkv[0], sequences.heads, sequences.rotary, cache, 1, batch)
+    )
+    whole = sequences.attend(kernels, sequences.whole(), cache)
+    assert_close(kernels, whole, exact_attention(sequences, cache.pages.dtype), CACHE_ROUNDING)
+    assert_same_bits(sequences.attend(kernels, random_tasks([270], [1, 9, 100], 0), cache), whole)

@@ -83,7 +83,7 @@ FLOATS, HALVES = simd.F32.as_pointer(), ir.IntType(16).as_pointer()
 LIBRARY_CALL = re.compile(r"^\s+(bl|blr)\s", re.MULTILINE)
 
 
-@pytest.mark.parametrize("storage", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("storage", ["bfloat16", "float16", "float32", "int8", "fp8", "fp4"])
 def test_the_tile_compiles_to_neon(monkeypatch, storage):
     for name, value in {"_REGISTER_LANES": 4, "_SUM_REGISTERS": 24, "TILE_ROWS": 12}.items():
         monkeypatch.setattr(tile, name, value)

@@ -1,7 +1,10 @@
 """The kernels that treat each row by itself: embed, rms_norm and linear."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from torch.nn import functional
 from torch.nn.functional import silu
 
 from tests.workers.kernels.harness import (
@@ -16,10 +19,13 @@ from tests.workers.kernels.harness import (
     rms_norm,
 )
 from tf_actor.protocol.to_worker import Rows
-from tf_actor.workers.kernels.quantised import to_int8
+from tf_actor.workers.kernels.quantised import Encoding, Quantised, to_int8
 
 storages = pytest.mark.parametrize("storage", STORAGES, ids=str)
-matrix_storages = pytest.mark.parametrize("storage", [*STORAGES, torch.int8], ids=str)
+matrix_storages = pytest.mark.parametrize(
+    "storage", [*STORAGES, *Encoding], ids=lambda each: getattr(each, "name", str(each))
+)
+FP4_VALUES = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 endings = pytest.mark.parametrize("ending", ["plain", "biased", "added", "biased and added", "gated"])
 
 
@@ -61,8 +67,32 @@ def stored_matrix(outputs, inputs, storage):
     if storage in STORAGES:
         stored = matrix(outputs, inputs, storage)
         return stored, stored.double()
-    stored = to_int8(matrix(outputs, inputs, torch.float32))
-    return stored, stored.codes * stored.scales.double().repeat_interleave(stored.group, dim=1)[:, :inputs]
+    if storage == Encoding.INT8:
+        stored = to_int8(matrix(outputs, inputs, torch.float32))
+        values, scales = stored.codes, stored.scales
+    elif storage == Encoding.FP8:
+        values = (torch.randn(outputs, inputs) * 50).to(torch.float8_e4m3fn)
+        scales = torch.rand(outputs, -(-inputs // 128)) / 50 * inputs**-0.5
+        stored = Quantised(values.view(torch.uint8), scales, 128, storage)
+    else:
+        nibbles, exponents = (
+            torch.randint(16, (outputs, inputs)),
+            torch.randint(119, 122, (outputs, inputs // 32)),
+        )
+        values, scales = FP4_VALUES[nibbles], 2.0 ** (exponents - 127)
+        stored = Quantised((nibbles[:, ::2] + 16 * nibbles[:, 1::2]).byte(), exponents.byte(), 32, storage)
+    return stored, values.double() * scales.double().repeat_interleave(stored.group, dim=1)[:, :inputs]
+
+
+def test_every_fp8_and_fp4_code_has_its_value(kernels):
+    codes = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
+    fp8 = Quantised(codes[:, None], torch.ones(254, 1), 64, Encoding.FP8)
+    fp4 = Quantised(
+        torch.arange(16).byte()[:, None].repeat(1, 16), torch.full((16, 1), 127).byte(), 32, Encoding.MXFP4
+    )
+    for stored, expected in (fp8, codes.view(torch.float8_e4m3fn).float()), (fp4, FP4_VALUES):
+        x = torch.eye(1, stored.shape[1]).to(kernels.device, kernels.activation_dtype)
+        assert torch.equal(linear(kernels, x, kernels.pack(stored))[0].float().cpu(), expected)
 
 
 def test_int8_is_within_half_a_step_of_each_groups_own_range():
@@ -75,6 +105,7 @@ def test_int8_is_within_half_a_step_of_each_groups_own_range():
 
 class Product:
     def __init__(self, kernels, ending, storage, rows, outputs, inputs):
+        inputs += -inputs % 32 if storage == Encoding.MXFP4 else 0
         self.x = activations(kernels, rows, inputs)
         self.first, self._first_values = stored_matrix(outputs, inputs, storage)
         self.up, self._up_values = (
@@ -98,7 +129,7 @@ class Product:
 
 @matrix_storages
 @endings
-@pytest.mark.cases_without_gpu(5)
+@pytest.mark.cases_without_gpu(7)
 def test_linear_values(kernels, ending, storage):
     for shape in [
         (1, 1, 1),
@@ -147,3 +178,25 @@ def test_a_replayed_run_reads_its_tensors_afresh(kernels):
         x.copy_(torch.randn(3, 24))
         kernels.run(lambda: kernels.linear(x, weight, out), key)
         assert_same_bits(out, linear(kernels, x, weight))
+
+
+def test_layer_norm_head_norms_and_gelu(configurations):
+    x, gain, bias = activations(configurations[0], 9, 100) + 3, torch.randn(100), torch.randn(100)
+    exact, weights = x.cpu().double(), matrix(40, 100, torch.bfloat16)
+    heads = functional.rms_norm(exact[:, :72].view(9, 3, 24), [24], eps=0.1).flatten(1) * gain[:72]
+    expected = (
+        functional.layer_norm(exact, [100], gain.double(), bias.double(), 0.1),
+        torch.cat([heads, exact[:, 72:]], dim=1),
+        functional.gelu(exact @ weights.double().T, approximate="tanh"),
+    )
+
+    def computed(kernels, rows):
+        normed, in_place, gains = torch.empty_like(rows), rows.clone(), gain.to(kernels.device)
+        kernels.run(lambda: kernels.layer_norm(rows, gains, bias.to(kernels.device), 0.1, normed))
+        kernels.run(lambda: kernels.norm_heads(in_place, gains[:72].view(3, 24), 0.1))
+        return normed, in_place, linear(kernels, rows, replace(kernels.pack(weights), gelu=True))
+
+    first = computed(configurations[0], x)
+    for ours, theirs, alone in zip(first, expected, computed(configurations[-1], x[7:8]), strict=True):
+        assert_close(configurations[0], ours, theirs)
+        assert_same_bits(alone, ours[7:8])

@@ -45,7 +45,9 @@ def _cache_folder() -> Path:
     """
     here = Path(__file__).parent
     sources = [here.parent / "interface.py", here.parent / "quantised.py", *sorted(here.glob("*.py"))]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources) + (CPU_NAME + CPU_FEATURES).encode())
+    digest = hashlib.sha256(
+        b"".join(path.read_bytes() for path in sources) + (CPU_NAME + CPU_FEATURES).encode()
+    )
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return caches / "tf-actor" / "kernels" / digest.hexdigest()[:16]
 

@@ -154,7 +154,9 @@ def _define_product(
             sources = _row_starts(builder, a, a_stride, count)
             with cgutils.for_range(builder, depth) as loop:
                 offset = builder.mul(loop.index, I64(row_halves))
-                _emit_prefetch(builder, builder.gep(ahead, [offset]), once=count < TILE_ROWS and lanes == LANES)
+                _emit_prefetch(
+                    builder, builder.gep(ahead, [offset]), once=count < TILE_ROWS and lanes == LANES
+                )
                 columns = load_row(builder, builder.gep(panel, [offset]), column, lanes)
                 _emit_step(builder, [builder.gep(source, [loop.index]) for source in sources], columns, sums)
             if scaled:

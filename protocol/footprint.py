@@ -1,0 +1,103 @@
+"""The memory that one rank needs on a GPU, worked out from the model's shape alone."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from tf_actor.protocol.model import INT8_GROUP, MXFP4_GROUP, ModelSpec
+from tf_actor.protocol.pages import PAGE_TOKENS, pages_for, window_pool_pages
+from tf_actor.protocol.settings import Settings
+from tf_actor.protocol.sharding import split_columns, split_heads
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS
+
+_HALF, _FLOAT = 2, 4
+
+
+class Footprint(Struct, frozen=True):
+    """In bytes."""
+
+    weights: int
+    buffers: int
+    """Activations, parked chunks, logits and sampling state."""
+    context: int
+    """The KV cache of one sequence of the greatest length."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.buffers + self.context
+
+
+class Share:
+    """One rank's part of a model."""
+
+    def __init__(self, spec: ModelSpec, settings: Settings, rank: int) -> None:
+        self._spec, self._settings, self._rank = spec, settings, rank
+        queries, keys = split_heads(spec, settings.workers.tp)[rank]
+        self._queries, self._keys = len(queries) * spec.head_width, len(keys) * spec.head_width
+        self._context = settings.model.max_model_len or spec.context
+
+    def footprint(self) -> Footprint:
+        return Footprint(self._weights(), self._buffers(), self._cache())
+
+    def _own(self, columns: int) -> int:
+        return len(split_columns(columns, self._settings.workers.tp)[self._rank])
+
+    def _weights(self) -> int:
+        spec, is_whole = self._spec, self._settings.workers.tp == 1 and not self._settings.model.quantization
+        embedding = spec.vocab_size * self._own(spec.hidden_size) * _HALF
+        head = self._matrix(self._own(spec.vocab_size), spec.hidden_size, None)
+        layers = sum(size for layer in range(spec.layers) for size in self._layer(layer))
+        return embedding + layers + (0 if spec.tied_embeddings and is_whole else head)
+
+    def _layer(self, layer: int) -> Iterator[int]:
+        spec, hidden = self._spec, self._spec.hidden_size
+        encoding = spec.stored_format.encoding if spec.stored_format else None
+        dense = encoding if encoding == "fp8" else None
+        yield self._matrix(self._queries + 2 * self._keys, hidden, dense)
+        yield self._matrix(self._own(hidden), spec.query_heads * spec.head_width, dense)
+        if not (spec.experts and spec.has_experts(layer)):
+            yield self._mlp(spec.intermediate_size, dense)
+            return
+        count, width = spec.experts.count, spec.experts.width
+        yield count * (hidden * _HALF + self._mlp(width, encoding))
+        yield count * spec.experts.biased * (2 * self._own(width) + self._own(hidden)) * _FLOAT
+
+    def _mlp(self, width: int, encoding: str | None) -> int:
+        hidden = self._spec.hidden_size
+        return self._matrix(2 * self._own(width), hidden, encoding) + self._matrix(
+            self._own(hidden), width, encoding
+        )
+
+    def _matrix(self, outputs: int, inputs: int, encoding: str | None) -> int:
+        stored = self._spec.stored_format
+        if encoding == "mxfp4":
+            return outputs * (inputs // 2 + inputs // MXFP4_GROUP)
+        if encoding == "fp8":
+            group = stored.block[1] if stored and stored.block else inputs
+        elif self._settings.model.quantization:
+            group = INT8_GROUP
+        else:
+            return outputs * inputs * _HALF
+        return outputs * (inputs + -(-inputs // group) * _FLOAT)
+
+    def _buffers(self) -> int:
+        spec, limits = self._spec, self._settings.scheduler
+        row = 2 * spec.hidden_size + self._queries + 2 * self._keys + spec.query_heads * spec.head_width
+        row += spec.intermediate_size + (
+            spec.experts.chosen * (spec.hidden_size + spec.experts.width) if spec.experts else 0
+        )
+        activations = limits.max_num_batched_tokens * row + limits.parked_rows * spec.hidden_size
+        # Logits and their adjusted copy for each output, then bias and counts for each slot.
+        by_token = 2 * (limits.parallel + MAX_SCORED_ROWS) + 2 * limits.parallel
+        by_position = spec.head_width + limits.parallel
+        return activations * _HALF + (by_token * spec.vocab_size + by_position * self._context) * _FLOAT
+
+    def _cache(self) -> int:
+        limits, whole = self._settings.scheduler, pages_for(self._context)
+        rows = limits.parked_rows + limits.max_num_batched_tokens
+        layer_pages = sum(
+            len(group.layers)
+            * (window_pool_pages(whole, group.window, limits.parallel, rows) if group.window else whole)
+            for group in self._spec.cache_groups
+        )
+        return layer_pages * PAGE_TOKENS * 2 * self._keys * _HALF

@@ -1,0 +1,43 @@
+"""The families whose state or sharding is new, on the real server."""
+
+import pytest
+
+from tests.support.families import as_mxfp4, write_family, write_quantised
+from tests.support.server import running_server
+
+PROMPT = [50 + at * at % 200 for at in range(700)]
+REQUESTS = [
+    {
+        "prompt": PROMPT[:length],
+        "max_tokens": 12,
+        "seed": 3,
+        "logprobs": 3,
+        "ignore_eos": True,
+        "stream": True,
+    }
+    for length in (700, 45, 333)
+]
+
+
+def replies(server, together):
+    if not together:
+        return [
+            server.send(**request, cache_salt=str(index)).tokens() for index, request in enumerate(REQUESTS)
+        ]
+    return [call.tokens() for call in [server.send(**request) for request in REQUESTS]]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe, partly dense"])
+def test_cache_hits_batches_small_chunks_and_two_ranks_change_no_bit(tmp_path, family):
+    model = write_family(tmp_path / "source", family, num_hidden_layers=2)
+    if family == "gpt_oss":
+        model = write_quantised(model, tmp_path / "mxfp4", {"quant_method": "mxfp4"}, as_mxfp4)
+    with running_server(model, "--max-model-len", 1024) as server:
+        alone = replies(server, together=False)
+    # So few rows and slots leave the windowed group fewer pages than the prompts have.
+    small = "--max-num-batched-tokens", 40, "--parallel", 3, "--max-model-len", 1024
+    with running_server(model, "--tp", 2, "--max-gap-ms", 500, *small) as pair:
+        assert replies(pair, together=True) == alone
+        assert pair.send(**REQUESTS[0]).tokens() == alone[0]
+        usage = pair.send(**REQUESTS[0] | {"stream": False}).reply()[1]["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 672

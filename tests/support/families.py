@@ -1,0 +1,95 @@
+"""A tiny random checkpoint of each family, as transformers writes it, and quantised copies of some."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import write_tiny_model
+
+_LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
+_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 72}
+FAMILIES = {
+    "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3}}),
+    "mistral": ("mistral", {"sliding_window": 40}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 300, "max_window_layers": 2}),
+    "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": _YARN, "tie_word_embeddings": True}),
+    "qwen3_moe": ("qwen3_moe", _MOE | {"norm_topk_prob": True}),
+    "qwen3_moe, partly dense": ("qwen3_moe", _MOE | {"mlp_only_layers": [1]}),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "num_local_experts": 6,
+            "intermediate_size": 160,
+            "head_dim": 16,
+            "sliding_window": 40,
+            "swiglu_limit": 2.0,
+        }
+        | {"max_position_embeddings": 131_072},
+    ),
+}
+
+
+def write_family(folder, name, **overrides):
+    model_type, config = FAMILIES[name]
+    return write_tiny_model(folder, model_type, **config | overrides)
+
+
+def write_quantised(source, folder, config, quantise):
+    """Copy a checkpoint. `quantise` maps a tensor's name and value to what is stored, and what that stands for.
+
+    The source is left holding those values in float32, as the reference.
+    """
+    folder.mkdir()
+    for path in source.glob("*.json"):
+        (folder / path.name).write_bytes(path.read_bytes())
+    described = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(described | {"quantization_config": config}))
+    stored, meant = {}, {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        parts, meant[name] = quantise(name, tensor) or ({name: tensor}, tensor)
+        stored |= parts
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        {name: tensor.float().contiguous() for name, tensor in meant.items()},
+        source / "model.safetensors",
+        {"format": "pt"},
+    )
+    return folder
+
+
+def as_mxfp4(name, tensor):
+    """Random codes, read back by transformers' own loader."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        return None
+    experts, inputs, outputs = tensor.shape
+    blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(121, 124, blocks.shape[:3], dtype=torch.uint8)
+    values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, values
+
+
+def as_fp8(scale_name, block):
+    """`block` is the outputs and inputs that share a scale, with None for all."""
+
+    def quantise(name, tensor):
+        if not name.endswith("_proj.weight"):
+            return None
+        rows, columns = (part or whole for part, whole in zip(block, tensor.shape, strict=True))
+        scales = torch.rand(-(-len(tensor) // rows), -(-tensor.shape[1] // columns)) / 100 + 0.005
+        spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[
+            : len(tensor), : tensor.shape[1]
+        ]
+        codes = (tensor.float() / spread).to(torch.float8_e4m3fn)
+        stored = scales.squeeze() if block == (None, None) else scales
+        return {name: codes, name.replace("weight", scale_name): stored}, codes.float() * spread
+
+    return quantise
