@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-Count = Annotated[int, Meta(ge=1, le=1 << 31)]
+Count = Annotated[int, Meta(ge=1, le=1 << 53)]
 Amount = Annotated[float, Meta(gt=0)]
 
 

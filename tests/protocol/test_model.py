@@ -75,7 +75,7 @@ def test_context_is_capped(read):
             {"model_type": "gpt_oss", "num_attention_heads": 8, "layer_types": ["full_attention"]},
             "names 1 layers",
         ),
-        ({"model_type": "qwen3_moe", "num_experts": 4}, "num_experts_per_tok is 8"),
+        ({"model_type": "qwen3_moe", "num_experts": 4, "num_key_value_heads": 3}, "num_experts_per_tok is 8"),
         ({"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' is not supported"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 48]}}, "blocks of 48"),

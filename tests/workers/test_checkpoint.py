@@ -42,8 +42,8 @@ def test_progress_counts_every_tensor(kernels, folder):
     assert reports == [(done, 39) for done in range(1, 40)]
 
 
-def test_no_weights(shards, refusal):
-    for shard in shards:
+def test_no_weights(folder, refusal):
+    for shard in folder.glob("model*"):
         shard.unlink()
     assert "holds no model*.safetensors" in refusal()
 

@@ -68,4 +68,4 @@ def test_bits_depend_on_the_row_alone_even_beside_nan(configurations):
     for kernels in configurations:
         for size in affordable(kernels, (1, 2, 13, 100), (3,)):
             rows = torch.randperm(count - 1)[:size] + 1
-            assert_same_bits(mixture.computed(kernels, [0, *rows])[1:], whole[rows])
+            assert_same_bits(mixture.computed(kernels, [0, *rows.tolist()])[1:], whole[rows])
