@@ -160,6 +160,7 @@ class Supervisor:
             folder=str(model.folder),
             max_model_len=machine.context,
             vocab_size=model.spec.vocab_size,
+            vision=model.spec.vision,
         )
         await group.send(Allocate(machine.pages))
         await all_of(self._gateway.load(served), group.expect_from_all(Ready))

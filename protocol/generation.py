@@ -1,8 +1,10 @@
 """A request to generate, and the tokens it yields, as every process sees them."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
-from tf_actor.protocol.pages import TOKEN_BYTES
+from tf_actor.protocol.pages import PAGE_TOKENS, TOKEN_BYTES
 
 MAX_TOP_LOGPROBS = 20
 
@@ -42,6 +44,30 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
 
 
+class Tile(Struct, frozen=True, tag=True):
+    """A square of an image. Its encoding takes the place of some tokens' embeddings."""
+
+    position: int
+    length: int
+    digest: bytes
+    """Of the pixels."""
+    pixels: bytes
+    """Red, green and blue bytes, line by line."""
+
+    @property
+    def end(self) -> int:
+        return self.position + self.length
+
+
+def page_marks(tiles: Iterable[Tile]) -> dict[int, bytes]:
+    """For `pages.page_keys`: each tile marks the page in which it starts."""
+    marks: dict[int, bytes] = {}
+    for tile in tiles:
+        page, offset = divmod(tile.position, PAGE_TOKENS)
+        marks[page] = marks.get(page, b"") + bytes([offset]) + tile.digest
+    return marks
+
+
 class Generation(Struct, frozen=True):
     """One sequence to generate. Tokens past `prompt_length` make it the replay of an earlier run."""
 
@@ -58,6 +84,8 @@ class Generation(Struct, frozen=True):
     """Lower goes first."""
     caller: str = ""
     """The unit of fairness."""
+    tiles: tuple[Tile, ...] = ()
+    """In order. None holds the prompt's last token."""
 
     @property
     def token_count(self) -> int:

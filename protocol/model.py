@@ -1,5 +1,6 @@
 """A model's shape, without torch. Families differ in this data far more than in their code."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -56,6 +57,50 @@ class StoredFormat(Struct, frozen=True):
     """The outputs and inputs that share an FP8 scale. Otherwise a whole output does, or the whole matrix."""
 
 
+class Vision(Struct, frozen=True):
+    """An image encoder. It turns a square tile of pixels into `tile_tokens` embeddings.
+
+    That takes `layers + 1` *stages*. A *step* takes one line of patches through one stage.
+    """
+
+    layers: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    tile_size: int
+    patch_size: int
+    merged: int
+    """A token is made of a square of patches with this side."""
+    norm_eps: float
+    image_token: int
+
+    @property
+    def side(self) -> int:
+        return self.tile_size // self.patch_size
+
+    @property
+    def patches(self) -> int:
+        return self.side**2
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.patches // self.merged**2
+
+    @property
+    def tile_bytes(self) -> int:
+        return 3 * self.tile_size**2
+
+    @property
+    def steps(self) -> int:
+        return (self.layers + 1) * self.side
+
+    def stages(self, first_step: int, end_step: int) -> Iterator[tuple[int, range]]:
+        """Each stage that these steps touch, with its lines."""
+        for stage in range(first_step // self.side, -(-end_step // self.side)):
+            start = stage * self.side
+            yield stage, range(max(first_step - start, 0), min(end_step - start, self.side))
+
+
 class ModelSpec(Struct, frozen=True):
     family: str
     vocab_size: int
@@ -80,10 +125,9 @@ class ModelSpec(Struct, frozen=True):
     windowed_layers: tuple[int, ...] = ()
     experts: Experts | None = None
     stored_format: StoredFormat | None = None
-    stored_bytes: int = 2
-    """Of a weight that is not quantised."""
     unknown_keys: tuple[str, ...] = ()
     """Those of config.json that are neither used nor known to be harmless."""
+    vision: Vision | None = None
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:

@@ -1,7 +1,7 @@
 """Tokens on the wire, and the keys under which their KV pages are cached."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 
 PAGE_TOKENS = 32
@@ -40,17 +40,22 @@ def window_pool_pages(pages: int, window: int, slots: int, chunk_rows: int) -> i
     return min(pages, held + pages // _PAGES_PER_CACHED_WINDOW_PAGE)
 
 
-def page_keys(salt: bytes, packed_tokens: bytes) -> bytes:
-    """The salt's key, then one key per full page, each covering everything before it."""
+def page_keys(salt: bytes, packed_tokens: bytes, marks: Mapping[int, bytes] | None = None) -> bytes:
+    """The salt's key, then one key per full page, each covering everything before it.
+
+    `marks` holds, by page, what else decides a page besides its tokens.
+    """
     root = blake2b(salt, digest_size=KEY_BYTES, person=b"salt").digest()
-    return root + chain_keys(root, packed_tokens)
+    return root + chain_keys(root, packed_tokens, marks)
 
 
-def chain_keys(previous: bytes, packed_tokens: bytes) -> bytes:
+def chain_keys(previous: bytes, packed_tokens: bytes, marks: Mapping[int, bytes] | None = None) -> bytes:
     """The keys of the full pages that follow the page whose key is `previous`."""
     page_bytes = PAGE_TOKENS * TOKEN_BYTES
     keys = []
-    for end in range(page_bytes, len(packed_tokens) + 1, page_bytes):
-        previous = blake2b(previous + packed_tokens[end - page_bytes : end], digest_size=KEY_BYTES).digest()
+    for index in range(len(packed_tokens) // page_bytes):
+        page = packed_tokens[index * page_bytes : (index + 1) * page_bytes]
+        mark = marks.get(index, b"") if marks else b""
+        previous = blake2b(previous + page + mark, digest_size=KEY_BYTES).digest()
         keys.append(previous)
     return b"".join(keys)

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tf_actor.protocol.model import Vision
+
 Dialect = Literal["chat", "completions", "messages", "responses"]
 Query = Literal["tokenize", "detokenize", "count_tokens"]
 """A request that the preparer answers by itself."""
@@ -20,6 +22,7 @@ class ServedModel(Struct, frozen=True):
     """The local checkpoint, with its tokenizer and configuration files."""
     max_model_len: int
     vocab_size: int
+    vision: Vision | None = None
 
 
 class BodyPart(Struct, frozen=True, tag=True):
@@ -44,7 +47,7 @@ class Prepare(Struct, frozen=True, tag=True):
     dialect: Dialect | Query
     tenant: Tenant = Tenant()
     defers_grammar: bool = False
-    """Whether to answer `Deferred` rather than compile a grammar, which can be slow."""
+    """Whether to answer `Deferred` rather than compile a grammar or decode an image, which can be slow."""
 
 
 ToPreparer = BodyPart | Prepare

@@ -15,6 +15,8 @@ from tf_actor.protocol.settings import Quantization
 
 MAX_SCORED_ROWS = 64
 """In one task. Each needs room for a row of logits."""
+HELD_TILES = 8
+"""How many encoded tiles a slot has room for."""
 
 
 class Start(Struct, frozen=True):
@@ -124,6 +126,17 @@ class Rows(Struct, frozen=True, array_like=True):
         return drawn[: next(wrong, len(drawn)) + 1]
 
 
+class Encoding(Struct, frozen=True, array_like=True):
+    """Some steps of encoding a tile. One tile is under way at a time: a first step abandons the last."""
+
+    place: int
+    """Which of its slot's `HELD_TILES` it replaces. It stays there until the slot is opened again."""
+    first_step: int
+    end_step: int
+    pixels: bytes = b""
+    """With the first step."""
+
+
 class Task(Struct, frozen=True, tag=True):
     """A range of layers over groups of rows.
 
@@ -137,6 +150,8 @@ class Task(Struct, frozen=True, tag=True):
     new_pages: list[PageRun] = []
     expected_seconds: float = 60.0
     """For the supervisor, which gives up on a task that takes far longer."""
+    encoding: Encoding | None = None
+    """If set, the task has no layers, and its one group names the tile's positions."""
 
 
 SlotCommand = Open | Discard | Task

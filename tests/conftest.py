@@ -21,6 +21,13 @@ def tiny_model(tmp_path_factory):
     return write_tiny_llama(tmp_path_factory.mktemp("tiny-model"))
 
 
+@pytest.fixture(scope="session")
+def tiny_vision_model(tmp_path_factory):
+    from tests.support.pictures import write_tiny_idefics3
+
+    return write_tiny_idefics3(tmp_path_factory.mktemp("tiny-vision-model"))
+
+
 @pytest.fixture(autouse=True)
 def _interpret_only_where_asked(request, monkeypatch):
     """Preflight would take the variable to mean that no GPU is needed."""

@@ -26,10 +26,16 @@ from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.gpt_oss import GptOss
 from tf_actor.workers.models.llama import Llama
 from tf_actor.workers.models.qwen3_moe import Qwen3Moe
+from tf_actor.workers.models.tiles import Tiles
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.sampler import Sampler
 
-FAMILIES: dict[str, Callable[[Builder], Model]] = {"llama": Llama, "qwen3_moe": Qwen3Moe, "gpt_oss": GptOss}
+FAMILIES: dict[str, Callable[[Builder], Model]] = {
+    "llama": Llama,
+    "qwen3_moe": Qwen3Moe,
+    "gpt_oss": GptOss,
+    "idefics3": partial(Llama, root="model.text_model"),
+}
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,9 @@ class Runner:
         self._kernels, self._load = kernels, load
         self.grammars = Grammars(Path(load.folder), load.spec.vocab_size)
         checkpoint = Checkpoint(Path(load.folder), on_progress)
-        self._model = FAMILIES[load.spec.family](Builder(kernels, checkpoint, load, peers or Peers()))
+        builder = Builder(kernels, checkpoint, load, peers or Peers())
+        self._tiles = Tiles(builder, load.spec.vision) if load.spec.vision else None
+        self._model = FAMILIES[load.spec.family](builder)
         self._sampler = Sampler(kernels, load.slots + 1, load.context, load.spec.vocab_size)
         self._batches = BatchBuffers(kernels, load.max_rows)
         self._caches: list[PagedCache] = []
@@ -115,8 +123,11 @@ class Runner:
         for rows in self._kernels.warm_up_chunks(self._load.max_rows):
             self.run(Task(0, 0, layers, self._rehearsal_chunk(rows)))
         self.grammars.warm_up()
+        if self._tiles:
+            self._tiles.warm_up()
         longest_row = max(self._load.context, self._load.spec.vocab_size, 5 * self._load.max_rows)
-        self._kernels.host.reserve_staging(torch.int32.itemsize * longest_row)
+        tile_bytes = self._load.spec.vision.tile_bytes if self._load.spec.vision else 0
+        self._kernels.host.reserve_staging(max(torch.int32.itemsize * longest_row, tile_bytes))
 
     def _rehearsal_chunk(self, rows: int) -> list[Rows]:
         """With as many draws as a real one can have."""
@@ -129,6 +140,8 @@ class Runner:
     def open(self, request: Open) -> None:
         self._sampler.open(request)
         self.grammars.open(request)
+        if self._tiles:
+            self._tiles.forget(request.slot)
 
     def discard(self, slot: int) -> None:
         del self._parked[slot]
@@ -142,6 +155,9 @@ class Runner:
         Queueing a slice takes a while, so `meanwhile` is called between its layers.
         """
         start = self._kernels.host.mark()
+        if self._tiles and task.encoding:
+            self._tiles.encode(task.groups[0], task.encoding)
+            return Launched(task, start, self._kernels.host.mark(), None, {})
         finishing = task.end_layer == self._load.spec.layers
         is_round = finishing and task.first_layer == 0 and all(map(_is_decoding, task.groups))
         self._map_pages(task.new_pages)
@@ -191,10 +207,18 @@ class Runner:
     def _forward(self, task: Task, batch: Batch, meanwhile: Callable[[], None] | None) -> None:
         if task.first_layer == 0:
             self._model.embed(self._sampler.state.tokens, batch)
+            self._embed_tiles(task.groups)
         for layer in range(task.first_layer, task.end_layer):
             self._model.run_layer(layer, self._caches, batch)
             if meanwhile:
                 meanwhile()
+
+    def _embed_tiles(self, groups: Sequence[Rows]) -> None:
+        """A round's rows lie past every tile, so this adds nothing to a recording."""
+        if self._tiles:
+            hidden, *_ = self._model.carried()
+            for group, (_, rows) in zip(groups, _row_ranges(groups), strict=True):
+                self._tiles.embed(group, hidden[rows])
 
     def _map_pages(self, runs: Sequence[PageRun]) -> None:
         for run in runs:

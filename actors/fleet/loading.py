@@ -62,7 +62,7 @@ def size_cache(limits: SchedulerSettings, model: LocalModel, that_fit: int) -> M
     if context < model.context:
         log.warning("The KV cache holds %d tokens, so that is the longest context.", context)
     groups = model.spec.cache_groups
-    return Machine(model.spec.layers, len(groups), pages, context, groups[-1].window)
+    return Machine(model.spec.layers, len(groups), pages, context, groups[-1].window, model.spec.vision)
 
 
 async def calibrate(

@@ -120,6 +120,7 @@ class Switchboard:
         self._channels: dict[str, Channel] = {}
         # Bounded by `submit` rather than by a size, which could lose a cancel.
         self._unsent: asyncio.Queue[FromGateway] = asyncio.Queue()
+        self._tile_bytes = 0
 
     @contextmanager
     def submit(
@@ -128,6 +129,10 @@ class Switchboard:
         """Start a request's generations. However the block is left, none outlives it."""
         if self._unsent.qsize() >= limits.MAX_UNSENT_MESSAGES:
             raise overloaded("The scheduler is behind with its messages.")
+        tile_bytes = sum(len(tile.pixels) for tile in generation.tiles)  # the others share them
+        if self._tile_bytes + tile_bytes > limits.MAX_HELD_TILE_BYTES:
+            raise overloaded("Too many images are being answered.")
+        self._tile_bytes += tile_bytes
         channel = Channel(generation.id, self._unsent.put_nowait, hang_up, [other.id for other in others])
         for each in generation, *others:
             self._channels[each.id] = channel
@@ -135,6 +140,7 @@ class Switchboard:
         try:
             yield channel
         finally:
+            self._tile_bytes -= tile_bytes
             channel.cancel()
             for id in channel.ids:
                 del self._channels[id]

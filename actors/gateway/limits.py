@@ -34,6 +34,12 @@ MAX_REFLECTED_BYTES = 64 * KIB  # of a field that a reply repeats
 MAX_LABEL_CHARS = 1024  # model, user, cache_salt and a tool's name
 MAX_ERROR_CHARS = 1024
 
+# Images.
+MAX_IMAGES = 16  # in one request
+MAX_IMAGE_BYTES = 20 * MIB  # of a file
+MAX_IMAGE_PIXELS = 52_000_000
+MAX_HELD_TILE_BYTES = 1024 * MIB  # of all open requests together
+
 # Replies.
 TICK_SECONDS = 1.0  # a stream that is silent for a whole tick gets a heartbeat
 SOCKET_BUFFER_BYTES = 128 * KIB

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 import zmq
+from msgspec.structs import replace
 
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.bodies import Body
@@ -23,6 +24,7 @@ from tf_actor.protocol.from_preparer import (
     Rejected,
     Vocabulary,
 )
+from tf_actor.protocol.generation import Tile
 from tf_actor.protocol.link import Hub
 from tf_actor.protocol.process import start_child
 from tf_actor.protocol.to_preparer import BodyPart, Prepare, ServedModel, ToPreparer
@@ -65,6 +67,15 @@ class _Process:
         await self._hub.send(order, self._address)
 
     async def receive(self, seconds: float) -> FromPreparer:
+        """An answer, joined with the tiles that came ahead of it."""
+        tiles = []
+        while isinstance(answer := await self._receive_one(seconds), Tile):
+            tiles.append(answer)
+        if isinstance(answer, Prepared):
+            return replace(answer, generation=replace(answer.generation, tiles=tuple(tiles)))
+        return answer
+
+    async def _receive_one(self, seconds: float) -> FromPreparer:
         message = asyncio.create_task(self._hub.receive())
         try:
             await asyncio.wait((message, self.exited), timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
@@ -213,7 +224,7 @@ class Preparers:
 
     async def _submit(self, order: Prepare, body: Body) -> _Answer:
         if not body.is_large:
-            answer = await self._small.submit(msgspec.structs.replace(order, defers_grammar=True), body)
+            answer = await self._small.submit(replace(order, defers_grammar=True), body)
             if not isinstance(answer, Deferred):
                 return answer
         return await self._large.submit(order, body)

@@ -87,8 +87,8 @@ function describe(span) {
   const gap = span.gap ? [`gap ${time(span.gap)}${span.missed ? ", over the bound" : ""}`] : [];
   if (!span.parts) return [`Decode round, ${took}`, counted(span.requests, "stream"), ...gap];
   return [
-    `Prefill slice, ${took}`,
-    `layers ${span.first_layer + 1}–${span.end_layer}`,
+    `${span.encoding ? "Image encoding" : "Prefill slice"}, ${took}`,
+    ...(span.encoding ? [] : [`layers ${span.first_layer + 1}–${span.end_layer}`]),
     ...span.parts.map((part) => `tokens ${count(part.start + 1)}–${count(part.start + part.count)} of ${part.id}`),
     ...gap,
   ];

@@ -40,6 +40,8 @@ class Span(Struct, frozen=True, omit_defaults=True):
     gap: float | None = None
     """The longest that its tokens ended."""
     missed: bool = False
+    encoding: bool = False
+    """Whether it encodes the image that its one part stands for."""
 
 
 class Row(Struct, frozen=True):
@@ -56,7 +58,16 @@ def span_of(sent: SentTask, start: float, end: float) -> Span:
     members = () if sent.is_round else islice(zip(sent.runs, task.groups, strict=True), _MAX_PARTS)
     parts = tuple(Part(request.generation.id, rows.start, rows.count) for (request, _), rows in members)
     row_count = sum(rows.count for rows in task.groups)
-    return Span(start, end, task.first_layer, task.end_layer, len(task.groups), row_count, parts)
+    return Span(
+        start,
+        end,
+        task.first_layer,
+        task.end_layer,
+        len(task.groups),
+        row_count,
+        parts,
+        encoding=task.encoding is not None,
+    )
 
 
 class Timeline:

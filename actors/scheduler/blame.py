@@ -73,4 +73,5 @@ def _suspects(running: Iterable[Request], pipeline: Pipeline) -> dict[Request, i
 
 def _likeness(generation: Generation) -> tuple[bytes, Sampling]:
     prompt = generation.page_keys[-KEY_BYTES:] + generation.tokens[-PAGE_TOKENS * TOKEN_BYTES :]
+    prompt += b"".join(tile.digest for tile in generation.tiles[-PAGE_TOKENS:])
     return prompt, replace(generation.sampling, seed=0)

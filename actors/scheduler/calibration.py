@@ -4,11 +4,12 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tf_actor.actors.scheduler.cost import CostModel, Costs, Work, work_of
+from tf_actor.actors.scheduler.cost import CostModel, Costs, Work, encoding_work, work_of
 from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.model import Vision
 from tf_actor.protocol.pages import TOKEN_BYTES, pages_for, window_pool_pages
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_worker import Discard, Open, PageRun, Rows, SlotCommand, Task
+from tf_actor.protocol.to_worker import Discard, Encoding, Open, PageRun, Rows, SlotCommand, Task
 
 _DEPTH = 4096
 _STREAMS = 8
@@ -25,6 +26,7 @@ class Machine:
     context: int
     window: int = 0
     """If set, that of every cache group but the first."""
+    vision: Vision | None = None
 
     def pool_pages(self, settings: SchedulerSettings) -> list[int]:
         """For each cache group."""
@@ -49,6 +51,7 @@ class Calibration:
         self._streams = min(_STREAMS, settings.parallel)
         self._drafts = min(_STREAMS, settings.draft_rows)
         self._probes = [*self._rounds(), *self._slices(settings.max_num_batched_tokens)]
+        self._encodings = _encoding_probes(machine.vision) if machine.vision else []
 
     def _rounds(self) -> Iterator[_Probe]:
         last, several = self._depth - 1, self._streams
@@ -79,7 +82,7 @@ class Calibration:
 
     @property
     def task_count(self) -> int:
-        return _REPEATS * len(self._probes)
+        return _REPEATS * (len(self._probes) + len(self._encodings))
 
     def commands(self) -> Iterator[SlotCommand]:
         """The probes share their pages: what they compute is never read."""
@@ -93,12 +96,16 @@ class Calibration:
             yield Task(index, 0, probe.layers, probe.groups, tables if index == 0 else [])
             if probe.layers < self._machine.layers:
                 yield Discard(0)
+        for index, encoding in enumerate(self._encodings * _REPEATS, _REPEATS * len(self._probes)):
+            yield Task(index, 0, 0, [Rows(0, 0, 0, False)], encoding=encoding)
 
     def fit(self, seconds: Mapping[int, float]) -> Costs:
         """`seconds` is by task id. Each probe's best time counts, as the rest of the server is starting too."""
         timings: dict[bool, list[tuple[Work, float]]] = {True: [], False: []}
         for index, probe in enumerate(self._probes):
-            best = min(seconds[task] for task in range(index, self.task_count, len(self._probes)))
+            best = min(
+                seconds[task] for task in range(index, _REPEATS * len(self._probes), len(self._probes))
+            )
             work = work_of(probe.groups, probe.layers, finishing=probe.layers == self._machine.layers)
             timings[probe.is_round].append((work, best))
         *_, (small, small_seconds), (large, large_seconds) = timings[False]
@@ -106,7 +113,24 @@ class Calibration:
             (small.row_layers / small.layers, small_seconds / small.layers),
             (large.row_layers / large.layers, large_seconds / large.layers),
         )
-        return Costs(CostModel.fit(timings[True]), CostModel.fit(timings[False]), efficient_rows)
+        rounds, slices = CostModel.fit(timings[True]), CostModel.fit(timings[False])
+        return Costs(rounds, slices, efficient_rows, self._fit_encodings(seconds))
+
+    def _fit_encodings(self, seconds: Mapping[int, float]) -> CostModel | None:
+        if (vision := self._machine.vision) is None:
+            return None
+        timings = []
+        for index, probe in enumerate(self._encodings, _REPEATS * len(self._probes)):
+            best = min(seconds[task] for task in range(index, self.task_count, len(self._encodings)))
+            timings.append((encoding_work(vision, probe.first_step, probe.end_step), best))
+        return CostModel.fit(timings)
+
+
+def _encoding_probes(vision: Vision) -> list[Encoding]:
+    """Short and long runs in the first stage and the second, and one across both."""
+    side, half = vision.side, -(-vision.side // 2)
+    spans = [(0, 1), (0, side), (side, side + 1), (side, side + half), (side - 1, side + 1)]
+    return [Encoding(0, first, end, b"" if first else bytes(vision.tile_bytes)) for first, end in spans]
 
 
 def _efficient_rows(small: tuple[float, float], large: tuple[float, float]) -> int:

@@ -54,7 +54,9 @@ class Chunks:
         if request in self.parked or not self._settings.prefix_cache or index >= request.reusable_pages:
             return request
         twins = [other for other in prompts if _next_page(other) == request.page_key(index)]
-        return max(twins, key=lambda other: (other in self.parked, other.planned, other is request))
+        return max(
+            twins, key=lambda other: (other in self.parked, other.planned, other.next_tile, other is request)
+        )
 
     def has_outgrown(self, chunk: Chunk, limits: ChunkLimits) -> bool:
         """Whether the limits have tightened so much that the chunk must be cut again."""
@@ -74,7 +76,7 @@ class Chunks:
             return None
         room = min(room, self._settings.max_num_batched_tokens)
         layer_limit = min(layer_limit, limits.shared_seconds / self._layers)
-        for other in (other for other in others if not other.is_scoring):
+        for other in (other for other in others if _may_join(other)):
             rows = _next_rows(other, other.prefill_end - other.planned)
             if rows.count > min(room - chunk.rows, self._row_cap(other)) or other in self.parked:
                 break
@@ -99,7 +101,7 @@ class Chunks:
 
     def _row_cap(self, request: Request) -> int:
         most = self._settings.max_num_batched_tokens
-        cap = min(most, self._settings.long_prefill_token_threshold or most)
+        cap = min(most, self._settings.long_prefill_token_threshold or most, request.longest_chunk)
         return min(cap, MAX_SCORED_ROWS) if request.is_scoring else cap
 
     def _largest_rows(self, request: Request, layer_limit: float) -> Rows:
@@ -137,6 +139,10 @@ class Chunks:
         if chunk:
             del chunk.members[request]
         return chunk is not None
+
+
+def _may_join(request: Request) -> bool:
+    return not request.is_scoring and request.encoded_until == request.prefill_end
 
 
 def _next_rows(request: Request, count: int) -> Rows:

@@ -16,11 +16,12 @@ from tf_actor.actors.scheduler.admission import Admission
 from tf_actor.actors.scheduler.blame import VERDICT, Blame, note_progress
 from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.chunks import Chunks
-from tf_actor.actors.scheduler.cost import Costs, work_of
+from tf_actor.actors.scheduler.cost import CostModel, Costs, encoding_work, work_of
 from tf_actor.actors.scheduler.drafting import NgramDrafter
+from tf_actor.actors.scheduler.encodings import Encodings
 from tf_actor.actors.scheduler.memory import Memory
 from tf_actor.actors.scheduler.pipeline import Pipeline, SentTask
-from tf_actor.actors.scheduler.planner import Planner, Round, Slice
+from tf_actor.actors.scheduler.planner import Planner, Round, Slice, TileSlice
 from tf_actor.actors.scheduler.policies import Deadline, Streams, make_policy
 from tf_actor.actors.scheduler.request import Caller, Request
 from tf_actor.actors.scheduler.speculation import Drafts, can_speculate, choose_drafts
@@ -85,7 +86,8 @@ class Scheduler:
         self.missed_gaps: Counter[MissCause] = Counter()
         self._admission = Admission(settings, self.memory)
         self._chunks = Chunks(settings, machine.layers, costs)
-        self._planner = Planner(self.policy, self._chunks, self._discard_parked)
+        self._encodings = Encodings(machine.vision, costs) if machine.vision else None
+        self._planner = Planner(self.policy, self._chunks, self._discard_parked, self._encodings)
         self._pipeline = Pipeline()
         self._callers: dict[str, Caller] = {}
         self._last_draw: dict[Request, SentTask] = {}
@@ -224,7 +226,7 @@ class Scheduler:
         sent = self._pipeline.finish(result.task, now)
         self._busy_seconds += result.seconds
         self.policy.note_result(sent.estimate, result.seconds)
-        (self._costs.rounds if sent.is_round else self._costs.slices).correct(sent.work, result.seconds)
+        self._cost_model_of(sent).correct(sent.work, result.seconds)
         if sent.task.end_layer < self._machine.layers:
             return
         for (request, run), rows, tokens in zip(sent.runs, sent.task.groups, result.tokens, strict=True):
@@ -241,6 +243,11 @@ class Scheduler:
             elif not sent.is_round:
                 self._note_chunk(request, rows, tokens[: rows.scored])
             self._deliver(request, tokens[rows.scored :], result.seconds, now)
+
+    def _cost_model_of(self, sent: SentTask) -> CostModel:
+        if self._encodings and sent.task.encoding:
+            return self._encodings.cost
+        return self._costs.rounds if sent.is_round else self._costs.slices
 
     def _note_draft(self, request: Request, rows: Rows, accepted: int) -> None:
         self._drafted += len(rows.draft)
@@ -301,9 +308,7 @@ class Scheduler:
         while self._has_workers and not self._pipeline.is_full:
             self._admit(now)
             prompts = [each for each in self._admission.prefilling() if each.awaited_grammar is None]
-            for request in prompts:
-                if request not in self._chunks.parked:
-                    self.memory.adopt(request)
+            self._adopt_cached_pages(prompts)
             live = self._live()
             task = self._planner.next_task(prompts, partial(self._streams, live, now))
             if task is None or not self._fits_in_flight(task.seconds, now):
@@ -312,9 +317,17 @@ class Scheduler:
                 if self._pipeline.has_drafts:
                     return
                 self._send_round(now)
+            elif isinstance(task, TileSlice):
+                self._send_encoding(task, now)
+                self.policy.note_slice(task.seconds, [task.job.request], prompts, streaming=bool(live))
             else:
                 served = list(task.chunk.members)
                 self.policy.note_slice(self._send_slice(task, now), served, prompts, streaming=bool(live))
+
+    def _adopt_cached_pages(self, prompts: list[Request]) -> None:
+        for request in prompts:
+            if request not in self._chunks.parked:
+                self.memory.adopt(request)
 
     def _fits_in_flight(self, seconds: float, now: float) -> bool:
         return not self._pipeline.sent or seconds <= self._room_in_flight(now)
@@ -368,6 +381,14 @@ class Scheduler:
             self.memory.grow(request, rows.start + rows.count)
         self._chunks.advance(chunk, piece.end_layer)
         return self._send(chunk.members, first_layer, piece.end_layer, is_round=False, now=now)
+
+    def _send_encoding(self, piece: TileSlice, now: float) -> None:
+        assert self._encodings
+        job, encoding = piece.job, self._encodings.advance(piece.job, piece.end_step)
+        work = encoding_work(self._encodings.vision, encoding.first_step, encoding.end_step)
+        task = Task(self._pipeline.next_id, 0, 0, [job.rows], [], piece.seconds, encoding)
+        self._pipeline.add(SentTask(task, False, [(job.request, job.run)], work, piece.seconds), now)
+        self._out.to_workers.append(task)
 
     def _send(
         self, members: dict[Request, Rows], first: int, end: int, *, is_round: bool, now: float

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from operator import mul
 from typing import NamedTuple
 
+from tf_actor.protocol.model import Vision
 from tf_actor.protocol.to_worker import Rows
 
 _LEARNING_RATE = 0.5
@@ -47,12 +48,28 @@ def work_of(groups: Iterable[Rows], layers: int, *, finishing: bool = False) -> 
     )
 
 
+class EncodingWork(NamedTuple):
+    """The same for some steps of encoding a tile."""
+
+    tasks: float
+    stages: float
+    first_steps: float
+    """Those of the first stage, which has no attention."""
+    other_steps: float
+
+
+def encoding_work(vision: Vision, first_step: int, end_step: int) -> EncodingWork:
+    stages = (end_step - 1) // vision.side - first_step // vision.side + 1
+    first_steps = max(0, min(end_step, vision.side) - first_step)
+    return EncodingWork(1, stages, first_steps, end_step - first_step - first_steps)
+
+
 class CostModel:
     def __init__(self, rates: Sequence[float]) -> None:
         self._rates = list(rates)
 
     @classmethod
-    def fit(cls, timings: Sequence[tuple[Work, float]]) -> "CostModel":
+    def fit(cls, timings: Sequence[tuple[Sequence[float], float]]) -> "CostModel":
         """Minimise the relative error over some measured tasks."""
         columns = list(zip(*(work for work, _ in timings), strict=True))
         seconds = [max(taken, 1e-7) for _, taken in timings]
@@ -76,11 +93,11 @@ class CostModel:
             ]
         return model
 
-    def seconds(self, work: Work) -> float:
+    def seconds(self, work: Sequence[float]) -> float:
         total: float = sum(map(mul, self._rates, work))
         return total
 
-    def correct(self, work: Work, seconds: float) -> None:
+    def correct(self, work: Sequence[float], seconds: float) -> None:
         estimate = self.seconds(work)
         surprise = min(max(seconds / estimate, 1 / _LARGEST_SURPRISE), _LARGEST_SURPRISE)
         self._rates = [
@@ -96,3 +113,4 @@ class Costs(NamedTuple):
     slices: CostModel
     efficient_rows: int = 1
     """A chunk of fewer rows spends a good part of its time reading weights."""
+    encodings: CostModel | None = None

@@ -123,6 +123,7 @@ class Memory:
     def open(self, request: Request) -> None:
         request.tables = [[] for _ in self.pools]
         request.planned = request.drafted = request.mapped = request.published = request.passed = 0
+        request.encoded = 0
 
     def adopt(self, request: Request) -> None:
         """Move a prompt with no chunk under way past whatever the cache holds of it."""

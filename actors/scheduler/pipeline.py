@@ -1,9 +1,9 @@
 """The tasks that have been sent and not yet answered."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tf_actor.actors.scheduler.cost import Work
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.to_worker import Task
 
@@ -16,7 +16,7 @@ class SentTask:
     is_round: bool
     runs: list[tuple[Request, int]]
     """For each row group, its request and that request's `run`."""
-    work: Work
+    work: Sequence[float]
     estimate: float
     ends_at: float = 0.0
     """Expected, until the answer comes."""

@@ -1,13 +1,15 @@
 """A request as the scheduler sees it: one progress counter serves prefill and decode."""
 
 from array import array
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Literal
 
 from tf_actor.actors.scheduler.drafting import Drafter
-from tf_actor.protocol.generation import Generation
+from tf_actor.protocol.generation import Generation, page_marks
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, pages_for
 from tf_actor.protocol.to_admin import MissCause, RequestState, RequestStatus
+from tf_actor.protocol.to_worker import HELD_TILES
 
 Size = Literal["short", "medium", "long"]
 """Of the part of a prompt that is not cached."""
@@ -60,6 +62,8 @@ class Request:
         """Leading table entries that are in the prefix cache."""
         self.passed = 0
         """Leading table entries that the window has passed."""
+        self.encoded = 0
+        """One past the last tile whose encoding has been sent in full."""
         self.awaited_grammar: int | None = None
         """The ticket of its `Open`, while the workers compile its grammar."""
 
@@ -107,6 +111,29 @@ class Request:
             self.state == "decode" and not self.paused and self.planned - self.drafted + 1 < self.final_length
         )
 
+    @property
+    def _first_unread_tile(self) -> int:
+        return bisect_right(self.generation.tiles, self.planned, key=lambda tile: tile.end)
+
+    @property
+    def next_tile(self) -> int:
+        """The first that is needed and not encoded."""
+        return max(self.encoded, self._first_unread_tile) if self.generation.tiles else 0
+
+    @property
+    def encoded_until(self) -> int:
+        """Rows before this position need no more encoding."""
+        return self._position_of_tile(self.next_tile)
+
+    @property
+    def longest_chunk(self) -> int:
+        """A slot must hold all the tiles that a chunk reads."""
+        return self._position_of_tile(self._first_unread_tile + HELD_TILES) - self.planned
+
+    def _position_of_tile(self, index: int) -> int:
+        tiles = self.generation.tiles
+        return tiles[index].position if index < len(tiles) else self.prefill_end
+
     def packed_tokens(self) -> bytes:
         return self.generation.tokens + self._generated.tobytes()
 
@@ -116,7 +143,9 @@ class Request:
         if self.length % PAGE_TOKENS == 0:
             size = PAGE_TOKENS * TOKEN_BYTES
             page = (self.generation.tokens[-size:] + self._generated[-PAGE_TOKENS:].tobytes())[-size:]
-            self._keys += chain_keys(self._keys[-KEY_BYTES:], page)
+            tiles = self.generation.tiles[-PAGE_TOKENS:]  # some may start in the prompt's unfilled page
+            mark = page_marks(tiles).get(self.length // PAGE_TOKENS - 1, b"")
+            self._keys += chain_keys(self._keys[-KEY_BYTES:], page, {0: mark})
 
     def page_key(self, index: int) -> bytes:
         return self._keys[(index + 1) * KEY_BYTES : (index + 2) * KEY_BYTES]

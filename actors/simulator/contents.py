@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tf_actor.protocol.generation import Generation, SampledToken
 from tf_actor.protocol.pages import PAGE_TOKENS, first_page_seen, pages_for, unpack_tokens
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Discard, Open, Rows, Task
+from tf_actor.protocol.to_worker import HELD_TILES, MAX_SCORED_ROWS, Discard, Encoding, Open, Rows, Task
 
 VOCABULARY = 50
 
@@ -29,6 +29,11 @@ def _cell(before: int, token: int, layers: int) -> int:
     return hash((before >> 8, token)) >> 12 << 8 | layers
 
 
+def _shade(pixels: bytes) -> int:
+    """What a tile puts in place of its tokens."""
+    return VOCABULARY + int.from_bytes(pixels)
+
+
 def _draw(cells: Sequence[int], seed: int) -> SampledToken:
     """With an odd seed the reply mostly repeats itself, so that drafts are made, and some are wrong."""
     digest = hash((*cells, seed))
@@ -39,8 +44,9 @@ def _draw(cells: Sequence[int], seed: int) -> SampledToken:
 
 def _prompt_cells(generation: Generation, layers: int) -> list[int]:
     cells = [0]
-    for token in unpack_tokens(generation.tokens):
-        cells.append(_cell(cells[-1], token, layers))
+    shown = {at: _shade(tile.pixels) for tile in generation.tiles for at in range(tile.position, tile.end)}
+    for position, token in enumerate(unpack_tokens(generation.tokens)):
+        cells.append(_cell(cells[-1], shown.get(position, token), layers))
     return cells
 
 
@@ -84,8 +90,11 @@ class Blank:
 
 
 class Contents(Blank):
-    def __init__(self, layers: int, groups: int, pages: int, window: int = 0) -> None:
+    def __init__(
+        self, layers: int, groups: int, pages: int, window: int = 0, encoding_steps: int = 0
+    ) -> None:
         super().__init__(layers)
+        self._encoding_steps = encoding_steps
         self._shape, self._window = (groups, pages), window
         self.wipe()
 
@@ -96,6 +105,10 @@ class Contents(Blank):
         self._tokens: dict[int, list[int]] = {}
         self._seeds: dict[int, int] = {}
         self.parked: dict[int, tuple[Rows, int]] = {}
+        self._tiles: dict[int, dict[int, dict[int, int]]] = {}
+        """By slot, place and position."""
+        self._under_way: tuple[Rows, int] | None = None
+        self._pixels = b""
 
     def obey(self, command: Open | Discard) -> None:
         if isinstance(command, Discard):
@@ -104,13 +117,28 @@ class Contents(Blank):
         require(command.slot not in self.parked, "a slot is reused only once its parked rows are released")
         self._tokens[command.slot] = list(unpack_tokens(command.tokens))
         self._seeds[command.slot] = command.sampling.seed
+        self._tiles[command.slot] = {}
 
     def run(self, task: Task) -> Drawn:
+        if task.encoding:
+            self._encode(task.groups[0], task.encoding)
+            return ()
         require(sum(rows.scored for rows in task.groups) <= MAX_SCORED_ROWS, "scored rows have room")
         for run in task.new_pages:
             self._tables.setdefault((run.slot, run.group), {}).update(enumerate(run.pages, run.first))
         drawn = tuple(self._run_rows(rows, task.first_layer, task.end_layer) for rows in task.groups)
         return drawn if task.end_layer == self.layers else ()
+
+    def _encode(self, rows: Rows, encoding: Encoding) -> None:
+        require(encoding.place < HELD_TILES, "a slot's tiles have room")
+        if encoding.first_step:
+            require(self._under_way == (rows, encoding.first_step), "an encoding goes on where it stopped")
+        else:
+            self._pixels = encoding.pixels
+        self._under_way = rows, encoding.end_step
+        if encoding.end_step == self._encoding_steps:
+            positions = range(rows.start, rows.start + rows.count)
+            self._tiles[rows.slot][encoding.place] = dict.fromkeys(positions, _shade(self._pixels))
 
     def _run_rows(self, rows: Rows, first_layer: int, end_layer: int) -> tuple[SampledToken, ...]:
         expected = (rows, first_layer) if first_layer else None
@@ -153,9 +181,10 @@ class Contents(Blank):
         )
         pages = {index: self._pages[group][table[index]] for index in range(first, pages_for(end))}
         before = pages[(rows.start - 1) // PAGE_TOKENS][(rows.start - 1) % PAGE_TOKENS] if rows.start else 0
+        shown = {at: shade for tile in self._tiles[rows.slot].values() for at, shade in tile.items()}
         for position in range(rows.start, end):
             page, at = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
-            before = _cell(before, tokens[position], end_layer)
+            before = _cell(before, shown.get(position, tokens[position]), end_layer)
             intact = first_layer == 0 or page[at] == before - end_layer + first_layer
             page[at] = before if intact else -1
         return [cell for page in pages.values() for cell in page][: end - first * PAGE_TOKENS]

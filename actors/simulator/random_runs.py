@@ -9,13 +9,15 @@ from tf_actor.actors.simulator import checks
 from tf_actor.actors.simulator.contents import VOCABULARY, Contents, solo_run
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
-from tf_actor.protocol.generation import Generation, Sampling
+from tf_actor.protocol.generation import Generation, Sampling, Tile
+from tf_actor.protocol.model import Vision
 from tf_actor.protocol.pages import PAGE_TOKENS, unpack_tokens
 from tf_actor.protocol.settings import PolicyName, SchedulerSettings
 from tf_actor.protocol.to_coordinator import Cancel, Pause
 from tf_actor.protocol.to_gateway import Refused
 
 _POLICIES: list[PolicyName] = ["deadline", "deadline", "deadline", "interleave", "whole"]
+_VISION = Vision(3, 8, 8, 1, tile_size=6, patch_size=1, merged=2, norm_eps=0, image_token=0)
 
 
 def run_seed(seed: int) -> Counter[str]:
@@ -25,8 +27,9 @@ def run_seed(seed: int) -> Counter[str]:
     pages = rng.choice([6, 8, 12, 18, 120])
     layers, groups = rng.choice([6, 12, 20]), rng.choice([1, 1, 2])
     window = (0, 2, 33, 100)[seed % 4] if groups > 1 else 0
-    machine = Machine(layers, groups, pages, min(512, pages * PAGE_TOKENS), window)
-    memory = Contents(layers, groups, pages, window)
+    vision = _VISION if seed % 5 == 4 else None
+    machine = Machine(layers, groups, pages, min(512, pages * PAGE_TOKENS), window, vision)
+    memory = Contents(layers, groups, pages, window, _VISION.steps)
     bound = settings.max_gap_ms / 1000
     world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed)
     world.reply_delay = lambda: bound * (rng.uniform(0, 2) if rng.random() < 0.01 else rng.uniform(0, 0.02))
@@ -77,6 +80,7 @@ def _timing(rng: random.Random, layers: int, bound: float) -> Timing:
         per_pair=per_row / rng.uniform(200, 2000),
         per_key=bound * rng.uniform(0, 3e-5),
         jitter=0.15,
+        per_step=2 * per_row,
     )
 
 
@@ -136,7 +140,16 @@ def _generation(name: str, earlier: list[Generation], machine: Machine, rng: ran
         priority=rng.choice([0, 0, 0, -1, 2]),
         caller=rng.choice("aabc"),
         salt=rng.choice([b"", b"", b"", b"salt"]),
+        tiles=_tiles(prompt, machine.vision, rng) if machine.vision else (),
     )
+
+
+def _tiles(prompt: list[int], vision: Vision, rng: random.Random) -> tuple[Tile, ...]:
+    """Prompts that share tokens have tiles in the same places, and now and then with other pixels."""
+    length = vision.tile_tokens
+    starts = [at for at in range(1, len(prompt) - length, length + 2) if prompt[at] % 3 == 0]
+    pictures = [bytes([prompt[at], rng.random() < 0.1]) for at in starts]
+    return tuple(Tile(at, length, pixels, pixels) for at, pixels in zip(starts, pictures, strict=True))
 
 
 def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
@@ -155,6 +168,7 @@ def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
             seen[f"cancelled: {last_states[name]}"] += 1
         elif client.ending and client.ending.reason == "error":
             seen["failed for killing the workers"] += 1
+    seen["slices of tiles"] = sum(ran.task.encoding is not None for ran in world.history)
     seen["shared chunks"] = sum(len(ran.names) > 1 and not ran.is_round for ran in world.history)
     seen.update({f"missed gaps: {cause}": count for cause, count in world.scheduler.missed_gaps.items()})
     return seen

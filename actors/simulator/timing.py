@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.to_worker import Encoding, Rows
 
 _CHUNK_ROWS = 2048
 
@@ -25,6 +25,8 @@ class Timing:
     per_key: float = 0.0
     """To read one position of the cache."""
     jitter: float = 0.0
+    per_step: float = 0.0
+    """Of encoding a tile."""
 
     def expected(self, groups: Sequence[Rows], layers: int) -> float:
         rows = sum(group.count for group in groups)
@@ -39,6 +41,10 @@ class Timing:
 
     def draw(self, groups: Sequence[Rows], layers: int, rng: random.Random) -> float:
         return self.expected(groups, layers) * rng.uniform(1 - self.jitter, 1 + self.jitter)
+
+    def draw_encoding(self, encoding: Encoding, rng: random.Random) -> float:
+        steps = encoding.end_step - encoding.first_step
+        return steps * self.per_step * rng.uniform(1 - self.jitter, 1 + self.jitter)
 
 
 @dataclass(frozen=True)

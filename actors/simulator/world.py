@@ -13,7 +13,7 @@ from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
 from tf_actor.actors.simulator.contents import Blank, require
 from tf_actor.actors.simulator.timing import Timing
-from tf_actor.protocol.generation import Generation, SampledToken, Sampling
+from tf_actor.protocol.generation import Generation, SampledToken, Sampling, Tile, page_marks
 from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.settings import SchedulerSettings
 from tf_actor.protocol.to_coordinator import GrammarReady, Result, Submit, TaskDone
@@ -33,10 +33,19 @@ def make_generation(
     priority: int = 0,
     caller: str = "",
     salt: bytes = b"",
+    tiles: tuple[Tile, ...] = (),
 ) -> Generation:
     tokens = pack_tokens(prompt)
     return Generation(
-        name, tokens, len(prompt), max_tokens, sampling, page_keys(salt, tokens), priority, caller
+        name,
+        tokens,
+        len(prompt),
+        max_tokens,
+        sampling,
+        page_keys(salt, tokens, page_marks(tiles)),
+        priority,
+        caller,
+        tiles,
     )
 
 
@@ -143,6 +152,8 @@ class World:
         self._dying = False
 
     def _time(self, task: Task) -> float:
+        if task.encoding:
+            return self.timing.draw_encoding(task.encoding, self.rng)
         return self.timing.draw(task.groups, task.end_layer - task.first_layer, self.rng)
 
     def _obey(self, command: SlotCommand) -> None:

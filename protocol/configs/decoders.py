@@ -40,8 +40,6 @@ class Llama(Struct, kw_only=True):
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
     quantization_config: Quantization | None = None
-    dtype: str | None = None
-    torch_dtype: str | None = None
 
     def describe(self) -> ModelSpec:
         require("partial_rotary_factor", self.partial_rotary_factor, None, 1)
@@ -74,7 +72,6 @@ class Llama(Struct, kw_only=True):
             stored_format=describe_format(self.quantization_config, self.family)
             if self.quantization_config
             else None,
-            stored_bytes=4 if (self.dtype or self.torch_dtype) == "float32" else 2,
         )
 
     def _heads(self) -> tuple[int, int]:

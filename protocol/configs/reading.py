@@ -1,6 +1,7 @@
 """Choosing a config's family, and noting the keys that it does not read."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tf_actor.protocol.configs.decoders import DECODERS
+from tf_actor.protocol.configs.vision import Encoder, Idefics3
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import ModelSpec
 
@@ -16,7 +18,12 @@ _HARMLESS_KEY = re.compile(
     r"_.*|.*_token_id|.*_dropout|.*_version|output_.*|return_dict.*|model_type|architectures|auto_map|use_cache"
     r"|initializer_range|pretraining_tp|router_aux_loss_coef|initial_context_length|is_llama_config"
     r"|transformers\.js_config|id2label|label2id|temperature|top_[kp]|typical_p|.*_penalty|max_length|num_beam.*"
-    r"|num_return_sequences"
+    r"|num_return_sequences|dtype|torch_dtype"
+)
+# What Idefics3's training code left in its configs, and transformers does not read either.
+_IDEFICS3_LEFTOVERS = (
+    *("perceiver_config", "pixel_shuffle_factor", "neftune_noise_alpha"),
+    *("use_base_siglip", "size", "max_image_size"),
 )
 
 
@@ -31,12 +38,43 @@ def read_config(path: Path) -> ModelSpec:
 
 def describe(config: dict[str, Any]) -> ModelSpec:
     model_type = config.get("model_type")
+    if model_type == "idefics3":
+        return _describe_idefics3(config)
     if not isinstance(model_type, str) or model_type not in DECODERS:
-        raise ValueError(f"model_type {model_type!r} is not supported; these are: {', '.join(DECODERS)}")
-    for name in msgspec.convert(config.get("architectures") or [], list[str]):
-        if not name.endswith("ForCausalLM"):
-            raise ValueError(f"the architecture {name!r} is not supported: it does not generate text")
+        raise ValueError(
+            f"model_type {model_type!r} is not supported; these are: {', '.join(DECODERS)}, idefics3"
+        )
+    _require_architecture(config, "ForCausalLM")
     shape = DECODERS[model_type]
-    unknown = (key for key, value in config.items() if value and key not in shape.__struct_fields__)
-    unknown_keys = tuple(key for key in unknown if not _HARMLESS_KEY.fullmatch(key))
-    return replace(msgspec.convert(config, shape).describe(), unknown_keys=unknown_keys)
+    return replace(
+        msgspec.convert(config, shape).describe(), unknown_keys=_unknown(config, shape.__struct_fields__)
+    )
+
+
+def _describe_idefics3(config: dict[str, Any]) -> ModelSpec:
+    _require_architecture(config, "ForConditionalGeneration")
+    whole = msgspec.convert(config, Idefics3)
+    decoder, vision = describe(whole.decoder_config()), whole.describe()
+    if vision.image_token >= decoder.vocab_size:
+        raise ValueError(f"image_token_id is {vision.image_token}, which is outside the vocabulary")
+    of_encoder = _unknown(config["vision_config"], (*Encoder.__struct_fields__, *_IDEFICS3_LEFTOVERS))
+    unknown_keys = (
+        *_unknown(config, (*Idefics3.__struct_fields__, "vocab_size")),
+        *(f"text_config.{key}" for key in decoder.unknown_keys if key not in _IDEFICS3_LEFTOVERS),
+        *(f"vision_config.{key}" for key in of_encoder),
+    )
+    return replace(decoder, family="idefics3", vision=vision, unknown_keys=unknown_keys)
+
+
+def _require_architecture(config: dict[str, Any], ending: str) -> None:
+    for name in msgspec.convert(config.get("architectures") or [], list[str]):
+        if not name.endswith(ending):
+            raise ValueError(f"the architecture {name!r} is not supported: it does not generate text")
+
+
+def _unknown(config: dict[str, Any], known: Collection[str]) -> tuple[str, ...]:
+    return tuple(
+        key
+        for key, value in config.items()
+        if value and key not in known and not _HARMLESS_KEY.fullmatch(key)
+    )

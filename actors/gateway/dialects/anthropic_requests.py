@@ -89,7 +89,9 @@ def _conversation(request: _Request, effort: str | None) -> Conversation:
     options = request.template_options(
         effort, request.thinking.type != "disabled" if request.thinking else None
     )
-    conversation = Conversation(turns.finish(), parse_tools(request.tools, skip_hosted=True), options)
+    conversation = Conversation(
+        turns.finish(), parse_tools(request.tools, skip_hosted=True), options, images=turns.images
+    )
     *earlier, last = conversation.messages
     if last["role"] != "assistant" or "tool_calls" in last:
         return conversation
@@ -117,9 +119,11 @@ def _add_user_blocks(turns: Turns, role: str, blocks: list[_Block], path: str) -
     texts = []
     for index, block in enumerate(blocks):
         if block.type == "tool_result":
-            turns.add_result(block.tool_use_id or "", text_of(block.content, f"{path}[{index}].content"))
+            turns.add_result(
+                block.tool_use_id or "", turns.read("tool", block.content, f"{path}[{index}].content")
+            )
         else:
-            texts.append(part_text(block, f"{path}[{index}]"))
+            texts.append(turns.read_part(role, block, f"{path}[{index}]"))
     if texts or not blocks:
         turns.add(role, "".join(texts))
 

@@ -10,7 +10,7 @@ from tf_actor.actors.gateway.dialects.decoding import NULL, decode, is_one_of
 from tf_actor.actors.gateway.dialects.fields import Label, Positive, SharedFields, given, unsupported_fields
 from tf_actor.actors.gateway.dialects.request import Conversation, Json, ParsedRequest, Prompt
 from tf_actor.actors.gateway.dialects.tools import ChoiceField, parse_format, parse_tool_choice, parse_tools
-from tf_actor.actors.gateway.dialects.turns import Part, Turns, text_of
+from tf_actor.actors.gateway.dialects.turns import Part, Turns
 from tf_actor.actors.gateway.errors import invalid, unsupported
 from tf_actor.protocol.generation import MAX_TOP_LOGPROBS
 
@@ -166,7 +166,10 @@ def _conversation(request: _ChatRequest) -> Conversation:
     for index, message in enumerate(request.messages):
         _add_message(turns, message, f"messages[{index}]")
     conversation = Conversation(
-        turns.finish(), parse_tools(request.tools), request.template_options(request.reasoning_effort)
+        turns.finish(),
+        parse_tools(request.tools),
+        request.template_options(request.reasoning_effort),
+        images=turns.images,
     )
     if request.continue_final_message:
         if request.add_generation_prompt:
@@ -184,7 +187,7 @@ def _add_message(turns: Turns, message: _Message, path: str) -> None:
         raise unsupported(f"{path}.role", "cannot be `function`: use `tool`")
     if not is_one_of(message.function_call, (None,)):
         raise unsupported(f"{path}.function_call", "is not supported: use `tool_calls`")
-    text = text_of(message.content, f"{path}.content")
+    text = turns.read(message.role, message.content, f"{path}.content")
     if message.role == "tool":
         turns.add_result(message.tool_call_id or "", text)
         return

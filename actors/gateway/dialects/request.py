@@ -36,6 +36,12 @@ class ReplySchema(Struct, frozen=True):
     """The field to name in an error."""
 
 
+class InlineImage(Struct, frozen=True):
+    base64: str
+    path: str
+    """The field to name in an error."""
+
+
 class Conversation(Struct, frozen=True):
     messages: list[Json]
     """As chat templates read them."""
@@ -43,6 +49,8 @@ class Conversation(Struct, frozen=True):
     template_options: Json = {}
     ending: Literal["new_turn", "open_turn", "closed_turn"] = "new_turn"
     """Whether the reply starts a turn, continues the last one, or follows it with no header."""
+    images: tuple[InlineImage, ...] = ()
+    """Those that `images.stand_in` marks in the messages."""
 
 
 Prompt = Conversation | str | list[int]

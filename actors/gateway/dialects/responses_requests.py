@@ -94,7 +94,9 @@ def _conversation(request: _Request) -> Conversation:
     for index, item in enumerate(items):
         _add_item(turns, item, f"input[{index}]")
     options = request.template_options((request.reasoning or _Reasoning()).effort)
-    return Conversation(turns.finish(), parse_tools(request.tools, skip_hosted=True), options)
+    return Conversation(
+        turns.finish(), parse_tools(request.tools, skip_hosted=True), options, images=turns.images
+    )
 
 
 def _add_item(turns: Turns, item: _Item, path: str) -> None:
@@ -104,7 +106,7 @@ def _add_item(turns: Turns, item: _Item, path: str) -> None:
         case "message" if item.role == "assistant":
             turns.add_assistant_text(text_of(item.content, f"{path}.content"))
         case "message":
-            turns.add(str(item.role), text_of(item.content, f"{path}.content"))
+            turns.add(str(item.role), turns.read(str(item.role), item.content, f"{path}.content"))
         case "reasoning":
             turns.add_reasoning(text_of(item.content or item.summary, f"{path}.content"))
         case "function_call":
@@ -112,7 +114,7 @@ def _add_item(turns: Turns, item: _Item, path: str) -> None:
                 raise invalid(f"{path}.name", "must be a string")
             turns.add_call(item.call_id or "", item.name, item.arguments)
         case "function_call_output":
-            turns.add_result(item.call_id or "", text_of(item.output, f"{path}.output"))
+            turns.add_result(item.call_id or "", turns.read("tool", item.output, f"{path}.output"))
         case _:
             raise unsupported(f"{path}.type", f"cannot be `{item.type}`")
 

@@ -6,15 +6,18 @@ from msgspec import Struct
 
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.dialects.decoding import decode, is_too_deep
-from tf_actor.actors.gateway.dialects.request import Json
+from tf_actor.actors.gateway.dialects.images import stand_in
+from tf_actor.actors.gateway.dialects.request import InlineImage, Json
 from tf_actor.actors.gateway.errors import ApiError, invalid, unsupported
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _IMAGE_TYPES = ("image_url", "input_image", "image")
+_ROLES_WITH_IMAGES = ("user", "tool")
 
 
 class _ImageAddress(Struct, gc=False):
     url: str | None = None
+    data: str | None = None
 
 
 class Part(Struct, gc=False):
@@ -41,16 +44,21 @@ def part_text(part: Part, path: str) -> str:
     if part.type == "refusal":
         return part.refusal or ""
     if part.type in _IMAGE_TYPES:
-        raise _unusable_image(part, path)
+        raise unsupported(path, "is an image, which only a user's message or a tool's result may hold")
     raise unsupported(path, f"must be text: parts of type `{part.type}` are not supported")
 
 
-def _unusable_image(part: Part, path: str) -> ApiError:
+def _inline_image(part: Part, path: str) -> InlineImage:
     image = part.image_url or part.source
+    if isinstance(image, _ImageAddress) and image.data is not None:
+        return InlineImage(image.data, path)
     address = image.url if isinstance(image, _ImageAddress) else image
-    if address and not address.startswith("data:"):
-        return unsupported(path, "must hold a data URL: this server fetches no address")
-    return unsupported(path, "is an image, and this model reads only text")
+    if not address or not address.startswith("data:"):
+        raise unsupported(path, "must hold a data URL: this server fetches no address")
+    header, _, data = address.partition(",")
+    if not header.endswith(";base64"):
+        raise invalid(path, "must hold a data URL in base64")
+    return InlineImage(data, path)
 
 
 class Turns:
@@ -58,6 +66,21 @@ class Turns:
         self._turns: list[Json] = []
         self._leading_system: list[Json] = []
         self._tool_of_call: dict[str, str] = {}
+        self.images: tuple[InlineImage, ...] = ()
+
+    def read(self, role: str, content: str | Sequence[Part] | None, path: str) -> str:
+        """The content's text, with a stand-in for each image."""
+        if content is None or isinstance(content, str):
+            return content or ""
+        return "".join(self.read_part(role, part, f"{path}[{index}]") for index, part in enumerate(content))
+
+    def read_part(self, role: str, part: Part, path: str) -> str:
+        if part.type not in _IMAGE_TYPES or role not in _ROLES_WITH_IMAGES:
+            return part_text(part, path)
+        if len(self.images) == limits.MAX_IMAGES:
+            raise invalid(path, f"is one image too many: a request may hold {limits.MAX_IMAGES}")
+        self.images += (_inline_image(part, path),)
+        return stand_in(len(self.images) - 1)
 
     def add(self, role: str, text: str, name: str | None = None) -> None:
         """Leading system messages become one. Later ones stay in place: moving them would defeat the cache."""

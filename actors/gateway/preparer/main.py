@@ -4,8 +4,9 @@ import os
 import sys
 
 import msgspec
+from msgspec.structs import replace
 
-from tf_actor.protocol.from_preparer import FromPreparer, Loaded, LoadFailed
+from tf_actor.protocol.from_preparer import FromPreparer, Loaded, LoadFailed, Prepared
 from tf_actor.protocol.link import Spoke
 from tf_actor.protocol.process import follow_parent
 from tf_actor.protocol.to_preparer import BodyPart, ServedModel, ToPreparer
@@ -33,7 +34,15 @@ def run_preparer(endpoint: str, encoded_model: bytes, niceness: int) -> None:
         if isinstance(message, BodyPart):
             parts.append(message.data)
         else:
-            spoke.send(preparer.prepare(message, _join_and_clear(parts)))
+            _send_in_pieces(spoke, preparer.prepare(message, _join_and_clear(parts)))
+
+
+def _send_in_pieces(spoke: Spoke[ToPreparer, FromPreparer], answer: FromPreparer) -> None:
+    if isinstance(answer, Prepared):
+        for tile in answer.generation.tiles:
+            spoke.send(tile)
+        answer = replace(answer, generation=replace(answer.generation, tiles=()))
+    spoke.send(answer)
 
 
 def _join_and_clear(parts: list[bytes]) -> bytes:

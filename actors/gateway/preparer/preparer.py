@@ -19,7 +19,7 @@ from tf_actor.actors.gateway.preparer.queries import Queries
 from tf_actor.actors.gateway.preparer.tokenizer import PromptTokenizer
 from tf_actor.actors.gateway.preparer.vocabulary import read_vocabulary
 from tf_actor.protocol.from_preparer import Answered, Deferred, Markup, Prepared, Rejected, Vocabulary
-from tf_actor.protocol.generation import Generation, Sampling
+from tf_actor.protocol.generation import Generation, Sampling, Tile, page_marks
 from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.to_preparer import Prepare, ServedModel
 
@@ -35,6 +35,10 @@ _QUERIES: dict[str, Callable[[Queries, bytes], bytes]] = {
     "count_tokens": Queries.count_tokens,
 }
 _TAIL_TOKENS = 16  # enough to spell a marker and the whitespace after it
+
+
+def _has_images(prompt: Prompt) -> bool:
+    return isinstance(prompt, Conversation) and bool(prompt.images)
 
 
 class Preparer:
@@ -54,7 +58,9 @@ class Preparer:
                 return Answered(_QUERIES[order.dialect](self._queries, body))
             request = _PARSERS[order.dialect](body)
             check_model(self._served, request.model)
-            if order.defers_grammar and constraint_param(request):
+            if order.defers_grammar and (
+                constraint_param(request) or (self._served.vision and _has_images(request.prompt))
+            ):
                 return Deferred()
             return self._prepared(order, request)
         except ApiError as error:
@@ -65,7 +71,7 @@ class Preparer:
             return Rejected(error.status, message, error.param, error.code, stream)
 
     def _prepared(self, order: Prepare, request: ParsedRequest) -> Prepared:
-        tokens = self._prompt_tokens(request.prompt)
+        tokens, tiles = self._tokens_and_tiles(request.prompt)
         room = self._served.max_model_len - len(tokens)
         max_tokens = min(request.max_tokens or room, room)
         options = replace(request.options, markup=self._markup(request, tokens))
@@ -81,9 +87,10 @@ class Preparer:
             prompt_length=len(tokens),
             max_tokens=max_tokens,
             sampling=replace(self._sampling(request, max_tokens), grammar=grammar),
-            page_keys=page_keys(salt, packed),
+            page_keys=page_keys(salt, packed, page_marks(tiles)),
             priority=request.priority,
             caller="/".join(filter(None, [order.tenant.name, request.caller])),
+            tiles=tiles,
         )
         return Prepared(generation, options)
 
@@ -93,11 +100,14 @@ class Preparer:
         template, choice = self._tokenizer.template, request.tool_choice
         if request.needs_reasoning and not template.can_reason:
             raise unsupported("reasoning_effort", "is not supported: this model does not reason")
-        reasoning = self._reasoning_state(conversation, tokens)
+        harmony = conversation.ending if template.tool_format == "harmony" else None
+        reasoning = "none" if harmony else self._reasoning_state(conversation, tokens)
         if not conversation.tools or choice.mode == "none":
-            return Markup(reasoning)
+            return Markup(reasoning, harmony=harmony)
         names = tuple(tool.name for tool in conversation.tools)
-        return Markup(reasoning, template.tool_format, names, single_call=not choice.parallel)
+        return Markup(
+            reasoning, template.tool_format, names, single_call=not choice.parallel, harmony=harmony
+        )
 
     def _reasoning_state(
         self, conversation: Conversation, tokens: list[int]
@@ -108,6 +118,13 @@ class Preparer:
             return "open"
         return "none" if tail.endswith(THINK_END) or conversation.ending == "open_turn" else "optional"
 
+    def _tokens_and_tiles(self, prompt: Prompt) -> tuple[list[int], tuple[Tile, ...]]:
+        if not (isinstance(prompt, Conversation) and prompt.images):
+            return self._prompt_tokens(prompt), ()
+        with_images = self._tokenizer.encode_with_images(prompt)
+        self._check_prompt("messages", with_images.tokens)  # before any pixel is decoded
+        return with_images.tokens, with_images.tiles()
+
     def _prompt_tokens(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, Conversation):
             param, tokens = "messages", self._tokenizer.encode_chat(prompt)
@@ -115,12 +132,15 @@ class Preparer:
             param, tokens = "prompt", self._tokenizer.encode_text(prompt) if prompt else []
         else:
             param, tokens = "prompt", prompt
+        self._check_prompt(param, tokens)
+        return tokens
+
+    def _check_prompt(self, param: str, tokens: list[int]) -> None:
         if not tokens:
             raise invalid(param, "must not be empty")
         if len(tokens) >= self._served.max_model_len:
             raise PromptTooLongError(self._served.max_model_len, len(tokens))
         check_tokens(self._served, param, tokens)
-        return tokens
 
     def _sampling(self, request: ParsedRequest, max_tokens: int) -> Sampling:
         sampling = request.sampling

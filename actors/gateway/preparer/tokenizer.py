@@ -10,7 +10,13 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from tf_actor.actors.gateway.dialects.request import Conversation
-from tf_actor.actors.gateway.errors import ApiError, PromptTooLongError
+from tf_actor.actors.gateway.errors import ApiError, PromptTooLongError, unsupported
+from tf_actor.actors.gateway.preparer.image_prompts import (
+    ImagePrompt,
+    ImagePrompts,
+    TemplateOfParts,
+    processors_template,
+)
 from tf_actor.actors.gateway.preparer.template import ChatTemplate
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.to_preparer import ServedModel
@@ -36,7 +42,12 @@ class PromptTokenizer:
             for token in (self._tokenizer.eos_token_id, *_configured_eos_tokens(folder))
             if isinstance(token, int) and 0 <= token < served.vocab_size
         }
-        self._template = ChatTemplate(self._tokenizer) if self._tokenizer.chat_template else None
+        self._images = ImagePrompts(folder, served.vision, self._tokenizer) if served.vision else None
+        if self._images:
+            self._tokenizer.chat_template = processors_template(folder) or self._tokenizer.chat_template
+        template_class = TemplateOfParts if self._images else ChatTemplate
+        self._template = template_class(self._tokenizer) if self._tokenizer.chat_template else None
+        self.eos_tokens |= self._template.stop_tokens if self._template else set()
 
     @property
     def template(self) -> ChatTemplate:
@@ -53,6 +64,16 @@ class PromptTokenizer:
         return tokens
 
     def encode_chat(self, conversation: Conversation, limit: int | None = None) -> list[int]:
+        if conversation.images:
+            return self.encode_with_images(conversation, limit).tokens
+        return self._through_template(conversation, limit)
+
+    def encode_with_images(self, conversation: Conversation, limit: int | None = None) -> ImagePrompt:
+        if self._images is None:
+            raise unsupported(conversation.images[0].path, "is an image, and this model reads only text")
+        return self._images.expand(conversation, self._through_template(conversation, limit))
+
+    def _through_template(self, conversation: Conversation, limit: int | None) -> list[int]:
         self._refuse_hopeless(self.template.render(conversation), limit or self._max_model_len)
         return self.template.encode(conversation)
 

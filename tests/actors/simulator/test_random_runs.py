@@ -21,6 +21,7 @@ def test_the_rules_hold_and_every_fault_is_exercised():
     faults = ["cancelled: queued", "cancelled: prefill", "cancelled: decode", "refused: queue_full"]
     faults += ["evictions", "cache hits", "shared chunks", "missed gaps: late", "missed gaps: decoding"]
     faults += ["missed gaps: restart", "failed for killing the workers", "right drafts", "wrong drafts"]
+    faults += ["slices of tiles"]
     assert [fault for fault in faults if seen[fault] < 10] == []
 
 
@@ -94,7 +95,7 @@ def never_readmit(patch):
     ("plant", "rule"),
     [
         (leak_the_last_page, "pages are conserved"),
-        (share_pages_before_their_last_layer, "tokens equal a solo run"),
+        (share_pages_before_their_last_layer, "tokens equal a solo run|pages are mapped"),
         (key_pages_by_position_alone, "tokens equal a solo run"),
         (replay_without_the_generated_tokens, "token is known"),
         (forget_to_release_parked_rows, "parked rows"),

@@ -1,0 +1,64 @@
+"""The config of Idefics3, which SmolVLM is: an image encoder beside a Llama. Defaults are transformers'."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from tf_actor.protocol.configs.fields import Count, require
+from tf_actor.protocol.model import Vision
+
+_MAX_LAYERS = 256
+_MAX_TILE_SIZE = 2048
+
+
+class Encoder(Struct, kw_only=True):
+    hidden_size: Count = 1152
+    intermediate_size: Count = 3072
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=_MAX_LAYERS)] = 12
+    num_attention_heads: Count = 16
+    num_channels: int = 3
+    image_size: Annotated[int, Meta(ge=1, le=_MAX_TILE_SIZE)] = 224
+    patch_size: Count = 32
+    hidden_act: str = "gelu_pytorch_tanh"
+    layer_norm_eps: Annotated[float, Meta(ge=0, le=1)] = 1e-6
+
+
+class Idefics3(Struct, kw_only=True):
+    text_config: dict[str, Any]
+    vision_config: Encoder
+    image_token_id: Annotated[int, Meta(ge=0)] = 128_257
+    scale_factor: Count = 2
+    tie_word_embeddings: bool = False
+    quantization_config: Any = None
+
+    def decoder_config(self) -> dict[str, Any]:
+        require("quantization_config", self.quantization_config, None)
+        require("text_config.model_type", self.text_config.get("model_type"), "llama", None)
+        for key in "use_resampler", "qk_layer_norms":
+            require(f"text_config.{key}", self.text_config.get(key), None, False)
+        return self.text_config | {
+            "model_type": "llama",
+            "architectures": None,
+            "tie_word_embeddings": self.tie_word_embeddings,
+        }
+
+    def describe(self) -> Vision:
+        encoder = self.vision_config
+        require("vision_config.num_channels", encoder.num_channels, 3)
+        require("vision_config.hidden_act", encoder.hidden_act, "gelu_pytorch_tanh")
+        if encoder.hidden_size % (2 * encoder.num_attention_heads):
+            raise ValueError("vision_config.hidden_size does not give each head an even width")
+        side = encoder.image_size // encoder.patch_size
+        if side % self.scale_factor or not side:
+            raise ValueError(f"scale_factor does not divide the {side} patches along an image's side")
+        return Vision(
+            layers=encoder.num_hidden_layers,
+            hidden_size=encoder.hidden_size,
+            intermediate_size=encoder.intermediate_size,
+            heads=encoder.num_attention_heads,
+            tile_size=encoder.image_size,
+            patch_size=encoder.patch_size,
+            merged=self.scale_factor,
+            norm_eps=encoder.layer_norm_eps,
+            image_token=self.image_token_id,
+        )

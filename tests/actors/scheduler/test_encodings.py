@@ -1,0 +1,99 @@
+"""Encoding an image is a task like any other: sliced, overtaken, cancelled, and spared by the cache."""
+
+from tests.actors.scheduler.worlds import (
+    LAYERS,
+    first_token_wait,
+    has_solo_tokens,
+    longest_gap,
+    run_until_ended,
+    send,
+    slower,
+    start_streams,
+)
+from tf_actor.actors.scheduler.calibration import Machine
+from tf_actor.actors.scheduler.core import Crash
+from tf_actor.actors.simulator.contents import Contents
+from tf_actor.actors.simulator.world import World
+from tf_actor.protocol.generation import Tile
+from tf_actor.protocol.model import Vision
+from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.settings import SchedulerSettings
+from tf_actor.protocol.to_coordinator import Cancel
+
+VISION = Vision(12, 768, 3072, 12, tile_size=512, patch_size=16, merged=4, norm_eps=0, image_token=0)
+BOUND = 0.1
+
+
+def make_world(contents=True, **settings):
+    """A tile takes 1.2 s."""
+    machine = Machine(LAYERS, 1, 512, 512 * PAGE_TOKENS, vision=VISION)
+    memory = Contents(LAYERS, 1, 512, encoding_steps=VISION.steps) if contents else None
+    return World(SchedulerSettings(**settings), machine, slower(per_step=0.003), memory)
+
+
+def show(world, name, shades, max_tokens=3, at=0.0, **options):
+    """A prompt with one tile for each byte of `shades`."""
+    tiles = tuple(
+        Tile(4 + 66 * index, 64, bytes([shade]), bytes([shade])) for index, shade in enumerate(shades)
+    )
+    return send(world, name, [1] * (66 * len(shades) + 40), max_tokens, at=at, tiles=tiles, **options)
+
+
+def tiles_begun(world):
+    return b"".join(ran.task.encoding.pixels for ran in world.history if ran.task.encoding)
+
+
+def test_streams_keep_the_bound_and_a_text_overtakes():
+    world = make_world(contents=False)
+    streams = start_streams(world, max_tokens=3000)
+    picture, text = show(world, "picture", b"abcd", at=1), send(world, "text", 32, at=1.5)
+    run_until_ended(world, picture)
+    assert longest_gap(streams) <= BOUND
+    assert first_token_wait(text) < 2 * BOUND < 4.8 < first_token_wait(picture)
+
+
+def test_a_cancel_stops_an_encoding_within_the_bound_and_frees_the_encoder():
+    world = make_world()
+    cancelled, later = show(world, "cancelled", b"ab"), show(world, "later", b"c", at=0.6)
+    world.at(0.5, Cancel("cancelled"))
+    world.run()
+    assert 0.5 < cancelled.worked_until <= 0.5 + BOUND
+    assert tiles_begun(world) == b"ac" and has_solo_tokens(later)
+
+
+def test_a_tile_under_way_is_finished_before_a_more_urgent_one():
+    world = make_world()
+    clients = show(world, "first", b"abc"), show(world, "urgent", b"z", at=0.5, priority=-1)
+    world.run()
+    assert tiles_begun(world) == b"azbc" and all(map(has_solo_tokens, clients))
+
+
+def test_only_tiles_past_the_cached_prefix_are_encoded():
+    world = make_world()
+    pictures = [b"abc", b"abc", b"abz"]
+    clients = [show(world, f"r{index}", shades, at=10 * index) for index, shades in enumerate(pictures)]
+    world.run()
+    assert tiles_begun(world) == b"abc" + b"bz"  # the page in which z starts has the end of b
+    assert [client.cached for client in clients] == [0, 224, 128] and all(map(has_solo_tokens, clients))
+
+
+def test_twins_encode_their_image_once():
+    world = make_world()
+    twins = [show(world, f"twin{index}", b"abc") for index in range(3)]
+    world.run()
+    assert tiles_begun(world) == b"abc" and all(map(has_solo_tokens, twins))
+
+
+def test_a_chunk_reads_no_more_tiles_than_a_slot_holds():
+    world = make_world(policy="whole")
+    client = show(world, "many", b"abcdefghijklmnopq")
+    world.run()
+    assert tiles_begun(world) == b"abcdefghijklmnopq" and has_solo_tokens(client)
+
+
+def test_a_crash_in_an_encoding_starts_the_tile_again():
+    world = make_world()
+    client = show(world, "picture", b"a")
+    world.at(0.5, Crash())
+    world.run()
+    assert tiles_begun(world) == b"aa" and has_solo_tokens(client)

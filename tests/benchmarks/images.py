@@ -1,0 +1,118 @@
+"""SmolVLM on a 17-tile picture beside a live stream: the stream's gaps, and how soon a hang-up stops the encoding.
+
+Arguments are passed on to the server. `--compare` also checks the reply against transformers'.
+"""
+
+import secrets
+import statistics
+import sys
+import threading
+import time
+import urllib.request
+from itertools import pairwise
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.pictures import (
+    question,
+    real_vision_checkpoint,
+    red_circle,
+    reference_inputs,
+    reference_question,
+)
+from tests.support.server import running_server, wait_for
+
+PARTS = red_circle(1024), "Describe the picture."
+REPLY_TOKENS = 24
+CANCELS = 10
+
+
+class Stream(threading.Thread):
+    def __init__(self, server):
+        super().__init__()
+        self._server, self.arrivals, self.stopping = server, [], False
+
+    def run(self):
+        request = {"prompt": "Once", "max_tokens": 8000, "logprobs": 0, "extra_body": {"ignore_eos": True}}
+        with self._server.openai().completions.create(
+            model=self._server.model, stream=True, **request
+        ) as chunks:
+            for _ in chunks:
+                self.arrivals.append(time.monotonic())
+                if self.stopping:
+                    return
+
+
+def send_picture(server, salt, max_tokens):
+    body = {"messages": question(*PARTS), "max_tokens": max_tokens, "temperature": 0, "cache_salt": salt}
+    return server.send("/v1/chat/completions", **body)
+
+
+def timed_reply(server, salt, max_tokens=1):
+    started = time.monotonic()
+    with send_picture(server, salt, max_tokens) as call:
+        _, reply = call.reply()
+    return time.monotonic() - started, reply
+
+
+def cancel_total(server, suffix):
+    with urllib.request.urlopen(f"http://127.0.0.1:{server.port}/metrics") as page:
+        families = list(text_string_to_metric_families(page.read().decode()))
+    return next(
+        sample.value
+        for family in families
+        for sample in family.samples
+        if "cancel_delay" in sample.name and sample.name.endswith(suffix)
+    )
+
+
+def cancel_delay(server, after):
+    count, seconds = cancel_total(server, "_count"), cancel_total(server, "_sum")
+    with send_picture(server, secrets.token_hex(), 1):
+        server.wait_for_request(lambda request: request["state"] == "prefill")
+        time.sleep(after)
+    wait_for(lambda: cancel_total(server, "_count") > count, "the cancel")
+    return cancel_total(server, "_sum") - seconds
+
+
+def report(name, seconds):
+    print(f"{name}: median {1000 * statistics.median(seconds):.0f} ms, longest {1000 * max(seconds):.0f} ms")
+
+
+def measure(server):
+    seconds, reply = timed_reply(server, "alone")
+    print(f"First token alone: {seconds:.1f} s, for {reply['usage']['prompt_tokens']} tokens")
+    print(f"First token from the cache: {timed_reply(server, 'alone')[0]:.2f} s")
+    stream = Stream(server)
+    stream.start()
+    wait_for(lambda: stream.arrivals, "the stream")
+    try:
+        print(f"First token beside a stream: {timed_reply(server, 'beside')[0]:.1f} s")
+        report("Gaps", [later - earlier for earlier, later in pairwise(stream.arrivals)])
+        report("Cancels", [cancel_delay(server, 0.2 + 0.037 * index) for index in range(CANCELS)])
+    finally:
+        stream.stopping = True
+        stream.join()
+    print("Missed gaps:", server.stats()["missed_gaps"])
+
+
+def reference_reply(folder):
+    import torch
+    from transformers import AutoTokenizer, Idefics3ForConditionalGeneration
+
+    model = Idefics3ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    inputs = reference_inputs(folder, *reference_question(*PARTS))
+    tokens = model.generate(**inputs, max_new_tokens=REPLY_TOKENS, do_sample=False)
+    reply = tokens[0, inputs["input_ids"].shape[1] :]
+    return AutoTokenizer.from_pretrained(folder).decode(reply, skip_special_tokens=True)
+
+
+if __name__ == "__main__":
+    folder = real_vision_checkpoint()
+    with running_server(folder, *(flag for flag in sys.argv[1:] if flag != "--compare")) as server:
+        measure(server)
+        print(
+            "Reply:", repr(timed_reply(server, "alone", REPLY_TOKENS)[1]["choices"][0]["message"]["content"])
+        )
+    if "--compare" in sys.argv:
+        print("transformers:", repr(reference_reply(folder)))
