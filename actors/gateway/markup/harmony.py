@@ -90,9 +90,10 @@ class HarmonyParser:
         if isinstance(self._body, _Arguments):
             self._parts += self._body.feed("", is_last=True)
             self.has_cut_call, self.is_done = self._body.is_cut, self._markup.single_call
-        elif header := self._take_header():  # cut short, or the model forgot `<|message|>`
+        elif self._header:  # cut short, or the model forgot `<|message|>`
+            has_fields, header = self.is_in_header, self._take_header()
             self._start_text(header)
-            self._add(_HEADER_FIELDS.sub("", header, count=1))
+            self._add(_HEADER_FIELDS.sub("", header, count=1) if has_fields else header)
         self._body = None
 
     def _take_header(self) -> str:

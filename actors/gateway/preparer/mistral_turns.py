@@ -8,6 +8,7 @@ from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.preparer.tool_turns import later_system_as_user
 
 CALL_ID_PATTERN = "[a-zA-Z0-9]{9}"
+_BLANK = " "  # newer templates refuse an empty turn
 
 
 def for_mistral(turns: list[Json], keeps_system: bool) -> list[Json]:
@@ -41,8 +42,9 @@ def _alternating(turns: list[Json]) -> list[Json]:
             alternating += group
             continue
         if speaker != due:
-            alternating.append({"role": due, "content": ""})
-        alternating.append({"role": speaker, "content": "\n\n".join(turn["content"] for turn in group)})
+            alternating.append({"role": due, "content": _BLANK})
+        content = "\n\n".join(turn["content"] for turn in group)
+        alternating.append({"role": speaker, "content": content or _BLANK})
         due = "assistant" if speaker == "user" else "user"
     return alternating
 

@@ -149,6 +149,7 @@ def call(text):
         (HARMONY, "<|channel|>analysis to=python code<|message|>1 + 1", [("reasoning", "1 + 1")]),
         (HARMONY, f"{THOUGHT}<|channel|>commentary to=functions.f json", [("reasoning", "a")]),
         (HARMONY, "<|channel|>final No marker", [("content", "No marker")]),
+        (HARMONY, " to", [("content", " to")]),
         (HARMONY, " today<|return|>and on", [("content", " today\n\nand on")]),
         (Markup(harmony="open_turn"), " to=a", [("content", " to=a")]),
     ],

@@ -43,7 +43,7 @@ def test_turns_are_made_to_alternate_and_the_tools_are_listed_once(mistral):
     answer, late = {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "Late"}
     body = {"messages": [answer, *HELLO, late, answer, *HELLO, answer, *HELLO], "tools": TOOLS["chat"]}
     assert prompt_text(mistral, "chat", body) == (
-        "[INST][/INST]Hi</s>[INST]Hello\n\nLate[/INST]Hi</s>[INST]Hello[/INST]Hi</s>TOOLS [INST]Hello[/INST]"
+        "[INST] [/INST]Hi</s>[INST]Hello\n\nLate[/INST]Hi</s>[INST]Hello[/INST]Hi</s>TOOLS [INST]Hello[/INST]"
     )
 
 
