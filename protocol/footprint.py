@@ -8,7 +8,7 @@ from tf_actor.protocol.model import INT8_GROUP, MXFP4_GROUP, ModelSpec
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for, window_pool_pages
 from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.sharding import split_columns, split_heads
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS
+from tf_actor.protocol.to_worker import HELD_TILES, MAX_SCORED_ROWS
 
 _HALF, _FLOAT = 2, 4
 
@@ -37,7 +37,20 @@ class Share:
         self._context = settings.model.max_model_len or spec.context
 
     def footprint(self) -> Footprint:
-        return Footprint(self._weights(), self._buffers(), self._cache())
+        weights, buffers = self._encoder()
+        return Footprint(self._weights() + weights, self._buffers() + buffers, self._cache())
+
+    def _encoder(self) -> tuple[int, int]:
+        """The weights and buffers of the image encoder, which every rank holds whole."""
+        if (vision := self._spec.vision) is None:
+            return 0, 0
+        width, inner, patch = vision.hidden_size, vision.intermediate_size, 3 * vision.patch_size**2
+        ends = patch + vision.patches + vision.merged**2 * self._spec.hidden_size
+        weights = width * (vision.layers * (4 * width + 2 * inner) + ends)
+        # A patch's hidden state, scratch, qkv, two layers of keys and values, and place in a square.
+        under_way = vision.patches * (10 * width + inner + patch)
+        held = self._settings.scheduler.parallel * HELD_TILES * vision.tile_tokens * self._spec.hidden_size
+        return weights * _HALF, (under_way + held) * _HALF
 
     def _own(self, columns: int) -> int:
         return len(split_columns(columns, self._settings.workers.tp)[self._rank])

@@ -44,15 +44,17 @@ class Stream(threading.Thread):
 
 
 def send_picture(server, salt, max_tokens):
+    """As a stream, whose heartbeats outlast any time-out."""
     body = {"messages": question(*PARTS), "max_tokens": max_tokens, "temperature": 0, "cache_salt": salt}
-    return server.send("/v1/chat/completions", **body)
+    return server.send("/v1/chat/completions", stream=True, **body)
 
 
 def timed_reply(server, salt, max_tokens=1):
     started = time.monotonic()
     with send_picture(server, salt, max_tokens) as call:
-        _, reply = call.reply()
-    return time.monotonic() - started, reply
+        *chunks, _ = call.events()
+    text = "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
+    return time.monotonic() - started, text
 
 
 def cancel_total(server, suffix):
@@ -80,8 +82,7 @@ def report(name, seconds):
 
 
 def measure(server):
-    seconds, reply = timed_reply(server, "alone")
-    print(f"First token alone: {seconds:.1f} s, for {reply['usage']['prompt_tokens']} tokens")
+    print(f"First token alone: {timed_reply(server, 'alone')[0]:.1f} s")
     print(f"First token from the cache: {timed_reply(server, 'alone')[0]:.2f} s")
     stream = Stream(server)
     stream.start()
@@ -111,8 +112,6 @@ if __name__ == "__main__":
     folder = real_vision_checkpoint()
     with running_server(folder, *(flag for flag in sys.argv[1:] if flag != "--compare")) as server:
         measure(server)
-        print(
-            "Reply:", repr(timed_reply(server, "alone", REPLY_TOKENS)[1]["choices"][0]["message"]["content"])
-        )
+        print("Reply:", repr(timed_reply(server, "alone", REPLY_TOKENS)[1]))
     if "--compare" in sys.argv:
         print("transformers:", repr(reference_reply(folder)))
