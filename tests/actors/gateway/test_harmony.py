@@ -1,10 +1,7 @@
-"""gpt-oss's format, from a request to the template, and from tokens to each dialect's reply."""
+"""gpt-oss's format, from a request to the template, and from tokens to a reply's parts."""
 
-import asyncio
 import json
 
-import anthropic
-import openai
 import pytest
 from tokenizers import Tokenizer
 
@@ -17,8 +14,7 @@ from tests.actors.gateway.conversations import (
     tokens,
     with_special_markers,
 )
-from tests.actors.gateway.harness import HELLO, listening_gateway
-from tests.actors.gateway.test_replies import final
+from tests.actors.gateway.harness import HELLO
 from tf_actor.actors.gateway.markup.harmony import MARKERS
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.actors.gateway.transcript import Transcript
@@ -136,38 +132,3 @@ def test_a_marker_that_the_model_spells_out_stays_text(harmony, served):
 )
 def test_where_a_reply_ends(harmony, served, reply, fields, texts, reason):
     assert transcribe(harmony, encode(served, reply), **fields) == (texts, reason)
-
-
-@pytest.mark.asyncio
-async def test_each_sdk_streams_a_reply_and_sends_it_back(served, harmony):
-    reply = f"<|channel|>analysis<|message|>Hmm{NEXT}<|channel|>commentary<|message|>Plan{NEXT}{CALL}"
-    reply = encode(served, reply + '{"city": "Rome"}<|call|>')
-
-    async def streamed(manager, method):
-        task = asyncio.ensure_future(final(manager, method))
-        await server.coordinator.emit((await server.coordinator.accept()).id, reply, "stop")
-        return (await task).model_dump(exclude_none=True, warnings=False)
-
-    async with listening_gateway() as server:
-        await server.make_ready(served)
-        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
-            stream = client.chat.completions.stream(model="tiny", messages=HELLO, tools=TOOLS["chat"])
-            [choice] = (await streamed(stream, "get_final_completion"))["choices"]
-            stream = client.responses.stream(model="tiny", input=HELLO, tools=TOOLS["responses"])
-            response = await streamed(stream, "get_final_response")
-        async with anthropic.AsyncAnthropic(base_url=server.url, api_key="none") as client:
-            stream = client.messages.stream(
-                model="tiny", max_tokens=500, messages=HELLO, tools=TOOLS["messages"]
-            )
-            message = await streamed(stream, "get_final_message")
-
-    assert (choice["message"]["content"], choice["finish_reason"]) == ("Plan", "tool_calls")
-    assert [block["type"] for block in message["content"]] == ["thinking", "text", "tool_use"]
-    assert [item["type"] for item in response["output"]] == ["reasoning", "message", "function_call"]
-    for dialect, body in [
-        ("chat", {"messages": [*HELLO, choice["message"]]}),
-        ("messages", {"messages": [*HELLO, {"role": "assistant", "content": message["content"]}, *HELLO]}),
-        ("responses", {"input": [*HELLO, *response["output"]]}),
-    ]:
-        text = prompt_text(harmony, dialect, body)
-        assert f"Hmm\n\nPlan{NEXT} to=functions.weather" in text and '{"city": "Rome"}<|call|>' in text

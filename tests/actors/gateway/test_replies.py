@@ -7,7 +7,13 @@ import anthropic
 import openai
 import pytest
 
-from tests.actors.gateway.conversations import TOOLS
+from tests.actors.gateway.conversations import (
+    HARMONY_TEMPLATE,
+    TOOLS,
+    prepare,
+    prompt_text,
+    with_special_markers,
+)
 from tests.actors.gateway.harness import (
     CHAT,
     COMPLETIONS,
@@ -19,6 +25,11 @@ from tests.actors.gateway.harness import (
     error_of,
     next_event,
 )
+from tests.actors.gateway.test_harmony import CALL, NEXT, encode
+from tf_actor.actors.gateway import routes
+from tf_actor.actors.gateway.markup.harmony import MARKERS
+from tf_actor.actors.gateway.preparer.preparer import Preparer
+from tf_actor.actors.gateway.transcript import Transcript
 from tf_actor.protocol.generation import SampledToken
 from tf_actor.protocol.to_coordinator import Cancel
 from tf_actor.protocol.to_gateway import Accepted, Finished, Progress, Refused, Scores
@@ -234,3 +245,38 @@ async def test_echo(server, reference):
 async def test_one_model_by_its_name(server):
     assert (await (await server.http.get("/v1/models/smol")).json())["max_model_len"] == 8192
     await error_of(await server.http.get("/v1/models/some/other"), 404)
+
+
+async def test_each_sdk_streams_a_harmony_reply_and_sends_it_back(server, tiny, monkeypatch):
+    served = with_special_markers(tiny(HARMONY_TEMPLATE, MARKERS))
+    harmony = Preparer(served)
+    prepared = prepare(harmony, "chat", {"messages": HELLO, "tools": TOOLS["chat"]})
+    # A second server would take seconds to start, so this one reads the tokens as that model's.
+    monkeypatch.setattr(routes, "Transcript", lambda *_: Transcript(prepared, harmony.vocabulary()))
+    reply = f"<|channel|>analysis<|message|>Hmm{NEXT}<|channel|>commentary<|message|>Plan{NEXT}{CALL}"
+    reply = encode(served, reply + '{"city": "Rome"}<|call|>')
+
+    async def streamed(manager, method):
+        task = asyncio.ensure_future(final(manager, method))
+        await server.coordinator.emit((await server.coordinator.accept()).id, reply, "stop")
+        return (await task).model_dump(exclude_none=True, warnings=False)
+
+    async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        stream = client.chat.completions.stream(model="smol", messages=HELLO, tools=TOOLS["chat"])
+        [choice] = (await streamed(stream, "get_final_completion"))["choices"]
+        stream = client.responses.stream(model="smol", input=HELLO, tools=TOOLS["responses"])
+        response = await streamed(stream, "get_final_response")
+    async with anthropic.AsyncAnthropic(base_url=server.url, api_key="none") as client:
+        stream = client.messages.stream(model="smol", max_tokens=500, messages=HELLO, tools=TOOLS["messages"])
+        message = await streamed(stream, "get_final_message")
+
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("Plan", "tool_calls")
+    assert [block["type"] for block in message["content"]] == ["thinking", "text", "tool_use"]
+    assert [item["type"] for item in response["output"]] == ["reasoning", "message", "function_call"]
+    for dialect, body in [
+        ("chat", {"messages": [*HELLO, choice["message"]]}),
+        ("messages", {"messages": [*HELLO, {"role": "assistant", "content": message["content"]}, *HELLO]}),
+        ("responses", {"input": [*HELLO, *response["output"]]}),
+    ]:
+        text = prompt_text(harmony, dialect, body)
+        assert f"Hmm\n\nPlan{NEXT} to=functions.weather" in text and '{"city": "Rome"}<|call|>' in text
