@@ -138,6 +138,8 @@ class Coordinator(Actor[ToCoordinator]):
                 return Answer(ok=True, settings=_live_settings(scheduler))
             case to_admin.GetStats():
                 return Answer(ok=True, stats=scheduler.stats())
+            case to_admin.ChangeBackends():
+                return Answer(ok=False, error="This is an engine. Only a router has backends.")
 
 
 def _live_settings(scheduler: Scheduler) -> LiveSettings:

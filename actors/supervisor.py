@@ -23,7 +23,7 @@ from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.identity import checkpoint_fingerprint
+from tf_actor.protocol.identity import checkpoint_fingerprint, output_fingerprint
 from tf_actor.protocol.model import LocalModel
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import Settings
@@ -62,6 +62,7 @@ class Wiring:
     display: Display
     api_keys: Mapping[str, str] = field(repr=False)
     """By name."""
+    device_kind: str = ""
 
 
 class Supervisor:
@@ -154,6 +155,8 @@ class Supervisor:
         that_fit = await load_weights(group, self._settings, model, self._wiring.launcher.store_host)
         machine = size_cache(limits, model, that_fit)
         self._monitor.layers = machine.layers
+        bits = self._settings.workers.device, self._wiring.device_kind, names.quantization
+        self._monitor.fingerprint = await asyncio.to_thread(output_fingerprint, model.folder, bits)
         served = ServedModel(
             name=names.served_model_name or names.model,
             root=names.model,

@@ -39,6 +39,11 @@ def register(commands: Commands) -> None:
     tune = add("tune", "show or change the bound and the streams' share", _tune)
     for name in _TUNABLE:
         tune.add_argument(*OPTIONS[name].flags, metavar="N", help=OPTIONS[name].description)
+    backends = add("backends", "list, add or drain a router's backends", _backends)
+    backends.add_argument("--add", action="append", default=[], metavar="URL")
+    backends.add_argument(
+        "--drain", action="append", default=[], metavar="URL", help="let its requests end, then drop it"
+    )
     add("down", "stop the server", _down)
 
 
@@ -99,6 +104,27 @@ def _ps(args: argparse.Namespace) -> int:
         _print_json(requests)
         return 0
     rows = [("ID", "STATE", "PROMPT", "CACHED", "GENERATED", "AGE"), *map(_ps_row, requests)]
+    if backends := [request.backend for request in requests if request.backend]:
+        rows = [(*row, backend) for row, backend in zip(rows, ["BACKEND", *backends], strict=False)]
+    return _print_rows(rows)
+
+
+def _backends(args: argparse.Namespace) -> int:
+    backends = _ask(args, to_admin.ChangeBackends(tuple(args.add), tuple(args.drain))).backends or []
+    rows = [
+        (
+            each.url,
+            each.state,
+            each.kind,
+            *map(str, (each.context, each.open_requests, each.served)),
+            each.trouble or "",
+        )
+        for each in backends
+    ]
+    return _print_rows([("URL", "STATE", "KIND", "CONTEXT", "OPEN", "SERVED", ""), *rows])
+
+
+def _print_rows(rows: list[tuple[str, ...]]) -> int:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -43,12 +43,14 @@ class _ConsoleHandler(logging.Handler):
 class StartupDisplay:
     """Bars on a terminal, and a line for each stage elsewhere."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, subject: str | None = None, bars: bool = True) -> None:
+        self._settings, self._subject = settings, subject or settings.model.model
         self._console = Console(stderr=True)
         self._handler = _ConsoleHandler(self._console)
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-        self._bars = Progress(*columns, console=self._console, disable=not self._console.is_terminal)
+        self._bars = Progress(
+            *columns, console=self._console, disable=not (bars and self._console.is_terminal)
+        )
         self._stages: dict[str, TaskID] = {}
         self._over = False
         self._lock = threading.Lock()  # downloads report from their own threads
@@ -56,7 +58,7 @@ class StartupDisplay:
     def __enter__(self) -> Self:
         logging.getLogger().addHandler(self._handler)
         logging.getLogger("tf_actor").setLevel(logging.INFO)
-        log.info("Starting %s.", self._settings.model.model)
+        log.info("Starting %s.", self._subject)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -86,17 +88,20 @@ class StartupDisplay:
         self._bars.update(self._stages[progress.stage], completed=progress.done, total=progress.total)
 
     def ready(self, port: int, admin_endpoint: str, served: ServedModel, cache_tokens: int) -> None:
+        sizes = f"Context: {served.max_model_len:,} tokens. KV cache: {cache_tokens:,} tokens.\n"
+        self.serving(port, admin_endpoint, served.name, sizes)
+
+    def serving(self, port: int, admin_endpoint: str, model: str, sizes: str = "") -> None:
         self._stop_bars()
         host = self._settings.server.host
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        body = json.dumps({"model": served.name, "messages": [{"role": "user", "content": "Hello!"}]})
+        body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]})
         access = self._settings.access
         key = ' -H "Authorization: Bearer $KEY"' if access.api_key or access.api_key_file else ""
         print(
-            f"\nContext: {served.max_model_len:,} tokens. KV cache: {cache_tokens:,} tokens.\n"
-            f"Admin socket: {admin_endpoint}\n"
-            f"Serving {served.name} at {url}/v1\n\n"
+            f"\n{sizes}Admin socket: {admin_endpoint}\n"
+            f"Serving {model} at {url}/v1\n\n"
             f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n",
             flush=True,
         )

@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from tf_actor.cli.flags import Commands, add_command, add_settings, read_settings
+from tf_actor.cli.flags import Commands, add_command, add_settings, read_pools, read_settings
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
 from tf_actor.recipes.preflight import Finding, preflight
@@ -37,7 +37,10 @@ def run_preflight(settings: Settings) -> None:
 def _run(args: argparse.Namespace) -> int:
     if args.question is not None:
         return _answer(args.question)
-    findings = preflight(read_settings(args), available_memory())
+    engines = [pool.settings for pool in read_pools(args)] or [read_settings(args)]
+    findings = list(
+        dict.fromkeys(finding for each in engines for finding in preflight(each, available_memory()))
+    )
     for finding in findings:
         print(_line(finding))
     problems = sum(finding.level == "problem" for finding in findings)

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict, replace
 
@@ -13,13 +13,21 @@ from tf_actor.recipes.keys import refuse_open_server
 from tf_actor.recipes.loading import FORMAT_VERSION
 from tf_actor.recipes.options import OPTIONS
 from tf_actor.recipes.placement import Placement, host_of, place_workers, ssh_command, worker_arguments
+from tf_actor.recipes.pools import PoolPlan
 from tf_actor.recipes.preflight.findings import describe_size
 from tf_actor.recipes.shapes import known_shape
 
 
-def describe_plan(settings: Settings) -> str:
+def describe_plan(settings: Settings, pools: Sequence[PoolPlan] = ()) -> str:
     """The settings in a recipe's form, then the commands."""
     refuse_open_server(settings)
+    if pools:
+        return "\n".join(
+            [
+                *_describe_settings(settings),
+                *(line for pool in pools for line in _describe_pool(pool, settings)),
+            ]
+        )
     cluster, notes = settings.cluster, []
     if not cluster.nodes and (placeholders := _placeholders(cluster)):
         cluster = replace(cluster, nodes=placeholders)
@@ -30,6 +38,22 @@ def describe_plan(settings: Settings) -> str:
         notes.append("# The control port is picked at start-up, and takes the place of 0.")
     commands = [line for placement in placements for line in _describe_worker(cluster, placement)]
     return "\n".join([*_describe_settings(settings), "", *_describe_memory(settings), *notes, *commands])
+
+
+def _describe_pool(pool: PoolPlan, shared: Settings) -> Iterator[str]:
+    yield f"\n[pools.{pool.name}]"
+    yield from (
+        _describe_setting(name, devices)
+        for name, devices in (("gpus", pool.gpus), ("cpus", pool.cpus))
+        if devices
+    )
+    for own, common in zip(asdict(pool.settings).values(), asdict(shared).values(), strict=True):
+        yield from (
+            _describe_setting(name, value)
+            for name, value in asdict(own).items()
+            if value != getattr(common, name)
+        )
+    yield from _describe_memory(pool.settings)
 
 
 def _describe_memory(settings: Settings) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from tf_actor.protocol.settings import Settings
 from tf_actor.recipes.loading import DEFAULT_RECIPE, load_recipe, overrides, resolve_settings
 from tf_actor.recipes.options import OPTIONS
+from tf_actor.recipes.pools import PoolPlan, plan_pools
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -40,6 +41,10 @@ def add_settings(parser: argparse.ArgumentParser, sections: Iterable[str] | None
 
 def read_settings(args: argparse.Namespace) -> Settings:
     return resolve_settings(load_recipe(_named_recipe(args) or DEFAULT_RECIPE), os.environ, vars(args))
+
+
+def read_pools(args: argparse.Namespace) -> list[PoolPlan]:
+    return plan_pools(load_recipe(_named_recipe(args) or DEFAULT_RECIPE), os.environ, vars(args))
 
 
 def explicit_settings(args: argparse.Namespace) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tf_actor.cli import admin, doctor, recipes, simulate, up, worker
+from tf_actor.cli import admin, doctor, recipes, route, simulate, up, worker
 from tf_actor.cli.bench import command as bench
 from tf_actor.cli.errors import report_error
 from tf_actor.cli.exact import command as exact
@@ -21,7 +21,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tf-actor {version('tf-actor')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (up, worker, doctor, recipes, admin, bench, exact, simulate):
+    for module in (up, route, worker, doctor, recipes, admin, bench, exact, simulate):
         module.register(commands)
     return parser
 

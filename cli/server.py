@@ -10,6 +10,7 @@ from pathlib import Path
 import uvloop
 from msgspec.structs import replace
 
+from tf_actor.actors.actor import Mailbox
 from tf_actor.actors.fleet.fleet import Local, Remote
 from tf_actor.actors.supervisor import Supervisor, Wiring
 from tf_actor.cli.display import StartupDisplay
@@ -18,7 +19,7 @@ from tf_actor.protocol.model import LocalModel
 from tf_actor.protocol.settings import ServerSettings, Settings
 from tf_actor.protocol.to_supervisor import Shutdown
 from tf_actor.recipes import runtime
-from tf_actor.recipes.devices import resolve_device
+from tf_actor.recipes.devices import device_kind, resolve_device
 from tf_actor.recipes.fetching import describe_model, fetch_checkpoint
 from tf_actor.recipes.keys import read_keys
 from tf_actor.recipes.launcher import Launcher
@@ -27,26 +28,27 @@ from tf_actor.recipes.secret import read_secret
 from tf_actor.workers.entry import run_worker
 
 
-def serve(settings: Settings, local_size: int | None = None) -> None:
+def serve(settings: Settings, local_size: int | None = None, display: StartupDisplay | None = None) -> None:
     """Serve until stopped. `local_size` counts this node's workers, if others start some of them."""
     settings = replace(
         settings, workers=replace(settings.workers, device=resolve_device(settings.workers.device))
     )
     with abandonable_downloads() as downloads, contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(runtime.server_folder())
-        display = cleanup.enter_context(StartupDisplay(settings))
+        shown = cleanup.enter_context(display or StartupDisplay(settings))
 
         async def fetch(model: LocalModel) -> None:
-            await downloads.run(fetch_checkpoint, settings.model.model, model.revision, display.downloading)
+            await downloads.run(fetch_checkpoint, settings.model.model, model.revision, shown.downloading)
 
         wiring = Wiring(
             runtime_dir=folder,
             api_keys=read_keys(settings.access),
-            claim_admin_socket=partial(_claim_admin_socket, settings.server, cleanup),
+            claim_admin_socket=partial(claim_admin_socket, settings.server, cleanup),
             describe_model=partial(downloads.run, describe_model, settings.model),
             fetch_model=fetch,
             launcher=_RankLauncher(settings, folder, local_size),
-            display=display,
+            display=shown,
+            device_kind=device_kind(settings.workers.device),
         )
         uvloop.run(_supervise(settings, wiring))
 
@@ -67,7 +69,7 @@ class _RankLauncher(Launcher):
         )
 
 
-def _claim_admin_socket(
+def claim_admin_socket(
     server: ServerSettings, cleanup: contextlib.ExitStack, port: int
 ) -> tuple[str, str | None]:
     endpoint = server.admin or runtime.default_admin_endpoint(port)
@@ -79,8 +81,12 @@ def _claim_admin_socket(
 
 async def _supervise(settings: Settings, wiring: Wiring) -> None:
     supervisor = Supervisor(settings, wiring)
+    forward_signals(supervisor.mailbox)
+    await supervisor.run()
+
+
+def forward_signals(mailbox: Mailbox[Shutdown]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # nohup is respected
             order = Shutdown(number.name, drain=number == signal.SIGTERM)
-            asyncio.get_running_loop().add_signal_handler(number, supervisor.mailbox.offer, order)
-    await supervisor.run()
+            asyncio.get_running_loop().add_signal_handler(number, mailbox.offer, order)

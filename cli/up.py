@@ -4,7 +4,8 @@ import argparse
 
 from tf_actor.cli.doctor import run_preflight
 from tf_actor.cli.dry_run import describe_plan
-from tf_actor.cli.flags import Commands, add_command, add_settings, read_settings
+from tf_actor.cli.flags import Commands, add_command, add_settings, read_pools, read_settings
+from tf_actor.protocol.errors import OperatorError
 
 
 def register(commands: Commands) -> None:
@@ -20,10 +21,17 @@ def register(commands: Commands) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    settings = read_settings(args)
+    settings, pools = read_settings(args), read_pools(args)
     if args.dry_run:
-        print(describe_plan(settings))
+        print(describe_plan(settings, pools))
         return 0
+    if pools:
+        from tf_actor.cli.router import route
+
+        route(settings, pools)
+        return 0
+    if settings.router.backend:
+        raise OperatorError("--backend is for `tf-actor route`, or for a recipe with pools.")
     run_preflight(settings)
     from tf_actor.cli.server import serve
 

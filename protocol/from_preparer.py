@@ -52,6 +52,10 @@ class ReplyOptions(Struct, frozen=True):
     """With `echo`: the one token that is generated is no part of the reply."""
     reflected: bytes = b"{}"
     """A small JSON object of the request's fields that the dialect repeats in its reply."""
+    is_seeded: bool = False
+    """Whether the client chose the seed."""
+    created: int = 0
+    """The time to report, if not the present."""
 
 
 class Loaded(Struct, frozen=True, tag=True):

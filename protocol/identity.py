@@ -1,12 +1,14 @@
 """What ranks compare as they join: their software and their checkpoint."""
 
 import hashlib
+import re
 from importlib.metadata import version
 from pathlib import Path
 
 from tf_actor.protocol.errors import OperatorError
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
+_DECIDES_TEXT = re.compile(r"tokenizer(_config)?\.json|chat_template\.(json|jinja)|generation_config\.json")
 
 
 def software_versions() -> dict[str, str]:
@@ -27,6 +29,16 @@ def checkpoint_fingerprint(folder: Path) -> dict[str, str]:
         return {path.name: _sample(path) for path in paths}
     except OSError as error:
         raise OperatorError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def output_fingerprint(folder: Path, settings: object) -> str:
+    """Of all that decides a reply: the weights, the tokenizer and template, our code, and some `settings`."""
+    texts = {
+        path.name: _sample(path) for path in sorted(folder.iterdir()) if _DECIDES_TEXT.fullmatch(path.name)
+    }
+    return hashlib.sha256(
+        repr((checkpoint_fingerprint(folder), texts, software_versions(), settings)).encode()
+    ).hexdigest()
 
 
 def _sample(path: Path) -> str:

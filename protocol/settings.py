@@ -4,14 +4,19 @@ A field `max_gap_ms` is the key of that name in its section of a recipe, the fla
 variable `TF_ACTOR_MAX_GAP_MS`. Names are therefore unique across sections.
 """
 
+import re
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct
+
+from tf_actor.protocol.errors import OperatorError
 
 PolicyName = Literal["deadline", "interleave", "whole"]
 Quantization = Literal["int8"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 
+MAX_BACKENDS = 1024
 _DRAFT_ROWS = 32
 
 GapMs = Annotated[float, Meta(ge=1, le=3_600_000)]
@@ -273,6 +278,48 @@ class SchedulerSettings(_Section, frozen=True):
         return 4 * self.max_num_batched_tokens
 
 
+class RouterSettings(_Section, frozen=True):
+    backend: Annotated[
+        tuple[_Text, ...],
+        Meta(
+            max_length=MAX_BACKENDS,
+            description="An engine's URL. Repeat it for each.",
+            extra={"repeatable": True},
+        ),
+    ] = ()
+    backend_api_key: Annotated[
+        Annotated[str, Meta(pattern=KEY_PATTERN)] | None,
+        Meta(
+            description="The key that the router sends to its backends.",
+            extra={"secret": True, "expected": KEY_RULE},
+        ),
+    ] = None
+    tokenizer: Annotated[
+        _Text | None,
+        Meta(
+            description="The model id or folder to count tokens with. By default, that of a tf-actor backend."
+        ),
+    ] = None
+    long_prompt_tokens: Annotated[
+        _Count,
+        Meta(description="A prompt with more uncached tokens stays off a short pool that has requests."),
+    ] = 2048
+
+
+def backend_address(text: str) -> str:
+    """Without a last slash or `/v1`, so that one backend has one name."""
+    try:
+        parts = urlsplit(text)
+        is_plain = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_plain = False
+    if not is_plain or not re.fullmatch(r"[\w:/.\[\]-]{1,512}", text, re.ASCII):
+        raise OperatorError(
+            "A backend must be a URL such as http://10.0.0.2:8000, with no password or query."
+        )
+    return text.rstrip("/").removesuffix("/v1")
+
+
 class Settings(_Section, frozen=True):
     model: ModelSettings = ModelSettings()
     server: ServerSettings = ServerSettings()
@@ -280,3 +327,4 @@ class Settings(_Section, frozen=True):
     workers: WorkerSettings = WorkerSettings()
     cluster: ClusterSettings = ClusterSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
+    router: RouterSettings = RouterSettings()

@@ -33,11 +33,18 @@ class GetStats(_Operation, frozen=True, tag="stats"):
     pass
 
 
+class ChangeBackends(_Operation, frozen=True, tag="backends"):
+    """For a router. The answer lists them."""
+
+    add: tuple[str, ...] = ()
+    drain: tuple[str, ...] = ()
+
+
 class Down(_Operation, frozen=True, tag="down"):
     pass
 
 
-EngineOperation = ListRequests | CancelRequest | GetSettings | SetSettings | GetStats
+EngineOperation = ListRequests | CancelRequest | GetSettings | SetSettings | GetStats | ChangeBackends
 Operation = EngineOperation | Down
 
 RequestState = Literal["queued", "prefill", "decode", "ended"]
@@ -55,6 +62,21 @@ class RequestStatus(Struct, frozen=True):
     paused: bool
     age_seconds: float
     max_tokens: int = 0
+    backend: str = ""
+    """On a router."""
+
+
+BackendState = Literal["up", "down", "draining"]
+
+
+class BackendStatus(Struct, frozen=True):
+    url: str
+    state: BackendState
+    kind: str
+    context: int
+    open_requests: int
+    served: int
+    trouble: str | None
 
 
 class LiveSettings(Struct, frozen=True):
@@ -83,6 +105,7 @@ class Answer(Struct, frozen=True, omit_defaults=True):
     requests: list[RequestStatus] | None = None
     settings: LiveSettings | None = None
     stats: Stats | None = None
+    backends: list[BackendStatus] | None = None
 
 
 class Reply(Struct, frozen=True, tag=True):

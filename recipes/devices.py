@@ -1,6 +1,7 @@
 """The GPUs of this machine, found without importing torch."""
 
 import os
+import platform
 import re
 import subprocess
 from collections.abc import Mapping
@@ -57,6 +58,11 @@ def resolve_device(name: DeviceName) -> Literal["cpu", "cuda"]:
     if name != "auto":
         return name
     return "cuda" if torch_has_cuda() and visible_gpus() else "cpu"
+
+
+def device_kind(name: DeviceName) -> str:
+    """Devices of one kind give the same bits."""
+    return ",".join(sorted({gpu.name for gpu in visible_gpus()})) if name == "cuda" else platform.machine()
 
 
 def _installed_gpus() -> dict[str, Gpu]:

@@ -72,6 +72,12 @@ def fetch_checkpoint(model: str, revision: str | None, on_progress: OnProgress) 
     return _own_folder(model) or _download(model, revision, _EVERYTHING, on_progress)
 
 
+def fetch_tokenizer(model: str) -> Path:
+    """A folder with all but the weights."""
+    patterns = [pattern for pattern in _EVERYTHING if "safetensors" not in pattern]
+    return _own_folder(model) or _download(model, None, patterns, lambda done, total: None)
+
+
 def _own_folder(model: str) -> Path | None:
     path = Path(model).expanduser()
     if path.is_dir():

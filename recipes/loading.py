@@ -2,10 +2,11 @@
 
 import codecs
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
@@ -17,8 +18,17 @@ from tf_actor.recipes.options import OPTIONS
 FORMAT_VERSION = 1
 DEFAULT_RECIPE = "local"
 MAX_RECIPE_BYTES = 1024 * 1024
+MAX_POOLS = 64
 
+_POOL_SECTIONS = ("model", "workers", "cluster", "scheduler")
+_DeviceNumber = Annotated[int, msgspec.Meta(ge=0, le=4095)]
 _SECTIONS = {option.section for option in OPTIONS.values()}
+
+
+class Pool(Struct, frozen=True):
+    gpus: tuple[int, ...]
+    cpus: tuple[int, ...]
+    values: dict[str, Any]
 
 
 class Recipe(Struct, frozen=True):
@@ -26,6 +36,7 @@ class Recipe(Struct, frozen=True):
     description: str
     values: dict[str, Any]
     """The settings that it names, checked."""
+    pools: dict[str, Pool] = {}
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -43,6 +54,7 @@ def load_recipe(name_or_file: str) -> Recipe:
             f"{path} has `version = {version!r}`, but this release reads only `version = {FORMAT_VERSION}`."
         )
     description = str(document.pop("description", ""))
+    pools = _read_pools(path, document.pop("pools", {}))
     values: dict[str, Any] = {}
     for section, table in document.items():
         if section not in _SECTIONS or not isinstance(table, dict):
@@ -51,7 +63,38 @@ def load_recipe(name_or_file: str) -> Recipe:
             if key not in OPTIONS or OPTIONS[key].section != section:
                 raise _unknown_key(path, section, key)
             values[key] = OPTIONS[key].convert(value, f"{path}: {key}")
-    return Recipe(path, description, values)
+    return Recipe(path, description, values, pools)
+
+
+def _read_pools(path: Path, tables: object) -> dict[str, Pool]:
+    if (
+        not isinstance(tables, dict)
+        or len(tables) > MAX_POOLS
+        or not all(isinstance(each, dict) for each in tables.values())
+    ):
+        raise OperatorError(
+            f"{path}: write each pool as a table, [pools.NAME], and no more than {MAX_POOLS}."
+        )
+    return {name: _read_pool(path, name, dict(table)) for name, table in tables.items()}
+
+
+def _read_pool(path: Path, name: str, table: dict[str, Any]) -> Pool:
+    if not re.fullmatch(r"[\w-]{1,16}", name, re.ASCII):
+        raise OperatorError(f"{path}: a pool's name is up to 16 letters, digits, `_` and `-`, not {name!r}.")
+    try:
+        gpus, cpus = (
+            msgspec.convert(table.pop(key, []), tuple[_DeviceNumber, ...]) for key in ("gpus", "cpus")
+        )
+    except msgspec.ValidationError as error:
+        raise OperatorError(
+            f"{path}: `gpus` and `cpus` in [pools.{name}] are lists of numbers: {error}."
+        ) from error
+    for key in table:
+        if key not in OPTIONS or OPTIONS[key].section not in _POOL_SECTIONS:
+            raise _unknown_key(path, f"pools.{name}", key)
+    return Pool(
+        gpus, cpus, {key: OPTIONS[key].convert(value, f"{path}: {key}") for key, value in table.items()}
+    )
 
 
 def overrides(environment: Mapping[str, str], flags: Mapping[str, object]) -> dict[str, Any]:

@@ -30,6 +30,17 @@ class Body:
         self.parts[-1] += data
         self.size += len(data)
 
+    def take_tail(self, size: int) -> bytes:
+        if size > self.size:
+            raise ApiError(400, "The body is shorter than its headers say.")
+        tail = b""
+        while missing := size - len(tail):
+            last = self.parts.pop()
+            tail = bytes(last[-missing:]) + tail
+            self.parts += [last[:-missing]] if len(last) > missing else []
+        self.size -= size
+        return tail
+
 
 class BodyReader:
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from tf_actor.actors.actor import Recipient
 from tf_actor.actors.gateway import limits
-from tf_actor.actors.gateway.errors import overloaded
+from tf_actor.actors.gateway.errors import ApiError, overloaded
 from tf_actor.protocol.generation import Generation
 from tf_actor.protocol.to_coordinator import Cancel, FromGateway, Pause, Submit
 from tf_actor.protocol.to_gateway import Accepted, Finished, GenerationEvent, Progress, Refused, Scores, Token
@@ -133,6 +133,8 @@ class Switchboard:
         if self._tile_bytes + tile_bytes > limits.MAX_HELD_TILE_BYTES:
             raise overloaded("Too many images are being answered.")
         self._tile_bytes += tile_bytes
+        if any(each.id in self._channels for each in (generation, *others)):  # a router chooses its own ids
+            raise ApiError(409, "A request with this id is running.")
         channel = Channel(generation.id, self._unsent.put_nowait, hang_up, [other.id for other in others])
         for each in generation, *others:
             self._channels[each.id] = channel

@@ -4,6 +4,8 @@ from http import HTTPStatus
 
 from tf_actor.actors.gateway import limits
 
+SHUTTING_DOWN = "The server is shutting down."
+
 
 class ApiError(Exception):
     def __init__(

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.bodies import Body
 from tf_actor.actors.gateway.errors import ApiError, overloaded, unavailable
-from tf_actor.actors.gateway.preparer.main import run_preparer
+from tf_actor.actors.gateway.preparer.main import PREPARER, run_preparer
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.from_preparer import (
     Answered,
@@ -44,13 +44,13 @@ class _ExitedError(Exception):
 class _Process:
     """One life of a preparer. It has its own socket, so its successor never hears a late answer."""
 
-    def __init__(self, served: ServedModel, socket_path: Path, niceness: int) -> None:
+    def __init__(self, served: ServedModel, socket_path: Path, niceness: int, kind: str) -> None:
         self._socket_path = socket_path
         self._hub: Hub[FromPreparer, ToPreparer] = Hub(f"ipc://{socket_path}", FromPreparer)
         self._address = b""
         self._process = multiprocessing.get_context("spawn").Process(
             target=run_preparer,
-            args=(self._hub.endpoint, msgspec.msgpack.encode(served), niceness),
+            args=(self._hub.endpoint, msgspec.msgpack.encode(served), niceness, kind),
             name=socket_path.name,
             daemon=True,
         )
@@ -108,8 +108,8 @@ class _Job(msgspec.Struct, frozen=True):
 class _Lane:
     """A queue of requests, and the preparer that takes them one at a time."""
 
-    def __init__(self, served: ServedModel, socket_stem: Path, niceness: int) -> None:
-        self._served = served
+    def __init__(self, served: ServedModel, socket_stem: Path, niceness: int, kind: str) -> None:
+        self._served, self._kind = served, kind
         self._socket_stem = socket_stem
         self._niceness = niceness
         self._jobs: asyncio.Queue[_Job] = asyncio.Queue(limits.MAX_OPEN_REQUESTS)
@@ -161,7 +161,9 @@ class _Lane:
 
     def _launch(self) -> _Process:
         self._lives += 1
-        self._process = _Process(self._served, Path(f"{self._socket_stem}-{self._lives}"), self._niceness)
+        self._process = _Process(
+            self._served, Path(f"{self._socket_stem}-{self._lives}"), self._niceness, self._kind
+        )
         return self._process
 
     async def _revive(self) -> None:
@@ -193,9 +195,10 @@ class _Lane:
 class Preparers:
     """Two lanes, so that a short request never waits behind a huge one, or behind a slow schema."""
 
-    def __init__(self, served: ServedModel, runtime_dir: Path) -> None:
-        self._small = _Lane(served, runtime_dir / "preparer-small", _SMALL_NICENESS)
-        self._large = _Lane(served, runtime_dir / "preparer-large", _LARGE_NICENESS)
+    def __init__(self, served: ServedModel, runtime_dir: Path, kind: str = PREPARER) -> None:
+        """`kind` names the class that each process runs, so that this one need not import it."""
+        self._small = _Lane(served, runtime_dir / "preparer-small", _SMALL_NICENESS, kind)
+        self._large = _Lane(served, runtime_dir / "preparer-large", _LARGE_NICENESS, kind)
         self._tasks: list[asyncio.Task[object]] = []
 
     async def start(self) -> Vocabulary:

@@ -13,6 +13,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from tf_actor.actors.gateway.context import context_of
+from tf_actor.protocol.relay import CAPACITY_PATH
 
 MAX_UNWRITTEN_LINES = 4096
 MAX_VALUE_CHARS = 200
@@ -80,7 +81,7 @@ class RequestLog:
 
 
 def _is_polled(path: str) -> bool:
-    return path in ("/health", "/metrics") or path.startswith("/dashboard/")
+    return path in ("/health", "/metrics", CAPACITY_PATH) or path.startswith("/dashboard/")
 
 
 def _describe(request: web.Request, status: int, started: float) -> str:

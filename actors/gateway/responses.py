@@ -3,17 +3,20 @@
 import asyncio
 import socket
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing
 
+import msgspec
 from aiohttp import web
 
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.channels import Channel, Event, Heartbeat
 from tf_actor.actors.gateway.context import Context, context_of
 from tf_actor.actors.gateway.dialects.reply import ReplyFormat
-from tf_actor.actors.gateway.errors import ApiError, context_exceeded, overloaded, unavailable
+from tf_actor.actors.gateway.errors import SHUTTING_DOWN, ApiError, context_exceeded, overloaded, unavailable
 from tf_actor.actors.gateway.transcript import Ending, Step, Transcript, Usage
+from tf_actor.protocol import relay
+from tf_actor.protocol.generation import SampledToken
 from tf_actor.protocol.to_gateway import Accepted, Finished, Refused, Scores, Token
 
 _STEPS_PER_TURN = 32  # of the event loop: a scored prompt brings thousands at once
@@ -64,7 +67,7 @@ class Responder:
         self._ending = Ending("stop")
 
     async def stream(self, request: web.Request) -> web.StreamResponse:
-        _limit_socket_buffer(request)
+        limit_socket_buffer(request)
         reply, context = self._reply, context_of(request)
         response = web.StreamResponse(headers=STREAM_HEADERS)
         await response.prepare(request)
@@ -80,6 +83,59 @@ class Responder:
             await response.write_eof(reply.stream_error(error))
         else:
             await response.write_eof(reply.stream_end(self._usage()))
+        return response
+
+    async def catch_up(self, tokens: Iterable[int], events_numbered: int) -> bool:
+        """Bring the parsers to where another engine left the reply. Returns whether it can go on from there."""
+        for count, token in enumerate(tokens, 1):
+            step = self._transcripts[0].add(SampledToken(token, 0.0))
+            if step.ending:
+                return False
+            self._reply.stream_step(step)
+            if count % _STEPS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        self._reply.events_numbered = events_numbered
+        return True
+
+    async def stream_frames(
+        self, request: web.Request, started: relay.Started, resume: relay.Resume | None
+    ) -> web.StreamResponse:
+        """As `stream`, for a router. The last token and the reply's end share a frame, so no end is resumed."""
+        limit_socket_buffer(request)
+        reply, context = self._reply, context_of(request)
+        response = web.StreamResponse(
+            headers=STREAM_HEADERS | {relay.HEADER: msgspec.json.encode(started).decode()}
+        )
+        await response.prepare(request)
+
+        async def send(events: bytes, token: int = relay.NO_TOKEN) -> None:
+            await response.write(relay.frame(events, token, reply.events_numbered))
+
+        await send(b"" if resume else reply.stream_start(self._prompt_length))
+        lacks_room, last = resume is not None and started.max_tokens < resume.started.max_tokens, b""
+        try:
+            async with aclosing(self._steps(context)) as steps:
+                async for step in steps:
+                    if step is None:
+                        await send(reply.heartbeat(self._channel.progress))
+                    elif self._unfinished:
+                        await send(
+                            reply.stream_step(step), step.sampled.token if step.sampled else relay.NO_TOKEN
+                        )
+                    elif lacks_room and step.ending == Ending("length"):
+                        raise unavailable(
+                            "The backend failed, and the one that took over has too short a context."
+                        )
+                    else:
+                        last += reply.stream_step(step)
+        except ApiError as error:
+            context.outcome = error.outcome
+            await send(
+                reply.stream_error(error), relay.LEAVING if error.message == SHUTTING_DOWN else relay.LAST
+            )
+        else:
+            await send(last + reply.stream_end(self._usage()), relay.LAST)
+        await response.write_eof()
         return response
 
     async def send_whole(self, request: web.Request) -> web.StreamResponse:
@@ -147,13 +203,13 @@ class Responder:
         progress = self._channel.progress
         return Usage(
             self._prompt_length,
-            progress.cached if progress else 0,
+            min(progress.cached, self._prompt_length) if progress else 0,
             sum(transcript.token_count for transcript in self._transcripts),
             sum(transcript.reasoning_tokens for transcript in self._transcripts),
         )
 
 
-def _limit_socket_buffer(request: web.Request) -> None:
+def limit_socket_buffer(request: web.Request) -> None:
     """Left alone, the kernel would take megabytes of tokens from us before a stalled reader showed."""
     if request.transport and (connection := request.transport.get_extra_info("socket")):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, limits.SOCKET_BUFFER_BYTES)

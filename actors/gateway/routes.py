@@ -20,10 +20,20 @@ from tf_actor.actors.gateway.error_responses import shape_errors
 from tf_actor.actors.gateway.errors import ApiError, overloaded, unavailable
 from tf_actor.actors.gateway.preparer.checks import check_model
 from tf_actor.actors.gateway.preparers import Preparers
+from tf_actor.actors.gateway.relaying import (
+    as_relayed,
+    as_resumed,
+    cannot_resume,
+    describe_start,
+    read_relay,
+    tenant_under,
+)
 from tf_actor.actors.gateway.responses import STREAM_HEADERS, Responder, await_admission
 from tf_actor.actors.gateway.transcript import Transcript
 from tf_actor.protocol.from_preparer import Prepared, ReplyOptions, Vocabulary
 from tf_actor.protocol.generation import Generation, fold_seed
+from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
+from tf_actor.protocol.relay import Relay
 from tf_actor.protocol.to_gateway import Availability
 from tf_actor.protocol.to_preparer import Dialect, Prepare, Query, ServedModel
 
@@ -114,10 +124,15 @@ class Routes:
 
     async def _generate(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
         model, context = self._ready_model(), context_of(request)
-        context.id = new_id(endpoint.id_prefix)
+        relay, tail = read_relay(request), b""
+        context.id = endpoint.id_prefix + relay.id if relay else new_id(endpoint.id_prefix)
+        if relay:
+            context.tenant = tenant_under(context.tenant, relay.tenant)
         new_reply = partial(endpoint.reply_format, context.id, model.served.name, vocabulary=model.vocabulary)
         try:
             async with self._bodies.read(request) as body:
+                if relay and relay.resume:
+                    tail = body.take_tail(relay.resume.tokens * TOKEN_BYTES)
                 prepared = await model.preparers.prepare(
                     Prepare(context.id, endpoint.dialect, context.tenant), body
                 )
@@ -127,10 +142,14 @@ class Routes:
                 return web.Response(body=refusal, headers=STREAM_HEADERS)
             raise
         context.prompt_tokens = prepared.generation.prompt_length
-        return await self._reply(request, prepared, new_reply(prepared.options))
+        if relay:
+            prepared = as_relayed(prepared, relay)
+        if relay and relay.resume:
+            prepared = as_resumed(prepared, relay.resume, tail, model.served.vocab_size)
+        return await self._reply(request, prepared, new_reply(prepared.options), relay)
 
     async def _reply(
-        self, request: web.Request, prepared: Prepared, reply: ReplyFormat
+        self, request: web.Request, prepared: Prepared, reply: ReplyFormat, relay: Relay | None
     ) -> web.StreamResponse:
         model = self._ready_model()  # preparing can outlast the workers
         generation, choices = prepared.generation, range(prepared.options.choices)
@@ -139,8 +158,14 @@ class Routes:
             await await_admission(channel, model.served.max_model_len)
             first, *further = (Transcript(prepared, model.vocabulary, choice) for choice in choices)
             responder = Responder(channel, first, reply, generation.prompt_length, further)
-            respond = responder.stream if prepared.options.stream else responder.send_whole
-            return await respond(request)
+            if not prepared.options.stream:
+                return await responder.send_whole(request)
+            if relay is None:
+                return await responder.stream(request)
+            drawn = unpack_tokens(generation.tokens[generation.prompt_length * TOKEN_BYTES :])
+            if relay.resume and not await responder.catch_up(drawn, relay.resume.events):
+                raise cannot_resume()
+            return await responder.stream_frames(request, describe_start(prepared), relay.resume)
 
     def _loaded_model(self) -> LoadedModel:
         if self.model is None:

@@ -3,12 +3,15 @@
 import time
 from collections.abc import Callable
 
+import msgspec
 from aiohttp import web
 
 from tf_actor.actors.monitor.dashboard import Dashboard
 from tf_actor.actors.monitor.metrics import Metrics
 from tf_actor.actors.monitor.observer import Observer
 from tf_actor.actors.monitor.timeline import Timeline
+from tf_actor.actors.scheduler.capacity import capacity_of
+from tf_actor.protocol.relay import CAPACITY_PATH
 
 
 class Monitor:
@@ -21,13 +24,15 @@ class Monitor:
         monitor.add_to(application)      # the gateway's, before it listens
         monitor.layers = machine.layers  # once the model is known
 
-    `add_to` adds GET `/metrics`, `/dashboard` and paths under `/dashboard/`. They answer in every state of
-    the engine, and check no key: that is the gateway's job.
+    `add_to` adds GET `/metrics`, `/v1/capacity`, `/dashboard` and paths under `/dashboard/`.
+    They answer in every state of the engine, and check no key: that is the gateway's job.
     """
 
     def __init__(self, model_name: str = "", clock: Callable[[], float] = time.monotonic) -> None:
         self.layers = 0
         """The height of the dashboard's timeline."""
+        self.fingerprint = ""
+        """Of all that decides the engine's replies."""
         name = model_name.encode(errors="replace").decode()  # a folder's name need not be UTF-8
         self._metrics, timeline = Metrics(), Timeline()
         self.observer = Observer(self._metrics, timeline)
@@ -36,4 +41,11 @@ class Monitor:
 
     def add_to(self, application: web.Application) -> None:
         application.router.add_get("/metrics", self._metrics.serve)
+        application.router.add_get(CAPACITY_PATH, self._serve_capacity)
         self._dashboard.add_to(application)
+
+    async def _serve_capacity(self, _: web.Request) -> web.Response:
+        if self.observer.trouble or self.observer.scheduler is None:
+            return web.Response(status=503, text=self.observer.trouble)
+        body = msgspec.json.encode(capacity_of(self.observer.scheduler, self.fingerprint))
+        return web.Response(body=body, content_type="application/json")

@@ -73,7 +73,7 @@ class Commands:
 
 class Scheduler:
     def __init__(self, settings: SchedulerSettings, machine: Machine, costs: Costs) -> None:
-        self._settings, self._machine, self._costs = settings, machine, costs
+        self.settings, self.machine, self.costs = settings, machine, costs
         self.policy = make_policy(settings)
         self.memory = Memory(
             machine.pages,
@@ -147,8 +147,8 @@ class Scheduler:
     def _submit(self, generation: Generation, now: float) -> None:
         caller = self._callers.get(generation.caller) or Caller()
         request = Request(generation, caller, next(self._arrivals), now)
-        if request.final_length > self._machine.context:
-            message = f"This model's maximum context length is {self._machine.context} tokens."
+        if request.final_length > self.machine.context:
+            message = f"This model's maximum context length is {self.machine.context} tokens."
             self._out.to_gateway.append(Refused(generation.id, "too_long", message))
         elif self._blame.is_convicted(generation):
             self._out.to_gateway.append(Refused(generation.id, "harmful", VERDICT))
@@ -178,7 +178,7 @@ class Scheduler:
                 )
             )
             request.awaited_grammar = ticket if generation.sampling.grammar else None
-            if self._settings.speculate and request.drafter is None and can_speculate(generation.sampling):
+            if self.settings.speculate and request.drafter is None and can_speculate(generation.sampling):
                 request.drafter = NgramDrafter(request.packed_tokens())
             request.opened_before = self._pipeline.next_id
             self._report_progress(request)
@@ -227,7 +227,7 @@ class Scheduler:
         self._busy_seconds += result.seconds
         self.policy.note_result(sent.estimate, result.seconds)
         self._cost_model_of(sent).correct(sent.work, result.seconds)
-        if sent.task.end_layer < self._machine.layers:
+        if sent.task.end_layer < self.machine.layers:
             return
         for (request, run), rows, tokens in zip(sent.runs, sent.task.groups, result.tokens, strict=True):
             note_progress(request, rows.start + rows.count)
@@ -247,7 +247,7 @@ class Scheduler:
     def _cost_model_of(self, sent: SentTask) -> CostModel:
         if self._encodings and sent.task.encoding:
             return self._encodings.cost
-        return self._costs.rounds if sent.is_round else self._costs.slices
+        return self.costs.rounds if sent.is_round else self.costs.slices
 
     def _note_draft(self, request: Request, rows: Rows, accepted: int) -> None:
         self._drafted += len(rows.draft)
@@ -343,7 +343,7 @@ class Scheduler:
             return None
         rows = [Rows.of_round(each.slot, max(each.planned, each.prefill_end)) for each in (*live, *joining)]
         return Streams(
-            round_seconds=self._costs.rounds.seconds(work_of(rows, self._machine.layers, finishing=True)),
+            round_seconds=self.costs.rounds.seconds(work_of(rows, self.machine.layers, finishing=True)),
             waited=self._pipeline.free_at(now) - min(self._last_draw[request].ends_at for request in live),
         )
 
@@ -357,14 +357,14 @@ class Scheduler:
             self.memory.grow(request, request.planned + 1 + len(draft))
             request.drafted = len(draft)
         if members := {each: Rows.of_round(each.slot, each.planned, drafts.get(each, ())) for each in live}:
-            self.policy.note_round(self._send(members, 0, self._machine.layers, is_round=True, now=now))
+            self.policy.note_round(self._send(members, 0, self.machine.layers, is_round=True, now=now))
 
     def _choose_drafts(self, live: list[Request], now: float) -> Drafts:
-        if not self._settings.draft_rows or (streams := self._streams(live, now, ())) is None:
+        if not self.settings.draft_rows or (streams := self._streams(live, now, ())) is None:
             return {}
         seconds = min(self.policy.drafted_round_seconds(streams), self._room_in_flight(now))
-        limits = self._settings.draft_rows, seconds, self._admission.spare_pages()
-        return choose_drafts(live, self._costs.rounds, self._machine.layers, *limits)
+        limits = self.settings.draft_rows, seconds, self._admission.spare_pages()
+        return choose_drafts(live, self.costs.rounds, self.machine.layers, *limits)
 
     def _add_page(self, stream: Request) -> None:
         while stream.state == "decode" and self._admission.spare_pages() < 1:
@@ -394,11 +394,11 @@ class Scheduler:
         self, members: dict[Request, Rows], first: int, end: int, *, is_round: bool, now: float
     ) -> float:
         """Send a task, move its requests on, and return how long it should take."""
-        finishing = end == self._machine.layers
+        finishing = end == self.machine.layers
         pages = [run for request in members for run in self.memory.unmapped(request)]
         groups = list(members.values())
         work = work_of(groups, end - first, finishing=finishing)
-        estimate = (self._costs.rounds if is_round else self._costs.slices).seconds(work)
+        estimate = (self.costs.rounds if is_round else self.costs.slices).seconds(work)
         task = Task(self._pipeline.next_id, first, end, groups, pages, estimate)
         sent = SentTask(task, is_round, [(request, request.run) for request in members], work, estimate)
         self._pipeline.add(sent, now)

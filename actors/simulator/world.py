@@ -141,6 +141,9 @@ class World:
                 self._hear(message)
             self.after_event()
 
+    def run_until(self, time: float) -> None:
+        self.run(until=lambda: self._events[0][0] > time)
+
     def _lose_workers(self) -> None:
         self._events = [entry for entry in self._events if not isinstance(entry[2], Result | Recovery)]
         heapq.heapify(self._events)

@@ -5,7 +5,10 @@ from tf_actor.recipes.loading import load_recipe
 def test_the_list_names_and_describes_each_recipe(capsys):
     assert main(["recipes"]) == 0
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
-    assert rows == {name: load_recipe(name).description for name in ("local", "pro6000x2", "spark2")}
+    assert rows == {
+        name: load_recipe(name).description
+        for name in ("llama70b-split", "local", "local-split", "pro6000x2", "spark2")
+    }
 
 
 def test_a_shown_recipe_can_be_saved_and_used(capsys, tmp_path):

@@ -58,7 +58,7 @@ def test_a_shipped_recipe_opens_by_name(name):
 def test_a_version_1_recipe_keeps_its_meaning(settings_of):
     settings = msgspec.json.decode(msgspec.json.encode(settings_of("--recipe", VERSION_1)))
     written = tomllib.loads(VERSION_1_TEXT)
-    for section in written.keys() - {"version", "description"}:
+    for section in written.keys() - {"version", "description", "pools"}:
         assert written[section].items() <= settings[section].items()
 
 

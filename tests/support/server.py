@@ -85,18 +85,18 @@ def has_loaded_torch(process):
 def running_server(model, *flags, environment=None, runtime_dir=None, ready=True, command="up"):
     """A server on a free port."""
     arguments = command, "--model", model, "--port", 0, "--device", "cpu", *flags
-    with _running(Server, arguments, environment, runtime_dir) as server:
+    with running(Server, arguments, environment, runtime_dir) as server:
         if ready:
             server.wait_until_ready()
         yield server
 
 
 def running_worker(*flags, environment=None, runtime_dir=None):
-    return _running(Job, ("worker", *flags), environment, runtime_dir)
+    return running(Job, ("worker", *flags), environment, runtime_dir)
 
 
 @contextlib.contextmanager
-def _running(kind, arguments, environment, runtime_dir):
+def running(kind, arguments, environment, runtime_dir):
     """However the block ends, none of the command's processes remains."""
     with short_folder() as folder:
         job = kind(arguments, environment or {}, runtime_dir or folder, folder / "log")

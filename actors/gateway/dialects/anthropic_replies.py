@@ -23,7 +23,7 @@ _UNUSED_USAGE: Json = {"cache_creation": None, "inference_geo": None, "service_t
 
 class MessagesReply(BlockReply):
     def __init__(self, id: str, model: str, options: ReplyOptions, vocabulary: Vocabulary) -> None:
-        super().__init__()
+        super().__init__(id)
         self._envelope: Json = {"id": id, "type": "message", "role": "assistant", "model": model}
 
     def stream_start(self, prompt_length: int) -> bytes:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec.json import encode
 
-from tf_actor.actors.gateway.dialects.reply import ReplyFormat, new_id
+from tf_actor.actors.gateway.dialects.reply import ReplyFormat, id_within
 from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.markup.parts import Part
 from tf_actor.actors.gateway.transcript import Ending, Step
@@ -18,7 +18,7 @@ class Block:
     kind: Literal["reasoning", "content", "call"]
     name: str = ""
     """Of the tool that is called."""
-    id: str = field(default_factory=lambda: new_id(""))
+    id: str = ""
     pieces: list[str] = field(default_factory=list)
 
     @property
@@ -27,7 +27,8 @@ class Block:
 
 
 class BlockReply(ReplyFormat):
-    def __init__(self) -> None:
+    def __init__(self, id: str) -> None:
+        self._id = id
         self._blocks: list[Block] = []
         self._ending: Ending | None = None
         self._has_token = False
@@ -58,7 +59,8 @@ class BlockReply(ReplyFormat):
         blocks, events = self._blocks, b""
         if part.kind != "arguments" and (part.kind == "call" or not blocks or blocks[-1].kind != part.kind):
             events = self._closing(blocks[-1]) if blocks else b""
-            blocks.append(Block(len(blocks), part.kind, part.text if part.kind == "call" else ""))
+            name = part.text if part.kind == "call" else ""
+            blocks.append(Block(len(blocks), part.kind, name, id_within(self._id, len(blocks))))
             events += self._opening(blocks[-1])
         if part.kind == "call":
             return events

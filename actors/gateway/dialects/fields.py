@@ -87,6 +87,7 @@ class SharedFields(Struct, kw_only=True):
             cache_salt=(self.cache_salt or "").encode(),
             options=ReplyOptions(
                 stream=bool(self.stream),
+                is_seeded=self.seed is not None,
                 stop_strings=tuple(stop for stop in stops if stop),
                 skip_special_tokens=given(self.skip_special_tokens, True),
             ),

@@ -12,7 +12,7 @@ from typing import ClassVar
 from msgspec import Raw
 from msgspec.json import encode
 
-from tf_actor.actors.gateway.dialects.reply import ReplyFormat, new_id, progress_comment
+from tf_actor.actors.gateway.dialects.reply import ReplyFormat, id_within, progress_comment
 from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.errors import ApiError
 from tf_actor.actors.gateway.markup.parts import Part
@@ -54,6 +54,7 @@ def model_list(served: ServedModel, created: int) -> bytes:
 class _Choice:
     """A streamed choice keeps only its counts."""
 
+    response_id: str
     index: int
     has_started: bool = False
     text_offset: int = 0
@@ -77,10 +78,10 @@ class _OpenAIReply(ReplyFormat):
     _WHOLE_OBJECT: ClassVar[str]
 
     def __init__(self, id: str, model: str, options: ReplyOptions, vocabulary: Vocabulary) -> None:
-        self._envelope: Json = {"id": id, "created": int(time.time()), "model": model}
+        self._envelope: Json = {"id": id, "created": options.created or int(time.time()), "model": model}
         self._options = options
         self._pieces = vocabulary.pieces
-        self._choices = [_Choice(index) for index in range(options.choices)]
+        self._choices = [_Choice(id, index) for index in range(options.choices)]
 
     @abstractmethod
     def _parts(self, step: Step) -> Iterable[Part]: ...
@@ -225,7 +226,12 @@ def _message_fields(choice: _Choice, parts: Iterable[Part]) -> Json:
 def _new_call(choice: _Choice, name: str) -> Json:
     choice.calls += 1
     function = {"name": name, "arguments": ""}
-    return {"index": choice.calls - 1, "id": new_id("call_"), "type": "function", "function": function}
+    return {
+        "index": choice.calls - 1,
+        "id": "call_" + id_within(choice.response_id, choice.index, choice.calls),
+        "type": "function",
+        "function": function,
+    }
 
 
 def _usage(usage: Usage) -> Json:

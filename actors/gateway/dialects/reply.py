@@ -2,6 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
+from hashlib import blake2b
 
 from tf_actor.actors.gateway.errors import ApiError
 from tf_actor.actors.gateway.transcript import Ending, Step, Usage
@@ -11,6 +12,9 @@ from tf_actor.protocol.to_gateway import Progress
 
 class ReplyFormat(ABC):
     """The bytes of one reply: either the `stream_` methods are called, or `collect` and then `whole`."""
+
+    events_numbered = 0
+    """For a dialect that numbers them. A stream that is resumed goes on counting from here."""
 
     @abstractmethod
     def __init__(self, id: str, model: str, options: ReplyOptions, vocabulary: Vocabulary) -> None: ...
@@ -51,3 +55,8 @@ def progress_comment(progress: Progress | None) -> bytes:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def id_within(response_id: str, *place: int) -> str:
+    """For a call or a block. It is no random one, so that an engine that resumes the reply finds the same."""
+    return blake2b(repr((response_id, place)).encode(), digest_size=12).hexdigest()

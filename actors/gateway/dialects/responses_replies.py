@@ -1,6 +1,5 @@
 """Replies of OpenAI's Responses API."""
 
-import itertools
 import time
 
 import msgspec
@@ -37,16 +36,15 @@ _DEFAULT_FIELDS: Json = {
 
 class ResponsesReply(BlockReply):
     def __init__(self, id: str, model: str, options: ReplyOptions, vocabulary: Vocabulary) -> None:
-        super().__init__()
+        super().__init__(id)
         reflected = msgspec.json.decode(options.reflected, type=dict[str, msgspec.Raw])
         self._envelope = {
             "id": id,
-            "created_at": int(time.time()),
+            "created_at": options.created or int(time.time()),
             "model": model,
             **_DEFAULT_FIELDS,
             **reflected,
         }
-        self._sequence = itertools.count()
 
     def stream_start(self, prompt_length: int) -> bytes:
         return self._status_event("created") + self._status_event("in_progress")
@@ -120,7 +118,8 @@ class ResponsesReply(BlockReply):
         return self._event(f"{_TEXT_EVENTS[block.kind]}.{phase}", _address(block) | fields | logprobs)
 
     def _event(self, name: str, fields: Json) -> bytes:
-        return named_event(f"response.{name}", {"sequence_number": next(self._sequence), **fields})
+        self.events_numbered += 1
+        return named_event(f"response.{name}", {"sequence_number": self.events_numbered - 1, **fields})
 
 
 def _address(block: Block) -> Json:

@@ -1,6 +1,7 @@
 """A preparer's entry point. Rank 0 imports this module, so all heavy imports wait for the call."""
 
 import os
+import pkgutil
 import sys
 
 import msgspec
@@ -11,15 +12,15 @@ from tf_actor.protocol.link import Spoke
 from tf_actor.protocol.process import follow_parent
 from tf_actor.protocol.to_preparer import BodyPart, ServedModel, ToPreparer
 
+PREPARER = "tf_actor.actors.gateway.preparer.preparer:Preparer"
 
-def run_preparer(endpoint: str, encoded_model: bytes, niceness: int) -> None:
+
+def run_preparer(endpoint: str, encoded_model: bytes, niceness: int, kind: str = PREPARER) -> None:
     follow_parent()
     _keep_libraries_light()
-    from tf_actor.actors.gateway.preparer.preparer import Preparer
-
     spoke: Spoke[ToPreparer, FromPreparer] = Spoke(endpoint, ToPreparer)
     try:
-        preparer = Preparer(msgspec.msgpack.decode(encoded_model, type=ServedModel))
+        preparer = pkgutil.resolve_name(kind)(msgspec.msgpack.decode(encoded_model, type=ServedModel))
         loaded = Loaded(preparer.vocabulary())
     except Exception as error:  # a bad checkpoint makes transformers and tokenizers raise anything
         spoke.send(LoadFailed(str(error) or repr(error)))

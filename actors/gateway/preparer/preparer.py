@@ -23,7 +23,7 @@ from tf_actor.protocol.generation import Generation, Sampling, Tile, page_marks
 from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.to_preparer import Prepare, ServedModel
 
-_PARSERS: dict[str, Callable[[bytes], ParsedRequest]] = {
+PARSERS: dict[str, Callable[[bytes], ParsedRequest]] = {
     "chat": parse_chat,
     "completions": parse_completion,
     "messages": parse_messages,
@@ -56,7 +56,7 @@ class Preparer:
         try:
             if order.dialect in _QUERIES:
                 return Answered(_QUERIES[order.dialect](self._queries, body))
-            request = _PARSERS[order.dialect](body)
+            request = PARSERS[order.dialect](body)
             check_model(self._served, request.model)
             if order.defers_grammar and (
                 constraint_param(request) or (self._served.vision and _has_images(request.prompt))

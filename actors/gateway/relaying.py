@@ -1,0 +1,74 @@
+"""An engine's side of a router's requests, which `protocol.relay` describes."""
+
+from hashlib import blake2b
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import replace
+
+from tf_actor.actors.gateway import limits
+from tf_actor.actors.gateway.errors import ApiError
+from tf_actor.protocol.from_preparer import Prepared
+from tf_actor.protocol.generation import page_marks
+from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, unpack_tokens
+from tf_actor.protocol.relay import HEADER, Relay, Resume, Started
+from tf_actor.protocol.to_preparer import Tenant
+
+
+def read_relay(request: web.Request) -> Relay | None:
+    if HEADER not in request.headers:
+        return None
+    try:
+        return msgspec.json.decode(request.headers[HEADER], type=Relay)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise ApiError(400, f"The {HEADER} header is not valid: {error}") from None
+
+
+def tenant_under(own: Tenant, relayed: Tenant) -> Tenant:
+    """Anyone may send the header, so it can only divide what their own key gives them."""
+    name = "/".join(filter(None, [own.name, relayed.name]))[: limits.MAX_LABEL_CHARS]
+    return Tenant(
+        name, f"{own.cache_scope}/{relayed.cache_scope}" if relayed.cache_scope else own.cache_scope
+    )
+
+
+def as_relayed(prepared: Prepared, relay: Relay) -> Prepared:
+    generation, options = prepared.generation, prepared.options
+    if not options.is_seeded:
+        generation = replace(generation, sampling=replace(generation.sampling, seed=relay.seed))
+    return Prepared(generation, replace(options, created=relay.created))
+
+
+def describe_start(prepared: Prepared) -> Started:
+    """A prompt can differ between engines, as when a template writes the date into it."""
+    generation, options = prepared.generation, prepared.options
+    digest = blake2b(
+        generation.tokens[: generation.prompt_length * TOKEN_BYTES], digest_size=KEY_BYTES
+    ).hexdigest()
+    is_resumable = options.choices == 1 and options.echo is None
+    return Started(digest, generation.prompt_length, generation.max_tokens, is_resumable)
+
+
+def as_resumed(prepared: Prepared, resume: Resume, packed: bytes, vocabulary: int) -> Prepared:
+    """The replay of a generation that has drawn these tokens elsewhere."""
+    generation, here, tokens = prepared.generation, describe_start(prepared), unpack_tokens(packed)
+    max_tokens = min(generation.max_tokens, resume.started.max_tokens)
+    if (
+        not (here.is_resumable and prepared.options.stream)
+        or here.prompt_digest != resume.started.prompt_digest
+        or len(tokens) >= max_tokens
+        or not 0 <= min(tokens, default=0) <= max(tokens, default=0) < vocabulary
+    ):
+        raise cannot_resume()
+    first = generation.prompt_length // PAGE_TOKENS
+    unhashed, mark = (
+        generation.tokens[first * PAGE_TOKENS * TOKEN_BYTES :],
+        page_marks(generation.tiles).get(first, b""),
+    )
+    keys = generation.page_keys + chain_keys(generation.page_keys[-KEY_BYTES:], unhashed + packed, {0: mark})
+    resumed = replace(generation, tokens=generation.tokens + packed, page_keys=keys, max_tokens=max_tokens)
+    return replace(prepared, generation=resumed)
+
+
+def cannot_resume() -> ApiError:
+    return ApiError(409, "This engine cannot go on from those tokens.", code="cannot_resume")

@@ -1,0 +1,186 @@
+"""The engines behind the router, and the checks that tell what each can take."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tf_actor.actors.router.policy import Load
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.model import MAX_CONTEXT
+from tf_actor.protocol.relay import CAPACITY_PATH, Capacity
+from tf_actor.protocol.settings import MAX_BACKENDS, backend_address
+from tf_actor.protocol.to_admin import BackendState, BackendStatus
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 0.5
+_ANSWER_SECONDS = 3.0
+_SILENT_CHECKS = 3  # after these, its open requests are taken elsewhere
+_IDLE_CONNECTION_SECONDS = 3.0  # under llama.cpp's and vLLM's 5, so that we are the ones to close
+_MAX_REPORT_BYTES = 1 << 20
+
+# Of an engine that reports nothing: only its requests in flight tell it from another, until it has been timed.
+_UNKNOWN = Capacity(
+    MAX_CONTEXT, slots=256, kv_tokens=2**31, row_seconds=5e-4, pair_seconds=0, round_seconds=0.02
+)
+
+
+class _LlamaCppMeta(Struct):
+    n_ctx: int | None = None
+
+
+class _Model(Struct):
+    id: str = ""
+    root: str | None = None
+    max_model_len: int | None = None
+    meta: _LlamaCppMeta | None = None
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
+class _Unfit(Exception):
+    """It answers, but cannot serve."""
+
+
+class Backend:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url = url
+        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.load = Load(_UNKNOWN)
+        self.model = _Model()
+        self.trouble: str | None = "it has not answered yet"
+        self.is_draining = False
+        self.served = 0
+        self.on_silence: set[Callable[[], None]] = set()
+        """One for each open request."""
+        self.has_reports = False
+        """Whether it is a tf-actor engine."""
+
+    @property
+    def state(self) -> BackendState:
+        return "draining" if self.is_draining else "down" if self.trouble else "up"
+
+    def status(self) -> BackendStatus:
+        capacity, requests = self.load.capacity, len(self.load.flights)
+        kind = "tf-actor" if self.has_reports else "other"
+        return BackendStatus(
+            self.url, self.state, kind, capacity.context, requests, self.served, self.trouble
+        )
+
+    def fail(self, trouble: str) -> None:
+        if trouble != self.trouble:
+            log.warning("%s is down: %s.", self.url, trouble)
+        self.trouble = trouble
+
+    async def check(self, session: aiohttp.ClientSession) -> bool:
+        """Returns whether it answered at all."""
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await (self._meet(session) if self.trouble else self._hear(session))
+        except _Unfit as error:
+            self.fail(str(error))
+        except (msgspec.MsgspecError, ValueError):
+            self.fail("its answer is not that of an OpenAI-compatible server")
+        except (aiohttp.ClientError, TimeoutError):
+            self.fail("it does not answer")
+            return False
+        return True
+
+    async def _meet(self, session: aiohttp.ClientSession) -> None:
+        """It may have come back as another engine, and with an empty cache."""
+        await self._get(session, "/health", optional=True)
+        models = msgspec.json.decode(await self._get(session, "/v1/models"), type=_Models).data
+        self.model = model = next(iter(models), _Model())
+        context = model.max_model_len or (model.meta.n_ctx if model.meta else None) or MAX_CONTEXT
+        self.load.forget_prefixes()
+        self.load.note_report(replace(_UNKNOWN, context=context), time.monotonic())
+        self.has_reports = bool(await self._get(session, CAPACITY_PATH, optional=True))
+        await self._hear(session)
+        self.trouble = None
+        log.info("%s is up, with a context of %s tokens.", self.url, f"{self.load.capacity.context:,}")
+
+    async def _hear(self, session: aiohttp.ClientSession) -> None:
+        if self.has_reports:
+            capacity = msgspec.json.decode(await self._get(session, CAPACITY_PATH), type=Capacity)
+            self.load.note_report(capacity, time.monotonic())
+        else:
+            await self._get(session, "/health", optional=True)
+
+    async def _get(self, session: aiohttp.ClientSession, path: str, *, optional: bool = False) -> bytes:
+        async with session.get(self.url + path, headers=self.headers, allow_redirects=False) as response:
+            if optional and response.status in (404, 405):
+                return b""
+            if response.status in (401, 403):
+                raise _Unfit("it refuses the router. Check --backend-api-key, and its own --allowed-hosts")
+            if response.status != 200:
+                raise _Unfit(f"{path} gives status {response.status}")
+            return await read_at_most(response, _MAX_REPORT_BYTES)
+
+
+async def read_at_most(response: aiohttp.ClientResponse, size: int) -> bytes:
+    try:
+        return await response.content.readexactly(size)
+    except asyncio.IncompleteReadError as ended:
+        return ended.partial
+
+
+class Backends:
+    def __init__(self) -> None:
+        self.session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_ANSWER_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"Accept-Encoding": "identity"},
+        )
+        self._backends: dict[str, Backend] = {}
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    def __iter__(self) -> Iterator[Backend]:
+        return iter(self._backends.values())
+
+    def up(self) -> list[Backend]:
+        return [backend for backend in self if backend.state == "up"]
+
+    def add(self, address: str, api_key: str | None) -> None:
+        """One that is draining takes requests again."""
+        url = backend_address(address)
+        if url not in self._backends:
+            if len(self._backends) >= MAX_BACKENDS:
+                raise OperatorError(f"A router takes at most {MAX_BACKENDS:,} backends.")
+            self._backends[url] = Backend(url, api_key)
+            watcher = asyncio.create_task(self._watch(self._backends[url]))
+            self._watchers.add(watcher)
+            watcher.add_done_callback(self._watchers.discard)
+        self._backends[url].is_draining = False
+
+    def drain(self, address: str) -> None:
+        """It gets no more requests, and is forgotten when its last has ended."""
+        if (backend := self._backends.get(backend_address(address))) is None:
+            raise OperatorError(f"{address} is not one of the backends.")
+        backend.is_draining = True
+
+    async def _watch(self, backend: Backend) -> None:
+        silent = 0
+        while not backend.is_draining or backend.load.flights:
+            silent = 0 if await backend.check(self.session) else silent + 1
+            for interrupt in list(backend.on_silence) if silent >= _SILENT_CHECKS else ():
+                interrupt()
+            await asyncio.sleep(CHECK_SECONDS)
+        del self._backends[backend.url]
+        log.info("%s has drained.", backend.url)
+
+    async def close(self) -> None:
+        for watcher in list(self._watchers):
+            watcher.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await watcher
+        await self.session.close()

@@ -1,0 +1,192 @@
+"""Where a request goes. Like the scheduler, this has no clock or socket: time comes in with each call.
+
+A backend's cost is the wait for the request's first token, plus the time that it takes from the requests
+already there, plus the time that their prompts will take from its own stream. The cheapest wins.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tf_actor.protocol.relay import Capacity
+
+_USUAL_REPLY_TOKENS = 256
+_KEPT_PREFIX_BLOCKS = 1 << 16  # for each backend, whatever its KV cache holds
+_SHARE_OF_AN_OVERTAKEN_PROMPT = 0.25
+_SLOWDOWN_PER_STREAM = 0.03
+_LEAST_TOKENS_TO_TIME = 256
+_LEARNING_RATE = 0.3
+
+
+class Demand(Struct, frozen=True):
+    """What a request asks of a backend."""
+
+    prompt_tokens: int
+    max_tokens: int | None = None
+    prefix_keys: tuple[bytes, ...] = ()
+    """For equal blocks of the prompt, each covering all before it."""
+    block_tokens: float = 0.0
+
+    @property
+    def reply_tokens(self) -> int:
+        return min(self.max_tokens or _USUAL_REPLY_TOKENS, _USUAL_REPLY_TOKENS)
+
+
+@dataclass(eq=False)
+class Flight:
+    """A request on a backend."""
+
+    demand: Demand
+    sent_at: float
+    cached_tokens: int
+    seconds: float
+    """Of prefill, as predicted."""
+    remaining: float
+    was_alone: bool
+
+
+class Load:
+    """What the router believes of one backend: its last report, and what has been sent to it."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.flights: set[Flight] = set()
+        self._prefilling: list[Flight] = []
+        self._tokens_held = 0
+        self._prefixes: OrderedDict[bytes, float] = OrderedDict()
+        self._prefix_tokens = 0.0
+        self._time = 0.0
+        # What the report showed beyond the router's own requests.
+        self._other_requests = self._other_streams = 0
+        self._other_seconds = 0.0
+
+    @property
+    def streams(self) -> int:
+        return len(self.flights) - len(self._prefilling) + self._other_streams
+
+    def note_report(self, capacity: Capacity, now: float) -> None:
+        self._advance(now)
+        self.capacity = capacity
+        self._other_requests = max(0, capacity.requests - len(self.flights))
+        self._other_streams = min(capacity.streams, self._other_requests)
+        self._other_seconds = max(
+            0.0, capacity.backlog_seconds - sum(each.remaining for each in self._prefilling)
+        )
+
+    def forget_prefixes(self) -> None:
+        self._prefixes.clear()
+        self._prefix_tokens = 0.0
+
+    def cached_tokens(self, demand: Demand) -> int:
+        held = next(
+            (at for at, key in enumerate(demand.prefix_keys) if key not in self._prefixes),
+            len(demand.prefix_keys),
+        )
+        return int(held * demand.block_tokens)
+
+    def start(self, demand: Demand, now: float) -> Flight:
+        self._advance(now)
+        cached = self.cached_tokens(demand)
+        seconds = self._prefill_seconds(demand, cached)
+        flight = Flight(demand, now, cached, seconds, seconds, was_alone=not self.flights)
+        self.flights.add(flight)
+        self._prefilling.append(flight)
+        self._tokens_held += demand.prompt_tokens + demand.reply_tokens
+        self._remember(demand)
+        return flight
+
+    def note_first_token(self, flight: Flight, now: float) -> None:
+        """A backend that does not report its speed is timed whenever it has one prompt to itself."""
+        self._end_prefill(flight)
+        is_telling = (
+            flight.was_alone and flight.demand.prompt_tokens - flight.cached_tokens >= _LEAST_TOKENS_TO_TIME
+        )
+        if is_telling and not self.capacity.fingerprint and now > flight.sent_at:
+            factor = ((now - flight.sent_at) / flight.seconds) ** _LEARNING_RATE
+            self.capacity = replace(self.capacity, row_seconds=self.capacity.row_seconds * factor)
+
+    def end(self, flight: Flight) -> None:
+        self._end_prefill(flight)
+        self.flights.remove(flight)
+        self._tokens_held -= flight.demand.prompt_tokens + flight.demand.reply_tokens
+
+    def cost(self, demand: Demand, now: float) -> float:
+        """In seconds."""
+        self._advance(now)
+        capacity, own = self.capacity, self._prefill_seconds(demand, self.cached_tokens(demand))
+        works = [self._other_seconds, *(flight.remaining for flight in self._prefilling)]
+        longer = [work for work in works if work > own] if capacity.prefill_share else []
+        ahead = sum(works) - sum(longer) + bool(longer) * own * _SHARE_OF_AN_OVERTAKEN_PROMPT
+        wait = self._wait_for_room(demand) + (ahead + own) / self._prefill_share
+
+        reply = demand.reply_tokens * capacity.round_seconds
+        slowed_reply = reply / max(1 - capacity.prefill_share, 0.01) if capacity.prefill_share else math.inf
+        taken_from_others = min(own, slowed_reply) * self.streams + own * len(longer)
+        taken_from_itself = min(sum(longer), slowed_reply - reply)
+        crowding = _SLOWDOWN_PER_STREAM * reply * (len(self.flights) + self._other_requests)
+        return wait + taken_from_others + taken_from_itself + crowding
+
+    @property
+    def _prefill_share(self) -> float:
+        return (self.capacity.prefill_share or 1.0) if self.streams else 1.0
+
+    def _prefill_seconds(self, demand: Demand, cached: int) -> float:
+        tokens, capacity = demand.prompt_tokens, self.capacity
+        return max(1, tokens - cached) * (
+            capacity.row_seconds + (tokens + cached) / 2 * capacity.pair_seconds
+        )
+
+    def _wait_for_room(self, demand: Demand) -> float:
+        """If it would overfill the slots or the KV cache, that share of the work there must end first."""
+        capacity = self.capacity
+        requests = len(self.flights) + self._other_requests + 1
+        held = max(self._tokens_held, capacity.kv_tokens_in_use)
+        tokens = held + demand.prompt_tokens - (self.cached_tokens(demand) if held else 0)
+        excess = max(requests / capacity.slots, tokens / capacity.kv_tokens) - 1
+        backlog = self._other_seconds + sum(flight.remaining for flight in self._prefilling)
+        return max(0.0, excess) * (backlog + _USUAL_REPLY_TOKENS * capacity.round_seconds)
+
+    def _advance(self, now: float) -> None:
+        """Spend the time since the last call on the prompts, the shortest first."""
+        budget, self._time = (now - self._time) * self._prefill_share, now
+        for flight in sorted(self._prefilling, key=lambda flight: flight.remaining):
+            spent = min(budget, flight.remaining)
+            flight.remaining, budget = flight.remaining - spent, budget - spent
+        self._prefilling = [flight for flight in self._prefilling if flight.remaining > 0]
+        self._other_seconds = max(0.0, self._other_seconds - budget)
+
+    def _end_prefill(self, flight: Flight) -> None:
+        if flight in self._prefilling:
+            self._prefilling.remove(flight)
+
+    def _remember(self, demand: Demand) -> None:
+        """As the backend's cache does, this forgets the end of a prompt before its start."""
+        for key in reversed(demand.prefix_keys):
+            self._prefix_tokens += demand.block_tokens - self._prefixes.pop(key, 0.0)
+            self._prefixes[key] = demand.block_tokens
+        while self._prefixes and (
+            self._prefix_tokens > self.capacity.kv_tokens or len(self._prefixes) > _KEPT_PREFIX_BLOCKS
+        ):
+            self._prefix_tokens -= self._prefixes.popitem(last=False)[1]
+
+
+def choose(loads: Iterable[Load], demand: Demand, now: float, long_prompt_tokens: int) -> Load | None:
+    """None if the prompt fits nowhere. The backends with the longest context are the long pool."""
+    fitting = [load for load in loads if demand.prompt_tokens < load.capacity.context]
+    if not fitting:
+        return None
+    longest = max(load.capacity.context for load in fitting)
+    wanted = min(longest, demand.prompt_tokens + (demand.max_tokens or demand.reply_tokens))
+
+    def is_allowed(load: Load) -> bool:
+        is_long = demand.prompt_tokens - load.cached_tokens(demand) > long_prompt_tokens
+        disturbs_short_pool = (
+            is_long and load.capacity.context < longest and bool(load.flights or load.streams)
+        )
+        return load.capacity.context >= wanted and not disturbs_short_pool
+
+    return min(filter(is_allowed, fitting), key=lambda load: load.cost(demand, now))

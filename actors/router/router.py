@@ -1,0 +1,178 @@
+"""The router actor: owns the HTTP server, the backends and the measurers, and answers the admin actor."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from tf_actor.actors.actor import Actor, Mailbox
+from tf_actor.actors.admin import Admin, ToAdmin
+from tf_actor.actors.gateway import limits
+from tf_actor.actors.gateway.access import Guard
+from tf_actor.actors.gateway.errors import SHUTTING_DOWN, ApiError, unavailable
+from tf_actor.actors.gateway.preparers import Preparers
+from tf_actor.actors.gateway.server import HttpServer
+from tf_actor.actors.router.backends import Backends
+from tf_actor.actors.router.metrics import Metrics
+from tf_actor.actors.router.routes import Routes
+from tf_actor.protocol import to_admin
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.model import MAX_VOCABULARY
+from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.settings import Settings
+from tf_actor.protocol.tasks import all_of, first_of
+from tf_actor.protocol.to_admin import Answer, EngineOperation, Reply, Stats
+from tf_actor.protocol.to_coordinator import Ask
+from tf_actor.protocol.to_preparer import ServedModel
+from tf_actor.protocol.to_supervisor import Shutdown
+
+log = logging.getLogger(__name__)
+
+_MEASURER = "tf_actor.actors.router.measuring:Measurer"
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What the router needs from the packages that it may not import."""
+
+    runtime_dir: Path
+    claim_admin_socket: Callable[[int], tuple[str, str | None]]
+    fetch_tokenizer: Callable[[str], Awaitable[Path]]
+    announce: Callable[[int, str, str], None]
+    """Given the port, the admin socket and the model's name, once requests are served."""
+    api_keys: Mapping[str, str] = field(repr=False)
+
+
+class Router(Actor[Ask]):
+    def __init__(self, settings: Settings, wiring: Wiring) -> None:
+        super().__init__(Mailbox())
+        self._settings, self._wiring = settings, wiring
+        self.orders: Mailbox[Shutdown] = Mailbox()
+        self.backends = Backends()
+        self.awaited_backends = 0
+        """How many must be up before it serves, if more than one."""
+        self._to_admin: Mailbox[ToAdmin] = Mailbox()
+        self._admin = Admin(self._to_admin, self.mailbox, self.orders)
+        self._routes = Routes(self.backends, settings.router.long_prompt_tokens)
+        self._server = HttpServer(Guard(settings.access, wiring.api_keys, settings.server.host))
+        self._server.application.router.add_get("/metrics", Metrics(self.backends, self._routes).serve)
+        self._routes.add_to(self._server.application)
+
+    async def serve(self, *companions: Awaitable[None]) -> None:
+        """Until told to stop, or until one of the companions fails. They are cancelled once requests have drained."""
+        try:
+            for url in self._settings.router.backend:
+                self.backends.add(url, self._settings.router.backend_api_key)
+            await first_of(self._await_shutdown(), self._listen(), self.run(), self._admin.run(), *companions)
+        finally:
+            self._routes.trouble = SHUTTING_DOWN
+            for exchange in self._routes.exchanges.values():
+                exchange.end(unavailable(SHUTTING_DOWN))
+            await self._server.close()
+            await self.backends.close()
+            if self._routes.measurers:
+                await self._routes.measurers.close()
+            self._admin.close()
+
+    async def receive(self, message: Ask) -> None:
+        try:
+            answer = self._answer(message.operation)
+        except OperatorError as error:
+            answer = Answer(ok=False, error=str(error)[: limits.MAX_ERROR_CHARS])
+        await self._to_admin.send(Reply(message.ticket, answer))
+
+    def _answer(self, operation: EngineOperation) -> Answer:
+        exchanges = self._routes.exchanges
+        match operation:
+            case to_admin.ListRequests(limit):
+                return Answer(ok=True, requests=[each.status() for each in islice(exchanges.values(), limit)])
+            case to_admin.CancelRequest(id):
+                if id not in exchanges:
+                    raise OperatorError(f"No request has the id {id[:100]!r}.")
+                exchanges[id].end(ApiError(400, "An operator cancelled this request.", code="cancelled"))
+                return Answer(ok=True)
+            case to_admin.GetStats():
+                return Answer(ok=True, stats=self._stats())
+            case to_admin.ChangeBackends(add, drain):
+                for url in add:
+                    self.backends.add(url, self._settings.router.backend_api_key)
+                for url in drain:
+                    self.backends.drain(url)
+                return Answer(ok=True, backends=[backend.status() for backend in self.backends])
+        raise OperatorError(
+            "This is a router. Each of its backends has its own bound, and its own admin socket."
+        )
+
+    def _stats(self) -> Stats:
+        reports = [backend.load.capacity for backend in self.backends if backend.has_reports]
+        return Stats(
+            queued=0,
+            running=len(self._routes.exchanges),
+            pages=max(1, sum(report.kv_tokens for report in reports) // PAGE_TOKENS),
+            pages_in_use=sum(report.kv_tokens_in_use for report in reports) // PAGE_TOKENS,
+            pages_cached=0,
+            evictions=0,
+            missed_gaps={},
+            busy_seconds=0,
+        )
+
+    async def _await_shutdown(self) -> None:
+        order = await self.orders.take()
+        log.info("Stopping: %s.", order.cause)
+        self._routes.trouble = SHUTTING_DOWN
+        if order.drain:
+            drained = _until(lambda: not self._routes.exchanges)
+            await first_of(drained, self.orders.take(), asyncio.sleep(self._settings.server.drain_s))
+
+    async def _listen(self) -> None:
+        server = self._settings.server
+        port = await self._server.listen(server.host, server.port)
+        admin_endpoint = self._admin.bind(*self._wiring.claim_admin_socket(port))
+        await all_of(self._admin.listen(), self._start(port, admin_endpoint), self._keep_time())
+
+    async def _start(self, port: int, admin_endpoint: str) -> None:
+        await _until(self.backends.up)
+        await self._start_measurers()
+        await _until(lambda: len(self.backends.up()) >= self.awaited_backends)
+        gc.collect()
+        gc.freeze()
+        if self._routes.trouble != SHUTTING_DOWN:
+            self._routes.trouble = ""
+            self._wiring.announce(
+                port, admin_endpoint, next((each.model.id for each in self.backends.up()), "")
+            )
+
+    async def _start_measurers(self) -> None:
+        """Only a tf-actor engine's `root` is trusted to name a model that can be fetched."""
+        named = self._settings.router.tokenizer
+        root = named or next((each.model.root for each in self.backends.up() if each.has_reports), None)
+        try:
+            if not root:
+                raise OperatorError("No backend is a tf-actor engine.")
+            await self._launch_measurers(root, str(await self._wiring.fetch_tokenizer(root)))
+        except OperatorError as error:
+            if named:
+                raise
+            log.warning(
+                "%s Prompts are measured by their bytes. --tokenizer names a model to count with.", error
+            )
+            await self._launch_measurers("", "")
+
+    async def _launch_measurers(self, root: str, folder: str) -> None:
+        served = ServedModel(root, root, folder, limits.MAX_COUNTED_TOKENS, MAX_VOCABULARY)
+        self._routes.measurers = Preparers(served, self._wiring.runtime_dir, _MEASURER)
+        await self._routes.measurers.start()
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(limits.TICK_SECONDS)
+            self._routes.drop_stalled_readers()
+
+
+async def _until(condition: Callable[[], object]) -> None:
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_SECONDS)

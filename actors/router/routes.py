@@ -1,0 +1,131 @@
+"""The engine's routes, as the router serves them."""
+
+import re
+import time
+from functools import partial
+from typing import Any
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from tf_actor.actors.gateway import limits
+from tf_actor.actors.gateway.bodies import BodyReader
+from tf_actor.actors.gateway.context import context_of
+from tf_actor.actors.gateway.errors import ApiError, overloaded, unavailable
+from tf_actor.actors.gateway.preparers import Preparers
+from tf_actor.actors.gateway.routes import ENDPOINTS, QUERIES, Endpoint
+from tf_actor.actors.router.backends import Backend, Backends, read_at_most
+from tf_actor.actors.router.exchange import Exchange, Measured
+from tf_actor.actors.router.policy import Demand
+from tf_actor.protocol.to_preparer import Prepare
+
+_MAX_ANSWER_BYTES = 64 * limits.MIB
+_ANSWER_SECONDS = 120.0
+_DASHBOARD_PATH = re.compile(r"/dashboard(/[\w.-]*)?", re.ASCII)
+_PASSED_HEADERS = (
+    "Content-Type",
+    "Content-Security-Policy",
+    "X-Content-Type-Options",
+    "Cache-Control",
+    "Location",
+)
+
+
+class Routes:
+    def __init__(self, backends: Backends, long_prompt_tokens: int) -> None:
+        self.measurers: Preparers | None = None
+        self.trouble = "The router is starting."
+        self.exchanges: dict[str, Exchange] = {}
+        self.resumptions = 0
+        self._backends, self._long_prompt_tokens = backends, long_prompt_tokens
+        self._bodies = BodyReader()
+        self._open_requests = 0
+
+    def add_to(self, application: web.Application) -> None:
+        router = application.router
+        router.add_get("/health", self._health)
+        router.add_get("/v1/models{name:(/.+)?}", self._ask_any)
+        router.add_get(r"/dashboard/{backend:\d{1,4}}{path:/dashboard.*}", self._dashboard)
+        router.add_get("{path:/dashboard.*}", self._dashboard)
+        for path in QUERIES:
+            router.add_post(path, self._ask_any)
+        for endpoint in ENDPOINTS:
+            router.add_post(endpoint.path, partial(self._admit, endpoint))
+
+    def drop_stalled_readers(self) -> None:
+        for exchange in list(self.exchanges.values()):
+            if (
+                exchange.blocked_since
+                and time.monotonic() - exchange.blocked_since > limits.STALLED_READER_SECONDS
+            ):
+                exchange.hang_up()
+
+    async def _health(self, request: web.Request) -> web.Response:
+        self._ready_backends()
+        return web.json_response({"status": "ok"})
+
+    async def _admit(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
+        if self._open_requests >= limits.MAX_OPEN_REQUESTS:
+            raise overloaded(f"{limits.MAX_OPEN_REQUESTS} requests are already open.")
+        self._open_requests += 1
+        try:
+            return await self._generate(endpoint, request)
+        finally:
+            self._open_requests -= 1
+
+    async def _generate(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
+        self._ready_backends()
+        async with self._bodies.read(request) as body:  # it is kept to the end, for another backend
+            assert self.measurers
+            answer = await self.measurers.answer(
+                Prepare("", endpoint.dialect, context_of(request).tenant), body
+            )
+            measured = Measured(*msgspec.msgpack.decode(answer, type=tuple[Demand, bool, bool]))
+            exchange = Exchange(request, endpoint, body, measured, self._backends)
+            self.exchanges[exchange.id] = exchange
+            try:
+                return await exchange.run(self._long_prompt_tokens)
+            finally:
+                del self.exchanges[exchange.id]
+                self.resumptions += exchange.resumptions
+
+    async def _ask_any(self, request: web.Request) -> web.Response:
+        """The longest context is the one that clients should know of."""
+        backend = max(self._ready_backends(), key=lambda each: (each.load.capacity.context, each.has_reports))
+        async with self._bodies.read(request) as body:
+            return await self._ask(backend, request.method, request.rel_url.raw_path, b"".join(body.parts))
+
+    async def _dashboard(self, request: web.Request) -> web.Response:
+        backends, number = list(self._backends), int(request.match_info.get("backend", 0))
+        path = request.match_info["path"]
+        if number >= len(backends) or not backends[number].has_reports or not _DASHBOARD_PATH.fullmatch(path):
+            raise ApiError(404, "No tf-actor backend has that page.")
+        return await self._ask(backends[number], "GET", f"{path}?{request.rel_url.raw_query_string}", b"")
+
+    async def _ask(self, backend: Backend, method: str, path: str, body: bytes) -> web.Response:
+        if ".." in path.replace("%2e", ".").replace(
+            "%2E", "."
+        ):  # it would lead to another of the backend's routes
+            raise ApiError(404, "No such route.")
+        headers = {**backend.headers, "Content-Type": "application/json"}
+        options: dict[str, Any] = {
+            "data": body or None,
+            "headers": headers,
+            "timeout": aiohttp.ClientTimeout(_ANSWER_SECONDS),
+        }
+        try:
+            async with self._backends.session.request(
+                method, backend.url + path, allow_redirects=False, **options
+            ) as answer:
+                passed = {name: answer.headers[name] for name in _PASSED_HEADERS if name in answer.headers}
+                return web.Response(
+                    status=answer.status, body=await read_at_most(answer, _MAX_ANSWER_BYTES), headers=passed
+                )
+        except (aiohttp.ClientError, TimeoutError):
+            raise unavailable("The backend did not answer.") from None
+
+    def _ready_backends(self) -> list[Backend]:
+        if self.trouble or not (backends := self._backends.up()):
+            raise unavailable(self.trouble or "No backend is up.")
+        return backends

@@ -1,0 +1,43 @@
+"""What a router needs to know of a scheduler, to predict a request's wait here."""
+
+from tf_actor.actors.scheduler.core import Scheduler
+from tf_actor.actors.scheduler.cost import work_of
+from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.relay import Capacity
+from tf_actor.protocol.to_worker import Rows
+
+_CHUNK, _DEPTH = 256, 4096
+
+
+def capacity_of(scheduler: Scheduler, fingerprint: str) -> Capacity:
+    machine, costs, stats = scheduler.machine, scheduler.costs, scheduler.stats()
+    shallow, deep = (
+        costs.slices.seconds(work_of([Rows(0, start, _CHUNK, False)], machine.layers)) / _CHUNK
+        for start in (0, _DEPTH)
+    )
+    pair_seconds = (deep - shallow) / _DEPTH
+    prompts = [request for request in scheduler.requests.values() if request.state != "decode"]
+    backlog = sum(
+        (each.length - each.prefilled) * (shallow + (each.length + each.prefilled) / 2 * pair_seconds)
+        for each in prompts
+    )
+    streams = [
+        Rows.of_round(0, each.planned) for each in scheduler.requests.values() if each.state == "decode"
+    ]
+    policy = scheduler.policy
+    return Capacity(
+        context=machine.context,
+        slots=scheduler.settings.parallel,
+        kv_tokens=stats.pages * PAGE_TOKENS,
+        row_seconds=shallow,
+        pair_seconds=pair_seconds,
+        round_seconds=costs.rounds.seconds(
+            work_of(streams or [Rows.of_round(0, 0)], machine.layers, finishing=True)
+        ),
+        prefill_share=1 - policy.decode_share if policy.name == "deadline" else 0.0,
+        requests=len(scheduler.requests),
+        streams=len(streams),
+        kv_tokens_in_use=stats.pages_in_use * PAGE_TOKENS,
+        backlog_seconds=backlog,
+        fingerprint=fingerprint,
+    )

@@ -1,0 +1,100 @@
+"""The engines of a recipe's pools, each a child of the router's process."""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import secrets
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from tf_actor.actors.router.backends import Backends
+from tf_actor.cli.display import StartupDisplay
+from tf_actor.cli.doctor import run_preflight
+from tf_actor.cli.errors import report_error
+from tf_actor.cli.server import serve
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.process import follow_parent, start_child
+from tf_actor.protocol.settings import AccessSettings, ServerSettings
+from tf_actor.protocol.to_preparer import ServedModel
+from tf_actor.recipes.pools import PoolPlan
+from tf_actor.recipes.processes import describe_exit
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_STOP_SECONDS = 10.0
+
+
+class PoolProcess:
+    def __init__(self, plan: PoolPlan, folder: Path) -> None:
+        """Its engine has a key that only the router knows, so nobody on this machine gets past the router's own."""
+        self._key, self._admin = secrets.token_hex(32), f"ipc://{folder}/pool-{plan.name}"
+        server, access = (
+            ServerSettings(port=0, admin=self._admin, drain_s=0),
+            AccessSettings(api_key=(self._key,)),
+        )
+        self._plan = replace(plan, settings=replace(plan.settings, server=server, access=access))
+        self._process: multiprocessing.process.BaseProcess | None = None
+
+    async def keep_running(self, backends: Backends) -> None:
+        """A pool that cannot start ends everything. One that has served is started again."""
+        while True:
+            url = f"http://127.0.0.1:{await self._start()}"
+            log.info("Pool %s is %s, with the admin socket %s.", self._plan.name, url, self._admin)
+            backends.add(url, self._key)
+            log.error("Pool %s %s. Starting it again.", self._plan.name, await self._ended())
+            backends.drain(url)
+
+    async def stop(self) -> None:
+        if process := self._process:
+            process.terminate()
+            await asyncio.to_thread(process.join, _STOP_SECONDS)
+            process.kill()
+
+    async def _start(self) -> int:
+        context = multiprocessing.get_context("spawn")
+        reader, writer = context.Pipe(duplex=False)
+        self._process = context.Process(target=_run_pool, args=(msgspec.msgpack.encode(self._plan), writer))
+        with reader:
+            start_child(self._process)
+            writer.close()
+            while not reader.poll():  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
+            try:
+                return int(reader.recv_bytes())
+            except EOFError:
+                raise OperatorError(
+                    f"Pool {self._plan.name} {await self._ended()} before it could serve."
+                ) from None
+
+    async def _ended(self) -> str:
+        assert self._process
+        while (code := self._process.exitcode) is None:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        return describe_exit(code)
+
+
+class _PoolDisplay(StartupDisplay):
+    def __init__(self, plan: PoolPlan, to_router: Connection) -> None:
+        super().__init__(plan.settings, f"pool {plan.name}", bars=False)
+        self._to_router = to_router
+
+    def ready(self, port: int, admin_endpoint: str, served: ServedModel, cache_tokens: int) -> None:
+        self._to_router.send_bytes(b"%d" % port)
+
+
+def _run_pool(encoded_plan: bytes, to_router: Connection) -> None:
+    follow_parent()
+    plan = msgspec.msgpack.decode(encoded_plan, type=PoolPlan)
+    logging.getLogger("tf_actor.actors.gateway.request_log").setLevel(logging.WARNING)  # the router logs each
+    try:
+        plan.confine_this_process(os.environ)
+        run_preflight(plan.settings)
+        serve(plan.settings, display=_PoolDisplay(plan, to_router))
+    except OperatorError as error:
+        sys.exit(report_error(error))

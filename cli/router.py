@@ -1,0 +1,45 @@
+"""The router's process: wires the actor to the recipes and to its pools, and runs it on uvloop."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+
+import uvloop
+
+from tf_actor.actors.router.router import Router, Wiring
+from tf_actor.cli.display import StartupDisplay
+from tf_actor.cli.downloading import abandonable_downloads
+from tf_actor.cli.pools import PoolProcess
+from tf_actor.cli.server import claim_admin_socket, forward_signals
+from tf_actor.protocol.settings import Settings
+from tf_actor.recipes import runtime
+from tf_actor.recipes.fetching import fetch_tokenizer
+from tf_actor.recipes.keys import read_keys, refuse_open_server
+from tf_actor.recipes.pools import PoolPlan
+
+
+def route(settings: Settings, pools: Sequence[PoolPlan] = ()) -> None:
+    """Serve until stopped."""
+    refuse_open_server(settings)
+    with abandonable_downloads() as downloads, contextlib.ExitStack() as cleanup:
+        folder = cleanup.enter_context(runtime.server_folder())
+        display = cleanup.enter_context(StartupDisplay(settings, "the router"))
+        wiring = Wiring(
+            runtime_dir=folder,
+            claim_admin_socket=partial(claim_admin_socket, settings.server, cleanup),
+            fetch_tokenizer=partial(downloads.run, fetch_tokenizer),
+            announce=display.serving,
+            api_keys=read_keys(settings.access),
+        )
+        uvloop.run(_route(settings, wiring, [PoolProcess(plan, folder) for plan in pools]))
+
+
+async def _route(settings: Settings, wiring: Wiring, pools: Sequence[PoolProcess]) -> None:
+    router = Router(settings, wiring)
+    forward_signals(router.orders)
+    router.awaited_backends = len(pools)
+    try:
+        await router.serve(*(pool.keep_running(router.backends) for pool in pools))
+    finally:
+        await asyncio.gather(*(pool.stop() for pool in pools))

@@ -1,0 +1,50 @@
+"""A recipe's pools: engines that each take some of this machine's devices, behind one router."""
+
+import os
+from collections.abc import Mapping, MutableMapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.settings import Settings
+from tf_actor.recipes.loading import Recipe, resolve_settings
+
+
+class PoolPlan(Struct, frozen=True):
+    name: str
+    settings: Settings
+    gpus: tuple[int, ...]
+    cpus: tuple[int, ...]
+    """Both count among those that this process may use. If empty, it takes them all."""
+
+    def confine_this_process(self, environment: MutableMapping[str, str]) -> None:
+        if self.gpus:
+            visible = environment.get("CUDA_VISIBLE_DEVICES")
+            devices = visible.split(",") if visible is not None else [*map(str, range(max(self.gpus) + 1))]
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(
+                devices[at] for at in self._among(self.gpus, devices, "GPU")
+            )
+        if self.cpus:
+            cores = sorted(os.sched_getaffinity(0))
+            os.sched_setaffinity(0, [cores[at] for at in self._among(self.cpus, cores, "core")])
+
+    def _among(self, wanted: tuple[int, ...], present: list[str] | list[int], kind: str) -> tuple[int, ...]:
+        if max(wanted) >= len(present):
+            raise OperatorError(
+                f"Pool {self.name} needs {kind} {max(wanted)}, but {len(present)} can be used here."
+            )
+        return wanted
+
+
+def plan_pools(recipe: Recipe, environment: Mapping[str, str], flags: Mapping[str, object]) -> list[PoolPlan]:
+    """A pool's own keys beat the rest of the recipe. Flags and variables beat both, in every pool."""
+    return [
+        PoolPlan(
+            name,
+            resolve_settings(replace(recipe, values=recipe.values | pool.values), environment, flags),
+            pool.gpus,
+            pool.cpus,
+        )
+        for name, pool in recipe.pools.items()
+    ]

@@ -1,0 +1,54 @@
+"""What an engine makes of a router's header."""
+
+import json
+
+import pytest
+
+from tests.actors.gateway.harness import COMPLETIONS, EOS, error_of
+from tf_actor.protocol import relay
+from tf_actor.protocol.pages import pack_tokens
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+RELAY = {"id": "a" * 24, "seed": 77, "created": 5, "tenant": {"name": "team", "cache_scope": "team"}}
+
+
+def post(server, tokens=(), resume=None, **fields):
+    header = RELAY | {"resume": resume and {"started": resume, "tokens": len(tokens), "events": 0}}
+    body = json.dumps({"prompt": "a", "stream": True, "stop": "two three!"} | fields).encode() + pack_tokens(
+        tokens
+    )
+    return server.post_bytes(COMPLETIONS, body, **{relay.HEADER: json.dumps(header)})
+
+
+async def frames(response):
+    found = []
+    while line := await response.content.readline():
+        size, token, _ = relay.read_frame_line(line)
+        found.append((token, await response.content.readexactly(size)))
+    return [(token, events) for token, events in found if token != relay.NO_TOKEN]
+
+
+async def test_a_stream_without_a_seed_goes_on_as_it_would_have(server, reference):
+    tokens = [*reference.encode("one two three four"), EOS]
+    posted = post(server)
+    first = await server.coordinator.accept()
+    await server.coordinator.emit(first.id, tokens, "stop")
+    whole = await frames(await posted)
+    assert [token for token, _ in whole] == [*tokens[:-1], relay.LAST]
+    assert (first.id, first.sampling.seed, first.caller) == ("cmpl-" + "a" * 24, 77, "team")
+
+    posted = post(server, tokens[:2], json.loads((await posted).headers[relay.HEADER]))
+    second = await server.coordinator.accept()
+    await server.coordinator.emit(second.id, tokens[2:], "stop")
+    assert await frames(await posted) == whole[2:]  # with " two", which the stop string held back
+    assert (second.sampling, second.tokens) == (first.sampling, first.tokens + pack_tokens(tokens[:2]))
+
+
+async def test_what_cannot_be_resumed_is_refused(server):
+    response = await server.serve(post(server))
+    started = json.loads(response.headers[relay.HEADER])
+    await response.read()
+    for tokens, fields in ([5], {"prompt": "b"}), ([10**6], {}), ([5] * 16, {}), ([5], {"n": 2}):
+        assert (await error_of(await post(server, tokens, started, **fields), 409))["code"] == "cannot_resume"
+    await error_of(await server.post_bytes(COMPLETIONS, b"{}", **{relay.HEADER: "{"}), 400)

@@ -1,0 +1,78 @@
+"""Where the routing policy sends a request, and what that gains in the simulator."""
+
+import random
+
+from msgspec.structs import replace
+
+from tf_actor.actors.router.policy import Demand, Load, choose
+from tf_actor.actors.simulator.routing import LONG, ROUTINGS, SHORT, share_on_target, traffic
+from tf_actor.protocol.relay import Capacity
+
+ENGINE = Capacity(8192, 16, 131_072, 1e-3, 1e-7, 0.01, prefill_share=0.75, fingerprint="same")
+CHAT = Demand(50, 100)
+
+
+def pools():
+    return Load(replace(ENGINE, context=2048)), Load(ENGINE)
+
+
+def send(loads, demand, now=0.0):
+    load = choose(loads, demand, now, long_prompt_tokens=512)
+    load.start(demand, now)
+    return load
+
+
+def conversation(tokens):
+    return Demand(tokens, 100, tuple(b"%d" % block for block in range(tokens // 64)), 64)
+
+
+def test_short_requests_fill_both_pools_until_a_long_prompt_comes():
+    short, long = loads = pools()
+    assert {send(loads, CHAT, now) for now in (0, 0.1)} == {short, long}
+    assert send(loads, Demand(6000, 10), 0.2) is long
+    assert {send(loads, CHAT, 1 + step / 10) for step in range(4)} == {short}
+
+
+def test_a_long_prompt_takes_the_short_pool_only_while_that_is_idle():
+    short, long = loads = pools()
+    long.start(Demand(8000), 0)
+    assert choose(loads, Demand(1500, 10), 0, 512) is short
+    short.start(CHAT, 0)
+    assert choose(loads, Demand(1500, 10), 1, 512) is long
+
+
+def test_a_request_goes_only_where_it_and_its_reply_fit():
+    _, long = loads = pools()
+    long.start(Demand(8000), 0)
+    assert choose(loads, Demand(2048), 0, 10_000) is choose(loads, Demand(100, 4000), 0, 10_000) is long
+    assert choose(loads, Demand(8192), 0, 10_000) is None
+
+
+def test_a_conversation_stays_with_its_cache_until_it_outgrows_the_pool():
+    short, long = loads = pools()
+    short.start(conversation(500), 0)
+    assert [send(loads, conversation(tokens), tokens) for tokens in (900, 1300, 1700, 2100)] == [
+        short
+    ] * 3 + [long]
+
+
+def test_load_that_the_router_did_not_send_counts_too():
+    for report in {"backlog_seconds": 9.0}, {"requests": 40, "streams": 16}, {"kv_tokens_in_use": 131_072}:
+        busy, idle = Load(ENGINE), Load(ENGINE)
+        busy.note_report(replace(ENGINE, **report), 0)
+        assert choose([busy, idle], Demand(400), 0, 512) is idle
+
+
+def test_an_engine_that_reports_nothing_is_timed():
+    slow, fast = loads = [Load(replace(ENGINE, fingerprint="")) for _ in range(2)]
+    for load, seconds in (slow, 4), (fast, 0.5):
+        flight = load.start(Demand(1000), 0)
+        load.note_first_token(flight, seconds)
+        load.end(flight)
+    assert choose(loads, Demand(1000), 5, 2048) is fast
+
+
+def test_it_beats_the_usual_policies_on_simulated_h100s():
+    arrivals = traffic(random.Random(1), 1.4, 90)
+    shares = {name: share_on_target(routing, [LONG, SHORT], arrivals) for name, routing in ROUTINGS.items()}
+    assert shares.pop("tf-actor") > max(shares.values())

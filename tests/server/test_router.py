@@ -1,0 +1,114 @@
+"""A recipe's pools behind their router, on real engines, some of which are killed."""
+
+import contextlib
+import json
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support.backends import running_router
+from tests.support.checkpoints import write_tiny_llama
+from tests.support.server import wait_for
+
+RECIPE = """version = 1
+[workers]
+device = "cpu"
+threads = 1
+[router]
+long_prompt_tokens = 200
+[pools.long]
+[pools.short]
+max_model_len = 4096
+"""
+HELLO = [{"role": "user", "content": "Hello"}]
+DIGITS = {"type": "array", "items": {"enum": [1, 2, "é"]}, "minItems": 500, "maxItems": 500}
+TOOL = {"name": "note", "parameters": {"properties": {"digits": DIGITS}, "required": ["digits"]}}
+LONG_REPLY = {"max_tokens": 2500, "ignore_eos": True, "stream": True}
+CALL = {"tools": [TOOL], "max_tokens": 3000, "stream": True, "seed": 2}
+STREAMS = [
+    ("/v1/completions", LONG_REPLY | {"prompt": "a", "temperature": 0, "stop": "never seen"}),
+    ("/v1/completions", LONG_REPLY | {"prompt": "a", "seed": 1, "frequency_penalty": 0.1}),
+    (
+        "/v1/chat/completions",
+        CALL | {"messages": HELLO, "tool_choice": "required", "parallel_tool_calls": False},
+    ),
+    ("/v1/responses", CALL | {"input": HELLO, "tool_choice": {"type": "function", "name": "note"}}),
+    ("/v1/messages", LONG_REPLY | {"messages": HELLO, "seed": 3}),
+]
+
+
+@pytest.fixture(scope="module")
+def router(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pools")
+    (folder / "recipe.toml").write_text(RECIPE)
+    model = write_tiny_llama(folder / "model", num_hidden_layers=1)
+    with running_router("--recipe", folder / "recipe.toml", "--model", model, command="up") as router:
+        yield router
+        assert router.command("down").returncode == 0
+        assert router.wait_until_gone() == 0 and "Traceback" not in router.log
+
+
+def backends(router, **change):
+    return router.admin({"op": "backends", **change})["backends"]
+
+
+def kill_engine(router, url):
+    port = int(url.rpartition(":")[2])
+    for process in router.processes():
+        with contextlib.suppress(psutil.Error):
+            if any(each.status == "LISTEN" and each.laddr.port == port for each in process.net_connections()):
+                os.kill(process.pid, signal.SIGKILL)
+
+
+def comparable(events):
+    """Without what differs from one request to the next, and without heartbeats."""
+    own = {"id", "item_id", "call_id", "created", "created_at", "completed_at", "sequence_number", "usage"}
+    kept = [
+        each
+        for each in events
+        if each == "[DONE]" or each.get("type") not in ("ping", "response.in_progress")
+    ]
+    return json.loads(
+        json.dumps(kept), object_hook=lambda each: {key: each[key] for key in each.keys() - own}
+    )
+
+
+def test_every_route_is_served_and_length_decides_the_pool(router):
+    short, long = sorted(backends(router), key=lambda backend: backend["context"])
+    assert (short["context"], long["context"], long["kind"]) == (4096, 8192, "tf-actor")
+    assert router.send(prompt=[50] * 5000, max_tokens=1).reply()[0] == 200
+    assert {each["url"]: each["served"] for each in backends(router)} == {short["url"]: 0, long["url"]: 1}
+    assert router.send(prompt=[50] * 9000).reply()[1]["error"]["code"] == "context_length_exceeded"
+    assert router.send("/tokenize", prompt="abc").reply()[1]["count"] == 3
+    assert router.send("/v1/messages/count_tokens", messages=HELLO).reply()[1]["input_tokens"] > 5
+    assert "tf-actor" in router.command("backends").stdout
+
+
+def test_killing_an_engine_loses_and_repeats_no_token(router):
+    """Each request is sent twice, so that both engines hold some of each kind."""
+    expected = [comparable(router.send(path, **body).events()) for path, body in STREAMS]
+    unseeded = LONG_REPLY | {"prompt": "b"}
+    calls = [router.send(path, **body) for path, body in STREAMS * 2]
+    lone_calls = [router.send(**unseeded, n=2) for _ in range(2)]
+
+    def all_under_way():
+        requests = router.requests()
+        return len(requests) == 12 and all(each["generated_tokens"] > 20 for each in requests) and requests
+
+    victim = wait_for(all_under_way, "every stream")[-1]["backend"]
+    kill_engine(router, victim)
+    streams = [call.events() for call in calls]
+    assert [comparable(events) for events in streams] == expected * 2
+    for events in streams[2::5]:
+        assert len({event["id"] for event in events[:-1]}) == 1
+    for events in streams[3::5]:
+        assert [event["sequence_number"] for event in events] == list(range(len(events)))
+        assert len({event["item_id"] for event in events if "item_id" in event}) == 1
+    assert any(
+        "no other can go on" in str(call.events()[-2]) for call in lone_calls
+    )  # several choices are not resumed
+    wait_for(
+        lambda: [each["state"] for each in backends(router)] == ["up", "up"], "the pool to be started again"
+    )
