@@ -46,8 +46,8 @@ class Routes:
         router = application.router
         router.add_get("/health", self._health)
         router.add_get("/v1/models{name:(/.+)?}", self._ask_any)
-        router.add_get(r"/dashboard/{backend:\d{1,4}}{path:/dashboard.*}", self._dashboard)
-        router.add_get("{path:/dashboard.*}", self._dashboard)
+        router.add_get(r"/dashboard/{backend:\d{1,4}}/dashboard{rest:.*}", self._dashboard)
+        router.add_get("/dashboard{rest:.*}", self._dashboard)
         for path in QUERIES:
             router.add_post(path, self._ask_any)
         for endpoint in ENDPOINTS:
@@ -98,7 +98,7 @@ class Routes:
 
     async def _dashboard(self, request: web.Request) -> web.Response:
         backends, number = list(self._backends), int(request.match_info.get("backend", 0))
-        path = request.match_info["path"]
+        path = "/dashboard" + request.match_info["rest"]
         if number >= len(backends) or not backends[number].has_reports or not _DASHBOARD_PATH.fullmatch(path):
             raise ApiError(404, "No tf-actor backend has that page.")
         return await self._ask(backends[number], "GET", f"{path}?{request.rel_url.raw_query_string}", b"")

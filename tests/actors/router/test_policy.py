@@ -50,10 +50,10 @@ def test_a_request_goes_only_where_it_and_its_reply_fit():
 
 def test_a_conversation_stays_with_its_cache_until_it_outgrows_the_pool():
     short, long = loads = pools()
-    short.start(conversation(500), 0)
-    assert [send(loads, conversation(tokens), tokens) for tokens in (900, 1300, 1700, 2100)] == [
-        short
-    ] * 3 + [long]
+    short.end(short.start(conversation(500), 0))
+    for tokens, expected in (900, short), (1300, short), (1700, short), (2100, long):
+        assert choose(reversed(loads), conversation(tokens), tokens, 512) is expected
+        expected.end(expected.start(conversation(tokens), tokens))
 
 
 def test_load_that_the_router_did_not_send_counts_too():
