@@ -43,9 +43,7 @@ def describe_plan(settings: Settings, pools: Sequence[PoolPlan] = ()) -> str:
 def _describe_pool(pool: PoolPlan, shared: Settings) -> Iterator[str]:
     yield f"\n[pools.{pool.name}]"
     yield from (
-        _describe_setting(name, devices)
-        for name, devices in (("gpus", pool.gpus), ("cpus", pool.cpus))
-        if devices
+        f"{name} = {[*devices]}" for name, devices in (("gpus", pool.gpus), ("cpus", pool.cpus)) if devices
     )
     for own, common in zip(asdict(pool.settings).values(), asdict(shared).values(), strict=True):
         yield from (

@@ -4,6 +4,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tf_actor.actors.router import policy
 from tf_actor.actors.router.backends import CHECK_SECONDS
@@ -119,8 +120,8 @@ def _least_connections(replicas: Sequence[Replica], arrival: Arrival, number: in
     return min([*replicas[first:], *replicas[:first]], key=lambda replica: len(replica.load.flights))
 
 
-def _by_threshold(replicas: Sequence[Replica], arrival: Arrival, number: int) -> Replica:
-    pool = LONG if arrival.prompt_tokens > LONG_PROMPT_TOKENS else SHORT
+def _by_threshold(tokens: int, replicas: Sequence[Replica], arrival: Arrival, number: int) -> Replica:
+    pool = LONG if arrival.prompt_tokens > tokens else SHORT
     return _least_connections([replica for replica in replicas if replica.pool is pool], arrival, number)
 
 
@@ -135,7 +136,8 @@ ROUTINGS: dict[str, Routing] = {
     "tf-actor": _predicted,
     "round-robin": lambda replicas, arrival, number: replicas[number % len(replicas)],
     "least connections": _least_connections,
-    "length threshold": _by_threshold,
+    "threshold 1,024": partial(_by_threshold, 1024),
+    "threshold 4,096": partial(_by_threshold, 4096),
 }
 
 

@@ -11,7 +11,8 @@ from tf_actor.actors.simulator.routing import LONG, ROUTINGS, SHORT, share_on_ta
 LAYOUTS = {
     "4 + 2 H100s, light": ([LONG, SHORT], 0.8, 400),
     "4 + 2 H100s, busy": ([LONG, SHORT], 1.4, 400),
-    "100 replicas": ([LONG] * 50 + [SHORT] * 50, 70, 45),
+    "100 replicas, light": ([LONG] * 50 + [SHORT] * 50, 70, 45),
+    "100 replicas, busy": ([LONG] * 50 + [SHORT] * 50, 110, 45),
 }
 
 

@@ -83,3 +83,11 @@ def test_the_ranks_weights_add_up_to_the_published_checkpoints_size(capsys, flag
         whole_gib, abs=0.3
     )
     assert f"That {verdict} in" in printed
+
+
+def test_each_pool_has_its_own_keys_and_fits_its_gpus(capsys):
+    assert main(["up", "--dry-run", "--recipe", "llama70b-split"]) == 0
+    printed = capsys.readouterr().out
+    pools = tomllib.loads(printed)["pools"]
+    assert (pools["long"], pools["short"]["max_model_len"]) == ({"gpus": [0, 1, 2, 3], "tp": 4}, 16384)
+    assert printed.count("That fits in") == 2
