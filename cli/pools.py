@@ -1,6 +1,7 @@
 """The engines of a recipe's pools, each a child of the router's process."""
 
 import asyncio
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -43,12 +44,17 @@ class PoolProcess:
 
     async def keep_running(self, backends: Backends) -> None:
         """A pool that cannot start ends everything. One that has served is started again."""
+        previous = None
         while True:
             url = f"http://127.0.0.1:{await self._start()}"
             log.info("Pool %s is %s, with the admin socket %s.", self._plan.name, url, self._admin)
-            backends.add(url, self._key)
+            if previous:  # only now, so that prompts which need this pool are told to wait for it
+                with contextlib.suppress(OperatorError):  # an operator may have drained it
+                    backends.drain(previous)
+                del backends.own_keys[previous]
+            backends.own_keys[url], previous = self._key, url
+            backends.add(url, None)
             log.error("Pool %s %s. Starting it again.", self._plan.name, await self._ended())
-            backends.drain(url)
 
     async def stop(self) -> None:
         if process := self._process:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -24,6 +25,8 @@ class Checkpoint:
         self._on_progress = on_progress
         self._files: dict[str, Path] = {}
         self._read = 0
+        self._open_path: Path | None = None
+        self._open_file: Any = None
         if missing := missing_shards(folder):
             raise OperatorError(f"The checkpoint in {folder} lacks {', '.join(missing)}.")
         for path in sorted(folder.glob("model*.safetensors")):
@@ -36,7 +39,7 @@ class Checkpoint:
             raise OperatorError(f"{folder} holds no model*.safetensors file.")
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """The tensor at its stored precision. Its file is mapped only for as long as the tensor lives."""
+        """The tensor at its stored precision. It may map its file, so whoever keeps it copies it."""
         return _checked(name, self._tensor(name), shape, _DTYPES)
 
     def read_matrix(self, layer: str, outputs: int, inputs: int, format: StoredFormat | None) -> Matrix:
@@ -76,8 +79,11 @@ class Checkpoint:
     def _tensor(self, name: str) -> Tensor:
         if name not in self._files:
             raise OperatorError(f"The checkpoint in {self._folder} has no tensor {name}. Is a shard missing?")
-        with safe_open(self._files[name], framework="pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        if (
+            self._open_path != self._files[name]
+        ):  # opening parses a header, which may name thousands of experts
+            self._open_path, self._open_file = self._files[name], safe_open(self._files[name], framework="pt")
+        tensor: Tensor = self._open_file.get_tensor(name)
         self._read += 1
         if self._on_progress and self._read % (1 + len(self._files) // _PROGRESS_STEPS) == 0:
             self._on_progress(self._read, len(self._files))

@@ -62,7 +62,15 @@ def size_cache(limits: SchedulerSettings, model: LocalModel, that_fit: int) -> M
     if context < model.context:
         log.warning("The KV cache holds %d tokens, so that is the longest context.", context)
     groups = model.spec.cache_groups
-    return Machine(model.spec.layers, len(groups), pages, context, groups[-1].window, model.spec.vision)
+    return Machine(
+        model.spec.layers,
+        len(groups),
+        pages,
+        context,
+        groups[-1].window,
+        model.spec.vision,
+        model.spec.vocab_size,
+    )
 
 
 async def calibrate(

@@ -52,8 +52,8 @@ class _Unfit(Exception):
 
 
 class Backend:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        self.url = url
+    def __init__(self, url: str, api_key: str | None, names_in_use: Callable[[], set[str]]) -> None:
+        self.url, self._names_in_use = url, names_in_use
         self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.load = Load(_UNKNOWN)
         self.model = _Model()
@@ -70,11 +70,9 @@ class Backend:
         return "draining" if self.is_draining else "down" if self.trouble else "up"
 
     def status(self) -> BackendStatus:
-        capacity, requests = self.load.capacity, len(self.load.flights)
-        kind = "tf-actor" if self.has_reports else "other"
-        return BackendStatus(
-            self.url, self.state, kind, capacity.context, requests, self.served, self.trouble
-        )
+        context, requests = self.load.capacity.context if self.model.id else 0, len(self.load.flights)
+        kind = "tf-actor" if self.has_reports else "other" if self.model.id else "unknown"
+        return BackendStatus(self.url, self.state, kind, context, requests, self.served, self.trouble)
 
     def fail(self, trouble: str) -> None:
         if trouble != self.trouble:
@@ -99,7 +97,10 @@ class Backend:
         """It may have come back as another engine, and with an empty cache."""
         await self._get(session, "/health", optional=True)
         models = msgspec.json.decode(await self._get(session, "/v1/models"), type=_Models).data
-        self.model = model = next(iter(models), _Model())
+        model = next(iter(models), _Model())
+        if names := sorted(self._names_in_use() - {model.id}):
+            raise _Unfit(f"it serves {model.id[:100]!r}, and the others {names[0][:100]!r}")
+        self.model = model
         context = model.max_model_len or (model.meta.n_ctx if model.meta else None) or MAX_CONTEXT
         self.load.forget_prefixes()
         self.load.note_report(replace(_UNKNOWN, context=context), time.monotonic())
@@ -142,6 +143,8 @@ class Backends:
             headers={"Accept-Encoding": "identity"},
         )
         self._backends: dict[str, Backend] = {}
+        self.own_keys: dict[str, str] = {}
+        """By URL, for those that do not take the router's usual one."""
         self._watchers: set[asyncio.Task[None]] = set()
 
     def __iter__(self) -> Iterator[Backend]:
@@ -150,13 +153,23 @@ class Backends:
     def up(self) -> list[Backend]:
         return [backend for backend in self if backend.state == "up"]
 
+    def _names_in_use(self) -> set[str]:
+        return {backend.model.id for backend in self.up()}
+
+    @property
+    def longest_context(self) -> int:
+        """Of those that have ever answered, so that a pool that is down for a moment still counts."""
+        return max(
+            (each.load.capacity.context for each in self if each.model.id and not each.is_draining), default=0
+        )
+
     def add(self, address: str, api_key: str | None) -> None:
         """One that is draining takes requests again."""
         url = backend_address(address)
         if url not in self._backends:
             if len(self._backends) >= MAX_BACKENDS:
                 raise OperatorError(f"A router takes at most {MAX_BACKENDS:,} backends.")
-            self._backends[url] = Backend(url, api_key)
+            self._backends[url] = Backend(url, self.own_keys.get(url, api_key), self._names_in_use)
             watcher = asyncio.create_task(self._watch(self._backends[url]))
             self._watchers.add(watcher)
             watcher.add_done_callback(self._watchers.discard)

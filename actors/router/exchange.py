@@ -127,17 +127,16 @@ class Exchange:
     def _choose(self, long_prompt_tokens: int) -> Backend | None:
         """A prompt that seems to fit nowhere goes to the longest context, which words the refusal or serves it."""
         able = {backend.load: backend for backend in self._backends.up() if self._is_able(backend)}
-        load = policy.choose(able, self._demand, time.monotonic(), long_prompt_tokens)
-        if load is None and able and self._response is None:
-            load = max(able, key=lambda each: each.capacity.context)
-            if any(
-                other.load.capacity.context > load.capacity.context
-                for other in self._backends
-                if other.model.id
-            ):
-                return (
-                    None  # the pool that could take it is down, so the client should wait and not shorten it
-                )
+        longest = (
+            0 if self._tried else self._backends.longest_context
+        )  # one that has failed over takes what there is
+        load = policy.choose(able, self._demand, time.monotonic(), long_prompt_tokens, longest)
+        if (
+            load is None and self._response is None
+        ):  # unless that is down: the client should then wait, not shorten it
+            load = next(
+                (each for each in able if each.capacity.context >= self._backends.longest_context), None
+            )
         return able[load] if load else None
 
     def _is_able(self, backend: Backend) -> bool:
@@ -259,6 +258,8 @@ class Exchange:
             if count := events.count(b"data: {"):
                 self._note_tokens(backend, count, is_first=self._context.first_token_at is None)
             await self._write(events)
+        if held.strip() not in (b"", b"data: [DONE]"):
+            raise _Lost
         await self._write(held)
 
     async def _pass_whole(self, answer: aiohttp.ClientResponse) -> None:

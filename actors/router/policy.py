@@ -8,6 +8,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,6 +19,9 @@ _USUAL_REPLY_TOKENS = 256
 _KEPT_PREFIX_BLOCKS = 1 << 16  # for each backend, whatever its KV cache holds
 _SHARE_OF_AN_OVERTAKEN_PROMPT = 0.25
 _SLOWDOWN_PER_STREAM = 0.03
+_WEIGHT_OF_STREAMS = 0.25  # they only slow down, whereas a prompt that waits shows nothing
+_WEIGHT_OF_RISK = 3.0  # a stream beside a long prompt takes four times as long
+_PREFILL_MEMORY_SECONDS = 30.0
 _LEAST_TOKENS_TO_TIME = 256
 _LEARNING_RATE = 0.3
 
@@ -60,6 +64,8 @@ class Load:
         self._prefixes: OrderedDict[bytes, float] = OrderedDict()
         self._prefix_tokens = 0.0
         self._time = 0.0
+        self.long_prompt_share = 0.0
+        """Of the recent past, the part that it has spent on long prompts."""
         # What the report showed beyond the router's own requests.
         self._other_requests = self._other_streams = 0
         self._other_seconds = 0.0
@@ -93,6 +99,9 @@ class Load:
         cached = self.cached_tokens(demand)
         seconds = self._prefill_seconds(demand, cached)
         flight = Flight(demand, now, cached, seconds, seconds, was_alone=not self.flights)
+        self.long_prompt_share += (
+            seconds / _PREFILL_MEMORY_SECONDS * (seconds > demand.reply_tokens * self.capacity.round_seconds)
+        )
         self.flights.add(flight)
         self._prefilling.append(flight)
         self._tokens_held += demand.prompt_tokens + demand.reply_tokens
@@ -114,8 +123,8 @@ class Load:
         self.flights.remove(flight)
         self._tokens_held -= flight.demand.prompt_tokens + flight.demand.reply_tokens
 
-    def cost(self, demand: Demand, now: float) -> float:
-        """In seconds."""
+    def cost(self, demand: Demand, now: float, risk: float = 0.0) -> float:
+        """In seconds. `risk` is the share of its time that long prompts are expected to take."""
         self._advance(now)
         capacity, own = self.capacity, self._prefill_seconds(demand, self.cached_tokens(demand))
         works = [self._other_seconds, *(flight.remaining for flight in self._prefilling)]
@@ -125,8 +134,8 @@ class Load:
 
         reply = demand.reply_tokens * capacity.round_seconds
         slowed_reply = reply / max(1 - capacity.prefill_share, 0.01) if capacity.prefill_share else math.inf
-        taken_from_others = min(own, slowed_reply) * self.streams + own * len(longer)
-        taken_from_itself = min(sum(longer), slowed_reply - reply)
+        taken_from_others = _WEIGHT_OF_STREAMS * min(own, slowed_reply) * self.streams + own * len(longer)
+        taken_from_itself = min(sum(longer), slowed_reply - reply) + _WEIGHT_OF_RISK * risk * reply
         crowding = _SLOWDOWN_PER_STREAM * reply * (len(self.flights) + self._other_requests)
         return wait + taken_from_others + taken_from_itself + crowding
 
@@ -152,6 +161,7 @@ class Load:
 
     def _advance(self, now: float) -> None:
         """Spend the time since the last call on the prompts, the shortest first."""
+        self.long_prompt_share *= math.exp((self._time - now) / _PREFILL_MEMORY_SECONDS)
         budget, self._time = (now - self._time) * self._prefill_share, now
         for flight in sorted(self._prefilling, key=lambda flight: flight.remaining):
             spent = min(budget, flight.remaining)
@@ -174,13 +184,18 @@ class Load:
             self._prefix_tokens -= self._prefixes.popitem(last=False)[1]
 
 
-def choose(loads: Iterable[Load], demand: Demand, now: float, long_prompt_tokens: int) -> Load | None:
-    """None if the prompt fits nowhere. The backends with the longest context are the long pool."""
+def choose(
+    loads: Iterable[Load], demand: Demand, now: float, long_prompt_tokens: int, longest: int = 0
+) -> Load | None:
+    """None if it can go nowhere. The long pool has the `longest` context, or the longest among `loads`."""
     fitting = [load for load in loads if demand.prompt_tokens < load.capacity.context]
     if not fitting:
         return None
-    longest = max(load.capacity.context for load in fitting)
-    wanted = min(longest, demand.prompt_tokens + (demand.max_tokens or demand.reply_tokens))
+    longest = max(longest, *(load.capacity.context for load in fitting))
+    wanted = min(
+        max(load.capacity.context for load in fitting),
+        demand.prompt_tokens + (demand.max_tokens or demand.reply_tokens),
+    )
 
     def is_allowed(load: Load) -> bool:
         is_long = demand.prompt_tokens - load.cached_tokens(demand) > long_prompt_tokens
@@ -189,4 +204,11 @@ def choose(loads: Iterable[Load], demand: Demand, now: float, long_prompt_tokens
         )
         return load.capacity.context >= wanted and not disturbs_short_pool
 
-    return min(filter(is_allowed, fitting), key=lambda load: load.cost(demand, now))
+    # Long prompts go to any of the long pool, so what its members have had of them is what each must expect.
+    shares = [load.long_prompt_share for load in fitting if load.capacity.context == longest]
+    risk = min(1.0, fmean(shares or [0]))
+    costs = {
+        load: load.cost(demand, now, risk if load.capacity.context == longest else 0.0)
+        for load in filter(is_allowed, fitting)
+    }
+    return min(costs, key=costs.__getitem__, default=None)

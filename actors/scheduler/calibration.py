@@ -1,5 +1,6 @@
 """The tasks that are timed at start-up, to fit the cost model before the first request."""
 
+import random
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from tf_actor.actors.scheduler.cost import CostModel, Costs, Work, encoding_work, work_of
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.model import Vision
-from tf_actor.protocol.pages import TOKEN_BYTES, pages_for, window_pool_pages
+from tf_actor.protocol.pages import pack_tokens, pages_for, window_pool_pages
 from tf_actor.protocol.settings import SchedulerSettings
 from tf_actor.protocol.to_worker import Discard, Encoding, Open, PageRun, Rows, SlotCommand, Task
 
@@ -27,6 +28,7 @@ class Machine:
     window: int = 0
     """If set, that of every cache group but the first."""
     vision: Vision | None = None
+    vocabulary: int = 1
 
     def pool_pages(self, settings: SchedulerSettings) -> list[int]:
         """For each cache group."""
@@ -88,7 +90,9 @@ class Calibration:
         """The probes share their pages: what they compute is never read."""
         pages = [[index % size for index in range(pages_for(self._depth))] for size in self._pool_pages]
         for slot in range(self._streams):
-            yield Open(slot, bytes(self._depth * TOKEN_BYTES), self._depth, Sampling())
+            # Like rows would all go to the same few experts.
+            tokens = random.Random(slot).choices(range(self._machine.vocabulary), k=self._depth)
+            yield Open(slot, pack_tokens(tokens), self._depth, Sampling())
         tables = [
             PageRun(slot, group, 0, run) for slot in range(self._streams) for group, run in enumerate(pages)
         ]

@@ -219,6 +219,7 @@ class Scheduler:
     def _discard_parked(self, request: Request) -> None:
         if self._chunks.withdraw(request):
             self._out.to_workers.append(Discard(request.slot))
+            self.memory.rewind(request)
 
     # Results.
 

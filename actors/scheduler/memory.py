@@ -63,7 +63,8 @@ class PagePool:
         self._pages[key], self._keys[page] = page, key
         return page
 
-    def release(self, page: int) -> None:
+    def release(self, page: int, *, is_cold: bool = False) -> None:
+        """A cold page stays cached, but is the first to give way."""
         if page == GONE:
             return
         self.holders[page] -= 1
@@ -71,6 +72,7 @@ class PagePool:
             return
         if page in self._keys:
             self.idle[page] = None
+            self.idle.move_to_end(page, last=not is_cold)
         else:
             self.free.append(page)
 
@@ -124,6 +126,7 @@ class Memory:
         request.tables = [[] for _ in self.pools]
         request.planned = request.drafted = request.mapped = request.published = request.passed = 0
         request.encoded = 0
+        request.branch = self._leading_pages(request, PagePool.has) * PAGE_TOKENS if self._window else 0
 
     def adopt(self, request: Request) -> None:
         """Move a prompt with no chunk under way past whatever the cache holds of it."""
@@ -149,6 +152,14 @@ class Memory:
         for pool, table in zip(self.pools, request.tables, strict=True):
             table += (pool.take() for _ in range(pages_for(tokens) - len(table)))
 
+    def rewind(self, request: Request) -> None:
+        """Give back the pages of a chunk that was discarded."""
+        kept = pages_for(request.planned)
+        for pool, table in zip(self.pools, request.tables, strict=True):
+            while len(table) > kept:
+                pool.release(table.pop())
+        request.mapped = min(request.mapped, kept)
+
     def publish(self, request: Request) -> None:
         """Cache the pages that are planned in full and whose tokens are known, and move the window on."""
         while self.caching and request.published < min(request.planned, request.length) // PAGE_TOKENS:
@@ -164,10 +175,18 @@ class Memory:
         """Let go of the pages that no row from `position` on can see."""
         passed = first_page_seen(position, self._window)
         for index in range(request.passed, passed):
+            is_cold = not self._may_end_a_hit(request, index)
             for pool, table in zip(self.pools[1:], request.tables[1:], strict=True):
-                pool.release(table[index])
+                pool.release(table[index], is_cold=is_cold)
                 table[index] = GONE
         request.passed = max(request.passed, passed)
+
+    def _may_end_a_hit(self, request: Request, index: int) -> bool:
+        """Later prompts mostly branch off where this one did, or near its end. The rest would only push those out."""
+        ends = request.branch, request.generation.prompt_length
+        return any(
+            first_page_seen(end - PAGE_TOKENS, self._window) <= index <= end // PAGE_TOKENS for end in ends
+        )
 
     def unmapped(self, request: Request) -> list[PageRun]:
         """The table entries that the workers have yet to learn."""

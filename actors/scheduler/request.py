@@ -62,6 +62,8 @@ class Request:
         """Leading table entries that are in the prefix cache."""
         self.passed = 0
         """Leading table entries that the window has passed."""
+        self.branch = 0
+        """Where it leaves the sequences that were cached when it was admitted, on a model with a window."""
         self.encoded = 0
         """One past the last tile whose encoding has been sent in full."""
         self.awaited_grammar: int | None = None

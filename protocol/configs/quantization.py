@@ -7,6 +7,12 @@ from msgspec import Struct
 from tf_actor.protocol.configs.fields import Count, require
 from tf_actor.protocol.model import StoredFormat
 
+# Which matrices were left out, how activations would be rounded, and bookkeeping.
+HARMLESS_KEYS = (
+    *("modules_to_not_convert", "ignore", "ignored_layers", "activation_scheme", "activation_scale_ub"),
+    *("quantization_status", "global_compression_ratio", "version"),
+)
+
 
 class _Weights(Struct):
     num_bits: int = 8
@@ -28,15 +34,21 @@ class Quantization(Struct):
     format: str | None = None
     config_groups: dict[str, _Group] = {}
     kv_cache_scheme: Any = None
-    sparsity_config: Any = None
+    sparsity_config: dict[str, Any] | None = None
     transform_config: Any = None
 
 
 def describe_format(config: Quantization, family: str) -> StoredFormat:
     methods = ["mxfp4"] if family == "gpt_oss" else ["fp8", "fbgemm_fp8", "compressed-tensors"]
     require("quantization_config.quant_method", config.quant_method, *methods)
-    for key in "kv_cache_scheme", "sparsity_config", "transform_config":
+    for key in "kv_cache_scheme", "transform_config":
         require(f"quantization_config.{key}", getattr(config, key), None, {})
+    require(
+        "quantization_config.sparsity_config's format",
+        (config.sparsity_config or {}).get("format"),
+        None,
+        "dense",
+    )
     if config.quant_method == "mxfp4":
         return StoredFormat("mxfp4")
     require("quantization_config.fmt", config.fmt, "e4m3")

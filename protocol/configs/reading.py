@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tf_actor.protocol.configs.decoders import DECODERS
+from tf_actor.protocol.configs.quantization import HARMLESS_KEYS, Quantization
 from tf_actor.protocol.configs.vision import Encoder, Idefics3
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import ModelSpec
@@ -46,9 +47,15 @@ def describe(config: dict[str, Any]) -> ModelSpec:
         )
     _require_architecture(config, "ForCausalLM")
     shape = DECODERS[model_type]
-    return replace(
-        msgspec.convert(config, shape).describe(), unknown_keys=_unknown(config, shape.__struct_fields__)
+    spec = msgspec.convert(config, shape).describe()
+    nested = _unknown(
+        config.get("quantization_config") or {}, (*Quantization.__struct_fields__, *HARMLESS_KEYS)
     )
+    unknown_keys = (
+        *_unknown(config, shape.__struct_fields__),
+        *(f"quantization_config.{key}" for key in nested),
+    )
+    return replace(spec, unknown_keys=unknown_keys)
 
 
 def _describe_idefics3(config: dict[str, Any]) -> ModelSpec:

@@ -106,6 +106,9 @@ class Bench:
 
         with mock.patch.object(runner, "Checkpoint") as checkpoint:
             checkpoint.return_value.read = read
+            checkpoint.return_value.read_matrix = lambda layer, outputs, inputs, _: read(
+                layer, outputs, inputs
+            )
             worker = runner.Runner(self.kernels, Load("", spec, depth + 1, 1, 1, 1, threads=0))
         pages = list(range(pages_for(depth + 1)))
         worker.allocate(len(pages))

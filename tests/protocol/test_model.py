@@ -47,6 +47,8 @@ def test_rope_theta_in_old_and_new_places(read, changes):
 
 def test_keys_that_are_not_read_are_noted(read):
     assert read(use_cache=True, bos_token_id=1, novel_scale=2.0, unset=None).unknown_keys == ("novel_scale",)
+    fp8 = {"quant_method": "fp8", "ignore": ["lm_head"], "sparsity_config": {"format": "dense"}, "novel": 1}
+    assert read(quantization_config=fp8).unknown_keys == ("quantization_config.novel",)
 
 
 def test_context_is_capped(read):

@@ -99,6 +99,7 @@ def test_killing_an_engine_loses_and_repeats_no_token(router):
 
     victim = wait_for(all_under_way, "every stream")[-1]["backend"]
     kill_engine(router, victim)
+    assert router.send(prompt=[50] * 5000, max_tokens=1).reply()[0] in (200, 503)  # never "too long"
     streams = [call.events() for call in calls]
     assert [comparable(events) for events in streams] == expected * 2
     for events in streams[2::5]:

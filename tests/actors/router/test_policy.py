@@ -39,6 +39,7 @@ def test_a_long_prompt_takes_the_short_pool_only_while_that_is_idle():
     assert choose(loads, Demand(1500, 10), 0, 512) is short
     short.start(CHAT, 0)
     assert choose(loads, Demand(1500, 10), 1, 512) is long
+    assert choose([short], Demand(1500, 10), 1, 512, longest=8192) is None
 
 
 def test_a_request_goes_only_where_it_and_its_reply_fit():

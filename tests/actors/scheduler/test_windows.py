@@ -18,10 +18,35 @@ def test_old_pages_are_freed_and_a_hit_needs_only_the_last():
     pool, most_held = world.scheduler.memory.pools[1], []
     world.after_event = lambda: most_held.append(sum(map(bool, pool.holders)))
     clients = []
-    for name, prompt in ("first", PROMPT), ("again", PROMPT), ("its start", PROMPT[:300]):
+    for name, prompt in ("first", PROMPT), ("again", PROMPT), ("most of it", PROMPT[:1500]):
         clients.append(send(world, name, prompt, 40, at=world.now))
         run_until_ended(world, clients[-1])
 
     assert len(pool.holders) < len(PROMPT) // 32 and max(most_held) <= 5
-    assert [client.cached for client in clients] == [0, 1984, 0]  # the start's window has been reused since
+    first, again, most = (client.cached for client in clients)
+    assert (first, again) == (0, 1984) and most < 1472  # its own window's pages have been reused since
     assert all(has_solo_tokens(client, groups=2) for client in clients)
+
+
+def test_long_prompts_push_out_neither_a_conversations_end_nor_a_shared_start():
+    world = World(
+        SchedulerSettings(parallel=2, max_num_batched_tokens=32), Machine(LAYERS, 2, 400, 6400, 64), SMALL_CPU
+    )
+    branches = [PROMPT[:500] + [turn] * 300 for turn in (1, 2)]
+    cached = []
+    for index, prompt in enumerate([PROMPT, branches[0], 3000, 3000, PROMPT, branches[1]]):
+        client = send(world, str(index), prompt, at=world.now)
+        run_until_ended(world, client)
+        cached.append(client.cached)
+    assert cached[-2:] == [1984, 480]
+
+
+def test_a_chunk_that_is_cut_again_gives_its_pages_back():
+    world = World(SchedulerSettings(max_gap_ms=5000), Machine(LAYERS, 2, 400, 6400, 64), SMALL_CPU)
+    send(world, "long", 3000)
+    world.run(until=lambda: world.history)
+    [request] = world.scheduler.requests.values()
+    held = len(request.tables[1])
+    world.scheduler.policy.retune(20, None)
+    world.run(until=lambda: sum(ran.task.first_layer == 0 for ran in world.history) > 1)
+    assert len(request.tables[1]) < held / 2
