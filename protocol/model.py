@@ -6,11 +6,16 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tf_actor.protocol.deepseek import DeepSeek, Engram
+from tf_actor.protocol.pages import CACHED_WINDOW_SPACING
+
 MAX_VOCABULARY = 1 << 20
 MAX_CONTEXT = 1 << 24
 
 INT8_GROUP = 64
 MXFP4_GROUP = 32
+
+_DEEPSEEK_WINDOW_SPACING = 64  # a page of its windows is some fifteen times a page of its entries
 
 
 class CacheGroup(Struct, frozen=True):
@@ -19,6 +24,8 @@ class CacheGroup(Struct, frozen=True):
     layers: tuple[int, ...]
     window: int = 0
     """If set, a sequence holds only the pages of its last so many tokens."""
+    spacing: int = CACHED_WINDOW_SPACING
+    """With a window: its pool caches one page for every so many of the first group."""
 
 
 class Llama3Scaling(Struct, frozen=True, tag=True):
@@ -52,9 +59,12 @@ class Experts(Struct, frozen=True):
 class StoredFormat(Struct, frozen=True):
     """How a quantised checkpoint holds its matrices."""
 
-    encoding: Literal["fp8", "mxfp4"]
+    encoding: Literal["fp8", "mxfp4", "exl3"]
     block: tuple[int, int] | None = None
     """The outputs and inputs that share an FP8 scale. Otherwise a whole output does, or the whole matrix."""
+    fp4_experts: bool = False
+    bits: tuple[float, float] | None = None
+    """EXL3's mean for a weight in the layers, and in the output head. For plans: each matrix states its own."""
 
 
 class Vision(Struct, frozen=True):
@@ -128,10 +138,25 @@ class ModelSpec(Struct, frozen=True):
     unknown_keys: tuple[str, ...] = ()
     """Those of config.json that are neither used nor known to be harmless."""
     vision: Vision | None = None
+    deepseek: DeepSeek | None = None
+
+    @property
+    def engram(self) -> Engram | None:
+        return self.deepseek.engram if self.deepseek else None
+
+    @property
+    def depth_shares(self) -> tuple[float, ...]:
+        """If layers differ in it: how much a longer context slows each, beside the one that it slows most."""
+        costs = self.deepseek.depth_costs(self.query_heads * self.head_width) if self.deepseek else ()
+        return tuple(cost / max(costs) for cost in costs) if any(costs) else ()
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         """The first keeps all its pages, and so measures a sequence's memory. That holds even if it has a window."""
+        if self.deepseek:
+            window = max(self.window, self.deepseek.longest_pool)
+            recent = CacheGroup(self.windowed_layers, window, _DEEPSEEK_WINDOW_SPACING)
+            return CacheGroup(self.deepseek.sources), recent
         full = tuple(layer for layer in range(self.layers) if layer not in self.windowed_layers)
         if full and self.windowed_layers:
             return CacheGroup(full), CacheGroup(self.windowed_layers, self.window)

@@ -6,6 +6,7 @@ so the bits do not depend on the number of ranks.
 
 from itertools import pairwise
 
+from tf_actor.protocol.deepseek import TRELLIS_BLOCK
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import ModelSpec
 
@@ -17,18 +18,24 @@ def split(count: int, parts: int) -> list[range]:
     return [range(*ends) for ends in pairwise(count * part // parts for part in range(parts + 1))]
 
 
-def split_columns(count: int, ranks: int) -> list[range]:
-    """Each rank's output columns, in whole vectors where there are enough."""
-    if count < _COLUMN_UNIT * ranks:
+def split_columns(count: int, ranks: int, unit: int = _COLUMN_UNIT) -> list[range]:
+    """Each rank's output columns, in whole units where there are enough."""
+    if count < unit * ranks:
         return split(count, ranks)
-    units = split(-(-count // _COLUMN_UNIT), ranks)
-    return [range(part.start * _COLUMN_UNIT, min(count, part.stop * _COLUMN_UNIT)) for part in units]
+    units = split(-(-count // unit), ranks)
+    return [range(part.start * unit, min(count, part.stop * unit)) for part in units]
+
+
+def column_unit(spec: ModelSpec) -> int:
+    return TRELLIS_BLOCK if spec.stored_format and spec.stored_format.encoding == "exl3" else _COLUMN_UNIT
 
 
 def split_heads(spec: ModelSpec, ranks: int) -> list[tuple[range, range]]:
     """Each rank's query heads and key heads. With more ranks than key heads, several hold the same one."""
     if ranks > spec.query_heads:
         raise OperatorError(f"--tp {ranks} is more than the model's {spec.query_heads} attention heads.")
+    if spec.deepseek:
+        return _split_output_groups(spec, spec.deepseek.output_groups, ranks)
     group = spec.query_heads // spec.key_heads
     if ranks <= spec.key_heads:
         return [(range(keys.start * group, keys.stop * group), keys) for keys in split(spec.key_heads, ranks)]
@@ -37,3 +44,14 @@ def split_heads(spec: ModelSpec, ranks: int) -> list[tuple[range, range]]:
         for key, holders in enumerate(split(ranks, spec.key_heads))
         for part in split(group, len(holders))
     ]
+
+
+def _split_output_groups(spec: ModelSpec, groups: int, ranks: int) -> list[tuple[range, range]]:
+    """DeepSeek's heads stay with the others of their group. Every rank holds the one key head."""
+    narrowest = min(spec.hidden_size, spec.intermediate_size, spec.vocab_size)
+    if ranks > (most := max(1, min(groups, narrowest // column_unit(spec)))):
+        raise OperatorError(
+            f"--tp {ranks} is more than the {most} parts that this model can be divided into."
+        )
+    heads = spec.query_heads // groups
+    return [(range(part.start * heads, part.stop * heads), range(1)) for part in split(groups, ranks)]

@@ -1,6 +1,6 @@
 """Whether a checkpoint's files are all there, told without reading their tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import msgspec
@@ -13,8 +13,19 @@ class _Index(Struct):
     weight_map: dict[str, str]
 
 
-class _Entry(Struct):
+class Entry(Struct):
+    """A tensor in a shard's header."""
+
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
     data_offsets: tuple[int, int] = (0, 0)
+
+
+class Stored(Struct, frozen=True):
+    path: Path
+    offset: int
+    """From the start of the file."""
+    entry: Entry
 
 
 def missing_shards(folder: Path) -> list[str]:
@@ -32,16 +43,29 @@ def missing_shards(folder: Path) -> list[str]:
 def damaged_shards(folder: Path) -> Iterator[str]:
     """Those whose size is not what their header says."""
     for path in sorted(folder.glob("model*.safetensors")):
-        try:
-            with path.open("rb") as file:
-                length = int.from_bytes(file.read(8), "little")
-                entries = msgspec.json.decode(
-                    file.read(min(length, _MAX_HEADER_BYTES)), type=dict[str, _Entry]
-                )
-            is_whole = path.stat().st_size == 8 + length + max(
-                (each.data_offsets[1] for each in entries.values()), default=0
-            )
-        except (OSError, ValueError, msgspec.MsgspecError):
-            is_whole = False
-        if not is_whole:
+        if _read_header(path) is None:
             yield path.name
+
+
+def locate(folder: Path, names: Collection[str]) -> dict[str, Stored]:
+    """Those of the tensors that lie in a whole shard. Other shards may be missing."""
+    found = {}
+    for path in sorted(folder.glob("model*.safetensors"), reverse=True):  # Engram's tables come last
+        start, entries = _read_header(path) or (0, {})
+        for name in entries.keys() & names:
+            found[name] = Stored(path, start + entries[name].data_offsets[0], entries[name])
+        if len(found) == len(names):
+            break
+    return found
+
+
+def _read_header(path: Path) -> tuple[int, dict[str, Entry]] | None:
+    """Where the tensors start, and their entries, unless the file is damaged."""
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            entries = msgspec.json.decode(file.read(min(length, _MAX_HEADER_BYTES)), type=dict[str, Entry])
+        end = 8 + length + max((each.data_offsets[1] for each in entries.values()), default=0)
+        return (8 + length, entries) if path.stat().st_size == end else None
+    except (OSError, ValueError, msgspec.MsgspecError):
+        return None

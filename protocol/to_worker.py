@@ -33,6 +33,8 @@ class Start(Struct, frozen=True):
     """For worker 0 of several: the address on which the others find it."""
     folder: str | None = None
     """The checkpoint on this node, in place of rank 0's folder."""
+    engram_folder: str | None = None
+    """Likewise."""
 
 
 class Load(Struct, frozen=True, tag=True):
@@ -56,12 +58,14 @@ class Load(Struct, frozen=True, tag=True):
     draft_rows: int = 0
     """The most drafted tokens in one round."""
     quantization: Quantization | None = None
+    engram_folder: str | None = None
+    """Where the Engram tables are, if not in `folder`."""
 
     def pool_pages(self, pages: int) -> list[int]:
         """For each cache group, when the first has `pages`."""
         rows = self.parked_rows + self.max_rows
         return [
-            window_pool_pages(pages, group.window, self.slots, rows) if group.window else pages
+            window_pool_pages(pages, group.window, self.slots, rows, group.spacing) if group.window else pages
             for group in self.spec.cache_groups
         ]
 
@@ -87,6 +91,15 @@ class Discard(Struct, frozen=True, tag=True):
     """Release what a slot has parked."""
 
     slot: int
+
+
+class ReadAhead(Struct, frozen=True, tag=True):
+    """Read these positions' Engram rows from the disk in the background, and then answer `RowsRead`."""
+
+    slot: int
+    start: int
+    end: int
+    ticket: int
 
 
 class PageRun(Struct, frozen=True, array_like=True):
@@ -154,5 +167,5 @@ class Task(Struct, frozen=True, tag=True):
     """If set, the task has no layers, and its one group names the tile's positions."""
 
 
-SlotCommand = Open | Discard | Task
+SlotCommand = Open | Discard | ReadAhead | Task
 ToWorker = Load | Allocate | SlotCommand

@@ -27,6 +27,16 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "max_position_embeddings": 131_072,
     },
+    "Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": {
+        "model_type": "deepseek_v41",
+        "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20,
+        "kv_source_layer_ids": [2, 8, 14, 20],
+        "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+        "candidate_source_layer_id": 20,
+        "engram_layer_ids": [1, 14],
+        "engram_num_embeddings": [384_006_168, 384_016_682],
+        "quantization_config": {"quant_method": "exl3", "bits": 2.9, "head_bits": 6},
+    },
 }
 """The sizes in the configs of the shipped recipes' models, where they are not the family's defaults. For plans only."""
 

@@ -5,15 +5,12 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from tf_actor.protocol.configs.fields import Amount, Count, require
+from tf_actor.protocol.configs.deepseek import DeepSeekV4, DeepSeekV41
+from tf_actor.protocol.configs.fields import Amount, Count, Epsilon, ExpertCount, LayerCount, require
 from tf_actor.protocol.configs.quantization import Quantization, describe_format
 from tf_actor.protocol.configs.rope import Rope, describe_scaling
 from tf_actor.protocol.model import MAX_CONTEXT, MAX_VOCABULARY, Experts, ModelSpec, YarnScaling
 
-_MAX_LAYERS = _MAX_EXPERTS = 4096
-
-_Epsilon = Annotated[float, Meta(ge=0, le=1)]
-_ExpertCount = Annotated[int, Meta(ge=1, le=_MAX_EXPERTS)]
 _LayerTypes = list[Literal["full_attention", "sliding_attention"]]
 
 
@@ -24,12 +21,12 @@ class Llama(Struct, kw_only=True):
     vocab_size: Annotated[int, Meta(ge=1, le=MAX_VOCABULARY)]
     hidden_size: Count
     intermediate_size: Count
-    num_hidden_layers: Annotated[int, Meta(ge=1, le=_MAX_LAYERS)]
+    num_hidden_layers: LayerCount
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Count = 2048
-    rms_norm_eps: _Epsilon = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     rope_theta: Amount = 10000.0
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
@@ -127,8 +124,8 @@ class Qwen3Moe(_Qwen, kw_only=True):
     family: ClassVar[str] = "qwen3_moe"
 
     num_key_value_heads: Count | None = 4
-    num_experts: _ExpertCount = 128
-    num_local_experts: _ExpertCount | None = None
+    num_experts: ExpertCount = 128
+    num_local_experts: ExpertCount | None = None
     num_experts_per_tok: Count = 8
     moe_intermediate_size: Count = 768
     norm_topk_prob: bool = False
@@ -157,12 +154,12 @@ class GptOss(Llama, kw_only=True):
     num_key_value_heads: Count | None = 8
     head_dim: Count | None = 64
     max_position_embeddings: Count = 131_072
-    rms_norm_eps: _Epsilon = 1e-5
+    rms_norm_eps: Epsilon = 1e-5
     rope_theta: Amount = 150_000.0
     attention_bias: bool = True
     sliding_window: Count | None = 128
     layer_types: _LayerTypes | None = None
-    num_local_experts: _ExpertCount = 128
+    num_local_experts: ExpertCount = 128
     num_experts_per_tok: Count = 4
     experts_per_token: Count | None = None
     swiglu_alpha: Amount = 1.702
@@ -177,13 +174,15 @@ class GptOss(Llama, kw_only=True):
         return _with_window(spec, self.sliding_window, self.layer_types, every[::2])
 
 
-DECODERS: dict[str, type[Llama]] = {
+DECODERS: dict[str, type[Llama | DeepSeekV4]] = {
     "llama": Llama,
     "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
     "gpt_oss": GptOss,
+    "deepseek_v4": DeepSeekV4,
+    "deepseek_v41": DeepSeekV41,
 }
 """By `model_type`."""
 

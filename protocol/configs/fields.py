@@ -6,6 +6,9 @@ from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1, le=1 << 53)]
 Amount = Annotated[float, Meta(gt=0)]
+Epsilon = Annotated[float, Meta(ge=0, le=1)]
+LayerCount = Annotated[int, Meta(ge=1, le=4096)]
+ExpertCount = Annotated[int, Meta(ge=1, le=4096)]
 
 
 def require(key: str, found: object, *supported: object) -> None:

@@ -3,14 +3,16 @@
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from tf_actor.protocol.configs.fields import Count, require
+from tf_actor.protocol.configs.fields import Amount, Count, require
 from tf_actor.protocol.model import StoredFormat
 
 # Which matrices were left out, how activations would be rounded, and bookkeeping.
 HARMLESS_KEYS = (
     *("modules_to_not_convert", "ignore", "ignored_layers", "activation_scheme", "activation_scale_ub"),
     *("quantization_status", "global_compression_ratio", "version"),
+    *("scale_fmt", "calibration", "out_scales", "mtp_bits", "vision_bits", "original_quantization_config"),
 )
 
 
@@ -36,6 +38,12 @@ class Quantization(Struct):
     kv_cache_scheme: Any = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: Any = None
+    # DeepSeek's own.
+    expert_dtype: str | None = None
+    # EXL3's own.
+    codebook: str = "mul1"
+    bits: Amount = 8
+    head_bits: Amount = 8
 
 
 def describe_format(config: Quantization, family: str) -> StoredFormat:
@@ -58,6 +66,16 @@ def describe_format(config: Quantization, family: str) -> StoredFormat:
     if block and block[1] != 32 and block[1] % 64:
         raise ValueError(f"quantization_config's blocks of {block[1]} inputs are not supported")
     return StoredFormat("fp8", block)
+
+
+def describe_deepseek_format(config: Quantization, expert_dtype: str | None) -> StoredFormat:
+    require("quantization_config.quant_method", config.quant_method, "fp8", "exl3")
+    if config.quant_method == "exl3":
+        require("quantization_config.codebook", config.codebook, "mul1")
+        return StoredFormat("exl3", bits=(config.bits, config.head_bits))
+    experts = config.expert_dtype or expert_dtype
+    require("expert_dtype", experts, None, "fp8", "fp4")
+    return replace(describe_format(config, "deepseek"), fp4_experts=experts == "fp4")
 
 
 def _compressed_block(config: Quantization) -> tuple[int, int] | None:

@@ -20,6 +20,7 @@ _HARMLESS_KEY = re.compile(
     r"|initializer_range|pretraining_tp|router_aux_loss_coef|initial_context_length|is_llama_config"
     r"|transformers\.js_config|id2label|label2id|temperature|top_[kp]|typical_p|.*_penalty|max_length|num_beam.*"
     r"|num_return_sequences|dtype|torch_dtype"
+    r"|num_nextn_predict_layers|dspark_.*"  # DeepSeek's draft layers, which are not loaded
 )
 # What Idefics3's training code left in its configs, and transformers does not read either.
 _IDEFICS3_LEFTOVERS = (
@@ -46,6 +47,8 @@ def describe(config: dict[str, Any]) -> ModelSpec:
             f"model_type {model_type!r} is not supported; these are: {', '.join(DECODERS)}, idefics3"
         )
     _require_architecture(config, "ForCausalLM")
+    if model_type == "deepseek_v41":
+        config = _text_part(config)
     shape = DECODERS[model_type]
     spec = msgspec.convert(config, shape).describe()
     nested = _unknown(
@@ -56,6 +59,12 @@ def describe(config: dict[str, Any]) -> ModelSpec:
         *(f"quantization_config.{key}" for key in nested),
     )
     return replace(spec, unknown_keys=unknown_keys)
+
+
+def _text_part(config: dict[str, Any]) -> dict[str, Any]:
+    """As one flat config. The vision tower is not loaded."""
+    outer = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")}
+    return outer | msgspec.convert(config.get("text_config", {}), dict[str, Any])
 
 
 def _describe_idefics3(config: dict[str, Any]) -> ModelSpec:

@@ -1,0 +1,217 @@
+"""The configs of DeepSeek-V4 and V4.1, in the form that DeepSeek publishes. Defaults are the Flash models'."""
+
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from tf_actor.protocol.configs.fields import Amount, Count, Epsilon, ExpertCount, LayerCount, require
+from tf_actor.protocol.configs.quantization import Quantization, describe_deepseek_format
+from tf_actor.protocol.configs.rope import Rope, describe_scaling
+from tf_actor.protocol.deepseek import ENGRAM_GROUP, OVERLAPPING_RATIO, STREAMS, DeepSeek, Engram, Indexer
+from tf_actor.protocol.model import MAX_CONTEXT, MAX_VOCABULARY, Experts, ModelSpec, YarnScaling
+
+_Index = Annotated[int, Meta(ge=0)]
+_Few = Annotated[int, Meta(ge=1, le=256)]
+_Many = Annotated[int, Meta(ge=1, le=1 << 16)]
+_Width = Literal[32, 64, 128, 256, 512]
+
+
+class DeepSeekV4(Struct, kw_only=True):
+    family: ClassVar[str] = "deepseek_v4"
+
+    compress_ratios: list[_Index]
+    vocab_size: Annotated[int, Meta(ge=1, le=MAX_VOCABULARY)] = 129_280
+    hidden_size: Count = 4096
+    num_hidden_layers: LayerCount = 43
+    max_position_embeddings: Count = 1 << 20
+    rms_norm_eps: Epsilon = 1e-6
+    num_attention_heads: _Few = 64
+    num_key_value_heads: Count = 1
+    head_dim: _Width = 512
+    qk_rope_head_dim: Count = 64
+    q_lora_rank: Count = 1024
+    o_groups: Count = 8
+    o_lora_rank: Count = 1024
+    sliding_window: _Many = 128
+    rope_theta: Amount = 10_000.0
+    compress_rope_theta: Amount = 160_000.0
+    rope_scaling: Rope | None = None
+    rope_parameters: Rope | None = None
+    index_n_heads: _Few = 64
+    index_head_dim: _Width = 128
+    index_topk: _Many = 512
+    hc_mult: Count = STREAMS
+    hc_sinkhorn_iters: _Few = 20
+    hc_eps: Epsilon = 1e-6
+    n_routed_experts: ExpertCount = 256
+    n_shared_experts: int = 1
+    num_experts_per_tok: Count = 6
+    moe_intermediate_size: Count = 2048
+    num_hash_layers: _Index = 3
+    scoring_func: str = "sqrtsoftplus"
+    topk_method: str = "noaux_tc"
+    norm_topk_prob: bool = True
+    gate_temp: float = 1
+    routed_scaling_factor: Amount = 1.5
+    swiglu_limit: Amount = 10.0
+    hidden_act: str = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    expert_dtype: str | None = None
+    quantization_config: Quantization | None = None
+
+    def describe(self) -> ModelSpec:
+        self._check()
+        every, stored = tuple(range(self.num_hidden_layers)), self.quantization_config
+        return ModelSpec(
+            family=self.family,
+            vocab_size=self.vocab_size,
+            context=min(self.max_position_embeddings, MAX_CONTEXT),
+            layers=self.num_hidden_layers,
+            hidden_size=self.hidden_size,
+            intermediate_size=self.moe_intermediate_size,
+            query_heads=self.num_attention_heads,
+            key_heads=1,
+            head_width=self.head_dim,
+            norm_eps=self.rms_norm_eps,
+            rope_theta=self.compress_rope_theta,
+            attention_bias=False,
+            tied_embeddings=False,
+            rope_scaling=self._scaling(),
+            sinks=True,
+            window=self.sliding_window,
+            windowed_layers=every,
+            experts=Experts(
+                self.n_routed_experts, self.num_experts_per_tok, self.moe_intermediate_size, every
+            ),
+            stored_format=describe_deepseek_format(stored, self.expert_dtype) if stored else None,
+            deepseek=self._own_shape(),
+        )
+
+    def _check(self) -> None:
+        fixed = {"num_key_value_heads": 1, "hc_mult": STREAMS, "n_shared_experts": 1, "gate_temp": 1}
+        named = {"scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "hidden_act": "silu"}
+        absent = dict.fromkeys(("attention_bias", "mlp_bias", "tie_word_embeddings"), False)
+        for key, value in (*fixed.items(), *named.items(), *absent.items(), ("norm_topk_prob", True)):
+            require(key, getattr(self, key), value)
+        if len(self.compress_ratios) < self.num_hidden_layers:
+            raise ValueError(f"compress_ratios names fewer than the {self.num_hidden_layers} layers")
+        if self.num_attention_heads % self.o_groups:
+            raise ValueError("num_attention_heads is not a multiple of o_groups")
+        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > min(self.head_dim, self.index_head_dim):
+            raise ValueError("qk_rope_head_dim must be even, and at most head_dim and index_head_dim")
+        if not 2 <= self.num_experts_per_tok <= self.n_routed_experts:
+            raise ValueError("num_experts_per_tok must be from 2 to n_routed_experts")
+
+    def _scaling(self) -> YarnScaling | None:
+        """Unlike others' YaRN, it leaves the size of queries and keys alone."""
+        rope = self.rope_scaling or self.rope_parameters or Rope()
+        require("rope_type", rope.rope_type or rope.type, "default", "yarn")
+        require("the rope's attention_factor", rope.attention_factor, None, 1)
+        scaling = describe_scaling(rope, self.max_position_embeddings)
+        return replace(scaling, attention_factor=1.0) if isinstance(scaling, YarnScaling) else None
+
+    def _own_shape(self) -> DeepSeek:
+        ratios = tuple(self.compress_ratios[: self.num_hidden_layers])  # the rest are the draft layers'
+        self._check_ratios(ratios)
+        indexed = tuple(layer for layer, ratio in enumerate(ratios) if ratio == OVERLAPPING_RATIO)
+        return DeepSeek(
+            is_v41=False,
+            query_rank=self.q_lora_rank,
+            rotary_width=self.qk_rope_head_dim,
+            output_groups=self.o_groups,
+            output_rank=self.o_lora_rank,
+            ratios=ratios,
+            sources=tuple(layer for layer, ratio in enumerate(ratios) if ratio),
+            indexer=Indexer(indexed, self.index_n_heads, self.index_head_dim, self.index_topk),
+            plain_theta=self.rope_theta,
+            sinkhorn_rounds=self.hc_sinkhorn_iters,
+            mix_eps=self.hc_eps,
+            gate_limit=self.swiglu_limit,
+            routed_scale=self.routed_scaling_factor,
+            hashed_layers=self.num_hash_layers,
+        )
+
+    def _check_ratios(self, ratios: tuple[int, ...]) -> None:
+        for ratio in ratios:
+            require("an entry of compress_ratios", ratio, 0, OVERLAPPING_RATIO, 128)
+
+
+class DeepSeekV41(DeepSeekV4, kw_only=True):
+    family: ClassVar[str] = "deepseek_v41"
+
+    kv_source_layer_ids: list[_Index]
+    index_source_layer_ids: list[_Index]
+    candidate_source_layer_id: int
+    engram_layer_ids: list[_Index]
+    hidden_size: Count = 5120
+    num_hidden_layers: LayerCount = 40
+    rms_norm_eps: Epsilon = 1e-20
+    q_lora_rank: Count = 1280
+    index_n_heads: _Few = 32
+    n_routed_experts: ExpertCount = 384
+    moe_intermediate_size: Count = 2304
+    num_hash_layers: _Index = 0
+    candidate_topk_blocks: _Many = 2048
+    candidate_block_size: Literal[1, 2, 4, 8, 16, 32] = 8
+    engram_num_embeddings: list[Count] = []
+    engram_max_ngram_size: Annotated[int, Meta(ge=2, le=16)] = 4
+    engram_n_heads: _Few = 8
+    engram_head_dim: Annotated[int, Meta(ge=1, multiple_of=ENGRAM_GROUP)] = 256
+    engram_vocab_size: Annotated[int, Meta(ge=2, le=1 << 32)] = 16_000_000
+    engram_pad_token_id: _Index = 2
+    engram_compressed_vocab_size: Count = 99_092
+
+    def _own_shape(self) -> DeepSeek:
+        require("num_hash_layers", self.num_hash_layers, 0)
+        shape = super()._own_shape()
+        indexer = replace(shape.indexer, layers=tuple(sorted(set(self.index_source_layer_ids))))
+        if (layer := self.candidate_source_layer_id) >= 0:
+            blocks, entries = self.candidate_topk_blocks, self.candidate_block_size
+            indexer = replace(indexer, candidate_layer=layer, candidate_blocks=blocks, block_entries=entries)
+        sources = tuple(sorted(set(self.kv_source_layer_ids)))
+        shape = replace(shape, is_v41=True, sources=sources, indexer=indexer, engram=self._engram())
+        _check_sharing(shape)
+        return shape
+
+    def _check_ratios(self, ratios: tuple[int, ...]) -> None:
+        for ratio in ratios:
+            require("an entry of compress_ratios", ratio, 0, 1, 2)
+
+    def _engram(self) -> Engram | None:
+        layers, rows = tuple(self.engram_layer_ids), tuple(self.engram_num_embeddings)
+        if not layers:
+            return None
+        if len(set(layers)) < len(layers) or max(layers) >= self.num_hidden_layers:
+            raise ValueError("engram_layer_ids names a layer twice, or one that does not exist")
+        if len(rows) != len(layers):
+            raise ValueError("engram_num_embeddings must give a size for each of engram_layer_ids")
+        if self.engram_pad_token_id >= self.vocab_size:
+            raise ValueError("engram_pad_token_id is outside the vocabulary")
+        return Engram(
+            layers,
+            rows,
+            longest=self.engram_max_ngram_size,
+            heads=self.engram_n_heads,
+            width=self.engram_head_dim,
+            buckets=self.engram_vocab_size,
+            pad_token=self.engram_pad_token_id,
+            distinct_tokens=self.engram_compressed_vocab_size,
+        )
+
+
+def _check_sharing(shape: DeepSeek) -> None:
+    """Public implementations differ on schedules that break these rules."""
+    compressed = {layer for layer, ratio in enumerate(shape.ratios) if ratio}
+    if not set(shape.sources) <= set(shape.indexer.layers) <= compressed:
+        raise ValueError(
+            "each of kv_source_layer_ids must be in index_source_layer_ids, and each of those needs a compress ratio"
+        )
+    for layer in sorted(compressed):
+        has_source = any(source <= layer for source in shape.sources)
+        if not has_source or shape.ratios[shape.source_of(layer)] != shape.ratios[layer]:
+            raise ValueError(f"layer {layer} follows none of kv_source_layer_ids that has its compress ratio")
+    if shape.indexer.candidate_layer not in (None, *shape.sources[-1:]):
+        raise ValueError("candidate_source_layer_id must be the last of kv_source_layer_ids")

@@ -1,0 +1,147 @@
+"""What DeepSeek-V4 and V4.1 add to a model's shape. docs/deepseek.md explains the terms."""
+
+from msgspec import Struct
+
+from tf_actor.protocol.pages import PAGE_TOKENS
+
+STREAMS = 4
+"""Copies of the residual that hyper-connections mix."""
+MIX_COLUMNS = STREAMS * (2 + STREAMS)
+"""A mix: each stream's share in a block's input, its share of the output, and a matrix from stream to stream."""
+
+TRELLIS_BLOCK = 128
+"""EXL3 rotates a matrix's inputs and outputs in blocks of this many, so ranks divide it only between them."""
+ENGRAM_GROUP = 32
+"""The values of a table's row that share a scale."""
+
+OVERLAPPING_RATIO = 4
+"""In V4, the layers with this ratio have an indexer, and each of their entries also pools the group before."""
+
+
+class Indexer(Struct, frozen=True):
+    """Picks the entries that a row attends to. In V4.1, its choice holds until the next layer that has one."""
+
+    layers: tuple[int, ...]
+    heads: int
+    width: int
+    chosen: int
+    candidate_layer: int | None = None
+    """It also picks blocks of entries, and later indexers look only inside those."""
+    candidate_blocks: int = 0
+    block_entries: int = 1
+
+    def is_confined(self, layer: int) -> bool:
+        return self.candidate_layer is not None and layer > self.candidate_layer
+
+
+class Engram(Struct, frozen=True):
+    """Tables that are looked up by hashes of the n-grams that end at a token."""
+
+    layers: tuple[int, ...]
+    rows: tuple[int, ...]
+    """Of each layer's table."""
+    longest: int
+    heads: int
+    """For each length of n-gram from two on."""
+    width: int
+    buckets: int
+    """Each head has a prime number of rows, at least this."""
+    pad_token: int
+    distinct_tokens: int
+    """Once those that differ only by case, accents or spacing count as one."""
+
+    @property
+    def lookups(self) -> int:
+        """For each token and layer."""
+        return (self.longest - 1) * self.heads
+
+    @property
+    def table_bytes(self) -> int:
+        return sum(self.rows) * (self.width + self.width // ENGRAM_GROUP)
+
+    @property
+    def tensor_names(self) -> list[str]:
+        return [
+            f"layers.{layer}.engram.embed.{part}" for layer in self.layers for part in ("weight", "scale")
+        ]
+
+
+class Record(Struct, frozen=True):
+    """What a page holds for one purpose of one layer: a row for every `ratio` tokens."""
+
+    width: int
+    ratio: int = 1
+    is_float32: bool = False
+    """Otherwise it has the activations' precision."""
+
+    @property
+    def page_rows(self) -> int:
+        return -(-PAGE_TOKENS // self.ratio)
+
+    def page_bytes(self, activation_bytes: int) -> int:
+        return self.page_rows * self.width * (4 if self.is_float32 else activation_bytes)
+
+
+Records = dict[tuple[int, str], Record]
+"""By layer and purpose."""
+
+
+class DeepSeek(Struct, frozen=True):
+    is_v41: bool
+    query_rank: int
+    rotary_width: int
+    output_groups: int
+    output_rank: int
+    ratios: tuple[int, ...]
+    """For each layer, how many tokens one entry stands for, or 0 if it has only its window."""
+    sources: tuple[int, ...]
+    """The layers that make entries. The others read those of the last source before them."""
+    indexer: Indexer
+    plain_theta: float
+    """The rotary base of the layers without entries, which have no scaling either."""
+    sinkhorn_rounds: int
+    mix_eps: float
+    gate_limit: float
+    routed_scale: float
+    hashed_layers: int = 0
+    """In the first so many, the token alone decides its experts."""
+    engram: Engram | None = None
+
+    def source_of(self, layer: int) -> int:
+        return max(source for source in self.sources if source <= layer)
+
+    def pooled_groups(self, layer: int) -> int:
+        return 2 if not self.is_v41 and self.ratios[layer] == OVERLAPPING_RATIO else 1
+
+    @property
+    def longest_pool(self) -> int:
+        return max((self.ratios[layer] * self.pooled_groups(layer) for layer in self.sources), default=0)
+
+    def records(self, head_width: int) -> tuple[Records, Records]:
+        """Of the cache group that keeps its pages, and of the one with a window.
+
+        The tokens of an unfinished group wait in the second, by position. So they are shared, evicted and
+        overwritten after a wrong draft exactly as keys are.
+        """
+        kept: Records = {}
+        recent = {(layer, "window"): Record(head_width) for layer in range(len(self.ratios))}
+        for layer in self.sources:
+            widths = {"entries": head_width} | (
+                {"keys": self.indexer.width} if layer in self.indexer.layers else {}
+            )
+            for purpose, width in widths.items():
+                kept[layer, purpose] = Record(width, self.ratios[layer])
+                if self.ratios[layer] > 1 and (purpose == "entries" or not self.is_v41):
+                    pending = Record(2 * self.pooled_groups(layer) * width, is_float32=True)
+                    recent[layer, f"pending {purpose}"] = pending
+        return kept, recent
+
+    def depth_costs(self, attention_width: int) -> tuple[float, ...]:
+        """For each layer, the multiplications that one more token of context adds to a row, without end."""
+
+        def per_entry(layer: int) -> int:
+            if layer in self.indexer.layers:
+                return 0 if self.indexer.is_confined(layer) else self.indexer.heads * self.indexer.width
+            return 0 if self.is_v41 else 2 * attention_width
+
+        return tuple(per_entry(layer) / ratio if ratio else 0 for layer, ratio in enumerate(self.ratios))
