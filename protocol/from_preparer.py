@@ -18,14 +18,15 @@ class Vocabulary(Struct, frozen=True):
     special: frozenset[int]
 
 
-ToolFormat = Literal["hermes", "llama3", "harmony", "mistral", "mistral_args"]
+ToolFormat = Literal["hermes", "llama3", "harmony", "mistral", "mistral_args", "dsml_v4", "dsml_v41"]
+Reasoning = Literal["none", "optional", "open", "continued"]
 
 
 class Markup(Struct, frozen=True):
     """How the text of a reply divides into reasoning, content and tool calls."""
 
-    reasoning: Literal["none", "optional", "open"] = "none"
-    """Whether the reply may begin with `<think>`, or the prompt has already opened it."""
+    reasoning: Reasoning = "none"
+    """Whether the reply may begin with `<think>`, or the prompt has opened a thought, or holds its start too."""
     tool_format: ToolFormat | None = None
     """None where no tool may be called."""
     tool_names: tuple[str, ...] = ()
@@ -33,6 +34,8 @@ class Markup(Struct, frozen=True):
     """Whether the reply ends with its first call."""
     harmony: Literal["new_turn", "open_turn", "closed_turn"] | None = None
     """For a reply in Harmony, where the prompt ends: in a header, in an answer, or after a message."""
+    is_deepseek: bool = False
+    """Whether the reply is in DeepSeek's format, with or without tools."""
 
 
 class ReplyOptions(Struct, frozen=True):

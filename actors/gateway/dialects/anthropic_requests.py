@@ -72,11 +72,13 @@ def parse_messages(body: bytes) -> ParsedRequest:
     request.user = (request.metadata and request.metadata.user_id) or request.user
     output = request.output_config or _OutputConfig()
     conversation = _conversation(request, output.effort)
-    return replace(
+    parsed = replace(
         request.parsed(conversation, request.max_tokens),
         tool_choice=parse_tool_choice(request.tool_choice, conversation.tools, None),
-        reply_schema=parse_format(output.format, "output_config.format")
-        or parse_format(request.output_format, "output_format"),
+    )
+    return parsed.with_reply_schema(
+        parse_format(output.format, "output_config.format")
+        or parse_format(request.output_format, "output_format")
     )
 
 

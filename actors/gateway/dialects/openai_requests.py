@@ -137,9 +137,8 @@ def _parsed(
         raise unsupported("best_of", "must equal `n`")
     parsed = request.parsed(prompt, request.max_completion_tokens or max_tokens)
     return replace(
-        parsed,
+        parsed.with_reply_schema(parse_format(request.response_format, "response_format")),
         sampling=replace(parsed.sampling, top_logprobs=alternatives or 0),
-        reply_schema=parse_format(request.response_format, "response_format"),
         options=replace(
             parsed.options,
             include_usage=bool(request.stream_options and request.stream_options.include_usage),

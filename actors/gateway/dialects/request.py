@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tf_actor.protocol.from_preparer import ReplyOptions
 from tf_actor.protocol.generation import Sampling
@@ -34,6 +35,8 @@ class ReplySchema(Struct, frozen=True):
     schema: Json
     param: str
     """The field to name in an error."""
+    is_given: bool = True
+    """False where the client asked only for a JSON object."""
 
 
 class InlineImage(Struct, frozen=True):
@@ -51,6 +54,8 @@ class Conversation(Struct, frozen=True):
     """Whether the reply starts a turn, continues the last one, or follows it with no header."""
     images: tuple[InlineImage, ...] = ()
     """Those that `images.stand_in` marks in the messages."""
+    reply_schema: ReplySchema | None = None
+    """For a format that shows it to the model."""
 
 
 Prompt = Conversation | str | list[int]
@@ -74,3 +79,8 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     reply_schema: ReplySchema | None = None
     needs_reasoning: bool = False
     """Whether to refuse the request on a model that cannot reason."""
+
+    def with_reply_schema(self, schema: ReplySchema | None) -> "ParsedRequest":
+        prompt = self.prompt
+        shown = replace(prompt, reply_schema=schema) if isinstance(prompt, Conversation) else prompt
+        return replace(self, prompt=shown, reply_schema=schema)

@@ -71,9 +71,8 @@ def parse_response(body: bytes) -> ParsedRequest:
     choice = parse_tool_choice(request.tool_choice, conversation.tools, request.parallel_tool_calls)
     parsed = request.parsed(conversation, request.max_output_tokens or request.max_tokens)
     return replace(
-        parsed,
+        parsed.with_reply_schema(parse_format((request.text or _Text()).format, "text.format")),
         tool_choice=choice,
-        reply_schema=parse_format((request.text or _Text()).format, "text.format"),
         options=replace(parsed.options, reflected=_reflected(request, conversation.tools, choice)),
     )
 

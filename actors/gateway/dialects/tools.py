@@ -89,4 +89,4 @@ def parse_format(field: Raw, param: str) -> ReplySchema | None:
     schema = (format.json_schema or format).schema
     if schema is None and format.type != "json_object":
         raise invalid(param, "needs a `schema`")
-    return ReplySchema({"type": "object"} if schema is None else schema, param)
+    return ReplySchema({"type": "object"} if schema is None else schema, param, schema is not None)

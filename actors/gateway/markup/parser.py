@@ -1,5 +1,6 @@
 """Divides a reply into reasoning, content and tool calls as it streams."""
 
+from tf_actor.actors.gateway.markup.dsml import DSML, read_deepseek_reply
 from tf_actor.actors.gateway.markup.parts import Part
 from tf_actor.actors.gateway.markup.reader import Reader, Reading
 from tf_actor.actors.gateway.markup.reasoning import THINK_END, THINK_START, read_reasoning
@@ -11,6 +12,8 @@ def markers_of(markup: Markup) -> set[bytes]:
     """What the parser must see, even on a model where it is a special token."""
     thought = () if markup.reasoning == "none" else (THINK_START, THINK_END)
     calls = MARKERS.get(markup.tool_format, ()) if markup.tool_format else ()
+    if markup.is_deepseek and markup.tool_names:
+        calls = (DSML,)
     return {marker.encode() for marker in (*thought, *calls)}
 
 
@@ -19,7 +22,7 @@ class MarkupParser:
         self.is_done = False
         """Set before the text ends only where the reply is to end with its first call."""
         self._reader = Reader()
-        self._reading = _read_reply(self._reader, markup)
+        self._reading = (read_deepseek_reply if markup.is_deepseek else _read_reply)(self._reader, markup)
 
     @property
     def has_cut_call(self) -> bool:

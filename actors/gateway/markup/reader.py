@@ -6,6 +6,7 @@ which wait until they can tell, so its result cannot depend on where the pieces 
 
 import re
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import TypeVar
 
 from tf_actor.actors.gateway.markup.parts import Kind, Part
@@ -67,16 +68,27 @@ class Reader:
 
         `space` is whitespace that has been read, and belongs before the text.
         """
+        found, space = yield from self.copy_until_any((marker,), partial(self.emit, kind), None, space)
+        return bool(found), space
+
+    def copy_until_any(
+        self, markers: tuple[str, ...], write: Callable[[str], None], trim: str | None = "", space: str = ""
+    ) -> Reading[tuple[str, str]]:
+        """Returns the first marker to come, if any, and the run of `trim` before it or the end.
+
+        That run is not copied, and None stands for whitespace. A marker may hold another only at its end.
+        """
         spaces = [space]
         while True:
-            found = self._text.find(marker)
-            text = self._take(found if found >= 0 else self._length_before_start_of(marker))
-            if solid := text.rstrip():
-                self.emit(kind, "".join(spaces) + solid)
+            length, found = self._first_of(markers)
+            text = self._take(length)
+            if solid := text.rstrip(trim):
+                write("".join(spaces) + solid)
                 spaces.clear()
             spaces.append(text[len(solid) :])
-            if found >= 0 or self.is_complete:
-                return (yield from self.skip(marker)), "".join(spaces)
+            if found or self.is_complete:
+                self._take(len(found))
+                return found, "".join(spaces)
             yield
 
     def copy_json(self, write: Callable[[str], None]) -> Reading[bool]:
@@ -115,6 +127,13 @@ class Reader:
             write(self._take(match.end() if match else 0))
             if self._text:
                 return
+
+    def _first_of(self, markers: tuple[str, ...]) -> tuple[int, str]:
+        """Where it starts, and which it is. If none has come, where one may yet start."""
+        found = [(start, marker) for marker in markers if (start := self._text.find(marker)) >= 0]
+        if found:
+            return min(found)
+        return min(map(self._length_before_start_of, markers), default=len(self._text)), ""
 
     def _length_before_start_of(self, marker: str) -> int:
         text = self._text

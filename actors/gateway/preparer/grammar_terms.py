@@ -27,9 +27,15 @@ def arguments_rules(request: ParsedRequest) -> list[str]:
 def _arguments_rule(tool: Tool, must_call: bool) -> str:
     if not (tool.strict or must_call):
         return json_rule({"type": "object"})
-    schema = _closed(tool.parameters) if tool.parameters else {"additionalProperties": False}
     # A tool that is not strict may use keywords that llguidance lacks. They are then left to the model.
-    return json_rule({"type": "object"} | schema, lenient=not tool.strict)
+    return json_rule(arguments_schema(tool, must_call), lenient=not tool.strict)
+
+
+def arguments_schema(tool: Tool, must_call: bool) -> Json:
+    if not (tool.strict or must_call):
+        return {"type": "object"}
+    schema = _closed(tool.parameters) if tool.parameters else {"additionalProperties": False}
+    return {"type": "object"} | schema
 
 
 def _closed(schema: Json) -> Json:

@@ -9,6 +9,7 @@ from tf_actor.actors.gateway.dialects.request import ParsedRequest, Tool
 from tf_actor.actors.gateway.errors import invalid, unsupported
 from tf_actor.actors.gateway.markup.reasoning import THINK_END, THINK_START
 from tf_actor.actors.gateway.markup.tool_calls import ARGS, CALL_END, CALL_ID, CALL_START, TOOL_CALLS
+from tf_actor.actors.gateway.preparer.dsml_grammar import dsml_rules
 from tf_actor.actors.gateway.preparer.grammar_terms import (
     ANY_TEXT,
     arguments_rules,
@@ -73,6 +74,8 @@ class Grammars:
     def _rules(self, request: ParsedRequest, markup: Markup, may_think: bool) -> list[str]:
         if markup.harmony:
             return harmony_rules(request, markup, self._marker)
+        if markup.is_deepseek:
+            return dsml_rules(request, markup, self._marker(THINK_END))
         thought, thought_rules = self._thought(markup, may_think)
         answers, answer_rules = self._answers(request, markup)
         return [f"start: {thought} ({' | '.join(answers)})", *thought_rules, *answer_rules]

@@ -14,6 +14,7 @@ from tf_actor.actors.gateway.dialects.responses_requests import parse_response
 from tf_actor.actors.gateway.errors import ApiError, PromptTooLongError, invalid, unsupported
 from tf_actor.actors.gateway.markup.reasoning import THINK_END, THINK_START
 from tf_actor.actors.gateway.preparer.checks import check_model, check_tokens
+from tf_actor.actors.gateway.preparer.deepseek_template import DeepSeekTemplate
 from tf_actor.actors.gateway.preparer.grammars import Grammars, constraint_param
 from tf_actor.actors.gateway.preparer.queries import Queries
 from tf_actor.actors.gateway.preparer.tokenizer import PromptTokenizer
@@ -100,14 +101,21 @@ class Preparer:
         template, choice = self._tokenizer.template, request.tool_choice
         if request.needs_reasoning and not template.can_reason:
             raise unsupported("reasoning_effort", "is not supported: this model does not reason")
-        harmony = conversation.ending if template.tool_format == "harmony" else None
-        reasoning = "none" if harmony else self._reasoning_state(conversation, tokens)
+        markup = self._markup_without_tools(conversation, tokens)
         if not conversation.tools or choice.mode == "none":
-            return Markup(reasoning, harmony=harmony)
+            return markup
         names = tuple(tool.name for tool in conversation.tools)
-        return Markup(
-            reasoning, template.tool_format, names, single_call=not choice.parallel, harmony=harmony
+        return replace(
+            markup, tool_format=template.tool_format, tool_names=names, single_call=not choice.parallel
         )
+
+    def _markup_without_tools(self, conversation: Conversation, tokens: list[int]) -> Markup:
+        template = self._tokenizer.template
+        if isinstance(template, DeepSeekTemplate):
+            return Markup(template.reasoning_state(conversation), is_deepseek=True)
+        if template.tool_format == "harmony":
+            return Markup(harmony=conversation.ending)
+        return Markup(self._reasoning_state(conversation, tokens))
 
     def _reasoning_state(
         self, conversation: Conversation, tokens: list[int]

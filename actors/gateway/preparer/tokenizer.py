@@ -7,10 +7,11 @@ SmolLM2 the two split whitespace before a digit differently.
 import json
 from pathlib import Path
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tf_actor.actors.gateway.dialects.request import Conversation
+from tf_actor.actors.gateway.dialects.request import Conversation, Json
 from tf_actor.actors.gateway.errors import ApiError, PromptTooLongError, unsupported
+from tf_actor.actors.gateway.preparer.deepseek_template import DEEPSEEK_FORMATS, DeepSeekTemplate
 from tf_actor.actors.gateway.preparer.image_prompts import (
     ImagePrompt,
     ImagePrompts,
@@ -32,9 +33,11 @@ class PromptTokenizer:
         if not (folder / "tokenizer.json").is_file():
             raise OperatorError(f"{folder} has no tokenizer.json.")
         self._max_model_len = served.max_model_len
-        self._tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
-        )
+        dsml = DEEPSEEK_FORMATS.get(str(_read_json(folder / "config.json").get("model_type")))
+        loader = (
+            PreTrainedTokenizerFast if dsml else AutoTokenizer
+        )  # DeepSeek's package reads the file as it is
+        self._tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         self.backend = self._tokenizer.backend_tokenizer
         self._adds_bos = self._tokenizer.encode("")[:1] == [self._tokenizer.bos_token_id]
         self.eos_tokens = {
@@ -43,14 +46,19 @@ class PromptTokenizer:
             if isinstance(token, int) and 0 <= token < served.vocab_size
         }
         self._images = ImagePrompts(folder, served.vision, self._tokenizer) if served.vision else None
+        self._template = (
+            DeepSeekTemplate(folder, dsml, self._tokenizer.get_added_vocab()) if dsml else self._jinja(folder)
+        )
+        self.eos_tokens |= self._template.stop_tokens if self._template else set()
+
+    def _jinja(self, folder: Path) -> ChatTemplate | None:
         if self._images:
             self._tokenizer.chat_template = processors_template(folder) or self._tokenizer.chat_template
         template_class = TemplateOfParts if self._images else ChatTemplate
-        self._template = template_class(self._tokenizer) if self._tokenizer.chat_template else None
-        self.eos_tokens |= self._template.stop_tokens if self._template else set()
+        return template_class(self._tokenizer) if self._tokenizer.chat_template else None
 
     @property
-    def template(self) -> ChatTemplate:
+    def template(self) -> ChatTemplate | DeepSeekTemplate:
         if self._template is None:
             raise ApiError(400, "This model has no chat template. Use /v1/completions.", "messages")
         return self._template
@@ -95,7 +103,10 @@ class PromptTokenizer:
 def _configured_eos_tokens(folder: Path) -> list[object]:
     tokens: list[object] = []
     for path in (folder / "generation_config.json", folder / "config.json"):
-        if path.is_file():
-            named = json.loads(path.read_bytes()).get("eos_token_id")
-            tokens += named if isinstance(named, list) else [named]
+        named = _read_json(path).get("eos_token_id")
+        tokens += named if isinstance(named, list) else [named]
     return tokens
+
+
+def _read_json(path: Path) -> Json:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}

@@ -9,6 +9,7 @@ from itertools import accumulate, product
 import pytest
 
 from tf_actor.actors.gateway.markup import harmony
+from tf_actor.actors.gateway.markup.dsml import CLOSE, OPEN
 from tf_actor.actors.gateway.markup.parser import MarkupParser
 from tf_actor.protocol.from_preparer import Markup
 
@@ -16,6 +17,7 @@ HERMES = Markup("optional", "hermes", ("f", "g"))
 LLAMA = Markup("optional", "llama3", ("f", "g"))
 MISTRAL = Markup("optional", "mistral_args", ("f", "g", "fg"))
 HARMONY = Markup("none", "harmony", ("f", "g", "f g"), harmony="new_turn")
+DEEPSEEK = Markup("open", "dsml_v41", ("f", "g"), is_deepseek=True)
 MARKUPS = [
     HERMES,
     LLAMA,
@@ -28,7 +30,13 @@ MARKUPS = [
     HARMONY,
     Markup("none", "harmony", ("f",), single_call=True, harmony="closed_turn"),
     Markup(harmony="open_turn"),
+    DEEPSEEK,
+    Markup("none", "dsml_v4", ("f",), single_call=True, is_deepseek=True),
+    Markup("continued", is_deepseek=True),
 ]
+INVOKE, INVOKED = f'{OPEN} calls>\n{OPEN} invoke name="f">\n', f"{CLOSE} invoke>\n"
+STRING, NO_STRING = (f'{OPEN} parameter name="a" string="{flag}">' for flag in ("true", "false"))
+VALUE_END = f"{CLOSE} parameter>\n"
 F = '{"name": "f", "arguments": {"a": "}</tool_call>\\""}}'
 F_PARTS = [("call", "f"), ("arguments", '{"a": "}</tool_call>\\""}')]
 FRAGMENTS = [
@@ -37,8 +45,9 @@ FRAGMENTS = [
     *'{}[]"\\:,; \n<aé',
     *("[TOOL_CALLS]", "[TOOL_CALLS][", "[TOOL_CALLS]f[ARGS]", "[CALL_ID]", "[ARGS]", "f", "g"),
     *(*harmony.MARKERS, "<|channel|>analysis", "final", "assistant", " to=functions.f", "to", " json"),
+    *(OPEN, CLOSE, OPEN[:3], INVOKE, INVOKED, STRING, NO_STRING, VALUE_END, f"{CLOSE}tool_calls>", '">'),
 ]
-OPENINGS = ["", "<tool_call>", '{"name": "f"', "[TOOL_CALLS]", " to=f<|message|>"]
+OPENINGS = ["", "<tool_call>", '{"name": "f"', "[TOOL_CALLS]", " to=f<|message|>", INVOKE, INVOKE + STRING]
 NEXT = "<|end|><|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>a{NEXT}"
 ARGUMENTS = F_PARTS[1][1]
@@ -85,7 +94,7 @@ def check_any_split(markup, text, cuts):
     assert all(name in markup.tool_names for kind, name in whole if kind == "call")
     assert kinds.count("call") < 2 or not markup.single_call
     may_lose_text = "call" in kinds or "<think>" in text or "<|" in text or (markup.harmony and "to=" in text)
-    if markup.reasoning != "open" and not may_lose_text:
+    if markup.reasoning not in ("open", "continued") and not may_lose_text:
         assert "".join(text for _, text in whole) == text
     return kinds
 
@@ -152,6 +161,17 @@ def call(text):
         (HARMONY, " to", [("content", " to")]),
         (HARMONY, " today<|return|>and on", [("content", " today\n\nand on")]),
         (Markup(harmony="open_turn"), " to=a", [("content", " to=a")]),
+        (DEEPSEEK, "\n a \n</think>\n\n b\n", [("reasoning", " a "), ("content", " b\n")]),
+        (MARKUPS[-1], f"\na</think>{INVOKE}", [("reasoning", "\na"), ("content", INVOKE)]),
+        (DEEPSEEK, f"a\n\n{INVOKE}{INVOKED}", [("reasoning", "a"), ("call", "f"), ("arguments", "{}")]),
+        (DEEPSEEK, f'</think>a\n{OPEN} invoke name="h">', [("content", f'a\n{OPEN} invoke name="h">')]),
+        (DEEPSEEK, f'{INVOKE}{STRING}"\n', [("call", "f"), ("arguments", '{"a": "\\"\\n')]),
+        (DEEPSEEK, f"{INVOKE}{NO_STRING}1{VALUE_END}{OPEN} para", [("call", "f"), ("arguments", '{"a": 1')]),
+        (
+            MARKUPS[-2],
+            f"{INVOKE}{NO_STRING}True{VALUE_END}{INVOKED}" * 2,
+            [("call", "f"), ("arguments", '{"a": "True"}')],
+        ),
     ],
 )
 def test_replies_divide(markup, text, expected):
@@ -160,13 +180,13 @@ def test_replies_divide(markup, text, expected):
 
 def test_any_split_gives_the_same_parts():
     rng, seen = random.Random(0), set()
-    for _ in range(10_000):
+    for _ in range(14_000):
         text = rng.choice(OPENINGS) + "".join(rng.choices(FRAGMENTS, k=rng.randint(0, 12)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, len(text))))
         markup = rng.choice(MARKUPS)
         seen.update((markup, kind) for kind in check_any_split(markup, text, cuts))
     assert seen >= {
-        *product([HERMES, LLAMA, MISTRAL, HARMONY], ["reasoning", "content", "call", "arguments"])
+        *product([HERMES, LLAMA, MISTRAL, HARMONY, DEEPSEEK], ["reasoning", "content", "call", "arguments"])
     }
 
 
