@@ -14,6 +14,9 @@ TRELLIS_BLOCK = 128
 ENGRAM_GROUP = 32
 """The values of a table's row that share a scale."""
 
+SCORED_ROWS = 64
+"""An indexer scores this many rows at a time, since each has a score for every entry."""
+
 OVERLAPPING_RATIO = 4
 """In V4, the layers with this ratio have an indexer, and each of their entries also pools the group before."""
 
@@ -116,6 +119,10 @@ class DeepSeek(Struct, frozen=True):
     @property
     def longest_pool(self) -> int:
         return max((self.ratios[layer] * self.pooled_groups(layer) for layer in self.sources), default=0)
+
+    def most_scored(self, context: int) -> int:
+        """The entries that an indexer may have to score for one row."""
+        return max((context // self.ratios[layer] for layer in self.indexer.layers), default=0)
 
     def records(self, head_width: int) -> tuple[Records, Records]:
         """Of the cache group that keeps its pages, and of the one with a window.

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from tf_actor.protocol.deepseek import DeepSeek, Engram
 from tf_actor.protocol.pages import CACHED_WINDOW_SPACING
+from tf_actor.protocol.table_source import TableSource
 
 MAX_VOCABULARY = 1 << 20
 MAX_CONTEXT = 1 << 24
@@ -175,6 +176,8 @@ class LocalModel(Struct, frozen=True):
     """The most tokens that a sequence may have here."""
     revision: str | None = None
     """Its commit on the hub, if it comes from there."""
+    tables: TableSource | None = None
+    """Of its Engram layers, if they are not in `folder`."""
 
 
 def read_model_spec(folder: Path) -> ModelSpec:

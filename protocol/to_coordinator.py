@@ -41,6 +41,12 @@ class GrammarReady(Struct, frozen=True, tag=True):
     ticket: int
 
 
+class RowsRead(Struct, frozen=True, tag=True):
+    """What the `ReadAhead` with this ticket named is in memory, or is no longer wanted."""
+
+    ticket: int
+
+
 class Ask(Struct, frozen=True, tag=True):
     """An operator's question. The `Reply` to the admin actor carries the same ticket."""
 
@@ -49,4 +55,4 @@ class Ask(Struct, frozen=True, tag=True):
 
 
 FromGateway = Submit | Cancel | Pause
-Result = TaskDone | GrammarReady
+Result = TaskDone | GrammarReady | RowsRead

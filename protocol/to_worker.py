@@ -17,6 +17,8 @@ MAX_SCORED_ROWS = 64
 """In one task. Each needs room for a row of logits."""
 HELD_TILES = 8
 """How many encoded tiles a slot has room for."""
+READ_AHEAD_CHUNKS = 2
+"""How far a prompt's Engram rows are read past what has run, in chunks of the largest size."""
 
 
 class Start(Struct, frozen=True):

@@ -8,13 +8,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tf_actor.protocol.deepseek import TRELLIS_BLOCK
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import MXFP4_GROUP, StoredFormat
 from tf_actor.protocol.shards import missing_shards
 from tf_actor.workers.kernels.quantised import Encoding, Matrix, Quantised
+from tf_actor.workers.kernels.trellis import MULTIPLIER, TILE, Trellis
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_FP8 = torch.float8_e4m3fn
+_FP8, _EXPONENT = torch.float8_e4m3fn, torch.float8_e8m0fnu
 _FP8_GROUP_UNIT = 64
 _PROGRESS_STEPS = 500
 
@@ -42,28 +44,63 @@ class Checkpoint:
         """The tensor at its stored precision. It may map its file, so whoever keeps it copies it."""
         return _checked(name, self._tensor(name), shape, _DTYPES)
 
+    def read_indexes(self, name: str, shape: tuple[int, ...], count: int) -> Tensor:
+        """Whole numbers, each of which picks one of `count` things."""
+        indexes = _checked(name, self._tensor(name), shape, (torch.int32, torch.int64))
+        if not 0 <= indexes.min() <= indexes.max() < count:
+            raise OperatorError(f"{name} holds an index outside 0 to {count - 1}.")
+        return indexes
+
     def read_matrix(self, layer: str, outputs: int, inputs: int, format: StoredFormat | None) -> Matrix:
-        """A linear layer's weight, which stays in FP8 if it is stored so."""
+        """A linear layer's weight, which stays in FP8 or FP4 if it is stored so."""
         name, is_fp8 = f"{layer}.weight", format is not None and format.encoding == "fp8"
-        weight = _checked(
-            name, self._tensor(name), (outputs, inputs), (*_DTYPES, _FP8) if is_fp8 else _DTYPES
-        )
-        if format is None or weight.dtype != _FP8:
-            return weight
-        # Despite its name, the first is what codes are multiplied by.
-        name = (
-            f"{layer}.weight_scale_inv"
-            if f"{layer}.weight_scale_inv" in self._files
-            else f"{layer}.weight_scale"
-        )
-        stored = self._tensor(name)
+        weight = self._tensor(name)
+        if format and format.fp4_experts and weight.dtype in (torch.int8, torch.uint8):
+            codes = _checked(name, weight.view(torch.uint8), (outputs, inputs // 2), (torch.uint8,))
+            name, shape = f"{layer}.scale", (outputs, inputs // MXFP4_GROUP)
+            exponents = _checked(name, self._tensor(name), shape, (_EXPONENT,)).view(torch.uint8)
+            return Quantised(codes, exponents, MXFP4_GROUP, Encoding.MXFP4)
+        _checked(name, weight, (outputs, inputs), (*_DTYPES, _FP8) if is_fp8 else _DTYPES)
+        return self._with_scales(layer, weight, format) if format and weight.dtype == _FP8 else weight
+
+    def _with_scales(self, layer: str, weight: Tensor, format: StoredFormat) -> Quantised:
+        # Despite its name, the first is what codes are multiplied by too.
+        names = [f"{layer}.{name}" for name in ("weight_scale_inv", "scale", "weight_scale")]
+        name = next((name for name in names if name in self._files), names[-1])
+        stored, (outputs, inputs) = self._tensor(name), weight.shape
         whole_row = -(-inputs // _FP8_GROUP_UNIT) * _FP8_GROUP_UNIT
         rows, group = format.block or (outputs if stored.numel() == 1 else 1, whole_row)
         stored = stored.reshape(-1, 1) if stored.dim() < 2 else stored
-        scales = _checked(name, stored, (-(-outputs // rows), -(-inputs // group)), _DTYPES).float()
+        scales = _checked(
+            name, stored, (-(-outputs // rows), -(-inputs // group)), (*_DTYPES, _EXPONENT)
+        ).float()
         return Quantised(
             weight.view(torch.uint8), scales.repeat_interleave(rows, dim=0)[:outputs], group, Encoding.FP8
         )
+
+    def has_trellis(self, layer: str) -> bool:
+        return f"{layer}.trellis" in self._files
+
+    def read_trellis(self, layer: str, outputs: int, inputs: int) -> Trellis:
+        """An EXL3 matrix. Its bits are its own: they are told by its shape."""
+        if outputs % TRELLIS_BLOCK or inputs % TRELLIS_BLOCK:
+            raise OperatorError(f"{layer} is {outputs} by {inputs}, which EXL3 pads. That is not supported.")
+        if f"{layer}.bias" in self._files:
+            raise OperatorError(f"{layer} has a bias, which is not supported in EXL3.")
+        if f"{layer}.mul1" not in self._files or int(self._tensor(f"{layer}.mul1")) % 2**32 != MULTIPLIER:
+            raise OperatorError(f"{layer} does not use EXL3's mul1 codebook, the only one that is supported.")
+        tiles = self._tensor(name := f"{layer}.trellis")
+        bits = tiles.numel() * 16 / (outputs * inputs)
+        _checked(name, tiles, (inputs // TILE, outputs // TILE, *tiles.shape[-1:]), (torch.int16,))
+        if bits not in range(1, 9):
+            raise OperatorError(
+                f"{name} has {bits:g} bits a weight. Whole numbers from 1 to 8 are supported."
+            )
+        scales = (
+            _checked(name, self._tensor(name), (size,), (torch.float16,))
+            for name, size in ((f"{layer}.suh", inputs), (f"{layer}.svh", outputs))
+        )
+        return Trellis(tiles, *scales)
 
     def read_mxfp4(self, name: str, experts: int, outputs: int, inputs: int) -> list[Matrix]:
         """Each expert's matrix."""

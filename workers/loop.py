@@ -8,9 +8,9 @@ import torch
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.to_coordinator import GrammarReady
+from tf_actor.protocol.to_coordinator import GrammarReady, RowsRead
 from tf_actor.protocol.to_supervisor import Connected, Loaded, Loading, Ready
-from tf_actor.protocol.to_worker import Allocate, Discard, Load, Open, Start, Task
+from tf_actor.protocol.to_worker import Allocate, Discard, Load, Open, ReadAhead, Start, Task
 from tf_actor.workers.entry import WorkerLink
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.peers import join_peers
@@ -44,12 +44,14 @@ def obey(link: WorkerLink, runner: Runner, *, reporting: bool) -> None:
             finished = running.popleft()
             if reporting:
                 link.send(finished.result())
+            if runner.engram:
+                drawing = {rows.slot for later in running for rows in later.task.groups}
+                runner.engram.see_draws({rows.slot for rows in finished.task.groups} - drawing)
 
     while True:
         report_finished()
-        for ticket in runner.grammars.newly_ready():
-            link.send(GrammarReady(ticket))
-        if (running or runner.grammars.compiling) and not link.has_message(wait_ms=0 if running else 1):
+        is_busy = _report_background(link, runner)
+        if (running or is_busy) and not link.has_message(wait_ms=0 if running else 1):
             continue
         match link.receive():
             case Task() as task:
@@ -58,14 +60,27 @@ def obey(link: WorkerLink, runner: Runner, *, reporting: bool) -> None:
                 runner.open(request)
             case Discard(slot):
                 runner.discard(slot)
+            case ReadAhead() as order if runner.engram:
+                runner.engram.read_ahead(order)
             case unexpected:
                 raise TypeError(f"unexpected message {unexpected}")
+
+
+def _report_background(link: WorkerLink, runner: Runner) -> bool:
+    """Say what other threads have finished, and return whether they have more to do."""
+    for ticket in runner.grammars.newly_ready():
+        link.send(GrammarReady(ticket))
+    for ticket in runner.engram.newly_read() if runner.engram else ():
+        link.send(RowsRead(ticket))
+    return bool(runner.grammars.compiling or (runner.engram and runner.engram.reading))
 
 
 def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> Runner:
     load = link.receive()
     assert isinstance(load, Load)
-    load = replace(load, folder=start.folder or load.folder)
+    load = replace(
+        load, folder=start.folder or load.folder, engram_folder=start.engram_folder or load.engram_folder
+    )
     kernels = _make_kernels(load, start)
     peers = join_peers(load, start.rank, store, kernels.device)
     link.send(Connected())

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import torch
@@ -18,11 +18,13 @@ from tf_actor.protocol.to_coordinator import TaskDone
 from tf_actor.protocol.to_worker import Load, Open, PageRun, Rows, Task
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.checkpoint import Checkpoint
+from tf_actor.workers.engram.reader import Reader
 from tf_actor.workers.grammars import GrammarError, Grammars
 from tf_actor.workers.kernels.host import Mark
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
+from tf_actor.workers.models.deepseek.model import DeepSeekModel
 from tf_actor.workers.models.gpt_oss import GptOss
 from tf_actor.workers.models.llama import Llama
 from tf_actor.workers.models.qwen3_moe import Qwen3Moe
@@ -35,6 +37,8 @@ FAMILIES: dict[str, Callable[[Builder], Model]] = {
     "qwen3_moe": Qwen3Moe,
     "gpt_oss": GptOss,
     "idefics3": partial(Llama, root="model.text_model"),
+    "deepseek_v4": DeepSeekModel,
+    "deepseek_v41": DeepSeekModel,
 }
 
 
@@ -62,7 +66,10 @@ class Launched:
         return TaskDone(self.task.id, seconds, tokens, self.failures)
 
     def token_drawn_by(self, group: int) -> int:
-        return self._result.tokens[group][-1].token
+        return self.drawn_by(group)[-1].token
+
+    def drawn_by(self, group: int) -> tuple[SampledToken, ...]:
+        return self._result.tokens[group]
 
 
 class Runner:
@@ -77,6 +84,7 @@ class Runner:
         self.grammars = Grammars(Path(load.folder), load.spec.vocab_size)
         checkpoint = Checkpoint(Path(load.folder), on_progress)
         builder = Builder(kernels, checkpoint, load, peers or Peers())
+        self.engram = Reader(load, builder.peers) if load.spec.engram else None
         self._tiles = Tiles(builder, load.spec.vision) if load.spec.vision else None
         self._model = FAMILIES[load.spec.family](builder)
         self._sampler = Sampler(kernels, load.slots + 1, load.context, load.spec.vocab_size)
@@ -95,7 +103,7 @@ class Runner:
         self.warm_up()
         parked = self._load.parked_rows * sum(tensor[0].nbytes for tensor in self._model.carried())
         groups = self._load.spec.cache_groups
-        sizes = [self._kernels.page_bytes(len(group.layers), self._model.heads) for group in groups]
+        sizes = [self._model.page_bytes(self._kernels, group) for group in groups]
         room = self._kernels.free_bytes() - parked
 
         def taken(pages: int) -> int:
@@ -109,7 +117,7 @@ class Runner:
         table_shape = self._load.slots + 1, pages_for(self._load.context)
         self._caches = [
             PagedCache(
-                pages=self._kernels.make_pages(count + 1, len(group.layers), self._model.heads),
+                pages=self._model.make_pages(self._kernels, group, count + 1),
                 table=torch.full(table_shape, count, dtype=torch.int32, device=self._kernels.device),
             )
             for group, count in zip(self._load.spec.cache_groups, self._load.pool_pages(pages), strict=True)
@@ -127,7 +135,8 @@ class Runner:
             self._tiles.warm_up()
         longest_row = max(self._load.context, self._load.spec.vocab_size, 5 * self._load.max_rows)
         tile_bytes = self._load.spec.vision.tile_bytes if self._load.spec.vision else 0
-        self._kernels.host.reserve_staging(max(torch.int32.itemsize * longest_row, tile_bytes))
+        engram_bytes = self._model.looked_up.nbytes if self.engram else 0
+        self._kernels.host.reserve_staging(max(torch.int32.itemsize * longest_row, tile_bytes, engram_bytes))
 
     def _rehearsal_chunk(self, rows: int) -> list[Rows]:
         """With as many draws as a real one can have."""
@@ -142,6 +151,8 @@ class Runner:
         self.grammars.open(request)
         if self._tiles:
             self._tiles.forget(request.slot)
+        if self.engram:
+            self.engram.open(request)
 
     def discard(self, slot: int) -> None:
         del self._parked[slot]
@@ -168,13 +179,29 @@ class Runner:
             batch = self._batches.describe(task.groups, sampling=finishing)
         if task.first_layer > 0:
             self._unpark(task.groups)
-        forward = partial(self._forward, task, batch, None if is_round else meanwhile)
-        # Another runner may share the kernels, so `self` is part of a recording's key.
-        self._kernels.run(forward, (self, "layers", batch.rows) if is_round else None)
+        self._run_layers(task, batch, is_round, meanwhile)
         if finishing:
             return self._finish(task, batch, start, is_round)
         self._park(task.groups)
         return Launched(task, start, self._kernels.host.mark(), None, {})
+
+    def _run_layers(
+        self, task: Task, batch: Batch, is_round: bool, meanwhile: Callable[[], None] | None
+    ) -> None:
+        """In stages that start at Engram's layers, so that a GPU works on while the host waits for their rows."""
+        tabled = self.engram.tables if self.engram else ()
+        cuts = [layer for layer in sorted(tabled) if task.first_layer < layer < task.end_layer]
+        for first, end in pairwise([task.first_layer, *cuts, task.end_layer]):
+            if self.engram and first in tabled:
+                found = self.engram.rows_for(first, task.groups)
+                self._kernels.host.upload(self._model.looked_up[: len(found)], found)
+            forward = partial(
+                self._forward, task.groups, range(first, end), batch, None if is_round else meanwhile
+            )
+            # Another runner may share the kernels, so `self` is part of a recording's key.
+            self._kernels.run(forward, (self, first, batch.rows) if is_round else None)
+            if cuts and meanwhile:
+                meanwhile()
 
     def _finish(self, task: Task, batch: Batch, start: Mark, is_round: bool) -> Launched:
         """Draw the tokens. On a GPU, grammars find their masks while the layers run."""
@@ -198,17 +225,22 @@ class Runner:
         launched = Launched(task, start, self._kernels.host.mark(), read_tokens, failures)
         for slot in constrained.keys() - failures:
             self.grammars.note_draw(slot, partial(launched.token_drawn_by, constrained[slot]))
+        if self.engram:
+            for group, rows in enumerate(task.groups):
+                self.engram.finish(rows, partial(launched.drawn_by, group))
         return launched
 
     def _padded(self, groups: Sequence[Rows]) -> list[Rows]:
         used = sum(rows.count for rows in groups)
         return [*groups, *[self._padding] * (min(self._kernels.round_rows(used), self._round_rows) - used)]
 
-    def _forward(self, task: Task, batch: Batch, meanwhile: Callable[[], None] | None) -> None:
-        if task.first_layer == 0:
+    def _forward(
+        self, groups: Sequence[Rows], layers: range, batch: Batch, meanwhile: Callable[[], None] | None
+    ) -> None:
+        if layers.start == 0:
             self._model.embed(self._sampler.state.tokens, batch)
-            self._embed_tiles(task.groups)
-        for layer in range(task.first_layer, task.end_layer):
+            self._embed_tiles(groups)
+        for layer in layers:
             self._model.run_layer(layer, self._caches, batch)
             if meanwhile:
                 meanwhile()

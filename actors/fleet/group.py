@@ -10,7 +10,7 @@ from tf_actor.actors.actor import Mailbox, Recipient
 from tf_actor.actors.fleet.ranks import Rank, RankFailure
 from tf_actor.protocol.tasks import all_of, first_of
 from tf_actor.protocol.to_agent import PULSE_SECONDS, SILENT_PULSES
-from tf_actor.protocol.to_coordinator import GrammarReady, Result, TaskDone
+from tf_actor.protocol.to_coordinator import GrammarReady, Result, RowsRead, TaskDone
 from tf_actor.protocol.to_supervisor import Failed, FromWorker, Hello, Loading
 from tf_actor.protocol.to_worker import Task, ToWorker
 
@@ -35,7 +35,7 @@ class WorkerGroup:
         """Where results go. Until it is replaced, `expect` gets them."""
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._unanswered: deque[Task] = deque()
-        self._grammars_ready: Counter[int] = Counter()
+        self._answers_by_ticket: Counter[int] = Counter()
         self._lost_peer: str | None = None
 
     async def send(self, message: ToWorker) -> None:
@@ -51,10 +51,10 @@ class WorkerGroup:
             case TaskDone():
                 self._unanswered.popleft()
                 await self.results.send(message)
-            case GrammarReady(ticket):
-                self._grammars_ready[ticket] += 1
-                if self._grammars_ready[ticket] == len(self._ranks):
-                    del self._grammars_ready[ticket]
+            case GrammarReady(ticket) | RowsRead(ticket):
+                self._answers_by_ticket[ticket] += 1
+                if self._answers_by_ticket[ticket] == len(self._ranks):
+                    del self._answers_by_ticket[ticket]
                     await self.results.send(message)
             case Failed(problem, lost_peer=True):
                 self._lost_peer = self._lost_peer or f"{rank.name} lost the other workers: {problem}"

@@ -39,6 +39,7 @@ async def load_weights(group: WorkerGroup, settings: Settings, model: LocalModel
             store=(store_host, first.store_port),
             draft_rows=limits.draft_rows,
             quantization=settings.model.quantization,
+            engram_folder=model.tables.folder if model.tables else None,
         )
     )
     await group.expect_from_all(
@@ -70,6 +71,9 @@ def size_cache(limits: SchedulerSettings, model: LocalModel, that_fit: int) -> M
         groups[-1].window,
         model.spec.vision,
         model.spec.vocab_size,
+        groups[-1].spacing,
+        model.spec.engram is not None,
+        model.spec.depth_shares,
     )
 
 

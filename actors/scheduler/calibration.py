@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tf_actor.actors.scheduler.cost import CostModel, Costs, Work, encoding_work, work_of
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.model import Vision
-from tf_actor.protocol.pages import pack_tokens, pages_for, window_pool_pages
+from tf_actor.protocol.pages import CACHED_WINDOW_SPACING, pack_tokens, pages_for, window_pool_pages
 from tf_actor.protocol.settings import SchedulerSettings
 from tf_actor.protocol.to_worker import Discard, Encoding, Open, PageRun, Rows, SlotCommand, Task
 
@@ -29,12 +29,22 @@ class Machine:
     """If set, that of every cache group but the first."""
     vision: Vision | None = None
     vocabulary: int = 1
+    window_spacing: int = CACHED_WINDOW_SPACING
+    has_engram: bool = False
+    depth_shares: tuple[float, ...] = ()
+    """As in `ModelSpec`."""
+
+    def deep_layers(self, end: int) -> float:
+        """What the first so many layers count for in a slice's terms that grow with the context."""
+        return sum(self.depth_shares[:end]) if self.depth_shares else end
 
     def pool_pages(self, settings: SchedulerSettings) -> list[int]:
         """For each cache group."""
         rows = settings.parked_rows + settings.max_num_batched_tokens
         others = (
-            window_pool_pages(self.pages, self.window, settings.parallel, rows) if self.window else self.pages
+            window_pool_pages(self.pages, self.window, settings.parallel, rows, self.window_spacing)
+            if self.window
+            else self.pages
         )
         return [self.pages, *[others] * (self.cache_groups - 1)]
 
@@ -80,6 +90,8 @@ class Calibration:
         ]
         for wanted, deep, layers in shapes:
             rows = min(wanted, max_rows, self._depth)
+            while deep and layers < every and not self._machine.deep_layers(layers):
+                layers += 1
             yield _Probe(False, min(layers, every), [Rows(0, deep * (self._depth - rows), rows, True)])
 
     @property
@@ -110,7 +122,10 @@ class Calibration:
             best = min(
                 seconds[task] for task in range(index, _REPEATS * len(self._probes), len(self._probes))
             )
-            work = work_of(probe.groups, probe.layers, finishing=probe.layers == self._machine.layers)
+            deep = None if probe.is_round else self._machine.deep_layers(probe.layers)
+            work = work_of(
+                probe.groups, probe.layers, finishing=probe.layers == self._machine.layers, deep_layers=deep
+            )
             timings[probe.is_round].append((work, best))
         *_, (small, small_seconds), (large, large_seconds) = timings[False]
         efficient_rows = _efficient_rows(

@@ -12,7 +12,14 @@ _CHUNK, _DEPTH = 256, 4096
 def capacity_of(scheduler: Scheduler, fingerprint: str) -> Capacity:
     machine, costs, stats = scheduler.machine, scheduler.costs, scheduler.stats()
     shallow, deep = (
-        costs.slices.seconds(work_of([Rows(0, start, _CHUNK, False)], machine.layers)) / _CHUNK
+        costs.slices.seconds(
+            work_of(
+                [Rows(0, start, _CHUNK, False)],
+                machine.layers,
+                deep_layers=machine.deep_layers(machine.layers),
+            )
+        )
+        / _CHUNK
         for start in (0, _DEPTH)
     )
     pair_seconds = (deep - shallow) / _DEPTH

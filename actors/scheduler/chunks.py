@@ -3,8 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
-from tf_actor.actors.scheduler.cost import Costs, work_of
+from tf_actor.actors.scheduler.cost import Costs, Work, work_of
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
@@ -36,17 +37,33 @@ class ChunkLimits:
 
 
 class Chunks:
-    def __init__(self, settings: SchedulerSettings, layers: int, costs: Costs) -> None:
+    def __init__(
+        self, settings: SchedulerSettings, layers: int, costs: Costs, depth_shares: Sequence[float] = ()
+    ) -> None:
         self._settings, self._layers, self._costs = settings, layers, costs
+        self._depth_before = list(accumulate(depth_shares or [1.0] * layers, initial=0.0))
         self.parked: dict[Request, Chunk] = {}
 
     def seconds(self, groups: Iterable[Rows], layers: int = 1, *, finishing: bool = False) -> float:
+        """Of layers like the slowest."""
         return self._costs.slices.seconds(work_of(groups, layers, finishing=finishing))
 
+    def work(self, groups: Iterable[Rows], first: int, end: int, *, may_finish: bool = True) -> Work:
+        """Of these very layers."""
+        deep = self._depth_before[end] - self._depth_before[first]
+        return work_of(groups, end - first, finishing=may_finish and end == self._layers, deep_layers=deep)
+
+    def span_seconds(
+        self, groups: Iterable[Rows], first: int, end: int, *, may_finish: bool = False
+    ) -> float:
+        return self._costs.slices.seconds(self.work(groups, first, end, may_finish=may_finish))
+
     def remaining_seconds(self, request: Request) -> float:
-        total = self.seconds([_next_rows(request, request.prefill_end - request.planned)], self._layers)
+        total = self.span_seconds(
+            [_next_rows(request, request.prefill_end - request.planned)], 0, self._layers
+        )
         chunk = self.parked.get(request)
-        return total - self.seconds([chunk.members[request]], chunk.next_layer) if chunk else total
+        return total - self.span_seconds([chunk.members[request]], 0, chunk.next_layer) if chunk else total
 
     def leader_of(self, request: Request, prompts: Sequence[Request]) -> Request:
         """The request, or another that is already computing the page it needs next."""
@@ -120,7 +137,7 @@ class Chunks:
         """The layer before which a slice of about `seconds` stops. It takes at least one."""
 
         def taken(end: int) -> float:
-            return self.seconds(chunk.members.values(), end - chunk.next_layer, finishing=end == self._layers)
+            return self.span_seconds(chunk.members.values(), chunk.next_layer, end, may_finish=True)
 
         ends = range(chunk.next_layer + 1, self._layers + 1)
         return chunk.next_layer + max(1, bisect_right(ends, seconds, key=taken))

@@ -23,6 +23,7 @@ from tf_actor.actors.scheduler.memory import Memory
 from tf_actor.actors.scheduler.pipeline import Pipeline, SentTask
 from tf_actor.actors.scheduler.planner import Planner, Round, Slice, TileSlice
 from tf_actor.actors.scheduler.policies import Deadline, Streams, make_policy
+from tf_actor.actors.scheduler.reads import Reads
 from tf_actor.actors.scheduler.request import Caller, Request
 from tf_actor.actors.scheduler.speculation import Drafts, can_speculate, choose_drafts
 from tf_actor.protocol.generation import Generation, SampledToken
@@ -35,6 +36,7 @@ from tf_actor.protocol.to_coordinator import (
     GrammarReady,
     Pause,
     Result,
+    RowsRead,
     Submit,
     TaskDone,
 )
@@ -85,7 +87,7 @@ class Scheduler:
         self.requests: dict[str, Request] = {}
         self.missed_gaps: Counter[MissCause] = Counter()
         self._admission = Admission(settings, self.memory)
-        self._chunks = Chunks(settings, machine.layers, costs)
+        self._chunks = Chunks(settings, machine.layers, costs, machine.depth_shares)
         self._encodings = Encodings(machine.vision, costs) if machine.vision else None
         self._planner = Planner(self.policy, self._chunks, self._discard_parked, self._encodings)
         self._pipeline = Pipeline()
@@ -94,6 +96,7 @@ class Scheduler:
         self._blame = Blame()
         self._has_workers = True
         self._arrivals, self._tickets = itertools.count(), itertools.count()
+        self._reads = Reads(settings.max_num_batched_tokens, self._tickets) if machine.has_engram else None
         self._evictions, self._busy_seconds = 0, 0.0
         self._drafted = self._accepted = 0
         self._out = Commands()
@@ -111,6 +114,8 @@ class Scheduler:
                 self._apply_result(event, now)
             case GrammarReady(ticket):
                 self._note_grammar(ticket)
+            case RowsRead(ticket) if self._reads:
+                self._reads.note(ticket, self._admission.running)
             case Crash():
                 self._survive_crash()
             case Recovery():
@@ -180,6 +185,8 @@ class Scheduler:
             request.awaited_grammar = ticket if generation.sampling.grammar else None
             if self.settings.speculate and request.drafter is None and can_speculate(generation.sampling):
                 request.drafter = NgramDrafter(request.packed_tokens())
+            if self._reads:
+                self._reads.open(request)
             request.opened_before = self._pipeline.next_id
             self._report_progress(request)
 
@@ -308,9 +315,7 @@ class Scheduler:
     def _dispatch(self, now: float) -> None:
         while self._has_workers and not self._pipeline.is_full:
             self._admit(now)
-            prompts = [each for each in self._admission.prefilling() if each.awaited_grammar is None]
-            self._adopt_cached_pages(prompts)
-            live = self._live()
+            prompts, live = self._ready_prompts(), self._live()
             task = self._planner.next_task(prompts, partial(self._streams, live, now))
             if task is None or not self._fits_in_flight(task.seconds, now):
                 return
@@ -325,10 +330,15 @@ class Scheduler:
                 served = list(task.chunk.members)
                 self.policy.note_slice(self._send_slice(task, now), served, prompts, streaming=bool(live))
 
-    def _adopt_cached_pages(self, prompts: list[Request]) -> None:
+    def _ready_prompts(self) -> list[Request]:
+        """Move each past what the cache holds, and have the workers read ahead for it."""
+        prompts = list(self._admission.prefilling())
         for request in prompts:
             if request not in self._chunks.parked:
                 self.memory.adopt(request)
+        if self._reads:
+            self._out.to_workers += self._reads.order(prompts)
+        return [request for request in prompts if request.can_prefill]
 
     def _fits_in_flight(self, seconds: float, now: float) -> bool:
         return not self._pipeline.sent or seconds <= self._room_in_flight(now)
@@ -398,7 +408,11 @@ class Scheduler:
         finishing = end == self.machine.layers
         pages = [run for request in members for run in self.memory.unmapped(request)]
         groups = list(members.values())
-        work = work_of(groups, end - first, finishing=finishing)
+        work = (
+            work_of(groups, self.machine.layers, finishing=True)
+            if is_round
+            else self._chunks.work(groups, first, end)
+        )
         estimate = (self.costs.rounds if is_round else self.costs.slices).seconds(work)
         task = Task(self._pipeline.next_id, first, end, groups, pages, estimate)
         sent = SentTask(task, is_round, [(request, request.run) for request in members], work, estimate)

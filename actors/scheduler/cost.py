@@ -35,7 +35,11 @@ class Work(NamedTuple):
     samples: float
 
 
-def work_of(groups: Iterable[Rows], layers: int, *, finishing: bool = False) -> Work:
+def work_of(
+    groups: Iterable[Rows], layers: int, *, finishing: bool = False, deep_layers: float | None = None
+) -> Work:
+    """`deep_layers` is the sum of their `Machine.depth_shares`, if the model has those."""
+    deep = layers if deep_layers is None else deep_layers
     rows = pairs = keys = samples = 0.0
     for group in groups:
         rows += group.count
@@ -43,9 +47,7 @@ def work_of(groups: Iterable[Rows], layers: int, *, finishing: bool = False) -> 
         keys += group.start + group.count
         samples += finishing * group.outputs
     experts = rows / (rows + _ROWS_FOR_HALF_THE_EXPERTS)
-    return Work(
-        1, layers, layers * experts, layers * rows, layers * pairs, layers * keys, samples > 0, samples
-    )
+    return Work(1, layers, layers * experts, layers * rows, deep * pairs, deep * keys, samples > 0, samples)
 
 
 class EncodingWork(NamedTuple):

@@ -87,7 +87,7 @@ class Planner:
         if isinstance(first := queue.first(), Round):
             return first
         end_layer = chunks.slice_end(chunk, policy.slice_seconds(later))
-        return Slice(chunk, end_layer, chunks.seconds(groups, end_layer - chunk.next_layer))
+        return Slice(chunk, end_layer, chunks.span_seconds(groups, chunk.next_layer, end_layer))
 
     def _encode(
         self, encodings: Encodings, job: TileJob, queue: TaskQueue, streams: Streams | None

@@ -1,5 +1,6 @@
 """A request as the scheduler sees it: one progress counter serves prefill and decode."""
 
+import sys
 from array import array
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from tf_actor.actors.scheduler.drafting import Drafter
 from tf_actor.protocol.generation import Generation, page_marks
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, pages_for
 from tf_actor.protocol.to_admin import MissCause, RequestState, RequestStatus
-from tf_actor.protocol.to_worker import HELD_TILES
+from tf_actor.protocol.to_worker import HELD_TILES, ReadAhead
 
 Size = Literal["short", "medium", "long"]
 """Of the part of a prompt that is not cached."""
@@ -68,6 +69,9 @@ class Request:
         """One past the last tile whose encoding has been sent in full."""
         self.awaited_grammar: int | None = None
         """The ticket of its `Open`, while the workers compile its grammar."""
+        self.read_until = sys.maxsize
+        """Rows before this position need nothing more from the disk."""
+        self.awaited_read: ReadAhead | None = None
 
         self.drafter: Drafter | None = None
         self.drafted = 0
@@ -114,6 +118,11 @@ class Request:
         )
 
     @property
+    def can_prefill(self) -> bool:
+        """Whether the workers could start on its next row without waiting."""
+        return self.awaited_grammar is None and self.planned < self.read_until
+
+    @property
     def _first_unread_tile(self) -> int:
         return bisect_right(self.generation.tiles, self.planned, key=lambda tile: tile.end)
 
@@ -129,8 +138,10 @@ class Request:
 
     @property
     def longest_chunk(self) -> int:
-        """A slot must hold all the tiles that a chunk reads."""
-        return self._position_of_tile(self._first_unread_tile + HELD_TILES) - self.planned
+        """A slot must hold all the tiles that a chunk reads, and all its Engram rows."""
+        return (
+            min(self._position_of_tile(self._first_unread_tile + HELD_TILES), self.read_until) - self.planned
+        )
 
     def _position_of_tile(self, index: int) -> int:
         tiles = self.generation.tiles

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.core import Crash
@@ -29,11 +30,16 @@ def run_seed(seed: int) -> Counter[str]:
     window = (0, 2, 33, 100)[seed % 4] if groups > 1 else 0
     vision = _VISION if seed % 5 == 4 else None
     machine = Machine(layers, groups, pages, min(512, pages * PAGE_TOKENS), window, vision)
+    if seed % 3 == 2 and not vision:  # like DeepSeek-V4.1
+        machine = replace(
+            machine, has_engram=True, depth_shares=tuple(1 / (1 + at % 3) for at in range(layers))
+        )
     memory = Contents(layers, groups, pages, window, _VISION.steps)
     bound = settings.max_gap_ms / 1000
     world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed)
     world.reply_delay = lambda: bound * (rng.uniform(0, 2) if rng.random() < 0.01 else rng.uniform(0, 0.02))
     world.grammar_seconds = bound * rng.choice([0.01, 1, 10])
+    world.read_seconds = world.grammar_seconds / 2
     paused = _add_traffic(world, machine, rng, bound)
 
     _add_crashes(world, rng, bound)

@@ -16,9 +16,9 @@ from tf_actor.actors.simulator.timing import Timing
 from tf_actor.protocol.generation import Generation, SampledToken, Sampling, Tile, page_marks
 from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_coordinator import GrammarReady, Result, Submit, TaskDone
+from tf_actor.protocol.to_coordinator import GrammarReady, Result, RowsRead, Submit, TaskDone
 from tf_actor.protocol.to_gateway import Accepted, Finished, GenerationEvent, Progress, Refused, Scores, Token
-from tf_actor.protocol.to_worker import Open, Rows, SlotCommand, Task
+from tf_actor.protocol.to_worker import Open, ReadAhead, Rows, SlotCommand, Task
 
 _MAX_EVENTS = 2_000_000
 _GREEDY = Sampling(temperature=0)
@@ -97,7 +97,7 @@ class World:
         self.reply_delay: Callable[[], float] = lambda: 0.0
         self.after_event: Callable[[], None] = lambda: None
         self.restart_seconds = 1.0
-        self.grammar_seconds = 0.01
+        self.grammar_seconds = self.read_seconds = 0.01
         self.poison: tuple[str, int] | None = None
         """A request, and the position at which its row kills the workers."""
         self._dying = False
@@ -105,6 +105,8 @@ class World:
         self._order = itertools.count()
         self._slots: dict[int, Client] = {}
         self._compiled_at: dict[int, float] = {}
+        self._read_at: dict[int, dict[int, float]] = {}
+        """By slot and position."""
         self._senders: dict[int, Client] = {}
 
         calibration = Calibration(machine, settings)
@@ -163,14 +165,26 @@ class World:
         if isinstance(command, Task):
             self._run_task(command)
             return
+        if isinstance(command, ReadAhead):
+            self._read_ahead(command)
+            return
         self.memory.obey(command)
         if isinstance(command, Open):
             self._slots[command.slot] = self._senders[id(command.sampling)]
             self._slots[command.slot].admissions.append(self.now)
-            self._compiled_at[command.slot] = self.now
+            self._compiled_at[command.slot], self._read_at[command.slot] = self.now, {}
             if command.sampling.grammar:
                 self._compiled_at[command.slot] += self.grammar_seconds
                 self.at(self._compiled_at[command.slot], GrammarReady(command.ticket))
+
+    def _read_ahead(self, order: ReadAhead) -> None:
+        done = self.now + self.read_seconds
+        self._read_at[order.slot] |= dict.fromkeys(range(order.start, order.end), done)
+        self.at(done, RowsRead(order.ticket))
+
+    def _is_read(self, rows: Rows) -> bool:
+        times = self._read_at[rows.slot]
+        return all(times.get(at, math.inf) <= self.now for at in range(rows.start, rows.start + rows.count))
 
     def _run_task(self, task: Task) -> None:
         """Its effects are applied at once, which is sound because the device keeps the order."""
@@ -186,6 +200,8 @@ class World:
         for rows, client in zip(task.groups, clients, strict=True):
             require(client.ending is None, "no task is sent for a request that has ended")
             require(self._compiled_at[rows.slot] <= self.now, "no task waits for a grammar")
+            if self.scheduler.machine.has_engram and not (is_round or task.encoding):
+                require(self._is_read(rows), "no slice waits for the disk")
             client.worked_until = end
         names = [client.generation.id for client in clients]
         self.history.append(Ran(task, names, is_round, start, end, answered_at))

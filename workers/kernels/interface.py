@@ -12,6 +12,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.host import Host
 from tf_actor.workers.kernels.quantised import Encoding, Matrix
 
@@ -168,6 +169,7 @@ class Draws:
 
 class Kernels(ABC):
     host: Host
+    deepseek: DeepSeekKernels
     device: torch.device
     activation_dtype: torch.dtype
     block_rows: int
@@ -201,6 +203,10 @@ class Kernels(ABC):
     @abstractmethod
     def make_pages(self, pages: int, layers: int, heads: Heads) -> Tensor:
         """Room for `PagedCache.pages`."""
+
+    def make_raw_pages(self, pages: int, page_bytes: int) -> Tensor:
+        """Bytes, for a model that lays its pages out itself."""
+        return torch.empty(pages, page_bytes, dtype=torch.uint8, device=self.device)
 
     @abstractmethod
     def page_bytes(self, layers: int, heads: Heads) -> int:

@@ -5,13 +5,23 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tf_actor.workers.kernels.interface import Batch, Heads, PagedCache
+from tf_actor.protocol.model import CacheGroup
+from tf_actor.workers.kernels.interface import Batch, Heads, Kernels, PagedCache
 
 
 class Model(ABC):
     """A forward pass that can stop after any layer. Its methods name kernels inside `Kernels.run`."""
 
     heads: Heads
+    """For a model whose pages hold plain keys and values. Another overrides the two methods below."""
+    looked_up: Tensor
+    """With Engram: where this rank's rows of a table must be before a layer that has one runs."""
+
+    def page_bytes(self, kernels: Kernels, group: CacheGroup) -> int:
+        return kernels.page_bytes(len(group.layers), self.heads)
+
+    def make_pages(self, kernels: Kernels, group: CacheGroup, count: int) -> Tensor:
+        return kernels.make_pages(count, len(group.layers), self.heads)
 
     @abstractmethod
     def carried(self) -> Sequence[Tensor]:

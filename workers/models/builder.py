@@ -69,7 +69,10 @@ class Builder:
         return SharedBuffer(whole, shares, self.kernels, self.peers)
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self.checkpoint.read(name, size).to(self.kernels.device, torch.float32, copy=True)
+        return self.floats(name, size)
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        return self.checkpoint.read(name, *shape).to(self.kernels.device, torch.float32, copy=True)
 
     def gain(self, name: str) -> Tensor:
         return self.vector(f"{name}.weight", self.load.spec.hidden_size)

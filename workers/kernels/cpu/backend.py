@@ -3,17 +3,16 @@
 import contextlib
 import math
 import mmap
-import struct
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.workers.kernels.cpu import attention, experts, matmul, norm, panels, sampling
-from tf_actor.workers.kernels.cpu.team import Program, Team
+from tf_actor.workers.kernels.cpu.deepseek import CpuDeepSeekKernels
+from tf_actor.workers.kernels.cpu.recorder import MATMUL_BLOCK_ROWS, Recorder, bits, optional
 from tf_actor.workers.kernels.cpu.tile import PANEL
 from tf_actor.workers.kernels.host import Host
 from tf_actor.workers.kernels.interface import (
@@ -29,13 +28,11 @@ from tf_actor.workers.kernels.interface import (
     SamplerState,
     Sight,
     Weight,
-    most_expert_blocks,
     strided,
 )
 from tf_actor.workers.kernels.quantised import Matrix, Quantised, join_outputs, pad_rows
 from tf_actor.workers.resources import available_memory
 
-_MATMUL_BLOCK_ROWS = 96  # whole tiles, and few enough to stay in L2 while the panels stream past
 _SPLIT_ATTENTION_ROWS = 16  # up to here, threads share a row's segments instead of sharing out rows
 _ARENA_BYTES = 64 * 1024 * 1024
 _KV_SHARE_OF_FREE_MEMORY = 0.5
@@ -59,12 +56,9 @@ class CpuKernels(Kernels):
     def __init__(self, threads: int, sharers: int = 1) -> None:
         """`sharers` counts the workers on this machine."""
         self._sharers = sharers
-        self._team = Team(threads)
-        self._program = Program()
-        self._steps: list[Callable[[], None]] = []
-        self._recorded: dict[Hashable, list[Callable[[], None]]] = {}
+        self._recorder = Recorder(threads)
         self._arena = torch.empty(0, dtype=torch.uint8)
-        self._workspace = torch.empty(0)
+        self.deepseek = CpuDeepSeekKernels(self._recorder)
 
     def free_bytes(self) -> int:
         return int(available_memory() * _KV_SHARE_OF_FREE_MEMORY / self._sharers)
@@ -92,11 +86,13 @@ class CpuKernels(Kernels):
         return room.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def make_pages(self, pages: int, layers: int, heads: Heads) -> Tensor:
-        # With huge pages, a chunk's first layer would fault in the memory of all its layers, and overrun.
-        memory = _map_memory(pages * self.page_bytes(layers, heads), huge_pages=False)
-        halves = memory.view(torch.float16).view(pages, -1)
+        halves = self.make_raw_pages(pages, self.page_bytes(layers, heads)).view(torch.float16)
         layer_halves = heads.keys * attention.head_halves(heads.width)
         return halves[:, : layers * layer_halves].view(pages, layers, layer_halves)
+
+    def make_raw_pages(self, pages: int, page_bytes: int) -> Tensor:
+        # With huge pages, a chunk's first layer would fault in the memory of all its layers, and overrun.
+        return _map_memory(pages * page_bytes, huge_pages=False).view(pages, page_bytes)
 
     def page_bytes(self, layers: int, heads: Heads) -> int:
         # An odd number of 4 KiB blocks, so that a head's pages spread over all cache sets.
@@ -104,44 +100,30 @@ class CpuKernels(Kernels):
         return (blocks | 1) * 4096
 
     def run(self, calls: Callable[[], None], replay_key: Hashable | None = None) -> None:
-        steps = self._recorded.get(replay_key)
-        if steps is None:
-            steps, self._program = [], Program()
-            self._steps = steps
-            calls()
-            self._end_program()
-            if replay_key is not None:
-                self._recorded[replay_key] = steps
-        for step in steps:
-            step()
+        self._recorder.run(calls, replay_key)
 
     def forget_replays(self) -> None:
-        self._recorded.clear()
+        self._recorder.forget()
 
     def call(self, function: Callable[[], None]) -> None:
-        self._end_program()
-        self._steps.append(function)
-
-    def _end_program(self) -> None:
-        self._steps.append(partial(self._team.run, self._program))
-        self._program = Program()
+        self._recorder.call(function)
 
     def embed(self, table: Weight, tokens: Tensor, batch: Batch, out: Tensor) -> None:
         source = table.packed, matmul.STORAGE[table.packed.dtype], table.inputs
         places = *strided(tokens), batch.slots, batch.positions
-        self._program.add(matmul.look_up, batch.rows, *source, *places, *strided(out))
+        self._recorder.add(matmul.look_up, batch.rows, *source, *places, *strided(out))
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, out: Tensor, rows: Tensor | None = None) -> None:
-        source = *strided(x), *_optional(rows), x.shape[1]
-        self._program.add(norm.normalise, len(out), *source, gain, _bits(eps), *strided(out))
+        source = *strided(x), *optional(rows), x.shape[1]
+        self._recorder.add(norm.normalise, len(out), *source, gain, bits(eps), *strided(out))
 
     def layer_norm(self, x: Tensor, gain: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
-        self._program.add(
-            norm.standardise, len(x), *strided(x), x.shape[1], gain, bias, _bits(eps), *strided(out)
+        self._recorder.add(
+            norm.standardise, len(x), *strided(x), x.shape[1], gain, bias, bits(eps), *strided(out)
         )
 
     def norm_heads(self, x: Tensor, gains: Tensor, eps: float) -> None:
-        self._program.add(norm.normalise_heads, len(x), *strided(x), *gains.shape, gains, _bits(eps))
+        self._recorder.add(norm.normalise_heads, len(x), *strided(x), *gains.shape, gains, bits(eps))
 
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False, routing: Routing | None = None
@@ -149,38 +131,31 @@ class CpuKernels(Kernels):
         assert x.shape[1] == weight.inputs and out.shape == (len(x), weight.outputs)
         assert not (add and weight.gated)
         packed, clamp = weight.packed, weight.clamp or Clamp(0, 0)
-        blocks = len(routing.blocks) if routing else math.ceil(len(x) / _MATMUL_BLOCK_ROWS)
+        blocks = len(routing.blocks) if routing else math.ceil(len(x) / MATMUL_BLOCK_ROWS)
         panel_count = len(packed) // weight.experts
-        self._program.add(
+        self._recorder.add(
             matmul.multiply,
             blocks * panel_count,
-            *(*strided(x), len(x), _MATMUL_BLOCK_ROWS, *_optional(routing.blocks if routing else None)),
+            *(*strided(x), len(x), MATMUL_BLOCK_ROWS, *optional(routing.blocks if routing else None)),
             *(packed, weight.encoding or matmul.STORAGE[packed.dtype], panel_count),
-            *(packed.nbytes // len(packed) // 2, weight.inputs, weight.group, *_optional(weight.bias)),
-            *(_ending(weight, add), _bits(clamp.alpha), _bits(clamp.limit), *strided(out), weight.outputs),
+            *(packed.nbytes // len(packed) // 2, weight.inputs, weight.group, *optional(weight.bias)),
+            *(_ending(weight, add), bits(clamp.alpha), bits(clamp.limit), *strided(out), weight.outputs),
         )
 
     def route(self, scores: Tensor, x: Tensor, out: Tensor, *, among_all: bool = False) -> Routing:
-        (rows, count), pairs, add = scores.shape, len(out), self._program.add
-        chosen, blocks = pairs // rows, most_expert_blocks(pairs, count, _MATMUL_BLOCK_ROWS)
-        places = torch.empty(rows, chosen, dtype=torch.int32)
-        routing = Routing(places, torch.empty(rows, chosen), places.new_empty(blocks, 3))
-        add(experts.choose, rows, *strided(scores), count, chosen, among_all, places, routing.weights)
-        add(experts.arrange, 1, places, pairs, count, routing.blocks, blocks, _MATMUL_BLOCK_ROWS)
-        add(experts.spread, pairs, *strided(x), x.shape[1], places, chosen, *strided(out))
-        return routing
+        return self._recorder.route(experts.choose, scores, x, out, among_all)
 
     def combine(self, pairs: Tensor, routing: Routing, out: Tensor) -> None:
         weighing = routing.places, routing.weights, routing.places.shape[1]
-        self._program.add(experts.combine, len(out), *strided(pairs), out.shape[1], *weighing, *strided(out))
+        self._recorder.add(experts.combine, len(out), *strided(pairs), out.shape[1], *weighing, *strided(out))
 
     def store_keys(
         self, qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
     ) -> None:
         items = len(batch.blocks) * heads.keys
         shared = _attention_arguments(qkv, heads, rotary, cache, layer, batch)
-        room = self._room(items * attention.padded_width(heads.width))
-        self._program.add(attention.store_keys_and_values, items, *shared, room)
+        room = self._recorder.room(items * attention.padded_width(heads.width))
+        self._recorder.add(attention.store_keys_and_values, items, *shared, room)
 
     def attention(
         self,
@@ -196,27 +171,21 @@ class CpuKernels(Kernels):
         if not sight.length:
             self.store_keys(qkv, heads, rotary, cache, layer, batch)
         shared = _attention_arguments(qkv, heads, rotary, cache, layer, batch)
-        add, blocks, sinks = self._program.add, len(batch.blocks), _optional(sight.sinks)
+        add, blocks, sinks = self._recorder.add, len(batch.blocks), optional(sight.sinks)
         items, seen = blocks * heads.keys, (sight.window, sight.length, *sinks)
         if batch.rows > _SPLIT_ATTENTION_ROWS or sight.length:
             add(attention.attend, items, *shared, blocks, 0, 0, *seen, *strided(out))
             return
-        splits = 2 * self._team.size  # however many blocks there are, since all but one may be empty
+        splits = 2 * self._recorder.team.size  # however many blocks there are, since all but one may be empty
         segments = math.ceil(cache.table.shape[1] * PAGE_TOKENS / SEGMENT_TOKENS)
         row_heads = batch.rows * heads.queries
-        partials = self._room(row_heads * segments * attention.partial_floats(heads.width))
+        partials = self._recorder.room(row_heads * segments * attention.partial_floats(heads.width))
         add(attention.attend, items * splits, *shared, blocks, splits, segments, *seen, partials, 0)
         folding = partials, segments, heads.queries, heads.width, batch.positions, sight.window, *sinks
         add(attention.fold_segments, row_heads, *folding, *strided(out))
 
-    def _room(self, floats: int) -> Tensor:
-        """Memory for one kernel's own use. Programs that point into an outgrown one keep it alive."""
-        if floats > len(self._workspace):
-            self._workspace = torch.empty(2 * floats)
-        return self._workspace
-
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, out: Draws) -> None:
-        self._program.add(
+        self._recorder.add(
             sampling.sample,
             len(logits),
             *(*strided(logits), logits.shape[1], batch.sampled_rows, batch.slots, batch.positions),
@@ -240,12 +209,3 @@ def _ending(weight: Weight, add: bool) -> int:
     if weight.gated:
         return matmul.CLAMPED_GATE if weight.clamp else matmul.GATE
     return matmul.GELU if weight.gelu else matmul.ADD if add else matmul.WRITE
-
-
-def _bits(value: float) -> int:
-    """Kernels take only integers and pointers."""
-    return int.from_bytes(struct.pack("<f", value), "little")
-
-
-def _optional(tensor: Tensor | None) -> tuple[Tensor | int, int]:
-    return (0, 0) if tensor is None else (tensor, 1)

@@ -1,11 +1,34 @@
 """Taking rows to their experts and back. A row's choice and its sum depend on that row alone."""
 
 import math
+from typing import Any
 
-from tf_actor.workers.kernels.cpu.compiler import Floats, Ints, Kernel
-from tf_actor.workers.kernels.cpu.simd import INFINITY, LANES, fma, load_first, splat, store_first
+from tf_actor.workers.kernels.cpu.compiler import Floats, Ints, Kernel, helper
+from tf_actor.workers.kernels.cpu.simd import (
+    INFINITY,
+    LANES,
+    float_from_bits,
+    fma,
+    load_first,
+    splat,
+    store_first,
+)
 
 _LOWEST, _HIGHEST = -1e38, 1e38
+
+
+@helper
+def _finite(score: float) -> float:
+    return min(score, _HIGHEST) if score > _LOWEST else _LOWEST
+
+
+@helper
+def _best(scores: Any, experts: int) -> int:
+    best = 0
+    for expert in range(1, experts):
+        if scores[expert] > scores[best]:
+            best = expert
+    return best
 
 
 @Kernel
@@ -22,14 +45,10 @@ def choose(
 ) -> None:
     """Even a row of NaN gets experts that exist, each once."""
     for expert in range(experts):
-        score = scores[row * scores_stride + expert]
-        scratch[expert] = min(score, _HIGHEST) if score > _LOWEST else _LOWEST
+        scratch[expert] = _finite(scores[row * scores_stride + expert])
     top, total = 0.0, 0.0
     for rank in range(chosen):
-        best = 0
-        for expert in range(1, experts):
-            if scratch[expert] > scratch[best]:
-                best = expert
+        best = _best(scratch, experts)
         if rank == 0:
             top = scratch[best]
         choices[row * chosen + rank], weights[row * chosen + rank] = best, math.exp(scratch[best] - top)
@@ -39,6 +58,40 @@ def choose(
         total += math.exp(scratch[expert] - top)
     for rank in range(chosen):
         weights[row * chosen + rank] /= total
+
+
+@Kernel
+def steer(
+    row: int,
+    merits: Floats,
+    scores: Floats,
+    scores_stride: int,
+    experts: int,
+    chosen: int,
+    scale_bits: int,
+    bias: Floats,
+    by_token: Ints,
+    is_by_token: int,
+    tokens: Ints,
+    tokens_stride: int,
+    slots: Ints,
+    positions: Ints,
+    choices: Ints,
+    weights: Floats,
+) -> None:
+    """DeepSeek's `choose`."""
+    shares, total = merits + experts, 1e-20
+    for expert in range(experts):
+        score = scores[row * scores_stride + expert]
+        shares[expert] = math.sqrt(max(score, 0) + math.log1p(math.exp(-abs(score))))
+        merits[expert] = 0.0 if is_by_token else _finite(shares[expert] + bias[expert])
+    token = tokens[slots[row] * tokens_stride + positions[row]]
+    for rank in range(chosen):
+        best = by_token[token * chosen + rank] if is_by_token else _best(merits, experts)
+        choices[row * chosen + rank], merits[best] = best, -INFINITY
+        total += shares[best]
+    for pair in range(row * chosen, (row + 1) * chosen):
+        weights[pair] = shares[choices[pair]] / total * float_from_bits(scale_bits)
 
 
 @Kernel

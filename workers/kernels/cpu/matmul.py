@@ -70,9 +70,14 @@ def _gelu(x: Vector) -> Vector:
 
 
 @helper
-def _clamped_gate(gate: Vector, up: Vector, alpha: float, limit: float) -> Vector:
+def _clamped(gate: Vector, up: Vector, limit: float) -> tuple[Vector, Vector]:
     top = splat(limit)
-    gate, up = where_at_least(gate, top, top, gate), larger(splat(-limit), where_at_least(up, top, top, up))
+    return where_at_least(gate, top, top, gate), larger(splat(-limit), where_at_least(up, top, top, up))
+
+
+@helper
+def _clamped_gate(gate: Vector, up: Vector, alpha: float, limit: float) -> Vector:
+    gate, up = _clamped(gate, up, limit)
     return _times_sigmoid(gate, gate * splat(alpha)) * (up + splat(1.0))
 
 
@@ -143,6 +148,28 @@ def multiply(
         for offset in range(count):
             sums, target = scratch + offset * PANEL, out + ((row + offset) * out_stride + column)
             _finish_row(sums, bias + index * PANEL, biased, ending, clamp, target, outputs - column)
+
+
+@Kernel
+def activate(
+    row: int,
+    scratch: Floats,
+    gates: Floats,
+    gates_stride: int,
+    ups: Floats,
+    ups_stride: int,
+    limit_bits: int,
+    out: Floats,
+    out_stride: int,
+    width: int,
+) -> None:
+    """The gate of two products that were made apart."""
+    for at in range(0, width, LANES):
+        gate = load_first(gates + (row * gates_stride + at), width - at)
+        gate, up = _clamped(
+            gate, load_first(ups + (row * ups_stride + at), width - at), float_from_bits(limit_bits)
+        )
+        store_first(out + (row * out_stride + at), _times_sigmoid(gate, gate) * up, width - at)
 
 
 @Kernel

@@ -16,12 +16,17 @@ from tf_actor.workers.kernels.cpu.simd import (
 
 
 @helper
-def _rms_norm(source: Any, width: int, gain: Any, eps_bits: int, out: Any) -> None:
-    squares = splat(0.0)
+def dot(a: Any, b: Any, width: int) -> float:
+    sums = splat(0.0)
     for at in range(0, width, LANES):
-        values = load_first(source + at, width - at)
-        squares = fma(values, values, squares)
-    scale = splat(1.0 / math.sqrt(lane_sum(squares) / width + float_from_bits(eps_bits)))
+        sums = fma(load_first(a + at, width - at), load_first(b + at, width - at), sums)
+    total: float = lane_sum(sums)
+    return total
+
+
+@helper
+def _rms_norm(source: Any, width: int, gain: Any, eps_bits: int, out: Any) -> None:
+    scale = splat(1.0 / math.sqrt(dot(source, source, width) / width + float_from_bits(eps_bits)))
     for at in range(0, width, LANES):
         scaled = load_first(source + at, width - at) * scale * load_first(gain + at, width - at)
         store_first(out + at, scaled, width - at)

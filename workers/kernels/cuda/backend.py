@@ -6,8 +6,6 @@ instruction that multiplies, or the order of a sum. A grid never depends on a co
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +13,9 @@ from triton import cdiv, next_power_of_2
 
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, sampling
+from tf_actor.workers.kernels.cuda.deepseek import CudaDeepSeekKernels
 from tf_actor.workers.kernels.cuda.executors import Executor
+from tf_actor.workers.kernels.cuda.launcher import Launcher, widths
 from tf_actor.workers.kernels.interface import (
     CAUSAL,
     SEGMENT_TOKENS,
@@ -29,19 +29,16 @@ from tf_actor.workers.kernels.interface import (
     SamplerState,
     Sight,
     Weight,
-    most_expert_blocks,
     strided,
 )
 from tf_actor.workers.kernels.quantised import Matrix, join_outputs
 
 _MANY_ROWS = 128
 _SPLIT_ATTENTION_ROWS = 32  # up to here, programs share a row's segments
-_PROGRAMS_PER_PROCESSOR = 2  # work is split until there are this many
 _LARGE_ROUND_STEP = 16
 _STORE_TILE = 16
 _FOLD_TILE = 2
 _HEADS_TILE = 8
-_ARRANGING_STEP = 128
 _SAMPLING_BLOCK = 4096
 
 
@@ -51,7 +48,13 @@ class CudaKernels(Kernels):
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.host, self.device, self.activation_dtype = executor, executor.device, executor.dtype
-        self._wanted_programs = _PROGRAMS_PER_PROCESSOR * executor.processors
+        self._launcher = launcher = Launcher(executor)
+        self._launch, self._empty, self._wanted_programs = (
+            launcher.launch,
+            launcher.empty,
+            launcher.wanted_programs,
+        )
+        self.deepseek = CudaDeepSeekKernels(launcher)
         self._recorded: dict[Hashable, Callable[[], None]] = {}
 
     def free_bytes(self) -> int:
@@ -95,9 +98,6 @@ class CudaKernels(Kernels):
     def page_bytes(self, layers: int, heads: Heads) -> int:
         return layers * heads.keys * 2 * PAGE_TOKENS * heads.width * self.activation_dtype.itemsize
 
-    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(shape, dtype=dtype or self.activation_dtype, device=self.device)
-
     def run(self, calls: Callable[[], None], replay_key: Hashable | None = None) -> None:
         if replay := self._recorded.get(replay_key):
             replay()
@@ -113,13 +113,10 @@ class CudaKernels(Kernels):
     def call(self, function: Callable[[], None]) -> None:
         self._executor.enqueue(function)
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
-        self._executor.enqueue(partial(kernel[grid], *arguments, enable_fp_fusion=False, **constants))
-
     def embed(self, table: Weight, tokens: Tensor, batch: Batch, out: Tensor) -> None:
         places = *strided(tokens), batch.slots, batch.positions
         self._launch(
-            matmul.look_up, (batch.rows,), table.packed, *places, *strided(out), **_widths(table.inputs)
+            matmul.look_up, (batch.rows,), table.packed, *places, *strided(out), **widths(table.inputs)
         )
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, out: Tensor, rows: Tensor | None = None) -> None:
@@ -133,13 +130,13 @@ class CudaKernels(Kernels):
     ) -> None:
         picks = (self._empty(1, dtype=torch.int32), 0) if rows is None else (rows, 1)
         arguments = *strided(x), *picks, gain, bias, eps, *strided(out)
-        self._launch(norm.normalise, (len(out),), *arguments, **_widths(x.shape[1]), num_warps=8)
+        self._launch(norm.normalise, (len(out),), *arguments, **widths(x.shape[1]), num_warps=8)
 
     def norm_heads(self, x: Tensor, gains: Tensor, eps: float) -> None:
         heads, width = gains.shape
         grid = len(x), cdiv(heads, _HEADS_TILE)
         self._launch(
-            norm.normalise_heads, grid, *strided(x), heads, gains, eps, **_widths(width), TILE=_HEADS_TILE
+            norm.normalise_heads, grid, *strided(x), heads, gains, eps, **widths(width), TILE=_HEADS_TILE
         )
 
     def linear(
@@ -151,17 +148,8 @@ class CudaKernels(Kernels):
         tiles, depth = cdiv(weight.outputs * (1 + weight.gated), columns), matmul.segment_depth(weight.inputs)
         splits = cdiv(weight.inputs, depth) if few and not routing and tiles < self._wanted_programs else 1
         partials = self._empty(splits, rows, tiles * columns, dtype=torch.float32) if splits > 1 else None
-        ending = (
-            matmul.GATE
-            if weight.gated
-            else matmul.GELU
-            if weight.gelu
-            else matmul.ADD
-            if add
-            else matmul.WRITE
-        )
         clamp, blocks = weight.clamp or Clamp(0, 0), routing.blocks if routing else None
-        result = weight.bias, *strided(out), weight.outputs, ending.value, clamp.alpha, clamp.limit
+        result = weight.bias, *strided(out), weight.outputs, _ending(weight, add), clamp.alpha, clamp.limit
         tile_rows = matmul.FEW_ROWS if few or routing else _MANY_ROWS
         self._launch(
             matmul.multiply,
@@ -184,25 +172,11 @@ class CudaKernels(Kernels):
             )
 
     def route(self, scores: Tensor, x: Tensor, out: Tensor, *, among_all: bool = False) -> Routing:
-        (rows, count), pairs = scores.shape, len(out)
-        chosen, block_count = pairs // rows, most_expert_blocks(pairs, count, matmul.FEW_ROWS)
-        choices, places = (self._empty(rows, chosen, dtype=torch.int32) for _ in range(2))
-        weights, blocks = (
-            self._empty(rows, chosen, dtype=torch.float32),
-            self._empty(block_count, 3, dtype=torch.int32),
-        )
-        choosing = *strided(scores), choices, weights, chosen, among_all
-        self._launch(experts.choose, (rows,), *choosing, **_widths(count), num_warps=1)
-        tiling = matmul.FEW_ROWS, next_power_of_2(count), _ARRANGING_STEP
-        self._launch(experts.arrange, (count,), choices, pairs, places, blocks, block_count, *tiling)
-        self._launch(
-            experts.spread, (rows,), *strided(x), places, *strided(out), chosen, **_widths(x.shape[1])
-        )
-        return Routing(places, weights, blocks)
+        return self._launcher.route(experts.choose, scores, x, out, among_all)
 
     def combine(self, pairs: Tensor, routing: Routing, out: Tensor) -> None:
         arguments = *strided(pairs), routing.places, routing.weights, *strided(out), routing.places.shape[1]
-        self._launch(experts.combine, (len(out),), *arguments, **_widths(out.shape[1]))
+        self._launch(experts.combine, (len(out),), *arguments, **widths(out.shape[1]))
 
     def store_keys(
         self, qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
@@ -249,7 +223,7 @@ class CudaKernels(Kernels):
         out: Tensor,
         sight: Sight,
     ) -> None:
-        rows, widths = batch.rows, _widths(heads.width)
+        rows, padding = batch.rows, widths(heads.width)
         tiling, blocks = _attention_tiling(heads.width), len(batch.blocks)
         longest_block = min(self.block_rows, rows - blocks + 1)
         tiles = cdiv(longest_block * heads.queries // heads.keys, tiling["TILE"])
@@ -257,7 +231,7 @@ class CudaKernels(Kernels):
         segments = cdiv(cache.table.shape[1] * PAGE_TOKENS, SEGMENT_TOKENS) if is_split else 0
         # Enough shares that one long context among short ones still spreads over the GPU.
         shares = max(1, min(segments, cdiv(self._wanted_programs, tiles * heads.keys)))
-        floats = rows * heads.queries * segments * (widths["PADDED"] + attention.TOTALS_FLOATS)
+        floats = rows * heads.queries * segments * (padding["PADDED"] + attention.TOTALS_FLOATS)
         partials = self._empty(max(1, floats), dtype=torch.float32), segments
         self._launch(
             attention.attend,
@@ -272,7 +246,7 @@ class CudaKernels(Kernels):
         if segments:
             grid = rows, cdiv(heads.queries, _FOLD_TILE)
             folding = *partials, batch.positions, sight.sinks, *strided(out), heads.queries, sight.window
-            self._launch(attention.fold_segments, grid, *folding, **widths, TILE=_FOLD_TILE, num_warps=2)
+            self._launch(attention.fold_segments, grid, *folding, **padding, TILE=_FOLD_TILE, num_warps=2)
 
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, out: Draws) -> None:
         rows, vocabulary = logits.shape
@@ -287,6 +261,12 @@ class CudaKernels(Kernels):
             BLOCK=min(_SAMPLING_BLOCK, next_power_of_2(vocabulary)),
             num_warps=16,
         )
+
+
+def _ending(weight: Weight, add: bool) -> int:
+    if weight.gated:
+        return int(matmul.GATE.value)
+    return int((matmul.GELU if weight.gelu else matmul.ADD if add else matmul.WRITE).value)
 
 
 def _in_turns(tensors: list[Tensor]) -> Tensor:
@@ -308,7 +288,7 @@ def _attention_arguments(
 
 
 def _shape(heads: Heads) -> dict[str, int]:
-    return {"QUERIES": heads.queries, "KEYS": heads.keys, **_widths(heads.width)}
+    return {"QUERIES": heads.queries, "KEYS": heads.keys, **widths(heads.width)}
 
 
 def _attention_tiling(width: int) -> dict[str, int]:
@@ -316,7 +296,3 @@ def _attention_tiling(width: int) -> dict[str, int]:
     if width <= 128:
         return {"TILE": 64, "STEP": 64, "num_warps": 4, "num_stages": 2}
     return {"TILE": 16, "STEP": 32, "num_warps": 8, "num_stages": 1}
-
-
-def _widths(width: int) -> dict[str, int]:
-    return {"WIDTH": width, "PADDED": max(16, next_power_of_2(width))}

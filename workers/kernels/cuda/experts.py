@@ -32,6 +32,54 @@ def choose(
     tl.store(weights + row * CHOSEN + rank, shares / total, mask=rank < CHOSEN)
 
 
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    """The logarithm is too coarse near one."""
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.05, series, tl.log(1 + small))
+
+
+@triton.jit
+def steer(
+    scores: tl.tensor,
+    scores_stride: tl.tensor,
+    choices: tl.tensor,
+    weights: tl.tensor,
+    CHOSEN: tl.constexpr,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    by_token: tl.tensor,
+    tokens: tl.tensor,
+    tokens_stride: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """DeepSeek's `choose`. Its sums across threads have one term that is not zero, and so no order."""
+    row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    shares = tl.sqrt(
+        _softplus(tl.load(scores + row * scores_stride + expert, mask=expert < WIDTH, other=0.0))
+    )
+    if by_token is None:
+        merits = shares + tl.load(bias + expert, mask=expert < WIDTH, other=0.0)
+        merits = tl.where(expert < WIDTH, tl.where(merits > -_EXTREME, merits, -_EXTREME), float("-inf"))
+    else:
+        token = tl.load(tokens + tl.load(slots + row).to(tl.int64) * tokens_stride + tl.load(positions + row))
+    taken, total = tl.zeros((PADDED,), tl.float32), 1e-20
+    for rank in tl.static_range(CHOSEN):
+        if by_token is None:
+            best = tl.min(tl.where(merits == tl.max(merits), expert, PADDED))
+            merits = tl.where(expert == best, float("-inf"), merits)
+        else:
+            best = tl.load(by_token + token * CHOSEN + rank)
+        share = tl.sum(tl.where(expert == best, shares, 0.0))
+        taken, total = tl.where(expert == rank, share, taken), total + share
+        tl.store(choices + row * CHOSEN + rank, best)
+    tl.store(weights + row * CHOSEN + expert, taken / total * scale, mask=expert < CHOSEN)
+
+
 @triton.jit(do_not_specialize=["pairs", "block_count"])
 def arrange(
     choices: tl.tensor,

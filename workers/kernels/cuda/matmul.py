@@ -224,6 +224,26 @@ def add_segments(
 
 
 @triton.jit
+def activate(
+    gates: tl.tensor,
+    gates_stride: tl.tensor,
+    ups: tl.tensor,
+    ups_stride: tl.tensor,
+    limit: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """The gate of two products that were made apart."""
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    gate = tl.minimum(tl.load(gates + row * gates_stride + column, mask=column < WIDTH).to(tl.float32), limit)
+    up = tl.minimum(tl.load(ups + row * ups_stride + column, mask=column < WIDTH).to(tl.float32), limit)
+    result = _times_sigmoid(gate, gate) * tl.maximum(up, -limit)
+    tl.store(out + row * out_stride + column, result.to(out.dtype.element_ty), mask=column < WIDTH)
+
+
+@triton.jit
 def look_up(
     table: tl.tensor,
     tokens: tl.tensor,

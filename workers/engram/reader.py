@@ -1,0 +1,129 @@
+"""Reading each slot's rows of the tables before the layers need them.
+
+A prompt's rows are read when the coordinator says, on threads of their own, and it sends no slice before they
+are in memory. A stream's next rows depend on the token just drawn, so they are read from that moment, on other
+threads, while the layers before each table run. Whatever is missing is read on the spot: only time is at stake.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tf_actor.protocol.generation import SampledToken
+from tf_actor.protocol.sharding import split
+from tf_actor.protocol.to_worker import READ_AHEAD_CHUNKS, Load, Open, ReadAhead, Rows
+from tf_actor.workers.engram.hashing import Hasher
+from tf_actor.workers.engram.tables import Table
+from tf_actor.workers.peers import Peers
+
+_THREADS = 16  # of each kind: a disk is fast only with many reads under way
+_FEWEST_ROWS, _MOST_ROWS = 4, 1024  # for one thread at a time
+
+
+@dataclass
+class _Span:
+    """The rows of consecutive positions."""
+
+    start: int
+    end: int
+    values: dict[int, Tensor] = field(default_factory=dict)
+    """By layer. bfloat16 holds them exactly."""
+    reads: dict[int, list[Future[None]]] = field(default_factory=dict)
+
+    def all_reads(self) -> Iterator[Future[None]]:
+        return (read for reads in self.reads.values() for read in reads)
+
+
+class Reader:
+    def __init__(self, load: Load, peers: Peers) -> None:
+        engram, folder = load.spec.engram, Path(load.folder)
+        assert engram
+        self._hasher = Hasher(engram, folder / "tokenizer.json", load.spec.vocab_size)
+        self.tables = {
+            layer: Table(Path(load.engram_folder or folder), engram, layer) for layer in engram.layers
+        }
+        self._lookups, self._width = split(engram.lookups, peers.size)[peers.rank], engram.width
+        self._reach = READ_AHEAD_CHUNKS * load.max_rows
+        self._for_prompts, self._for_streams = (ThreadPoolExecutor(_THREADS, "engram") for _ in range(2))
+        self._tokens = np.zeros((load.slots + 1, load.context + 1), np.int32)
+        self._spans: list[list[_Span]] = [[] for _ in self._tokens]
+        self._unseen_draws: dict[int, tuple[int, Callable[[], Sequence[SampledToken]]]] = {}
+        self.reading: dict[int, _Span] = {}
+        """By ticket."""
+
+    def open(self, request: Open) -> None:
+        tokens = np.frombuffer(request.tokens, np.int32)
+        self._tokens[request.slot, : len(tokens)] = tokens
+        self._unseen_draws.pop(request.slot, None)
+        self._forget(request.slot, before=self._tokens.shape[1])
+
+    def read_ahead(self, order: ReadAhead) -> None:
+        self._forget(order.slot, before=order.end - self._reach)  # a cache hit may have passed them by
+        self.reading[order.ticket] = self._read(order.slot, order.start, order.end, self._for_prompts)
+
+    def newly_read(self) -> list[int]:
+        """Tickets."""
+        tickets = [ticket for ticket, span in self.reading.items() if all(map(Future.done, span.all_reads()))]
+        for ticket in tickets:
+            del self.reading[ticket]
+        return tickets
+
+    def finish(self, rows: Rows, draws: Callable[[], Sequence[SampledToken]]) -> None:
+        """These rows have passed the last layer. `draws` waits for the device."""
+        self._forget(rows.slot, before=rows.start + rows.count)
+        if rows.sample:
+            first = rows.start + rows.count - len(rows.draft)
+            self._unseen_draws[rows.slot] = first, lambda: draws()[rows.scored :]
+
+    def see_draws(self, slots: set[int]) -> None:
+        """Learn these slots' latest tokens, and start on their rows."""
+        for slot in slots & self._unseen_draws.keys():
+            first, draws = self._unseen_draws.pop(slot)
+            tokens = [each.token for each in draws()]
+            self._tokens[slot, first : first + len(tokens)] = tokens
+            self._read(slot, first + len(tokens) - 1, first + len(tokens), self._for_streams)
+
+    def rows_for(self, layer: int, groups: Sequence[Rows]) -> Tensor:
+        """[rows, this rank's columns]."""
+        self.see_draws({rows.slot for rows in groups})
+        pieces = [piece for rows in groups for piece in self._cover(rows)]
+        for span, _ in pieces:
+            for read in span.reads[layer]:
+                read.result()
+        return torch.cat([span.values[layer][part] for span, part in pieces])
+
+    def _cover(self, rows: Rows) -> Iterator[tuple[_Span, slice]]:
+        position, end = rows.start, rows.start + rows.count
+        self._tokens[rows.slot, end - len(rows.draft) : end] = rows.draft
+        while position < end:
+            held = (span for span in self._spans[rows.slot] if span.start <= position < span.end)
+            span = next(held, None) or self._read(rows.slot, position, end, self._for_streams)
+            yield span, slice(position - span.start, end - span.start)
+            position = span.end
+
+    def _read(self, slot: int, start: int, end: int, threads: ThreadPoolExecutor) -> _Span:
+        span, lookups = _Span(start, end), self._lookups
+        for layer, table in sorted(self.tables.items()):
+            rows = self._hasher.rows(layer, self._tokens[slot], start, end)[
+                :, lookups.start : lookups.stop
+            ].ravel()
+            values = torch.empty(len(rows), self._width, dtype=torch.bfloat16)
+            step = min(max(len(rows) // _THREADS, _FEWEST_ROWS), _MOST_ROWS)
+            span.values[layer] = values.view(end - start, len(lookups) * self._width)
+            span.reads[layer] = [
+                threads.submit(table.read, rows[at : at + step], values[at : at + step])
+                for at in range(0, len(rows), step)
+            ]
+        self._spans[slot].append(span)
+        return span
+
+    def _forget(self, slot: int, before: int) -> None:
+        for span in self._spans[slot]:
+            for read in span.all_reads() if span.end <= before else ():
+                read.cancel()
+        self._spans[slot] = [span for span in self._spans[slot] if span.end > before]

@@ -1,0 +1,78 @@
+"""Noting the kernels that a run names, and the memory that they share."""
+
+import struct
+from collections.abc import Callable, Hashable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tf_actor.workers.kernels.cpu import experts
+from tf_actor.workers.kernels.cpu.compiler import Kernel
+from tf_actor.workers.kernels.cpu.team import Program, Team
+from tf_actor.workers.kernels.interface import Routing, most_expert_blocks, strided
+
+MATMUL_BLOCK_ROWS = 96  # whole tiles, and few enough to stay in L2 while the panels stream past
+
+
+class Recorder:
+    def __init__(self, threads: int) -> None:
+        self.team = Team(threads)
+        self._program = Program()
+        self._steps: list[Callable[[], None]] = []
+        self._recorded: dict[Hashable, list[Callable[[], None]]] = {}
+        self._workspace = torch.empty(0)
+
+    def run(self, calls: Callable[[], None], replay_key: Hashable | None) -> None:
+        steps = self._recorded.get(replay_key)
+        if steps is None:
+            steps, self._program = [], Program()
+            self._steps = steps
+            calls()
+            self._end_program()
+            if replay_key is not None:
+                self._recorded[replay_key] = steps
+        for step in steps:
+            step()
+
+    def forget(self) -> None:
+        self._recorded.clear()
+
+    def add(self, kernel: Kernel, items: int, *arguments: int | Tensor) -> None:
+        self._program.add(kernel, items, *arguments)
+
+    def call(self, function: Callable[[], None]) -> None:
+        self._end_program()
+        self._steps.append(function)
+
+    def _end_program(self) -> None:
+        self._steps.append(partial(self.team.run, self._program))
+        self._program = Program()
+
+    def room(self, floats: int) -> Tensor:
+        """Memory for one operation's own use. Programs that point into an outgrown one keep it alive."""
+        if floats > len(self._workspace):
+            self._workspace = torch.empty(2 * floats)
+        return self._workspace
+
+    def route(
+        self, chooser: Kernel, scores: Tensor, x: Tensor, out: Tensor, *arguments: int | Tensor
+    ) -> Routing:
+        """Choose experts with a kernel that takes these further arguments, and copy the rows to their pairs."""
+        (rows, count), pairs = scores.shape, len(out)
+        chosen, blocks = pairs // rows, most_expert_blocks(pairs, count, MATMUL_BLOCK_ROWS)
+        places = torch.empty(rows, chosen, dtype=torch.int32)
+        routing = Routing(places, torch.empty(rows, chosen), places.new_empty(blocks, 3))
+        self.add(chooser, rows, *strided(scores), count, chosen, *arguments, places, routing.weights)
+        self.add(experts.arrange, 1, places, pairs, count, routing.blocks, blocks, MATMUL_BLOCK_ROWS)
+        self.add(experts.spread, pairs, *strided(x), x.shape[1], places, chosen, *strided(out))
+        return routing
+
+
+def bits(value: float) -> int:
+    """Kernels take only integers and pointers."""
+    return int.from_bytes(struct.pack("<f", value), "little")
+
+
+def optional(tensor: Tensor | None) -> tuple[Tensor | int, int]:
+    return (0, 0) if tensor is None else (tensor, 1)

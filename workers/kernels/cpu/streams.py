@@ -1,0 +1,143 @@
+"""Hyper-connections, and Engram's gate. An item is a row."""
+
+import math
+from typing import Any
+
+from tf_actor.protocol.deepseek import MIX_COLUMNS, STREAMS
+from tf_actor.workers.kernels.cpu.compiler import Floats, Kernel, helper
+from tf_actor.workers.kernels.cpu.norm import dot
+from tf_actor.workers.kernels.cpu.simd import LANES, float_from_bits, fma, load_first, splat, store_first
+
+_MATRIX = 2 * STREAMS  # where a mix's matrix starts
+
+
+@helper
+def _sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x))
+
+
+@helper
+def _balance(matrix: Any, line_step: int, step: int, eps: float) -> None:
+    """Bring the sum of each row, or of each column, to one."""
+    for line in range(STREAMS):
+        total = eps
+        for at in range(STREAMS):
+            total += matrix[line * line_step + at * step]
+        for at in range(STREAMS):
+            matrix[line * line_step + at * step] /= total
+
+
+@helper
+def _sinkhorn(matrix: Any, rounds: int, eps: float) -> None:
+    for first in range(0, STREAMS * STREAMS, STREAMS):
+        top = matrix[first]
+        for at in range(first, first + STREAMS):
+            top = max(top, matrix[at])
+        for at in range(first, first + STREAMS):
+            matrix[at] = math.exp(matrix[at] - top)
+    _balance(matrix, STREAMS, 1, 0.0)
+    for at in range(STREAMS * STREAMS):
+        matrix[at] += eps
+    for turn in range(rounds):
+        if turn:
+            _balance(matrix, STREAMS, 1, eps)
+        _balance(matrix, 1, STREAMS, eps)
+
+
+@Kernel
+def weigh(
+    row: int,
+    scratch: Floats,
+    streams: Floats,
+    streams_stride: int,
+    width: int,
+    products: Floats,
+    products_stride: int,
+    scales: Floats,
+    biases: Floats,
+    rounds: int,
+    eps_bits: int,
+    norm_eps_bits: int,
+    mixes: Floats,
+    mixes_stride: int,
+) -> None:
+    own, terms, mix = (
+        streams + row * streams_stride,
+        products + row * products_stride,
+        mixes + row * mixes_stride,
+    )
+    size = math.sqrt(dot(own, own, width) / width + float_from_bits(norm_eps_bits))
+    eps = float(float_from_bits(eps_bits))
+    for at in range(MIX_COLUMNS):
+        mix[at] = (terms[at] + terms[MIX_COLUMNS + at]) / size * scales[at] + biases[at]
+    for at in range(STREAMS):
+        mix[at], mix[STREAMS + at] = _sigmoid(mix[at]) + eps, 2 * _sigmoid(mix[STREAMS + at])
+    _sinkhorn(mix + _MATRIX, rounds, eps)
+
+
+@Kernel
+def collapse(
+    row: int,
+    scratch: Floats,
+    streams: Floats,
+    streams_stride: int,
+    mixes: Floats,
+    mixes_stride: int,
+    out: Floats,
+    out_stride: int,
+    width: int,
+) -> None:
+    own, mix = streams + row * streams_stride, mixes + row * mixes_stride
+    for at in range(0, width, LANES):
+        total = splat(0.0)
+        for stream in range(STREAMS):
+            total = fma(splat(mix[stream]), load_first(own + (stream * width + at), width - at), total)
+        store_first(out + (row * out_stride + at), total, width - at)
+
+
+@Kernel
+def expand(
+    row: int,
+    scratch: Floats,
+    streams: Floats,
+    streams_stride: int,
+    mixes: Floats,
+    mixes_stride: int,
+    update: Floats,
+    update_stride: int,
+    width: int,
+) -> None:
+    own, mix = streams + row * streams_stride, mixes + row * mixes_stride
+    for at in range(0, width, LANES):
+        for target in range(STREAMS):
+            total = splat(mix[STREAMS + target]) * load_first(update + (row * update_stride + at), width - at)
+            for source in range(STREAMS):
+                share = splat(mix[_MATRIX + source * STREAMS + target])
+                total = fma(share, load_first(own + (source * width + at), width - at), total)
+            store_first(scratch + target * LANES, total, LANES)
+        for target in range(STREAMS):
+            store_first(own + (target * width + at), load_first(scratch + target * LANES, LANES), width - at)
+
+
+@Kernel
+def recall(
+    row: int,
+    scratch: Floats,
+    streams: Floats,
+    streams_stride: int,
+    recalled: Floats,
+    recalled_stride: int,
+    weights: Floats,
+    width: int,
+    eps_bits: int,
+) -> None:
+    eps, value = float_from_bits(eps_bits), recalled + (row * recalled_stride + STREAMS * width)
+    for first in range(0, STREAMS * width, width):
+        own, key = streams + (row * streams_stride + first), recalled + (row * recalled_stride + first)
+        for at in range(width):
+            scratch[at] = own[at] * weights[first + at]
+        sizes = (dot(own, own, width) / width + eps) * (dot(key, key, width) / width + eps)
+        match = dot(scratch, key, width) / math.sqrt(sizes * width)
+        share = _sigmoid(math.copysign(math.sqrt(max(abs(match), 1e-6)), match))
+        for at in range(width):
+            own[at] += share * value[at]

@@ -1,0 +1,127 @@
+"""Hyper-connections, and Engram's gate. The grid's first axis is the row."""
+
+import triton
+import triton.language as tl
+
+from tf_actor.protocol.deepseek import MIX_COLUMNS, STREAMS
+
+_STREAMS, _COLUMNS = tl.constexpr(STREAMS), tl.constexpr(MIX_COLUMNS)
+
+
+@triton.jit
+def _logits(
+    terms: tl.tensor, size: tl.tensor, scales: tl.tensor, biases: tl.tensor, at: tl.tensor
+) -> tl.tensor:
+    return (tl.load(terms + at) + tl.load(terms + _COLUMNS + at)) / size * tl.load(scales + at) + tl.load(
+        biases + at
+    )
+
+
+@triton.jit
+def weigh(
+    streams: tl.tensor,
+    streams_stride: tl.tensor,
+    products: tl.tensor,
+    products_stride: tl.tensor,
+    scales: tl.tensor,
+    biases: tl.tensor,
+    eps: tl.tensor,
+    norm_eps: tl.tensor,
+    mixes: tl.tensor,
+    mixes_stride: tl.tensor,
+    ROUNDS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    row, squares = tl.program_id(0).to(tl.int64), tl.zeros((STEP,), tl.float32)
+    for first in range(0, WIDTH, STEP):
+        column = first + tl.arange(0, STEP)
+        values = tl.load(streams + row * streams_stride + column, mask=column < WIDTH, other=0.0).to(
+            tl.float32
+        )
+        squares += values * values
+    size, stream = tl.sqrt(tl.sum(squares) / WIDTH + norm_eps), tl.arange(0, _STREAMS)
+    terms, mix = products + row * products_stride, mixes + row * mixes_stride
+    tl.store(mix + stream, tl.sigmoid(_logits(terms, size, scales, biases, stream)) + eps)
+    tl.store(mix + _STREAMS + stream, 2 * tl.sigmoid(_logits(terms, size, scales, biases, _STREAMS + stream)))
+
+    cell = (2 + stream[:, None]) * _STREAMS + stream[None, :]
+    matrix = _logits(terms, size, scales, biases, cell)
+    matrix = tl.exp(matrix - tl.max(matrix, axis=1)[:, None])
+    matrix = matrix / tl.sum(matrix, axis=1)[:, None] + eps
+    matrix /= tl.sum(matrix, axis=0)[None, :] + eps
+    for _ in range(ROUNDS - 1):
+        matrix /= tl.sum(matrix, axis=1)[:, None] + eps
+        matrix /= tl.sum(matrix, axis=0)[None, :] + eps
+    tl.store(mix + cell, matrix)
+
+
+@triton.jit
+def collapse(
+    streams: tl.tensor,
+    streams_stride: tl.tensor,
+    mixes: tl.tensor,
+    mixes_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
+    total = tl.zeros((STEP,), tl.float32)
+    for stream in tl.static_range(_STREAMS):
+        values = tl.load(streams + row * streams_stride + stream * WIDTH + column, mask=column < WIDTH)
+        total += tl.load(mixes + row * mixes_stride + stream) * values.to(tl.float32)
+    tl.store(out + row * out_stride + column, total.to(out.dtype.element_ty), mask=column < WIDTH)
+
+
+@triton.jit
+def expand(
+    streams: tl.tensor,
+    streams_stride: tl.tensor,
+    mixes: tl.tensor,
+    mixes_stride: tl.tensor,
+    update: tl.tensor,
+    update_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)[None, :]
+    own, target = streams + row * streams_stride + column, tl.arange(0, _STREAMS)[:, None]
+    shares = mixes + row * mixes_stride + _STREAMS + target
+    total = tl.load(shares) * tl.load(update + row * update_stride + column, mask=column < WIDTH).to(
+        tl.float32
+    )
+    for source in tl.static_range(_STREAMS):
+        values = tl.load(own + source * WIDTH, mask=column < WIDTH).to(tl.float32)
+        total += tl.load(shares + (1 + source) * _STREAMS) * values
+    tl.debug_barrier()  # another thread may yet read what this one overwrites
+    tl.store(own + target * WIDTH, total.to(streams.dtype.element_ty), mask=column < WIDTH)
+
+
+@triton.jit
+def recall(
+    streams: tl.tensor,
+    streams_stride: tl.tensor,
+    recalled: tl.tensor,
+    recalled_stride: tl.tensor,
+    weights: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """The grid is (rows, streams)."""
+    row, first, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH, tl.arange(0, PADDED)
+    own, found, inside = (
+        streams + row * streams_stride + first + column,
+        recalled + row * recalled_stride,
+        column < WIDTH,
+    )
+    values = tl.load(own, mask=inside, other=0.0).to(tl.float32)
+    key = tl.load(found + first + column, mask=inside, other=0.0).to(tl.float32)
+    match = tl.sum(values * tl.load(weights + first + column, mask=inside, other=0.0) * key)
+    match /= tl.sqrt(tl.sum(values * values) / WIDTH + eps) * tl.sqrt(tl.sum(key * key) + eps * WIDTH)
+    root = tl.sqrt(tl.maximum(tl.abs(match), 1e-6))
+    value = tl.load(found + _STREAMS * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+    values += tl.sigmoid(tl.where(match < 0, -root, root)) * value
+    tl.store(own, values.to(streams.dtype.element_ty), mask=inside)

@@ -1,0 +1,173 @@
+"""The kernels that only DeepSeek's models use. They keep the rules of `interface`, as `Kernels.deepseek`.
+
+Matrices have the activations' precision unless they are said to be float32. `streams` is [rows, STREAMS * width],
+and a `mix` is float32 [rows, MIX_COLUMNS].
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from tf_actor.workers.kernels.trellis import TrellisWeight
+
+if TYPE_CHECKING:
+    from tf_actor.workers.kernels.interface import Batch, Routing
+
+
+class Rounding(IntEnum):
+    """V4.1 was trained with its cache in these formats. We store the rounded values, which bfloat16 holds."""
+
+    NONE = 0
+    FP8 = 1
+    """E4M3, with a power of two for every 32 values."""
+    MXFP4 = 2
+    """E2M1, likewise."""
+    NVFP4 = 3
+    """E2M1, with an E4M3 scale for every 16 values."""
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """One `Record` of every page. A group's row lies in the page of its last token, which writes it."""
+
+    rows: Tensor
+    """[pages, rows of a page, width]."""
+    table: Tensor
+    ratio: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.rows.shape[2]
+
+
+@dataclass(frozen=True)
+class MixShape:
+    """From a projection of the streams to a mix."""
+
+    scales: Tensor
+    """float32 [MIX_COLUMNS]."""
+    biases: Tensor
+    rounds: int
+    eps: float
+    norm_eps: float
+
+
+@dataclass(frozen=True)
+class Picks:
+    """For each row, ascending indexes of entries, or of blocks of them. A row that sees fewer has that many."""
+
+    indexes: Tensor
+    """int32 [rows, most]."""
+    block: int = 1
+
+    @property
+    def most(self) -> int:
+        return self.indexes.shape[1]
+
+    def __getitem__(self, rows: slice) -> "Picks":
+        return Picks(self.indexes[rows], self.block)
+
+
+@dataclass(frozen=True)
+class Steering:
+    """A row's experts are weighted by the root of the softplus of their scores, to a sum of `scale`."""
+
+    scale: float
+    bias: Tensor | None = None
+    """float32 [experts], which counts for the choice alone."""
+    by_token: Tensor | None = None
+    """Or int32 [vocabulary, chosen], which is the choice."""
+
+
+class DeepSeekKernels(ABC):
+    @abstractmethod
+    def linear(self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: "Routing | None" = None) -> None:
+        """As `Kernels.linear`, decoding the weights on the way. `out` may be float32."""
+
+    @abstractmethod
+    def route(
+        self, scores: Tensor, steering: Steering, tokens: Tensor, batch: "Batch", x: Tensor, out: Tensor
+    ) -> "Routing":
+        """As `Kernels.route`."""
+
+    @abstractmethod
+    def gate(self, gate: Tensor, up: Tensor, limit: float, out: Tensor) -> None:
+        """`silu(gate) * up`, with `gate` at most `limit`, and `up` within it."""
+
+    @abstractmethod
+    def weigh_streams(self, streams: Tensor, products: Tensor, shape: MixShape, mix: Tensor) -> None:
+        """`products` is float32 [rows, 2 * MIX_COLUMNS]: two terms of the projection, before the streams' norm."""
+
+    @abstractmethod
+    def collapse(self, streams: Tensor, mix: Tensor, out: Tensor) -> None:
+        """A block's input."""
+
+    @abstractmethod
+    def expand(self, update: Tensor, mix: Tensor, streams: Tensor) -> None:
+        """Mix the streams with each other, and add a block's output to each."""
+
+    @abstractmethod
+    def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, streams: Tensor) -> None:
+        """Add Engram's value to each stream, as far as the stream matches its key. `weights` is float32."""
+
+    @abstractmethod
+    def turn(
+        self,
+        x: Tensor,
+        width: int,
+        rotary: Tensor,
+        batch: "Batch",
+        ratio: int,
+        direction: int,
+        rounding: Rounding,
+    ) -> None:
+        """In place, for each head: rotate neighbouring pairs at its end, forwards (1) or back (-1), and round it.
+
+        The angle is that of the first of the `ratio` positions that end with the row's.
+        """
+
+    @abstractmethod
+    def store(self, x: Tensor, shelf: Shelf, batch: "Batch") -> None:
+        """Store the rows that end a group."""
+
+    @abstractmethod
+    def pool(self, pending: Shelf, bias: Tensor | None, ratio: int, batch: "Batch", out: Tensor) -> None:
+        """For a row that ends a group: each column's mean over the group, by a softmax of gates. Otherwise zero.
+
+        A pending row is float32: values, then gates, to which `bias` [ratio, gates] is added. If it has twice
+        the values that `out` has, their first half counts for the next group, and the second for its own.
+        """
+
+    @abstractmethod
+    def score(
+        self, queries: Tensor, weights: Tensor, keys: Shelf, among: Picks | None, batch: "Batch", out: Tensor
+    ) -> None:
+        """For each entry that a row sees, or those `among` them: the weighted sum of its heads' positive products.
+
+        `weights` and `out` are float32.
+        """
+
+    @abstractmethod
+    def pick(
+        self, scores: Tensor, ratio: int, among: Picks | None, batch: "Batch", out: Picks, newest: bool
+    ) -> None:
+        """The best of what `score` wrote, ties going to the earliest. A block is as good as its best entry.
+
+        With `newest`, the last block is always one of them.
+        """
+
+    @abstractmethod
+    def attend(
+        self,
+        queries: Tensor,
+        sinks: Tensor,
+        recent: Shelf,
+        window: int,
+        entries: Shelf | None,
+        picks: Picks | None,
+        batch: "Batch",
+    ) -> None:
+        """In place: attend to the window, and to the picked entries or all. A key is its own value."""

@@ -1,0 +1,99 @@
+"""Attention of many query heads to one latent for each token, over a window and the picked entries."""
+
+from collections.abc import Sequence
+
+import torch
+
+from tf_actor.workers.kernels.deepseek import Rounding
+from tf_actor.workers.kernels.interface import Batch, PagedCache
+from tf_actor.workers.models.builder import Builder, Part
+from tf_actor.workers.models.deepseek.compression import Picker, Shelver, Source
+from tf_actor.workers.models.deepseek.projections import Projection, projection, whole
+from tf_actor.workers.models.deepseek.space import Space
+
+
+class LatentAttention:
+    """From `Space.normed` to this rank's columns of `Space.update`."""
+
+    def __init__(self, builder: Builder, space: Space, prefix: str, layer: int) -> None:
+        spec, shape, heads, width = builder.load.spec, space.shape, space.heads, builder.load.spec.head_width
+        self._kernels, self._space, self._spec, self._layer = builder.kernels, space, spec, layer
+        self._low_queries = projection(builder, whole(f"{prefix}.wq_a", shape.query_rank), spec.hidden_size)
+        self._query_gain = builder.vector(f"{prefix}.q_norm.weight", shape.query_rank)
+        queries = Part(
+            f"{prefix}.wq_b", spec.query_heads * width, range(heads.start * width, heads.stop * width)
+        )
+        self._queries = projection(builder, queries, shape.query_rank)
+        self._head_gains = (
+            None if shape.is_v41 else torch.ones(len(heads), width, device=builder.kernels.device)
+        )
+        self._latent = projection(builder, whole(f"{prefix}.wkv", width), spec.hidden_size)
+        self._latent_gain = builder.vector(f"{prefix}.kv_norm.weight", width)
+        self._store_latent = Shelver(builder, space, layer, "window", Rounding.FP8)
+        self._source = Source(builder, space, prefix, layer) if layer in shape.sources else None
+        self._picker = (
+            Picker(builder, space, f"{prefix}.indexer", layer) if layer in shape.indexer.layers else None
+        )
+        self._sinks = builder.vector(f"{prefix}.attn_sink", spec.query_heads)[
+            heads.start : heads.stop
+        ].clone()
+        self._low_outputs = [
+            _group_projection(builder, space, f"{prefix}.wo_a", group) for group in space.groups
+        ]
+        self._out = projection(builder, space.update.part(f"{prefix}.wo_b"), space.low_outputs.whole.shape[1])
+
+    def __call__(self, caches: Sequence[PagedCache], batch: Batch) -> None:
+        self._project(caches, batch)
+        if self._source:
+            self._source(caches, batch)
+        if self._picker:
+            self._picker(caches, batch)
+        self._attend(caches, batch)
+        space, rows, groups = self._space, batch.rows, len(self._low_outputs)
+        inputs, outputs = (
+            space.queries[:rows].chunk(groups, 1),
+            space.low_outputs.mine[:rows].chunk(groups, 1),
+        )
+        for project, heads, low_output in zip(self._low_outputs, inputs, outputs, strict=True):
+            project(heads, low_output)
+        self._out(space.low_outputs.gather(rows), space.update.mine[:rows])
+
+    def _project(self, caches: Sequence[PagedCache], batch: Batch) -> None:
+        kernels, space, eps = self._kernels, self._space, self._spec.norm_eps
+        normed, low, queries, latent = (
+            buffer[: batch.rows] for buffer in (space.normed, space.low_queries, space.queries, space.latent)
+        )
+        self._low_queries(normed, low)
+        kernels.rms_norm(low, self._query_gain, eps, low)
+        self._queries(low, queries)
+        if self._head_gains is not None:
+            kernels.norm_heads(queries, self._head_gains, eps)
+        self._latent(normed, latent)
+        kernels.rms_norm(latent, self._latent_gain, eps, latent)
+        self._store_latent(latent, caches, batch)
+
+    def _attend(self, caches: Sequence[PagedCache], batch: Batch) -> None:
+        kernels, space, layer = self._kernels.deepseek, self._space, self._layer
+        shape, queries, recent = (
+            space.shape,
+            space.queries[: batch.rows],
+            space.pages.shelf(caches, layer, "window"),
+        )
+        entries = (
+            space.pages.shelf(caches, shape.source_of(layer), "entries") if shape.ratios[layer] else None
+        )
+        picks = space.index.picks if entries and (shape.is_v41 or self._picker) else None
+        rotary = space.rotary if entries else space.plain_rotary
+        kernels.turn(queries, recent.width, rotary, batch, 1, 1, Rounding.NONE)
+        kernels.attend(queries, self._sinks, recent, self._spec.window, entries, picks, batch)
+        # The values were rotated, being the keys. Turning back leaves only their distance from the query.
+        kernels.turn(queries, recent.width, rotary, batch, 1, -1, Rounding.NONE)
+
+
+def _group_projection(builder: Builder, space: Space, name: str, group: int) -> Projection:
+    """DeepSeek stores the groups' matrices as one. EXL3 stores each apart."""
+    spec, groups, rank = builder.load.spec, space.shape.output_groups, space.shape.output_rank
+    part = Part(name, groups * rank, range(group * rank, (group + 1) * rank))
+    if builder.checkpoint.has_trellis(apart := f"{name}.slice.{group}"):
+        part = whole(apart, rank)
+    return projection(builder, part, spec.query_heads * spec.head_width // groups)

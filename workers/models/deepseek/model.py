@@ -1,0 +1,126 @@
+"""The whole model: layers of attention and experts, between which four residual streams are mixed."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tf_actor.protocol.deepseek import STREAMS, Engram
+from tf_actor.protocol.model import CacheGroup
+from tf_actor.protocol.sharding import split
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS
+from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
+from tf_actor.workers.models.base import Model
+from tf_actor.workers.models.builder import Builder
+from tf_actor.workers.models.deepseek.attention import LatentAttention
+from tf_actor.workers.models.deepseek.connections import HEAD_PARTS, Mixer, Recall
+from tf_actor.workers.models.deepseek.experts import Experts, ExpertSpace
+from tf_actor.workers.models.deepseek.projections import projection
+from tf_actor.workers.models.deepseek.space import Space, divided
+
+
+class _Connection:
+    """The way from the streams into a block, and from the block back."""
+
+    def __init__(self, builder: Builder, space: Space, layer: str, block: str) -> None:
+        self._kernels, self._space, self._eps = builder.kernels, space, builder.load.spec.norm_eps
+        self._mixer, self._gain = (
+            Mixer(builder, space, f"{layer}.hc_{block}"),
+            builder.gain(f"{layer}.{block}_norm"),
+        )
+        mixes = space.attention_mix, space.expert_mix
+        self._mix, previous = mixes if block == "attn" else reversed(mixes)
+        # V4.1 enters a block by the mix of the block before.
+        self._entering_mix = previous if space.shape.is_v41 else self._mix
+
+    def __call__(self, block: Callable[[], None], rows: int) -> None:
+        kernels, space = self._kernels, self._space
+        streams, normed = space.streams[:rows], space.normed[:rows]
+        self._mixer(self._mix[:rows])
+        kernels.deepseek.collapse(streams, self._entering_mix, normed)
+        kernels.rms_norm(normed, self._gain, self._eps, normed)
+        block()
+        kernels.deepseek.expand(space.update.gather(rows), self._mix, streams)
+
+
+class _Layer:
+    def __init__(self, builder: Builder, space: Space, expert_space: ExpertSpace, index: int) -> None:
+        name = f"layers.{index}"
+        self._attention = LatentAttention(builder, space, f"{name}.attn", index)
+        self._experts = Experts(builder, space, expert_space, f"{name}.ffn", index)
+        self._around_attention, self._around_experts = (
+            _Connection(builder, space, name, block) for block in ("attn", "ffn")
+        )
+
+    def __call__(self, tokens: Tensor, caches: Sequence[PagedCache], batch: Batch) -> None:
+        self._around_attention(partial(self._attention, caches, batch), batch.rows)
+        self._around_experts(partial(self._experts, tokens, batch), batch.rows)
+
+
+class DeepSeekModel(Model):
+    def __init__(self, builder: Builder) -> None:
+        spec, kernels = builder.load.spec, builder.kernels
+        self._kernels, self._spec = kernels, spec
+        self._space = space = Space(builder)
+        self._embedding = builder.embedding("embed", space.update.columns)
+        self._recalls = self._make_recalls(builder, spec.engram) if spec.engram else {}
+        expert_space = ExpertSpace(builder)
+        self._layers = [_Layer(builder, space, expert_space, index) for index in range(spec.layers)]
+        self._final_mixer = None if space.shape.is_v41 else Mixer(builder, space, "hc_head", HEAD_PARTS)
+        self._final_gain = builder.gain("norm")
+        outputs = builder.load.slots + MAX_SCORED_ROWS
+        self._logits = divided(builder, torch.empty(outputs, spec.vocab_size, device=kernels.device))
+        self._head = projection(builder, self._logits.part("head"), spec.hidden_size)
+
+    def _make_recalls(self, builder: Builder, engram: Engram) -> dict[int, Recall]:
+        """Each rank reads its share of the lookups from its own disk."""
+        parts = split(engram.lookups, builder.peers.size)
+        shares = [range(part.start * engram.width, part.stop * engram.width) for part in parts]
+        found = builder.shared(builder.buffer(engram.lookups * engram.width).zero_(), shares)
+        out = divided(builder, builder.buffer((STREAMS + 1) * self._spec.hidden_size))
+        self.looked_up = found.mine
+        return {
+            layer: Recall(builder, self._space, f"layers.{layer}.engram", found, out)
+            for layer in engram.layers
+        }
+
+    def page_bytes(self, kernels: Kernels, group: CacheGroup) -> int:
+        return self._space.pages.page_bytes[self._spec.cache_groups.index(group)]
+
+    def make_pages(self, kernels: Kernels, group: CacheGroup, count: int) -> Tensor:
+        return kernels.make_raw_pages(count, self.page_bytes(kernels, group))
+
+    def carried(self) -> Sequence[Tensor]:
+        space = self._space
+        if not space.shape.is_v41:
+            return (space.streams,)
+        return space.streams, space.expert_mix, space.index.picks.indexes, space.index.candidates.indexes
+
+    def embed(self, tokens: Tensor, batch: Batch) -> None:
+        space, rows, self._tokens = self._space, batch.rows, tokens
+        self._kernels.embed(self._embedding, tokens, batch, space.update.mine[:rows])
+        self._kernels.call(
+            partial(_start, space.update.gather(rows), space.streams[:rows], space.expert_mix[:rows])
+        )
+
+    def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch) -> None:
+        if index in self._recalls:
+            self._recalls[index](batch)
+        self._layers[index](self._tokens, caches, batch)
+
+    def logits(self, batch: Batch) -> Tensor:
+        space, rows, count = self._space, batch.rows, len(batch.sampled_rows)
+        if self._final_mixer:
+            self._final_mixer(space.expert_mix[:rows])
+        collapsed, normed = space.update.whole[:rows], space.normed[:count]
+        self._kernels.deepseek.collapse(space.streams[:rows], space.expert_mix, collapsed)
+        self._kernels.rms_norm(collapsed, self._final_gain, self._spec.norm_eps, normed, batch.sampled_rows)
+        self._head(normed, self._logits.mine[:count])
+        return self._logits.gather(count)
+
+
+def _start(embedded: Tensor, streams: Tensor, mix: Tensor) -> None:
+    """Every stream starts as the embedding, and V4.1's first block takes the first stream."""
+    torch.unflatten(streams, 1, (STREAMS, -1)).copy_(embedded[:, None])
+    mix.zero_()[:, 0].fill_(1)

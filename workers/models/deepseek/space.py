@@ -1,0 +1,88 @@
+"""The buffers that all layers use in turn, and where each layer's records lie in the pages."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from tf_actor.protocol.deepseek import MIX_COLUMNS, SCORED_ROWS, STREAMS, Records
+from tf_actor.protocol.sharding import column_unit, split, split_columns, split_heads
+from tf_actor.workers.kernels.deepseek import Picks, Shelf
+from tf_actor.workers.kernels.interface import PagedCache
+from tf_actor.workers.models.builder import Builder, SharedBuffer
+from tf_actor.workers.models.rotary import rotary_table
+
+
+class Space:
+    def __init__(self, builder: Builder) -> None:
+        spec, buffer, peers = builder.load.spec, builder.buffer, builder.peers
+        assert spec.deepseek
+        self.shape = shape = spec.deepseek
+        self.pages = PageLayout(shape.records(spec.head_width), builder.kernels.activation_dtype)
+        self.heads, _ = split_heads(spec, peers.size)[peers.rank]
+        groups = split(shape.output_groups, peers.size)
+        self.groups = groups[peers.rank]
+
+        self.streams = buffer(STREAMS * spec.hidden_size)
+        self.mix_products = buffer(2 * MIX_COLUMNS, dtype=torch.float32)
+        self.attention_mix, self.expert_mix = (buffer(MIX_COLUMNS, dtype=torch.float32) for _ in range(2))
+        self.normed = buffer(spec.hidden_size)
+        """A block's input."""
+        self.update = divided(builder, buffer(spec.hidden_size))
+        """A block's output."""
+
+        self.low_queries, self.latent = buffer(shape.query_rank), buffer(spec.head_width)
+        self.queries = buffer(len(self.heads) * spec.head_width)
+        shares = [range(part.start * shape.output_rank, part.stop * shape.output_rank) for part in groups]
+        self.low_outputs = builder.shared(buffer(shape.output_groups * shape.output_rank), shares)
+        self.pending = buffer(4 * max(spec.head_width, shape.indexer.width), dtype=torch.float32)
+
+        turned = replace(spec, head_width=shape.rotary_width)
+        plain = replace(turned, rope_theta=shape.plain_theta, rope_scaling=None)
+        self.rotary, self.plain_rotary = (
+            rotary_table(each, builder.load.context, builder.kernels.device) for each in (turned, plain)
+        )
+        self.index = IndexSpace(builder)
+
+
+class IndexSpace:
+    def __init__(self, builder: Builder) -> None:
+        assert builder.load.spec.deepseek
+        shape, buffer = builder.load.spec.deepseek, builder.buffer
+        indexer = shape.indexer
+        self.key, self.queries = buffer(indexer.width), buffer(indexer.heads * indexer.width)
+        self.weights = buffer(indexer.heads, dtype=torch.float32)
+        self.scores = buffer(shape.most_scored(builder.load.context), SCORED_ROWS, torch.float32)
+        self.picks = Picks(buffer(indexer.chosen, dtype=torch.int32))
+        self.candidates = Picks(buffer(indexer.candidate_blocks, dtype=torch.int32), indexer.block_entries)
+
+
+class PageLayout:
+    def __init__(self, groups: Sequence[Records], dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self.page_bytes: list[int] = []
+        """For each cache group."""
+        self._places = {}
+        for group, records in enumerate(groups):
+            *starts, end = accumulate(
+                (each.page_bytes(dtype.itemsize) for each in records.values()), initial=0
+            )
+            self._places |= {
+                key: (group, start, records[key]) for key, start in zip(records, starts, strict=True)
+            }
+            self.page_bytes.append(max(end, 1))
+
+    def shelf(self, caches: Sequence[PagedCache], layer: int, purpose: str) -> Shelf:
+        group, start, record = self._places[layer, purpose]
+        stored = caches[group].pages.narrow(1, start, record.page_bytes(self._dtype.itemsize))
+        rows = stored.view(torch.float32 if record.is_float32 else self._dtype)
+        return Shelf(torch.unflatten(rows, 1, (-1, record.width)), caches[group].table, record.ratio)
+
+
+def divided(builder: Builder, whole: Tensor) -> SharedBuffer:
+    """Between the ranks, at columns where the checkpoint's format allows it."""
+    return builder.shared(
+        whole, split_columns(whole.shape[1], builder.peers.size, column_unit(builder.load.spec))
+    )
