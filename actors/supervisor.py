@@ -145,10 +145,10 @@ class Supervisor:
         async def fingerprint() -> dict[str, str]:
             if fetching:
                 await fetching
-            return await asyncio.to_thread(checkpoint_fingerprint, model.folder)
+            return await asyncio.to_thread(checkpoint_fingerprint, model.folder, model.tables)
 
         name = self._settings.model.model if model.revision else str(model.folder)
-        await self._fleet.prepare(Welcome(name, model.revision), fingerprint())
+        await self._fleet.prepare(Welcome(name, model.revision, model.tables), fingerprint())
 
     async def _start(self, group: WorkerGroup, model: LocalModel) -> tuple[ServedModel, Machine, Scheduler]:
         names, limits = self._settings.model, self._settings.scheduler
@@ -156,7 +156,9 @@ class Supervisor:
         machine = size_cache(limits, model, that_fit)
         self._monitor.layers = machine.layers
         bits = self._settings.workers.device, self._wiring.device_kind, names.quantization
-        self._monitor.fingerprint = await asyncio.to_thread(output_fingerprint, model.folder, bits)
+        self._monitor.fingerprint = await asyncio.to_thread(
+            output_fingerprint, model.folder, bits, model.tables
+        )
         served = ServedModel(
             name=names.served_model_name or names.model,
             root=names.model,

@@ -4,6 +4,7 @@ import json
 import logging
 import shlex
 import threading
+import time
 from typing import Self
 
 from rich.console import Console, Group, RenderableType
@@ -26,6 +27,7 @@ LINES_AROUND_REQUESTS = 4
 _STATE_STYLES = {"prefill": "yellow", "decode": "green"}
 _WIDTH_FOR_WHOLE_IDS = 110
 _SHORT_ID_WIDTH = 16
+_PROGRESS_LINE_SECONDS = 30
 
 
 class _ConsoleHandler(logging.Handler):
@@ -41,7 +43,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 class StartupDisplay:
-    """Bars on a terminal, and a line for each stage elsewhere."""
+    """Bars on a terminal, and elsewhere a line as each stage starts and now and then while it lasts."""
 
     def __init__(self, settings: Settings, subject: str | None = None, bars: bool = True) -> None:
         self._settings, self._subject = settings, subject or settings.model.model
@@ -52,6 +54,7 @@ class StartupDisplay:
             *columns, console=self._console, disable=not (bars and self._console.is_terminal)
         )
         self._stages: dict[str, TaskID] = {}
+        self._logged_at: dict[str, float] = {}
         self._over = False
         self._lock = threading.Lock()  # downloads report from their own threads
 
@@ -71,8 +74,8 @@ class StartupDisplay:
             if self._bars.live.is_started:
                 self._bars.stop()
 
-    def downloading(self, done_bytes: int, total_bytes: int) -> None:
-        self.loading(Loading(DOWNLOADING, megabytes(done_bytes), megabytes(total_bytes)))
+    def downloading(self, done_bytes: int, total_bytes: int, stage: str = DOWNLOADING) -> None:
+        self.loading(Loading(stage, megabytes(done_bytes), megabytes(total_bytes)))
 
     def loading(self, progress: Loading) -> None:
         with self._lock:
@@ -83,9 +86,15 @@ class StartupDisplay:
         if progress.stage not in self._stages:
             self._bars.start()
             self._stages[progress.stage] = self._bars.add_task(progress.stage)
-            if self._bars.disable:
-                log.info("%s.", progress.stage)
+        if self._bars.disable:
+            self._log(progress)
         self._bars.update(self._stages[progress.stage], completed=progress.done, total=progress.total)
+
+    def _log(self, progress: Loading) -> None:
+        now, last = time.monotonic(), self._logged_at.get(progress.stage)
+        if last is None or now - last >= _PROGRESS_LINE_SECONDS:
+            self._logged_at[progress.stage] = now
+            log.info("%s%s.", progress.stage, f": {progress.done:,} of {progress.total:,}" if last else "")
 
     def ready(self, port: int, admin_endpoint: str, served: ServedModel, cache_tokens: int) -> None:
         sizes = f"Context: {served.max_model_len:,} tokens. KV cache: {cache_tokens:,} tokens.\n"

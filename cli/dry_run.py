@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict, replace
 
+from tf_actor.cli.disk_plan import describe_disk
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.footprint import Share
 from tf_actor.protocol.settings import ClusterSettings, Settings
@@ -37,7 +38,15 @@ def describe_plan(settings: Settings, pools: Sequence[PoolPlan] = ()) -> str:
     if not cluster.control_port and any(each.started_by != "rank 0" for each in placements):
         notes.append("# The control port is picked at start-up, and takes the place of 0.")
     commands = [line for placement in placements for line in _describe_worker(cluster, placement)]
-    return "\n".join([*_describe_settings(settings), "", *_describe_memory(settings), *notes, *commands])
+    nodes = list(dict.fromkeys(map(_node_name, placements)))
+    needs = [*_describe_memory(settings), *describe_disk(settings.model, nodes)]
+    return "\n".join([*_describe_settings(settings), "", *needs, *notes, *commands])
+
+
+def _node_name(placement: Placement) -> str:
+    return placement.node or (
+        f"rank {placement.rank}'s node" if placement.started_by == "hand" else "this machine"
+    )
 
 
 def _describe_pool(pool: PoolPlan, shared: Settings) -> Iterator[str]:
@@ -52,6 +61,7 @@ def _describe_pool(pool: PoolPlan, shared: Settings) -> Iterator[str]:
             if value != getattr(common, name)
         )
     yield from _describe_memory(pool.settings)
+    yield from describe_disk(pool.settings.model, pool.settings.cluster.nodes or ["this machine"])
 
 
 def _describe_memory(settings: Settings) -> Iterator[str]:
@@ -75,6 +85,8 @@ def _describe_memory(settings: Settings) -> Iterator[str]:
         usable = size * 2**30 * settings.workers.gpu_memory_utilization
         verdict = "fits" if max(need.total for need in needs) <= usable else "DOES NOT FIT"
         yield f"# That {verdict} in the {describe_size(usable)} that may be used of each GPU's {size:g} GiB."
+        yield f"# The other {describe_size(size * 2**30 - usable)} are the reserve that gpu_memory_utilization leaves."
+        yield "# Other programs' use comes out of the part that may be used: on a DGX Spark, the system's too."
 
 
 def _placeholders(cluster: ClusterSettings) -> tuple[str, ...]:

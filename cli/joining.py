@@ -47,8 +47,6 @@ def follow(args: argparse.Namespace) -> int:
     # What a shell on this node happens to set is not the operator's word on a worker that rank 0 started.
     given: dict[str, Any] = {} if args.attached else msgspec.to_builtins(explicit_settings(args))
     given.pop("api_key", None)  # only rank 0 has a use for keys
-    folder = Path(given.get("model", "")).expanduser()
-    own_folder = "model" in given and folder.is_dir() and given.pop("model")
     start = Start(
         endpoint=tcp_endpoint(args.head, settings.cluster.control_port),
         secret=_read_line() if args.attached else read_secret(settings.server.secret_file),
@@ -57,7 +55,8 @@ def follow(args: argparse.Namespace) -> int:
         local_rank=args.local_rank,
         local_size=args.local_size,
         environment=link_environment(args.head),
-        folder=str(folder.resolve()) if own_folder else None,
+        folder=_take_own_folder(given, "model"),
+        engram_folder=_take_own_folder(given, "engram"),
     )
     join = Join(args.rank, software_versions(), given)
     with abandonable_downloads() as downloads, contextlib.ExitStack() as cleanup:
@@ -67,6 +66,13 @@ def follow(args: argparse.Namespace) -> int:
             )
         uvloop.run(_follow(join, start, settings.cluster.join_timeout_s, downloads, attached=args.attached))
     return 0
+
+
+def _take_own_folder(given: dict[str, Any], setting: str) -> str | None:
+    """A folder is this node's own affair, so it leaves the settings that rank 0 compares."""
+    if not given.get(setting) or not Path(given[setting]).expanduser().is_dir():
+        return None
+    return str(Path(given.pop(setting)).expanduser().resolve())
 
 
 async def _follow(

@@ -20,7 +20,8 @@ from tf_actor.protocol.settings import ServerSettings, Settings
 from tf_actor.protocol.to_supervisor import Shutdown
 from tf_actor.recipes import runtime
 from tf_actor.recipes.devices import device_kind, resolve_device
-from tf_actor.recipes.fetching import describe_model, fetch_checkpoint
+from tf_actor.recipes.engram import DOWNLOADING_TABLES, describe_with_tables, fetch_tables
+from tf_actor.recipes.fetching import fetch_checkpoint
 from tf_actor.recipes.keys import read_keys
 from tf_actor.recipes.launcher import Launcher
 from tf_actor.recipes.placement import Placement
@@ -39,12 +40,16 @@ def serve(settings: Settings, local_size: int | None = None, display: StartupDis
 
         async def fetch(model: LocalModel) -> None:
             await downloads.run(fetch_checkpoint, settings.model.model, model.revision, shown.downloading)
+            if model.tables:
+                await downloads.run(
+                    fetch_tables, model.tables, partial(shown.downloading, stage=DOWNLOADING_TABLES)
+                )
 
         wiring = Wiring(
             runtime_dir=folder,
             api_keys=read_keys(settings.access),
             claim_admin_socket=partial(claim_admin_socket, settings.server, cleanup),
-            describe_model=partial(downloads.run, describe_model, settings.model),
+            describe_model=partial(downloads.run, describe_with_tables, settings.model),
             fetch_model=fetch,
             launcher=_RankLauncher(settings, folder, local_size),
             display=shown,

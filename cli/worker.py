@@ -26,7 +26,7 @@ def register(commands: Commands) -> None:
     parser.epilog = (
         "Rank 0 is the server itself, as with `up --launch manual`, so one command serves every rank of a job. "
         "Other ranks take their settings from it. Any that they are given must agree with its own, "
-        "except that --model may name this node's own folder."
+        "except that --model and --engram may name this node's own folders."
     )
     parser.set_defaults(run=_run)
     parser.add_argument("--head", metavar="HOST", help="rank 0's address on the link (default: MASTER_ADDR)")

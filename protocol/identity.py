@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.table_source import TableSource
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _DECIDES_TEXT = re.compile(r"tokenizer(_config)?\.json|chat_template\.(json|jinja)|generation_config\.json")
@@ -22,23 +23,27 @@ def software_versions() -> dict[str, str]:
     return {"tf-actor": ours, "torch": version("torch").partition("+")[0]}
 
 
-def checkpoint_fingerprint(folder: Path) -> dict[str, str]:
+def checkpoint_fingerprint(folder: Path, tables: TableSource | None = None) -> dict[str, str]:
     """By file name: the size, and a hash of evenly spread samples. Hashing it all would take minutes."""
     try:
         paths = [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]
-        return {path.name: _sample(path) for path in paths}
+        return {path.name: _sample(path) for path in paths} | (_sample_tables(tables) if tables else {})
     except OSError as error:
         raise OperatorError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
-def output_fingerprint(folder: Path, settings: object) -> str:
+def output_fingerprint(folder: Path, settings: object, tables: TableSource | None = None) -> str:
     """Of all that decides a reply: the weights, the tokenizer and template, our code, and some `settings`."""
     texts = {
         path.name: _sample(path) for path in sorted(folder.iterdir()) if _DECIDES_TEXT.fullmatch(path.name)
     }
     return hashlib.sha256(
-        repr((checkpoint_fingerprint(folder), texts, software_versions(), settings)).encode()
+        repr((checkpoint_fingerprint(folder, tables), texts, software_versions(), settings)).encode()
     ).hexdigest()
+
+
+def _sample_tables(tables: TableSource) -> dict[str, str]:
+    return {f"--engram's {shard}": _sample(Path(tables.folder, shard)) for shard in tables.shards}
 
 
 def _sample(path: Path) -> str:

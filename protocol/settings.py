@@ -55,6 +55,12 @@ class ModelSettings(_Section, frozen=True):
         Quantization | None,
         Meta(description="Round the weights to 8 bits as they are loaded. By default, they stay as stored."),
     ] = None
+    engram: Annotated[
+        _Text | None,
+        Meta(
+            description="The Hugging Face id or folder with the model's Engram tables, if its checkpoint lacks them."
+        ),
+    ] = None
 
 
 class ServerSettings(_Section, frozen=True):

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from tf_actor.protocol.table_source import TableSource
+
 PULSE_SECONDS = 0.5
 SILENT_PULSES = 8
 """Either end gives the other up after this many. Counting pulses, not seconds, forgives its own stalls."""
@@ -16,6 +18,7 @@ class Welcome(Struct, frozen=True, tag=True):
 
     model: str
     revision: str | None
+    tables: TableSource | None = None
 
 
 class Launch(Struct, frozen=True, tag=True):

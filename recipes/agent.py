@@ -6,6 +6,7 @@ It stays light and outlives its workers, so it keeps its pulse while they load, 
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.identity import checkpoint_fingerprint
 from tf_actor.protocol.link import AsyncSpoke
+from tf_actor.protocol.table_source import TableSource
 from tf_actor.protocol.tasks import all_of, first_of
 from tf_actor.protocol.to_agent import (
     PULSE_SECONDS,
@@ -27,6 +29,7 @@ from tf_actor.protocol.to_agent import (
 )
 from tf_actor.protocol.to_supervisor import Exited, Failed, Fetched, FromAgent, Join, Loading
 from tf_actor.protocol.to_worker import Start
+from tf_actor.recipes.engram import DOWNLOADING_TABLES, fetch_tables
 from tf_actor.recipes.fetching import DOWNLOADING, Downloads, fetch_checkpoint, megabytes
 from tf_actor.recipes.processes import ChildProcess
 
@@ -42,13 +45,14 @@ class Agent:
         run_worker: Callable[[Start], None],
         downloads: Downloads,
     ) -> None:
-        """`start.folder` is where the operator put the checkpoint on this node, if they said."""
+        """`start.folder` and `start.engram_folder` are where the operator put things on this node, if they said."""
         self._join, self._start, self._join_seconds = join, start, join_seconds
         self._run_worker, self._downloads = run_worker, downloads
         self._link: AsyncSpoke[ToAgent, FromAgent] = AsyncSpoke(start.endpoint, ToAgent, start.secret)
         self._welcome: asyncio.Future[Welcome] = asyncio.get_running_loop().create_future()
         self._silent_pulses = 0
-        self._progress: Loading | None = None
+        self._progress: dict[str, Loading] = {}
+        """The latest of each stage that rank 0 has not heard."""
         self._worker: tuple[ChildProcess, asyncio.Task[None]] | None = None
 
     async def run(self) -> None:
@@ -69,9 +73,8 @@ class Agent:
         await self._ask_to_join()
         while self._silent_pulses <= SILENT_PULSES:
             await self._link.send(Pulse())
-            if progress := self._progress:
-                self._progress = None
-                await self._link.send(progress)
+            for stage in list(self._progress):
+                await self._link.send(self._progress.pop(stage))
             self._silent_pulses += 1
             await asyncio.sleep(PULSE_SECONDS)
         raise OperatorError(f"Lost rank 0 at {self._start.endpoint}.")
@@ -92,14 +95,24 @@ class Agent:
         folder = Path(
             self._start.folder
             or await self._downloads.run(
-                fetch_checkpoint, welcome.model, welcome.revision, self._note_progress
+                fetch_checkpoint, welcome.model, welcome.revision, partial(self._note_progress, DOWNLOADING)
             )
         )
-        self._start = replace(self._start, folder=str(folder))
-        await self._link.send(Fetched(await asyncio.to_thread(checkpoint_fingerprint, folder)))
+        tables = await self._fetch_tables(welcome.tables) if welcome.tables else None
+        self._start = replace(
+            self._start, folder=str(folder), engram_folder=tables.folder if tables else None
+        )
+        await self._link.send(Fetched(await asyncio.to_thread(checkpoint_fingerprint, folder, tables)))
 
-    def _note_progress(self, done_bytes: int, total_bytes: int) -> None:
-        self._progress = Loading(DOWNLOADING, megabytes(done_bytes), megabytes(total_bytes))
+    async def _fetch_tables(self, source: TableSource) -> TableSource:
+        """Returns it with this node's folder."""
+        folder = self._start.engram_folder or await self._downloads.run(
+            fetch_tables, source, partial(self._note_progress, DOWNLOADING_TABLES)
+        )
+        return replace(source, folder=str(folder))
+
+    def _note_progress(self, stage: str, done_bytes: int, total_bytes: int) -> None:
+        self._progress[stage] = Loading(stage, megabytes(done_bytes), megabytes(total_bytes))
 
     async def _obey(self) -> None:
         while True:

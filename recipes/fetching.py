@@ -1,19 +1,23 @@
 """Finding a model on disk, downloading it if need be. Its config is checked before its weights are fetched."""
 
 import asyncio
+import contextlib
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import LocalModel, read_model_spec
 from tf_actor.protocol.settings import ModelSettings
+from tf_actor.recipes.resuming import download_shards
 
 _DESCRIPTION = ["config.json"]
 _EVERYTHING = ["*config.json", "tokenizer*", "*tokens*.json", "chat_template.*", "model*.safetensors*"]
+_SHARDS = "*.safetensors"
 
 OnProgress = Callable[[int, int], None]
 """Given the bytes downloaded and the bytes expected, on any thread. Cached files count for neither."""
@@ -54,37 +58,35 @@ class Downloads:
 
 def describe_model(settings: ModelSettings) -> LocalModel:
     """The model's shape, context and revision. Its folder may hold only the config."""
-    own_folder = _own_folder(settings.model)
-    folder = own_folder or _download(settings.model, None, _DESCRIPTION, lambda done, total: None)
+    given = own_folder(settings.model)
+    folder = given or download(settings.model, None, _DESCRIPTION)
     spec = read_model_spec(folder)
     if (settings.max_model_len or 0) > spec.context:
         raise OperatorError(
             f"--max-model-len {settings.max_model_len} is more than the {spec.context} tokens "
             f"that {settings.model} was made for."
         )
-    return LocalModel(
-        folder, spec, settings.max_model_len or spec.context, None if own_folder else folder.name
-    )
+    return LocalModel(folder, spec, settings.max_model_len or spec.context, None if given else folder.name)
 
 
 def fetch_checkpoint(model: str, revision: str | None, on_progress: OnProgress) -> Path:
     """The folder with all of it. Every node asks for the revision that rank 0 saw."""
-    return _own_folder(model) or _download(model, revision, _EVERYTHING, on_progress)
+    return own_folder(model) or download(model, revision, _EVERYTHING, on_progress)
 
 
 def fetch_tokenizer(model: str) -> Path:
     """A folder with all but the weights."""
     patterns = [pattern for pattern in _EVERYTHING if "safetensors" not in pattern]
-    return _own_folder(model) or _download(model, None, patterns, lambda done, total: None)
+    return own_folder(model) or download(model, None, patterns)
 
 
-def _own_folder(model: str) -> Path | None:
+def own_folder(model: str, flag: str = "--model") -> Path | None:
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
     if path.is_absolute() or model.startswith(".") or path.exists():
         raise OperatorError(
-            f"{model} is not a folder. --model takes a checkpoint's folder or a Hugging Face id."
+            f"{model} is not a folder. {flag} takes a checkpoint's folder or a Hugging Face id."
         )
     return None
 
@@ -111,16 +113,51 @@ def _reporting_bar(on_progress: OnProgress) -> Any:
     return ReportingBar
 
 
-def _download(model: str, revision: str | None, patterns: list[str], on_progress: OnProgress) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def download(
+    model: str, revision: str | None, patterns: list[str], on_progress: OnProgress = lambda done, total: None
+) -> Path:
+    """The revision's folder in the cache, once it has the files that match. Shards resume if interrupted."""
+    from huggingface_hub import snapshot_download
 
-    bar = _reporting_bar(on_progress)
-    try:
-        return Path(
+    with explaining_hub_errors(model):
+        bar, skipped = _reporting_bar(on_progress), ["*/*", _SHARDS]
+        folder = Path(
             snapshot_download(
-                model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=bar
+                model, revision=revision, allow_patterns=patterns, ignore_patterns=skipped, tqdm_class=bar
             )
         )
+        if any("safetensors" in pattern for pattern in patterns):
+            download_shards(model, folder, _absent_shards(model, folder, patterns), on_progress)
+    return folder
+
+
+def _absent_shards(model: str, snapshot: Path, patterns: list[str]) -> list[str]:
+    return [
+        name
+        for name in listed_files(model, snapshot.name)
+        if fnmatch(name, _SHARDS)
+        and any(fnmatch(name, pattern) for pattern in patterns)
+        and not (snapshot / name).exists()
+    ]
+
+
+def listed_files(model: str, revision: str) -> list[str]:
+    """Those at the top of a revision that `download` has seen. Asks no hub."""
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+
+    try:
+        return [file.path for file in get_cached_repo_tree(model, revision=revision) if "/" not in file.path]
+    except errors.CachedRepoTreeNotFoundError:  # a cache that was copied here, with no hub in reach
+        snapshot = snapshot_download(model, revision=revision, local_files_only=True)
+        return [path.name for path in Path(snapshot).iterdir()]
+
+
+@contextlib.contextmanager
+def explaining_hub_errors(model: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError as error:
         raise OperatorError(
             f"{model} is gated. Accept its licence on huggingface.co, then set HF_TOKEN or run `hf auth login`."

@@ -40,6 +40,9 @@ PUBLISHED: dict[str, dict[str, Any]] = {
 }
 """The sizes in the configs of the shipped recipes' models, where they are not the family's defaults. For plans only."""
 
+PUBLISHED_BYTES = {"Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": 196 << 30}
+"""Of their weights' files. For plans only."""
+
 
 def known_shape(model: str) -> tuple[ModelSpec, str] | None:
     """Also where it came from. Raises OperatorError for a config that cannot be served."""

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from tf_actor.recipes.preflight.facts import NodeFacts
 from tf_actor.recipes.preflight.findings import Finding, describe_size
+from tf_actor.recipes.preflight.tables import Tables
+from tf_actor.recipes.preflight.weights import is_folder_name
 
 # A rough allowance for the interpreter, the activations and a small KV cache.
 _SPARE_SHARE = 0.1
@@ -47,15 +49,30 @@ def _judge_memory(place: str, ranks: int, rank_weights: float, free: int) -> Fin
     return Finding("ok", "memory", figures)
 
 
-def check_disk(node: str, facts: NodeFacts, model: str, weights: int) -> Finding:
-    if facts.download_space is None:
-        if facts.weights.size:
-            return Finding("ok", "disk", f"The weights are on {node} already.")
+def check_disk(
+    node: str, facts: NodeFacts, model: str, weights: int, tables: Tables | None = None
+) -> Finding:
+    stored, tables = facts.weights, tables or Tables()
+    if is_folder_name(model) and not stored.size:
         return Finding("problem", "disk", f"{node} has no weights in {model}. Copy the folder to that path.")
-    (cache, free), missing = facts.download_space, max(0, weights - facts.weights.size)
+    absent = [shard for shard in tables.shards if shard not in facts.tables.shards]
+    if absent and tables.source and is_folder_name(tables.source):
+        fault = f"{node} has no whole {', '.join(absent)} in {tables.source}."
+        return Finding("problem", "disk", f"{fault} Copy the Engram tables to that path.")
+    has_weights = stored.complete or is_folder_name(model)
+    if facts.download_space is None or (has_weights and not absent):
+        return Finding("ok", "disk", f"The weights are on {node} already.")
+    of_weights = 0 if has_weights else max(0, weights - stored.size - stored.partial)
+    held = facts.tables.partial + sum(facts.tables.shards.get(shard, 0) for shard in tables.shards)
+    return _judge_disk(node, of_weights, max(0, tables.size - held) if absent else 0, *facts.download_space)
+
+
+def _judge_disk(node: str, weights: int, tables: int, cache: str, free: int) -> Finding:
+    share = f" ({describe_size(tables)} of it Engram tables)" if tables else ""
     figures = (
-        f"{describe_size(missing)} must be downloaded to {cache} on {node}, with {describe_size(free)} free."
+        f"{describe_size(weights + tables)}{share} must be downloaded to {cache} on {node}, "
+        f"with {describe_size(free)} free."
     )
-    if missing > free:
+    if weights + tables > free:
         return Finding("problem", "disk", f"{figures} Make room, or set HF_HOME to a larger disk.")
     return Finding("ok", "disk", figures)

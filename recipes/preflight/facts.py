@@ -8,6 +8,7 @@ from msgspec import Struct
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.recipes.devices import Gpu, torch_has_cuda, visible_gpus
 from tf_actor.recipes.network import Link, link_towards, link_variables
+from tf_actor.recipes.preflight.tables import StoredTables, stored_tables
 from tf_actor.recipes.preflight.weights import StoredWeights, download_space, is_folder_name, stored_weights
 
 
@@ -16,6 +17,7 @@ class Question(Struct, frozen=True):
     cuda: bool
     head: str | None
     """The first node's address, if there are others to reach it."""
+    engram: str | None = None
 
 
 class NodeFacts(Struct, frozen=True):
@@ -25,26 +27,29 @@ class NodeFacts(Struct, frozen=True):
     torch_has_cuda: bool
     weights: StoredWeights
     download_space: tuple[str, int] | None
-    """None if the model needs no download."""
+    """None if nothing could need a download."""
     link: Link | str | None
     """Text says why there is none."""
     link_overrides: dict[str, str]
     """Those of the link's variables that the operator has set."""
+    tables: StoredTables = StoredTables()
 
 
 def gather_facts(question: Question, free_memory: int) -> NodeFacts:
     weights = stored_weights(question.model)
     link = _find_link(question.head) if question.head else None
     variables = link_variables(link) if isinstance(link, Link) else {}
+    has_weights = weights.complete or is_folder_name(question.model)
     return NodeFacts(
         version=version("tf-actor"),
         memory=free_memory,
         gpus=visible_gpus() if question.cuda else [],
         torch_has_cuda=torch_has_cuda(),
         weights=weights,
-        download_space=None if weights.complete or is_folder_name(question.model) else download_space(),
+        download_space=None if has_weights and not question.engram else download_space(),
         link=link,
         link_overrides={name: os.environ[name] for name in variables if os.environ.get(name)},
+        tables=stored_tables(question.engram) if question.engram else StoredTables(),
     )
 
 

@@ -1,5 +1,6 @@
 """Runs every check. Whatever waits for the hub or for another node does so side by side."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,9 +24,11 @@ from tf_actor.recipes.preflight.link import check_link, head_address
 from tf_actor.recipes.preflight.model import check_model, weights_size
 from tf_actor.recipes.preflight.ports import check_ports
 from tf_actor.recipes.preflight.remote import ask_node
+from tf_actor.recipes.preflight.tables import Tables, check_tables
 from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, stored_weights
 
 HUB_SECONDS = 8
+TABLES_SECONDS = 30  # two indexes of some megabytes each
 _INT8_SHARE = 8.5 / 16
 
 _Result = TypeVar("_Result")
@@ -34,19 +37,14 @@ _Result = TypeVar("_Result")
 def preflight(settings: Settings, free_memory: int | None = None) -> list[Finding]:
     """`free_memory` is this node's, for a caller that knows of a container's limit."""
     head, findings = _check_nodes(settings)
-    model = settings.model.model
-    stored = stored_weights(model)
-    if stored.folder and is_folder_name(model):
-        model = stored.folder  # ssh starts in another directory
-    question = Question(
-        model, resolve_device(settings.workers.device) == "cuda" and not is_interpreting(), head
-    )
+    stored, question = stored_weights(settings.model.model), _question(settings, head)
     others = settings.cluster.nodes[1:] if settings.cluster.launch == "ssh" else ()
     answers = [_start(partial(ask_node, settings.cluster, node, question)) for node in others]
 
     weights, about_model = _check_model(settings, stored)
-    findings += [*about_model, *check_ports(settings, head), *check_access(settings)]
-    check_node = partial(_check_node, question, weights, _rank_share(settings))
+    tables, about_tables = _check_tables(settings, about_model)
+    findings += [*about_model, *about_tables, *check_ports(settings, head), *check_access(settings)]
+    check_node = partial(_check_node, question, weights, tables, _rank_share(settings))
     own_ranks, *their_ranks = _ranks_by_node(settings)
     here = gather_facts(question, psutil.virtual_memory().available if free_memory is None else free_memory)
     findings += check_node("this machine", own_ranks, here)
@@ -59,6 +57,18 @@ def preflight(settings: Settings, free_memory: int | None = None) -> list[Findin
             findings.append(Finding("ok", "ssh", f"{node} answers, with tf-actor {facts.version}."))
             findings += check_node(node, ranks, facts)
     return findings
+
+
+def _question(settings: Settings, head: str | None) -> Question:
+    cuda, engram = resolve_device(settings.workers.device) == "cuda", settings.model.engram
+    return Question(
+        _full_name(settings.model.model), cuda and not is_interpreting(), head, engram and _full_name(engram)
+    )
+
+
+def _full_name(source: str) -> str:
+    """ssh starts in another directory."""
+    return os.path.realpath(os.path.expanduser(source)) if is_folder_name(source) else source
 
 
 def _check_nodes(settings: Settings) -> tuple[str | None, list[Finding]]:
@@ -111,19 +121,36 @@ def _check_model(settings: Settings, stored: StoredWeights) -> tuple[int, list[F
         ]
 
 
+def _check_tables(settings: Settings, about_model: list[Finding]) -> tuple[Tables, list[Finding]]:
+    if any(finding.level == "problem" for finding in about_model):
+        return Tables(), []
+    try:
+        return _start(partial(check_tables, settings.model)).result(TABLES_SECONDS)
+    except TimeoutError:
+        text = f"The Engram tables and the disk that they need are unchecked after {TABLES_SECONDS} s."
+        return Tables(), [Finding("warning", "model", f"{text} Check the network.")]
+
+
 def _rank_share(settings: Settings) -> float:
     """Of the weights' size on disk. For int8 that is taken to be at 16 bits."""
     return (_INT8_SHARE if settings.model.quantization else 1) / settings.workers.tp
 
 
 def _check_node(
-    question: Question, weights: int, rank_share: float, node: str, ranks: int, facts: NodeFacts
+    question: Question,
+    weights: int,
+    tables: Tables,
+    rank_share: float,
+    node: str,
+    ranks: int,
+    facts: NodeFacts,
 ) -> Iterator[Finding]:
     if question.cuda:
         yield from check_gpus(node, ranks, facts)
     if weights:
-        yield from check_memory(node, ranks, facts, weights * rank_share)
-        yield check_disk(node, facts, question.model, weights)
+        loaded = weights if tables.source else max(0, weights - tables.size)  # tables stay on the disk
+        yield from check_memory(node, ranks, facts, loaded * rank_share)
+        yield check_disk(node, facts, question.model, weights, tables)
     yield from check_link(node, facts, question.cuda)
 
 

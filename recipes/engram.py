@@ -1,0 +1,140 @@
+"""Finding and fetching the Engram tables of a model whose checkpoint lacks them."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from tf_actor.protocol.configs.reading import describe
+from tf_actor.protocol.deepseek import Engram
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.model import LocalModel
+from tf_actor.protocol.settings import ModelSettings
+from tf_actor.protocol.shards import locate
+from tf_actor.protocol.table_source import TableSource
+from tf_actor.recipes.fetching import (
+    OnProgress,
+    describe_model,
+    download,
+    explaining_hub_errors,
+    listed_files,
+    own_folder,
+)
+
+DOWNLOADING_TABLES = "Downloading the Engram tables (MB)"
+
+_CONFIG, _INDEX, _ONLY_SHARD = "config.json", "model.safetensors.index.json", "model.safetensors"
+
+
+def describe_with_tables(settings: ModelSettings) -> LocalModel:
+    model = describe_model(settings)
+    return replace(model, tables=find_tables(settings, model))
+
+
+def find_tables(settings: ModelSettings, model: LocalModel) -> TableSource | None:
+    """None if the model needs none but its own. Fetches only configs and indexes."""
+    engram = model.spec.engram
+    if engram is None or holds_tables(model.folder, engram) or _will_bring_tables(settings.model, model):
+        return None
+    if settings.engram is None:
+        raise OperatorError(
+            f"{settings.model} lacks its Engram tables ({', '.join(engram.tensor_names)}). Give --engram the "
+            "Hugging Face id or the folder of the very release that it was made from."
+        )
+    if folder := own_folder(settings.engram, "--engram"):
+        if (folder / _CONFIG).exists():
+            _check_config(settings.engram, folder, model)
+        return TableSource(str(folder), None, _shards_in_folder(folder, engram), str(folder))
+    folder = download(settings.engram, None, [_CONFIG, _INDEX])
+    _check_config(settings.engram, folder, model)
+    shards = _shards_on_hub(settings.engram, folder, engram)
+    return TableSource(settings.engram, folder.name, shards, str(folder))
+
+
+def fetch_tables(source: TableSource, on_progress: OnProgress) -> Path:
+    """Their folder on this node. Every node asks for the revision that rank 0 saw."""
+    if source.revision is None:
+        return own_folder(source.name, "--engram") or Path(source.name)
+    return download(source.name, source.revision, [_CONFIG, _INDEX, *source.shards], on_progress)
+
+
+def holds_tables(folder: Path, engram: Engram) -> bool:
+    return len(locate(folder, engram.tensor_names)) == len(engram.tensor_names)
+
+
+def _will_bring_tables(name: str, model: LocalModel) -> bool:
+    """Whether the part of a hub's checkpoint that is yet to be fetched has them."""
+    from huggingface_hub import HfApi
+
+    if model.revision is None or model.spec.engram is None:
+        return False
+    tensors = model.spec.engram.tensor_names
+    folder = download(name, model.revision, [_INDEX])
+    listed = listed_files(name, model.revision)
+    if (folder / _INDEX).exists():
+        index = _read_index(name, folder)
+        return all(index.get(tensor) in listed for tensor in tensors)
+    if _ONLY_SHARD not in listed or (folder / _ONLY_SHARD).exists():
+        return False
+    with explaining_hub_errors(name):
+        header = HfApi().parse_safetensors_file_metadata(name, _ONLY_SHARD, revision=model.revision)
+    return header.tensors.keys() >= set(tensors)
+
+
+def _check_config(name: str, folder: Path, model: LocalModel) -> None:
+    """Only the source's Engram keys are read: its other weights may be in a format that we cannot load."""
+    try:
+        ours, theirs = _flat_config(model.folder), _flat_config(folder)
+        merged = {key: value for key, value in ours.items() if not key.startswith("engram_")}
+        merged |= {key: value for key, value in theirs.items() if key.startswith("engram_")}
+        engram = describe(merged).engram if theirs.get("engram_layer_ids") else None
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        raise OperatorError(f"--engram {name}: its {_CONFIG} cannot be read: {error}.") from error
+    if engram is None or model.spec.engram is None:
+        raise OperatorError(f"--engram {name}: its {_CONFIG} describes no Engram tables.")
+    wanted = asdict(model.spec.engram)
+    if found := [
+        f"{field} is {value} there and {wanted[field]} in the model"
+        for field, value in asdict(engram).items()
+        if value != wanted[field]
+    ]:
+        raise OperatorError(f"--engram {name} has other Engram tables than the model: {'; '.join(found)}.")
+
+
+def _flat_config(folder: Path) -> dict[str, Any]:
+    config = msgspec.json.decode((folder / _CONFIG).read_text(encoding="utf-8-sig"), type=dict[str, Any])
+    text_part = msgspec.convert(config.pop("text_config", {}), dict[str, Any])
+    return config | text_part
+
+
+def _read_index(name: str, folder: Path) -> dict[str, str]:
+    try:
+        index = msgspec.json.decode((folder / _INDEX).read_bytes(), type=dict[str, Any])
+        return msgspec.convert(index.get("weight_map"), dict[str, str])
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        raise OperatorError(f"{name} has no readable {_INDEX} to say where the Engram tables are.") from error
+
+
+def _shards_on_hub(name: str, folder: Path, engram: Engram) -> tuple[str, ...]:
+    index = _read_index(name, folder)
+    if missing := [tensor for tensor in engram.tensor_names if tensor not in index]:
+        raise OperatorError(f"--engram {name}: its {_INDEX} lacks {', '.join(missing)}.")
+    shards = tuple(sorted({index[tensor] for tensor in engram.tensor_names}))
+    listed = listed_files(name, folder.name)
+    if absent := [shard for shard in shards if shard not in listed]:
+        raise OperatorError(f"--engram {name} lacks {', '.join(absent)}, which its {_INDEX} names.")
+    return shards
+
+
+def _shards_in_folder(folder: Path, engram: Engram) -> tuple[str, ...]:
+    found = locate(folder, engram.tensor_names)
+    if missing := [tensor for tensor in engram.tensor_names if tensor not in found]:
+        raise OperatorError(f"--engram {folder} has no whole model*.safetensors with {', '.join(missing)}.")
+    tables = [tensor for tensor in engram.tensor_names if tensor.endswith(".weight")]
+    for tensor, rows in zip(tables, engram.rows, strict=True):
+        if (shape := found[tensor].entry.shape) != (rows, engram.width):
+            raise OperatorError(
+                f"--engram {folder}: {tensor} has the shape {shape}, and the model needs {(rows, engram.width)}."
+            )
+    return tuple(sorted({stored.path.name for stored in found.values()}))

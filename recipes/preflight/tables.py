@@ -1,0 +1,75 @@
+"""Whether a model's Engram tables can be had, and how much of them this machine has."""
+
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.model import LocalModel, read_model_spec
+from tf_actor.protocol.settings import ModelSettings
+from tf_actor.protocol.shards import damaged_shards
+from tf_actor.recipes.engram import find_tables, holds_tables
+from tf_actor.recipes.preflight.findings import Finding, describe_size
+from tf_actor.recipes.preflight.weights import WEIGHTS, cached_repository, is_folder_name, stored_weights
+from tf_actor.recipes.resuming import partial_bytes
+
+
+class Tables(Struct, frozen=True):
+    size: int = 0
+    source: str | None = None
+    """None if they are among the model's own weights."""
+    shards: tuple[str, ...] = ()
+
+
+class StoredTables(Struct, frozen=True):
+    shards: dict[str, int] = {}
+    """The sizes of the source's whole shards, whatever they hold."""
+    partial: int = 0
+
+
+def check_tables(settings: ModelSettings) -> tuple[Tables, list[Finding]]:
+    """Call it once the model's config is here."""
+    try:
+        model = _stored_model(settings.model)
+        if model is None or (engram := model.spec.engram) is None:
+            return Tables(), []
+        cached = stored_weights(settings.engram).folder if settings.engram else None
+        # Tables that are all here are read from their folder, which spares the call to the hub.
+        is_here = cached and holds_tables(Path(cached), engram)
+        source = find_tables(replace(settings, engram=cached) if is_here else settings, model)
+    except OperatorError as error:
+        return Tables(), [Finding("problem", "model", str(error))]
+    if source is None:
+        return Tables(engram.table_bytes), []
+    text = f"The Engram tables ({describe_size(engram.table_bytes)}) come from {settings.engram}."
+    return Tables(engram.table_bytes, settings.engram, source.shards), [Finding("ok", "model", text)]
+
+
+def _stored_model(name: str) -> LocalModel | None:
+    stored = stored_weights(name)
+    if stored.folder is None:
+        return None
+    folder = Path(stored.folder)
+    spec = read_model_spec(folder)
+    return LocalModel(
+        folder, spec, spec.context, None if stored.complete or is_folder_name(name) else folder.name
+    )
+
+
+def stored_tables(source: str) -> StoredTables:
+    """Asks no hub. A source that cannot be read has nothing, since the model may not need it."""
+    try:
+        if is_folder_name(source):
+            return StoredTables(_whole_shards(Path(source).expanduser()))
+        repository = cached_repository(source)
+        snapshots = map(_whole_shards, repository.glob("snapshots/*"))
+        shards = {name: size for snapshot in snapshots for name, size in snapshot.items()}
+        return StoredTables(shards, partial_bytes(repository))
+    except (OSError, RuntimeError):  # the latter for an unknown ~user
+        return StoredTables()
+
+
+def _whole_shards(folder: Path) -> dict[str, int]:
+    damaged = set(damaged_shards(folder))
+    return {path.name: path.stat().st_size for path in folder.glob(WEIGHTS) if path.name not in damaged}

@@ -1,0 +1,87 @@
+"""A Hugging Face hub on loopback, which can cut a transfer short."""
+
+import contextlib
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.revisions, self.main = {}, {}
+        self.paths = []
+        """Of every request."""
+        self.sent = []
+        """Each transfer's file name, first byte and length."""
+        self.cuts = {}
+        """By file name: the byte at which its next transfer breaks off."""
+        self.status_after_cut = self.refusal = None
+        self.sends_ranges, self.garbles = True, False
+
+    def publish(self, model, folder):
+        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        revision = self.main[model] = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.revisions[model, revision] = files
+        return revision
+
+    def shards_sent(self):
+        return sorted(each for each in self.sent if each[0].endswith(".safetensors"))
+
+
+@contextlib.contextmanager
+def running_hub():
+    with MockHub() as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.paths.append(path)
+        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/(\w+)(?:/(.+))?)?", path)
+        if not route or route[1] not in hub.main:
+            return self._answer(404, {"X-Error-Code": "RepoNotFound"})
+        model, kind, revision, name = route.groups()
+        revision = hub.main[model] if revision in (None, "main") else revision
+        files = hub.revisions[model, revision]
+        if kind == "resolve":
+            return self._send_file(revision, name, files[name])
+        tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
+        siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+        about = {"id": model, "sha": revision, "siblings": siblings}
+        return self._answer(200, {}, json.dumps(tree if kind == "tree" else about).encode())
+
+    do_HEAD = do_GET
+
+    def _send_file(self, revision, name, data):
+        hub, headers = self.server, {"X-Repo-Commit": revision, "ETag": hashlib.sha256(data).hexdigest()}
+        if self.command == "HEAD":
+            return self._answer(200, headers, data, sent=0)
+        if hub.refusal:
+            return self._answer(hub.refusal, {})
+        asked = hub.sends_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        first, end = (int(asked[1]), int(asked[2]) + 1) if asked else (0, len(data))
+        body = (data[::-1] if hub.garbles else data)[first:end]
+        sent = len(body)
+        if hub.cuts.get(name, end) < end:
+            sent, hub.refusal = hub.cuts.pop(name) - first, hub.status_after_cut
+        hub.sent.append((name, first, sent))
+        return self._answer(206 if asked else 200, headers, body, sent)
+
+    def _answer(self, status, headers, body=b"", sent=None):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body[:sent])
