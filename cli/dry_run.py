@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict, replace
 
 from tf_actor.cli.disk_plan import describe_disk
+from tf_actor.protocol.deepseek_footprint import DeepSeekShare
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.footprint import Share
 from tf_actor.protocol.settings import ClusterSettings, Settings
@@ -70,7 +71,8 @@ def _describe_memory(settings: Settings) -> Iterator[str]:
             yield "# Memory is unknown until the model's config is here. `tf-actor doctor` fetches it."
             return
         spec, source = known
-        needs = [Share(spec, settings, rank).footprint() for rank in range(settings.workers.tp)]
+        share = DeepSeekShare if spec.deepseek else Share
+        needs = [share(spec, settings, rank).footprint() for rank in range(settings.workers.tp)]
     except OperatorError as error:
         yield f"# Memory is unknown: {' '.join(str(error).split())}"
         return

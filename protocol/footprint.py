@@ -7,10 +7,10 @@ from msgspec import Struct
 from tf_actor.protocol.model import INT8_GROUP, MXFP4_GROUP, ModelSpec
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for, window_pool_pages
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.sharding import split_columns, split_heads
+from tf_actor.protocol.sharding import column_unit, split_columns, split_heads
 from tf_actor.protocol.to_worker import HELD_TILES, MAX_SCORED_ROWS
 
-_HALF, _FLOAT = 2, 4
+HALF, FLOAT = 2, 4
 
 
 class Footprint(Struct, frozen=True):
@@ -50,14 +50,14 @@ class Share:
         # A patch's hidden state, scratch, qkv, two layers of keys and values, and place in a square.
         under_way = vision.patches * (10 * width + inner + patch)
         held = self._settings.scheduler.parallel * HELD_TILES * vision.tile_tokens * self._spec.hidden_size
-        return weights * _HALF, (under_way + held) * _HALF
+        return weights * HALF, (under_way + held) * HALF
 
     def _own(self, columns: int) -> int:
-        return len(split_columns(columns, self._settings.workers.tp)[self._rank])
+        return len(split_columns(columns, self._settings.workers.tp, column_unit(self._spec))[self._rank])
 
     def _weights(self) -> int:
         spec, is_whole = self._spec, self._settings.workers.tp == 1 and not self._settings.model.quantization
-        embedding = spec.vocab_size * self._own(spec.hidden_size) * _HALF
+        embedding = spec.vocab_size * self._own(spec.hidden_size) * HALF
         head = self._matrix(self._own(spec.vocab_size), spec.hidden_size, None)
         layers = sum(size for layer in range(spec.layers) for size in self._layer(layer))
         return embedding + layers + (0 if spec.tied_embeddings and is_whole else head)
@@ -72,8 +72,8 @@ class Share:
             yield self._mlp(spec.intermediate_size, dense)
             return
         count, width = spec.experts.count, spec.experts.width
-        yield count * (hidden * _HALF + self._mlp(width, encoding))
-        yield count * spec.experts.biased * (2 * self._own(width) + self._own(hidden)) * _FLOAT
+        yield count * (hidden * HALF + self._mlp(width, encoding))
+        yield count * spec.experts.biased * (2 * self._own(width) + self._own(hidden)) * FLOAT
 
     def _mlp(self, width: int, encoding: str | None) -> int:
         hidden = self._spec.hidden_size
@@ -90,8 +90,8 @@ class Share:
         elif self._settings.model.quantization:
             group = INT8_GROUP
         else:
-            return outputs * inputs * _HALF
-        return outputs * (inputs + -(-inputs // group) * _FLOAT)
+            return outputs * inputs * HALF
+        return outputs * (inputs + -(-inputs // group) * FLOAT)
 
     def _buffers(self) -> int:
         spec, limits = self._spec, self._settings.scheduler
@@ -100,17 +100,25 @@ class Share:
             spec.experts.chosen * (spec.hidden_size + spec.experts.width) if spec.experts else 0
         )
         activations = limits.max_num_batched_tokens * row + limits.parked_rows * spec.hidden_size
-        # Logits and their adjusted copy for each output, then bias and counts for each slot.
-        by_token = 2 * (limits.parallel + MAX_SCORED_ROWS) + 2 * limits.parallel
-        by_position = spec.head_width + limits.parallel
-        return activations * _HALF + (by_token * spec.vocab_size + by_position * self._context) * _FLOAT
+        return activations * HALF + spec.head_width * self._context * FLOAT + self._sampling()
+
+    def _sampling(self) -> int:
+        """Logits and their adjusted copy for each output, then bias, counts and tokens for each slot."""
+        slots = self._settings.scheduler.parallel
+        by_token = 2 * (slots + MAX_SCORED_ROWS) + 2 * slots
+        return (by_token * self._spec.vocab_size + slots * self._context) * FLOAT
 
     def _cache(self) -> int:
         limits, whole = self._settings.scheduler, pages_for(self._context)
         rows = limits.parked_rows + limits.max_num_batched_tokens
-        layer_pages = sum(
-            len(group.layers)
-            * (window_pool_pages(whole, group.window, limits.parallel, rows) if group.window else whole)
+        pools = (
+            window_pool_pages(whole, group.window, limits.parallel, rows, group.spacing)
+            if group.window
+            else whole
             for group in self._spec.cache_groups
         )
-        return layer_pages * PAGE_TOKENS * 2 * self._keys * _HALF
+        return sum(pages * size for pages, size in zip(pools, self._page_bytes(), strict=True))
+
+    def _page_bytes(self) -> list[int]:
+        """For each cache group."""
+        return [len(group.layers) * PAGE_TOKENS * 2 * self._keys * HALF for group in self._spec.cache_groups]

@@ -53,17 +53,23 @@ def obey(link: WorkerLink, runner: Runner, *, reporting: bool) -> None:
         is_busy = _report_background(link, runner)
         if (running or is_busy) and not link.has_message(wait_ms=0 if running else 1):
             continue
-        match link.receive():
-            case Task() as task:
-                running.append(runner.launch(task, meanwhile=report_finished))
-            case Open() as request:
-                runner.open(request)
-            case Discard(slot):
-                runner.discard(slot)
-            case ReadAhead() as order if runner.engram:
-                runner.engram.read_ahead(order)
-            case unexpected:
-                raise TypeError(f"unexpected message {unexpected}")
+        message = link.receive()
+        if isinstance(message, Task):
+            running.append(runner.launch(message, meanwhile=report_finished))
+        else:
+            _apply(message, runner)
+
+
+def _apply(message: object, runner: Runner) -> None:
+    match message:
+        case Open():
+            runner.open(message)
+        case Discard(slot):
+            runner.discard(slot)
+        case ReadAhead() if runner.engram:
+            runner.engram.read_ahead(message)
+        case _:
+            raise TypeError(f"unexpected message {message}")
 
 
 def _report_background(link: WorkerLink, runner: Runner) -> bool:

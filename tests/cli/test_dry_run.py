@@ -91,3 +91,13 @@ def test_each_pool_has_its_own_keys_and_fits_its_gpus(capsys):
     pools = tomllib.loads(printed)["pools"]
     assert (pools["long"], pools["short"]["max_model_len"]) == ({"gpus": [0, 1, 2, 3], "tp": 4}, 16384)
     assert printed.count("That fits in") == 2
+
+
+def test_the_deepseek_pack_fits_two_sparks(capsys):
+    assert main(["up", "--dry-run", "--recipe", "spark2"]) == 0
+    printed = capsys.readouterr().out
+    weights = [*map(float, re.findall(r"rank \d: weights ([\d.]+) GiB", printed))]
+    assert (
+        len(weights) == 2 and 0.95 * 196 < sum(weights) < 196
+    )  # the pack also has draft layers and a vision tower
+    assert "That fits in" in printed and "HEAD: weights 196.0 GiB + Engram tables" in printed
