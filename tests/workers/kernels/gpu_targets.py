@@ -7,6 +7,7 @@ where Triton is not interpreting.
 import json
 import re
 import sys
+from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
@@ -23,6 +24,7 @@ from tf_actor.workers.checkpoint import Checkpoint
 from tf_actor.workers.kernels.cuda.backend import CudaKernels
 from tf_actor.workers.kernels.cuda.executors import Interpreter
 from tf_actor.workers.kernels.quantised import Encoding, Quantised
+from tf_actor.workers.kernels.trellis import Trellis
 from tf_actor.workers.peers import Peers
 
 _SMOL = {"vocab_size": 49_152, "hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15}
@@ -41,6 +43,17 @@ SHAPES = {
         None,
     ),
 }
+# One layer of each kind.
+_V41 = PUBLISHED["Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw"] | {
+    "num_hidden_layers": 4,
+    "compress_ratios": [0, 2, 1, 1],
+    "kv_source_layer_ids": [1, 2],
+    "index_source_layer_ids": [1, 2, 3],
+    "candidate_source_layer_id": 2,
+    "engram_layer_ids": [1],
+    "engram_num_embeddings": [384_006_168],
+}
+DEEPSEEK_SHAPES = {"DeepSeek-V4.1-Flash in EXL3": (_V41, 2, None)}
 PROCESSORS = {90: 132, 120: 188, 121: 48}
 SLOTS, MAX_ROWS, CONTEXT = 48, 2048, 131_072
 
@@ -58,8 +71,19 @@ class AbsentPeers(Peers):
 
 
 class AbsentCheckpoint(Checkpoint):
-    def __init__(self, *_):
-        pass
+    def __init__(self, format):
+        self._is_exl3 = format is not None and format.encoding == "exl3"
+
+    def has_trellis(self, layer):
+        return self._is_exl3 and not layer.endswith((".gate", ".weights_proj"))
+
+    @cache  # noqa: B019
+    def _trellis(self, outputs, inputs, bits):
+        tiles = torch.empty(inputs // 16, outputs // 16, 16 * bits, dtype=torch.int16, device="meta")
+        return Trellis(tiles, self.read("", inputs).half(), self.read("", outputs).half())
+
+    def read_trellis(self, layer, outputs, inputs):
+        return self._trellis(outputs, inputs, 6 if layer == "head" else 3)
 
     def read(self, name, *shape):
         return torch.empty(shape, dtype=torch.bfloat16, device="meta")
@@ -78,18 +102,29 @@ class AbsentCheckpoint(Checkpoint):
         ] * experts
 
 
+def absent_tables(load, peers):
+    engram = load.spec.engram
+    columns = engram.lookups * engram.width // peers.size
+
+    def rows_for(layer, groups):
+        return torch.empty(sum(rows.count for rows in groups), columns, dtype=torch.bfloat16)
+
+    return mock.Mock(tables=engram.layers, rows_for=rows_for)
+
+
 def _bytes(*shape):
     return torch.empty(shape, dtype=torch.uint8, device="meta")
 
 
 def make_runner(capability, shape):
     config, ranks, quantization = shape
-    spec = describe(config | {"num_hidden_layers": 2})
+    spec = describe(config if "compress_ratios" in config else config | {"num_hidden_layers": 2})
     load = Load(
         "", spec, CONTEXT, SLOTS, MAX_ROWS, 4 * MAX_ROWS, threads=0, draft_rows=32, quantization=quantization
     )
     with (
-        mock.patch.object(runner, "Checkpoint", AbsentCheckpoint),
+        mock.patch.object(runner, "Checkpoint", lambda *_: AbsentCheckpoint(spec.stored_format)),
+        mock.patch.object(runner, "Reader", absent_tables),
         mock.patch.object(runner.Builder, "rotary") as rotary,
     ):
         rotary.return_value = torch.empty(CONTEXT, spec.head_width, device="meta")
@@ -98,15 +133,17 @@ def make_runner(capability, shape):
         )
 
 
-def serve_all_sorts(worker):
+def serve_all_sorts(worker, layers):
     for rows in (1, 2, 15, 16, 17, 32, 33, 63, 64, 65, 128, 1000, MAX_ROWS):
         for start in (0, 100_001):
             worker.run(Task(0, 0, 1, [Rows(0, start, rows, True)]))
-            worker.run(Task(0, 1, 2, [Rows(0, start, rows, True)]))
+            worker.run(Task(0, 1, layers, [Rows(0, start, rows, True)]))
     for streams in (1, 2, 3, 8, 9, 16, 17, 32, 33, SLOTS):
-        worker.run(Task(0, 0, 2, [Rows(slot, 7 * slot, 1, True) for slot in range(streams)]))
-        worker.run(Task(0, 0, 2, [Rows.of_round(slot, 9, (1,) * (32 // streams)) for slot in range(streams)]))
-        worker.run(Task(0, 0, 2, [Rows(slot, 0, 3, slot > 0) for slot in range(streams)]))
+        worker.run(Task(0, 0, layers, [Rows(slot, 7 * slot, 1, True) for slot in range(streams)]))
+        worker.run(
+            Task(0, 0, layers, [Rows.of_round(slot, 9, (1,) * (32 // streams)) for slot in range(streams)])
+        )
+        worker.run(Task(0, 0, layers, [Rows(slot, 0, 3, slot > 0) for slot in range(streams)]))
 
 
 def summarise(kernel, constants):
@@ -134,7 +171,7 @@ def compile_for(capability, shape):
         worker.allocate(100)
         worker.warm_up()
         warm = len(variants)
-        serve_all_sorts(worker)
+        serve_all_sorts(worker, worker._load.spec.layers)
     found = list(variants.values())
     return {"warm": found[:warm], "late": found[warm:]}
 
@@ -148,4 +185,5 @@ if __name__ == "__main__":
             get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
     )
-    json.dump({name: compile_for(capability, SHAPES[name]) for name in sys.argv[2:] or SHAPES}, sys.stdout)
+    shapes = SHAPES | DEEPSEEK_SHAPES
+    json.dump({name: compile_for(capability, shapes[name]) for name in sys.argv[2:] or SHAPES}, sys.stdout)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from tf_actor.workers.kernels.cuda.latents import shelved
 
-_DIGIT_BITS = tl.constexpr(4)
+_DIGIT_BITS, _DIGITS = tl.constexpr(4), tl.constexpr(16)
 _INFINITY, _HIGHEST_RANK = tl.constexpr(0x7F800000), tl.constexpr(0x7FFFFFFF)
 
 
@@ -116,13 +116,13 @@ def pick(
     STEP: tl.constexpr,
 ) -> None:
     """A program takes a row. It finds the lowest rank that is picked digit by digit, and then walks the row once."""
-    row, digit = tl.program_id(0).to(tl.int64), tl.arange(0, 1 << _DIGIT_BITS)
+    row, digit = tl.program_id(0).to(tl.int64), tl.arange(0, _DIGITS)
     own, places = scores + row * scores_stride, _places(tl.load(positions + row), RATIO, CANDIDATES, BLOCK)
     units = tl.cdiv(places, SIZE)
     least, above = tl.full((), -_HIGHEST_RANK - 1, tl.int64), tl.full((), 0, tl.int32)
     for turn in range(tl.where(units > MOST, 32 // _DIGIT_BITS, 0)):
         floors = least + (digit.to(tl.int64) << (32 - _DIGIT_BITS * (turn + 1)))
-        counts = tl.zeros((1 << _DIGIT_BITS, STEP), tl.int32)
+        counts = tl.zeros((_DIGITS, STEP), tl.int32)
         for first in range(0, units, STEP):
             ranks = _ranks(own, first + tl.arange(0, STEP), places, SIZE, NEWEST)
             counts += (ranks[None, :] >= floors.to(tl.int32)[:, None]).to(tl.int32)

@@ -1,0 +1,308 @@
+"""DeepSeek's kernels against float64 torch, and each row's bits alone against those in a batch."""
+
+import pytest
+import torch
+
+from tests.workers.kernels.harness import (
+    activations,
+    affordable,
+    assert_close,
+    assert_same_bits,
+    batch_of,
+    guarded,
+)
+from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
+from tf_actor.protocol.to_worker import Rows
+from tf_actor.workers.kernels.deepseek import MixShape, Picks, Rounding, Shelf, Steering
+
+WIDTH, LENGTH = 64, 300
+POSITIONS = [0, 1, 3, 7, 31, 32, 95, 255, 299]
+
+
+def invariant(configurations, compute, count):
+    """`compute(kernels, rows)` for all rows, once some of them have given the same bits apart."""
+    whole = compute(configurations[0], list(range(count)))
+    for kernels, rows in zip(configurations[::-1], ([count - 1], [count - 2, 0, 2], [1]), strict=False):
+        assert_same_bits(compute(kernels, rows), whole[rows])
+    return whole
+
+
+def at(kernels, rows):
+    return batch_of(kernels, [Rows(0, POSITIONS[row], 1, False) for row in rows])
+
+
+def exact(tensor):
+    return tensor.cpu().double()
+
+
+def floats(kernels, *shape):
+    return torch.randn(shape).to(kernels.device)
+
+
+def shelve(kernels, x, ratio):
+    """A row for each position, stored in scattered pages of NaN."""
+    count = pages_for(LENGTH)
+    pages = torch.full((count, -(-PAGE_TOKENS // ratio), x.shape[1]), torch.nan, dtype=x.dtype)
+    shelf = Shelf(
+        pages.to(kernels.device), torch.randperm(count)[None].to(kernels.device, torch.int32), ratio
+    )
+    ends = [Rows(0, position, 1, False) for position in sorted({0, *range(ratio - 1, LENGTH, ratio)})]
+    batch, rows = batch_of(kernels, ends), x[[each.start for each in ends]]
+    kernels.run(lambda: kernels.deepseek.store(rows, shelf, batch))
+    return shelf
+
+
+def test_streams_are_weighed_collapsed_and_expanded(configurations, kernels):
+    streams, update, products = (
+        activations(kernels, 5, 4 * 70),
+        activations(kernels, 5, 70),
+        floats(kernels, 5, 48),
+    )
+    shape = MixShape(floats(kernels, 24), floats(kernels, 24), rounds=3, eps=0.01, norm_eps=0.1)
+
+    def compute(kernels, rows):
+        own, mix, terms, added = streams[rows], floats(kernels, len(rows), 24), products[rows], update[rows]
+        with guarded(kernels, len(rows), 70) as collapsed:
+            kernels.run(lambda: kernels.deepseek.weigh_streams(own, terms, shape, mix))
+            kernels.run(lambda: kernels.deepseek.collapse(own, mix, collapsed))
+            kernels.run(lambda: kernels.deepseek.expand(added, mix, own))
+        return torch.cat([collapsed, own], 1)
+
+    size = (exact(streams).square().mean(1, keepdim=True) + 0.1).sqrt()
+    logits = exact(products).view(5, 2, 24).sum(1) / size * exact(shape.scales) + exact(shape.biases)
+    matrix, four = logits[:, 8:].view(5, 4, 4).softmax(2) + 0.01, exact(streams).reshape(5, 4, 70)
+    for axis in 1, 2, 1, 2, 1:
+        matrix = matrix / (matrix.sum(axis, keepdim=True) + 0.01)
+    collapsed = ((logits[:, :4, None].sigmoid() + 0.01) * four).sum(1)
+    expanded = 2 * logits[:, 4:8, None].sigmoid() * exact(update)[:, None] + matrix.mT @ four
+    assert_close(
+        kernels, invariant(configurations, compute, 5), torch.cat([collapsed, expanded.flatten(1)], 1)
+    )
+
+
+def test_recall_gates_a_value_by_each_streams_match(configurations, kernels):
+    streams, found, weights = (
+        activations(kernels, 5, 4 * 70),
+        activations(kernels, 5, 5 * 70),
+        floats(kernels, 4, 70),
+    )
+
+    def compute(kernels, rows):
+        own, recalled = streams[rows], found[rows]
+        kernels.run(lambda: kernels.deepseek.recall(recalled, weights, 0.1, own))
+        return own
+
+    four, (keys, value) = exact(streams).reshape(5, 4, 70), exact(found).reshape(5, 5, 70).split([4, 1], 1)
+    query, key = (torch.rms_norm(each, (70,), eps=0.1) for each in (four, keys))
+    match = (query * key * exact(weights)).sum(2, keepdim=True) / 70**0.5
+    expected = four + (match.sign() * match.abs().sqrt()).sigmoid() * value
+    assert_close(kernels, invariant(configurations, compute, 5), expected.flatten(1))
+
+
+def turned(kernels, x, rotary, rows, ratio, direction, rounding):
+    own, batch = x[rows], at(kernels, rows)
+    kernels.run(lambda: kernels.deepseek.turn(own, WIDTH, rotary, batch, ratio, direction, rounding))
+    return own
+
+
+@pytest.mark.parametrize(("ratio", "direction"), [(1, -1), (4, 1)])
+def test_the_end_of_each_head_turns(configurations, kernels, ratio, direction):
+    x, angles = activations(kernels, len(POSITIONS), 3 * WIDTH), torch.rand(LENGTH, 8) * 7
+    rotary = torch.cat([angles.cos(), angles.sin()], 1).to(kernels.device)
+    actual = invariant(
+        configurations,
+        lambda each, rows: turned(each, x, rotary, rows, ratio, direction, Rounding.NONE),
+        len(x),
+    )
+    pairs = torch.view_as_complex(exact(x).reshape(len(x), 3, -1, 2).clone())
+    pairs[..., -8:] *= torch.exp(
+        1j * direction * angles[[max(0, each + 1 - ratio) for each in POSITIONS], None]
+    )
+    assert_close(kernels, actual, torch.view_as_real(pairs).flatten(1))
+
+
+def _fp8(values):
+    return values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+
+
+def _fp4(values):
+    grid = torch.tensor([0, 1, 2, 4, 0.5, 1.5, 3, 6])  # the even codes first, which win ties
+    return grid[(values.abs()[..., None] - grid).abs().argmin(-1)] * values.sign()
+
+
+ROUNDINGS = {
+    Rounding.FP8: (32, lambda top: (top.clamp(min=1e-4) / 448).log2().ceil().exp2(), _fp8),
+    Rounding.MXFP4: (32, lambda top: (top.clamp(min=1e-30) / 6).log2().ceil().exp2(), _fp4),
+    Rounding.NVFP4: (16, lambda top: _fp8(top.clamp(min=6 / 512) / 6), _fp4),
+}
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS, ids=lambda each: each.name)
+def test_rounding_gives_exactly_the_formats_values(kernels, rounding):
+    x = activations(kernels, len(POSITIONS), 4 * WIDTH)
+    x[0], x[1], x[2] = 0, (x[1] * 4).round() / 4, x[2] * 900  # nothing, ties, and large values
+    unturned = torch.tensor([1.0, 0.0], device=kernels.device).repeat(LENGTH, 1)
+    size, scale_for, nearest = ROUNDINGS[rounding]
+    blocks = x.cpu().float().reshape(-1, size)
+    scales = scale_for(blocks.abs().amax(1, keepdim=True))
+    expected = (nearest(blocks / scales) * scales).view(x.shape).to(x.dtype)
+    assert torch.equal(turned(kernels, x, unturned, list(range(len(x))), 1, 1, rounding).cpu(), expected)
+
+
+@pytest.mark.parametrize(("ratio", "groups"), [(2, 1), (128, 1), (4, 2)])
+def test_a_group_is_pooled_by_its_gates(configurations, kernels, ratio, groups):
+    pending = floats(kernels, LENGTH, 2 * groups * WIDTH)
+    shelf, bias = shelve(kernels, pending, 1), floats(kernels, ratio, groups * WIDTH) if ratio > 2 else None
+
+    def compute(kernels, rows):
+        batch = at(kernels, rows)
+        with guarded(kernels, len(rows), WIDTH) as out:
+            kernels.run(lambda: kernels.deepseek.pool(shelf, bias, ratio, batch, out))
+        return out
+
+    def pooled(end):
+        if end % ratio:
+            return torch.zeros(WIDTH)
+        both = exact(pending).view(LENGTH, 2, groups, WIDTH).clone()
+        if bias is not None:
+            both[:, 1] += exact(bias).view(ratio, groups, WIDTH)[torch.arange(LENGTH) % ratio]
+        before = both[max(0, end - groups * ratio) : end - ratio, :, 0]
+        values, gates = torch.cat([before, both[end - ratio : end, :, -1]]).unbind(1)
+        return (values * gates.softmax(0)).sum(0)
+
+    expected = torch.stack([pooled(position + 1).double() for position in POSITIONS])
+    assert_close(kernels, invariant(configurations, compute, len(POSITIONS)), expected)
+
+
+def best(scores, count):
+    return sorted(sorted(range(len(scores)), key=lambda index: -scores[index])[:count])
+
+
+def _expected_picks(scores):
+    """Seven of all, three blocks of four with the newest, and seven within those."""
+    tops = [max(scores[first : first + 4]) for first in range(0, len(scores), 4)]
+    blocks = best([*tops[:-1], float("inf")], 3) if tops else []
+    inside = [entry for entry in range(len(scores)) if entry // 4 in blocks]
+    confined = [inside[place] for place in best([scores[entry] for entry in inside], 7)]
+    return [best(scores, 7), blocks, confined]
+
+
+@pytest.mark.parametrize("ratio", [1, 2])
+def test_the_best_entries_are_picked_with_ties_going_to_the_earliest(configurations, ratio):
+    """Small whole numbers make every score exact, and many equal."""
+    first, count = configurations[0], len(POSITIONS)
+    keys, queries = (activations(first, *shape).sign() for shape in ((LENGTH, 32), (count, 3 * 32)))
+    weights, shelf, batch = (
+        floats(first, count, 3).sign(),
+        shelve(first, keys, ratio),
+        at(first, range(count)),
+    )
+    products = exact(queries).view(count, 3, 32) @ exact(keys)[ratio - 1 :: ratio].T
+    scores = (products.relu() * exact(weights)[..., None]).sum(1).tolist()
+    expected = [
+        _expected_picks(row[: (end + 1) // ratio]) for row, end in zip(scores, POSITIONS, strict=True)
+    ]
+    for kernels in affordable(first, configurations, configurations[:1]):
+        found = _picked(kernels, queries, weights, shelf, batch)
+        for row, wanted in enumerate(expected):
+            assert [
+                picks.indexes[row, : len(each)].tolist() for picks, each in zip(found, wanted, strict=True)
+            ] == wanted
+
+
+def _picked(kernels, queries, weights, shelf, batch):
+    own, scores = kernels.deepseek, floats(kernels, batch.rows, LENGTH) + 1e6
+    among_all, blocks, confined = found = [
+        Picks(torch.full((batch.rows, most), -1, dtype=torch.int32, device=kernels.device), block)
+        for most, block in ((7, 1), (3, 4), (7, 1))
+    ]
+
+    def calls():
+        own.score(queries, weights, shelf, None, batch, scores)
+        own.pick(scores, shelf.ratio, None, batch, among_all, newest=False)
+        own.pick(scores, shelf.ratio, None, batch, blocks, newest=True)
+        own.score(queries, weights, shelf, blocks, batch, scores)
+        own.pick(scores, shelf.ratio, blocks, batch, confined, newest=False)
+
+    kernels.run(calls)
+    return found
+
+
+def test_scores_have_the_same_bits_in_any_batch(configurations, kernels):
+    count = len(POSITIONS)
+    queries, weights = activations(kernels, count, 5 * 32), floats(kernels, count, 5)
+    shelf = shelve(kernels, activations(kernels, LENGTH, 32), 2)
+
+    def compute(kernels, rows):
+        out = torch.zeros(len(rows), LENGTH, device=kernels.device)
+        own, scales, batch = queries[rows], weights[rows], at(kernels, rows)
+        kernels.run(lambda: kernels.deepseek.score(own, scales, shelf, None, batch, out))
+        return out
+
+    assert not invariant(configurations, compute, count)[:, LENGTH // 2 :].any()
+
+
+@pytest.mark.parametrize("seen", ["no entries", "all entries", "picked entries"])
+def test_attention_to_the_window_and_entries(configurations, kernels, seen):
+    count, window, ratio = len(POSITIONS), 40, 4
+    latents, entries = (activations(kernels, LENGTH, WIDTH) for _ in range(2))
+    queries, sinks = activations(kernels, count, 3 * WIDTH), floats(kernels, 3) + 2
+    recent, older = (
+        shelve(kernels, latents, 1),
+        shelve(kernels, entries, ratio) if seen != "no entries" else None,
+    )
+    most = {"no entries": 0, "all entries": LENGTH, "picked entries": 35}[seen]
+    chosen = [torch.randperm((end + 1) // ratio)[:most].sort().values for end in POSITIONS]
+    indexes = torch.nn.utils.rnn.pad_sequence(chosen, batch_first=True, padding_value=10**6)
+
+    def compute(kernels, rows):
+        own, batch = queries[rows], at(kernels, rows)
+        picks = Picks(indexes[rows].to(kernels.device, torch.int32)) if seen == "picked entries" else None
+        kernels.run(lambda: kernels.deepseek.attend(own, sinks, recent, window, older, picks, batch))
+        return own
+
+    def attended(row, end):
+        keys = torch.cat(
+            [exact(latents)[max(0, end - window) : end], exact(entries)[ratio - 1 :: ratio][chosen[row]]]
+        )
+        scores = torch.cat(
+            [exact(queries)[row].view(3, WIDTH) @ keys.T / WIDTH**0.5, exact(sinks)[:, None]], 1
+        )
+        return (scores.softmax(1)[:, :-1] @ keys).flatten()
+
+    expected = torch.stack([attended(row, position + 1) for row, position in enumerate(POSITIONS)])
+    assert_close(kernels, invariant(configurations, compute, count), expected)
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_experts_are_steered_gated_and_weighted(configurations, kernels, by_token):
+    count, tokens = len(POSITIONS), torch.randint(20, (1, LENGTH), dtype=torch.int32, device=kernels.device)
+    x, scores, bias = activations(kernels, count, 140) * 2, floats(kernels, count, 5) * 3, floats(kernels, 5)
+    table = torch.rand(20, 5).argsort()[:, :2].to(kernels.device, torch.int32).contiguous()
+    steering = Steering(1.5, by_token=table) if by_token else Steering(1.5, bias=bias)
+
+    def compute(kernels, rows):
+        own, own_scores, batch, pairs = (
+            x[rows],
+            scores[rows],
+            at(kernels, rows),
+            activations(kernels, 2 * len(rows), 140),
+        )
+        routing = None
+
+        def calls():
+            nonlocal routing
+            routing = kernels.deepseek.route(own_scores, steering, tokens, batch, own, pairs)
+            kernels.deepseek.gate(pairs[:, :70], pairs[:, 70:], 1.5, pairs[:, :70])
+            kernels.combine(pairs[:, :70], routing, out.zero_())
+
+        with guarded(kernels, len(rows), 70) as out:
+            kernels.run(calls)
+        return torch.cat([routing.weights, out.float()], 1)
+
+    roots = torch.nn.functional.softplus(exact(scores)).sqrt()
+    choices = table[tokens[0, POSITIONS]].cpu().long() if by_token else (roots + exact(bias)).topk(2).indices
+    weights, (gate, up) = roots.gather(1, choices), exact(x).chunk(2, 1)
+    activated = torch.nn.functional.silu(gate.clamp(max=1.5)) * up.clamp(-1.5, 1.5)
+    expected = 1.5 * torch.cat([weights / weights.sum(1, keepdim=True), activated], 1)
+    assert_close(kernels, invariant(configurations, compute, count), expected)

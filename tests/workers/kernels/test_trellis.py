@@ -1,0 +1,83 @@
+"""EXL3 products, against a decoder that reads bit by bit, which in turn is held to exllamav3's own."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.trellis import inner_matrix, plain_matrix, random_trellis
+from tests.workers.kernels.harness import activations, affordable, assert_close, assert_same_bits, guarded
+from tf_actor.workers.kernels.trellis import Trellis, pack_trellises
+
+RECORDED = json.loads((Path(__file__).parents[1] / "recorded" / "exl3.json").read_text())
+
+
+def stored(bits, outputs=128, inputs=256):
+    return random_trellis(np.random.RandomState(bits), outputs, inputs, bits)
+
+
+def packed(kernels, *matrices):
+    return pack_trellises(
+        [Trellis(each["trellis"], each["suh"], each["svh"]) for each in matrices], kernels.device
+    )
+
+
+def product(kernels, x, weight):
+    with guarded(kernels, len(x), weight.outputs) as out:
+        kernels.run(lambda: kernels.deepseek.linear(x, weight, out))
+    return out
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_the_reference_decodes_as_exllamav3_does(bits):
+    matrix, recorded = stored(bits), RECORDED["by_bits"][str(bits)]
+    assert (
+        hashlib.sha256(inner_matrix(matrix["trellis"]).numpy().tobytes()).hexdigest()
+        == recorded["inner_sha256"]
+    )
+    assert plain_matrix(matrix)[::31, ::67].flatten().tolist() == pytest.approx(recorded["plain"], abs=1e-6)
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.cases_without_gpu(8)
+def test_values(kernels, bits):
+    matrix, x = stored(bits, 256, 128), activations(kernels, 3, 128)
+    assert_close(
+        kernels, product(kernels, x, packed(kernels, matrix)), x.cpu().double() @ plain_matrix(matrix).T
+    )
+
+
+def test_bits_depend_on_the_row_alone(configurations, kernels):
+    weight, x = (
+        packed(kernels, stored(3, inputs=640)),
+        activations(kernels, affordable(kernels, 230, 66), 640),
+    )
+    whole = product(kernels, x, weight)
+    for each in configurations:
+        for size in affordable(kernels, (1, 2, 13, 100), (2,)):
+            rows = torch.randperm(len(x))[:size]
+            assert_same_bits(product(each, x[rows], weight), whole[rows])
+
+
+def test_each_expert_has_its_own_bits_and_scales(kernels):
+    matrices, count = [stored(bits, 128, 128) for bits in (2, 5, 3)], affordable(kernels, 230, 9)
+    weight, x, pairs = (
+        packed(kernels, *matrices),
+        activations(kernels, count, 128),
+        activations(kernels, 2 * count, 128),
+    )
+    scores = torch.randn(count, 3).to(kernels.device)
+
+    def calls():
+        routing = kernels.route(scores, x, pairs)
+        kernels.deepseek.linear(pairs, weight, products, routing)
+        kernels.combine(products, routing, out.zero_())
+
+    with guarded(kernels, 2 * count, 128) as products, guarded(kernels, count, 128) as out:
+        kernels.run(calls)
+    shares = scores.cpu().scatter(1, scores.cpu().argmin(1, keepdim=True), -torch.inf).softmax(1)
+    each = torch.stack([x.cpu().double() @ plain_matrix(matrix).T for matrix in matrices], 1)
+    assert_close(kernels, out, (each * shares[..., None]).sum(1))
