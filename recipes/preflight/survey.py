@@ -68,7 +68,7 @@ def _question(settings: Settings, head: str | None) -> Question:
 
 def _full_name(source: str) -> str:
     """ssh starts in another directory."""
-    return os.path.realpath(os.path.expanduser(source)) if is_folder_name(source) else source
+    return str(Path(source).expanduser().resolve()) if is_folder_name(source) else source
 
 
 def _check_nodes(settings: Settings) -> tuple[str | None, list[Finding]]:

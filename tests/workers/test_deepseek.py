@@ -1,0 +1,171 @@
+"""DeepSeek's whole models: their logprobs against references, and their bits across schedules."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.deepseek import V4, V41, write_deepseek
+from tests.workers.driver import Driver
+from tests.workers.kernels.harness import affordable
+from tests.workers.test_families import in_slices
+from tests.workers.test_models import largest_difference, reference_model
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Rows
+from tf_actor.workers.kernels.deepseek import Rounding
+
+RECORDED = json.loads((Path(__file__).with_name("recorded") / "deepseek_v41.json").read_text())
+# One layer of each kind, for the interpreter.
+SHORT_V4 = V4 | {"num_hidden_layers": 2, "compress_ratios": [128, 4], "n_routed_experts": 2}
+SHORT_V41 = V41 | {
+    "num_hidden_layers": 3,
+    "compress_ratios": [2, 1, 1],
+    "kv_source_layer_ids": [0, 1],
+    "index_source_layer_ids": [0, 1, 2],
+    "candidate_source_layer_id": 1,
+    "candidate_topk_blocks": 2,
+    "candidate_block_size": 2,
+    "index_topk": 3,
+    "engram_layer_ids": [1],
+    "engram_num_embeddings": [1524],
+    "n_routed_experts": 2,
+}
+
+needs_float32 = pytest.mark.parametrize("configurations", ["cpu"], indirect=True)
+
+
+def prompt_of(seed, length):
+    return random.Random(seed).choices(range(297), k=length)
+
+
+def differences(driver, seed, recorded):
+    driver.open(0, prompt_of(seed, len(recorded) + 1), Sampling(score_prompt=True))
+    ours = []
+    for start in range(0, len(recorded), MAX_SCORED_ROWS):
+        rows = min(MAX_SCORED_ROWS, len(recorded) - start)
+        ours += driver.run_for_all([Rows(0, start, rows, False, rows)])[0]
+    return (torch.tensor([each.logprob for each in ours]) - torch.tensor(recorded)).abs()
+
+
+def without_rounding(kernels, monkeypatch):
+    turn = kernels.deepseek.turn
+    monkeypatch.setattr(kernels.deepseek, "turn", lambda *arguments: turn(*arguments[:-1], Rounding.NONE))
+
+
+@needs_float32
+def test_v4_agrees_with_transformers(kernels, tmp_path):
+    """Its indexers keep 6 of 100 entries."""
+    folder, prompt = write_deepseek(tmp_path, V4), prompt_of(0, 400)
+    reply = Driver(kernels, folder, slots=1).generate(prompt, 8)
+    assert largest_difference(reference_model(folder), prompt, reply) < 1e-3
+
+
+@needs_float32
+@pytest.mark.parametrize("format", RECORDED["unrounded"])
+def test_v41_agrees_with_its_reference_when_neither_rounds(kernels, tmp_path, monkeypatch, format):
+    without_rounding(kernels, monkeypatch)
+    driver = Driver(kernels, write_deepseek(tmp_path, V41, format), slots=1, max_rows=64)
+    assert (largest := differences(driver, 0, RECORDED["unrounded"][format]).max()) < 1e-3
+    print(f"logprobs differ by at most {largest:.1e}")
+
+
+@needs_float32
+def test_v41_rounds_as_its_reference_does(kernels, tmp_path, monkeypatch):
+    """A value on the edge of an FP4 step may fall either way, and the rest of that prompt then differs."""
+    driver = Driver(kernels, write_deepseek(tmp_path, V41, "native"), slots=1, max_rows=64)
+
+    def share_that_agrees():
+        found = torch.cat([differences(driver, *each) for each in enumerate(RECORDED["rounded"])])
+        print(share := (found < 1e-3).float().mean())
+        return share
+
+    assert share_that_agrees() > 0.5
+    without_rounding(kernels, monkeypatch)
+    assert share_that_agrees() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("whole", "short", "format"),
+    [(V4, SHORT_V4, "native"), (V41, SHORT_V41, "native"), (V41, SHORT_V41, "exl3")],
+    ids=["v4", "v4.1", "v4.1 in exl3"],
+)
+@pytest.mark.cases_without_gpu(1)
+def test_slices_neighbours_wrong_drafts_and_replay_change_no_bit(kernels, tmp_path, whole, short, format):
+    """Chunks end inside groups, and the reply completes one of 128 tokens."""
+    folder = write_deepseek(tmp_path, affordable(kernels, whole, short), format)
+    length, chunk, count = affordable(kernels, (251, 37, 12), (7, 5, 3))
+    prompt, driver = prompt_of(1, length), Driver(kernels, folder, slots=2, max_rows=affordable(kernels, 256, 16))
+    reply = driver.generate(prompt, count)
+    tokens = tuple(each.token for each in reply)
+
+    driver.open(1, prompt)
+    driver.open(0, prompt[::-1])
+    for start in range(0, length, chunk):
+        rows = min(chunk, length - start)
+        slots = affordable(kernels, (0, 1), (1,))
+        drawn = in_slices(driver, [Rows(slot, start, rows, start + rows == length) for slot in slots])
+    wrong = tuple(token ^ 1 for token in tokens[1:])
+    rejected = driver.run_for_all([Rows.of_round(1, length, wrong)])[1]
+    accepted = driver.run_for_all([Rows.of_round(1, length + 1, tokens[2:-1])])[1]
+    assert [drawn[1], *rejected, *accepted] == reply
+    assert driver.generate(prompt, 1, generated=tokens[:-1]) == reply[-1:]
+
+
+@needs_float32
+def test_a_parked_chunk_keeps_what_one_layer_hands_to_later_ones(kernels, tmp_path):
+    """Another request overwrites every buffer between its slices."""
+    prompt, driver = prompt_of(2, 90), Driver(kernels, write_deepseek(tmp_path, V41), slots=2, max_rows=128)
+    [alone] = driver.generate(prompt, 1)
+    driver.open(0, prompt)
+    for layer in range(driver.load.spec.layers):
+        driver.generate(prompt_of(layer + 3, 90), 2, slot=1)
+        drawn = driver.run([Rows(0, 0, 90, True)], layer, layer + 1)
+    assert drawn[0] == alone
+
+
+def changing(name, change, shard=1):
+    def damage(folder):
+        path = folder / f"model-0000{shard}-of-00002.safetensors"
+        tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+        tensors[name] = change(tensors[name])
+        save_file({key: tensor.contiguous() for key, tensor in tensors.items() if tensor is not None}, path)
+
+    return damage
+
+
+def configuring(**changes):
+    def damage(folder):
+        config = json.loads((folder / "config.json").read_text())
+        config["text_config"] |= changes
+        (folder / "config.json").write_text(json.dumps(config))
+
+    return damage
+
+
+DAMAGES = {
+    "head does not use EXL3's mul1 codebook": changing("head.mul1", lambda _: None),
+    "wkv does not use EXL3's mul1 codebook": changing("layers.0.attn.wkv.mul1", lambda value: value + 2),
+    "has 1.5 bits a weight": changing("head.trellis", lambda tiles: tiles[..., :24]),
+    "head.suh is stored as torch.float32": changing("head.suh", torch.Tensor.float),
+    "has no tensor layers.1.attn.indexer.k_norm.weight": changing("layers.1.attn.indexer.k_norm.weight", lambda _: None),
+    "is U8 .* but must be F8_E8M0": changing("layers.1.engram.embed.scale", lambda scale: scale.view(torch.uint8), 2),
+    "not the tokenizer that the tables were trained with": configuring(engram_compressed_vocab_size=250),
+    "hashes cover 1524 rows, but config.json gives its table 1525": configuring(engram_num_embeddings=[1525]),
+    "follows none of kv_source_layer_ids": configuring(compress_ratios=[2, 1, 2]),
+    "must be in index_source_layer_ids": configuring(index_source_layer_ids=[0, 2]),
+    "must be the last of kv_source_layer_ids": configuring(candidate_source_layer_id=0),
+    "scoring_func": configuring(scoring_func="sigmoid"),
+    "hc_mult": configuring(hc_mult=2),
+}
+
+
+@needs_float32
+@pytest.mark.parametrize("message", DAMAGES)
+def test_what_is_not_as_assumed_is_refused(kernels, tmp_path, message):
+    DAMAGES[message](write_deepseek(tmp_path, SHORT_V41, "exl3"))
+    with pytest.raises(OperatorError, match=message):
+        Driver(kernels, tmp_path, slots=1, max_rows=16)
