@@ -67,8 +67,8 @@ def _question(settings: Settings, head: str | None) -> Question:
 
 
 def _full_name(source: str) -> str:
-    """ssh starts in another directory."""
-    return str(Path(source).expanduser().resolve()) if is_folder_name(source) else source
+    """ssh starts in another directory. `Path.expanduser` would raise for an unknown user."""
+    return os.path.realpath(os.path.expanduser(source)) if is_folder_name(source) else source  # noqa: PTH111
 
 
 def _check_nodes(settings: Settings) -> tuple[str | None, list[Finding]]:

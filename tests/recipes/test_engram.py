@@ -135,7 +135,7 @@ def test_a_folder_may_hold_only_the_two_shards_if_their_shapes_fit(hub, tmp_path
     assert fetch(describe(hub.pack, two_shards())) == tmp_path / "two"
     with pytest.raises(OperatorError, match=r"has the shape \(5, 256\), and the model needs \(4000, 256\)"):
         describe(hub.pack, two_shards(rows=5))
-    with pytest.raises(OperatorError, match="is not a folder. --engram takes"):
+    with pytest.raises(OperatorError, match=r"is not a folder\. --engram takes"):
         describe(hub.pack, tmp_path / "absent")
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.deepseek import V4, write_deepseek
 from tests.support.families import as_mxfp4, write_family, write_quantised
 from tests.support.server import running_server
 
@@ -27,11 +28,18 @@ def replies(server, together):
     return [call.tokens() for call in [server.send(**request) for request in REQUESTS]]
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe, partly dense"])
-def test_cache_hits_batches_small_chunks_and_two_ranks_change_no_bit(tmp_path, family):
-    model = write_family(tmp_path / "source", family, num_hidden_layers=2)
+def checkpoint(folder, family):
+    if family == "deepseek_v4":
+        return write_deepseek(folder, V4, "native")
+    model = write_family(folder / "source", family, num_hidden_layers=2)
     if family == "gpt_oss":
-        model = write_quantised(model, tmp_path / "mxfp4", {"quant_method": "mxfp4"}, as_mxfp4)
+        return write_quantised(model, folder / "mxfp4", {"quant_method": "mxfp4"}, as_mxfp4)
+    return model
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe, partly dense", "deepseek_v4"])
+def test_cache_hits_batches_small_chunks_and_two_ranks_change_no_bit(tmp_path, family):
+    model = checkpoint(tmp_path, family)
     with running_server(model, "--max-model-len", 1024) as server:
         alone = replies(server, together=False)
     # So few rows and slots leave the windowed group fewer pages than the prompts have.

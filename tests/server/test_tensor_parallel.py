@@ -1,20 +1,17 @@
 """Several workers on one machine."""
 
-import json
-
 import pytest
 
 from tests.support.checkpoints import write_tiny_llama
+from tests.support.promises import (
+    assert_a_hang_up_cancels_a_prefill,
+    assert_a_stream_advances_during_a_prefill,
+    sample_of,
+)
 from tests.support.server import (
-    endless_reply,
-    is_decoding,
-    is_mid_prefill,
-    long_prompt,
     run_exact,
     running_server,
-    wait_for,
 )
-from tf_actor.protocol.pages import pages_for
 
 # Collectives make a round slow on CPUs, so the bound is one that it can meet.
 FLAGS = "--max-gap-ms", 500, "--max-num-batched-tokens", 256
@@ -48,36 +45,15 @@ def test_two_ranks_give_the_bits_of_one(recording, pair):
 
 
 def test_a_stream_gets_tokens_during_a_long_prefill(pair):
-    seen = set()
-
-    def stream_advanced_twice():
-        stream, prompt = sorted(pair.requests(), key=lambda request: request["prompt_tokens"])
-        assert prompt["generated_tokens"] == 0
-        seen.add((prompt["prefilled_tokens"], stream["generated_tokens"]))
-        return all(len(set(counts)) > 2 for counts in zip(*seen, strict=True))
-
-    with pair.send(**endless_reply()):
-        pair.wait_for_request(is_decoding)
-        with pair.send(**long_prompt()):
-            pair.wait_for_request(is_mid_prefill)
-            wait_for(stream_advanced_twice, "both to advance")
-    pair.wait_until_idle()
+    assert_a_stream_advances_during_a_prefill(pair)
 
 
 def test_a_hang_up_cancels_a_prefill(pair):
-    cached_before = pair.stats()["pages_cached"]
-    with pair.send(**long_prompt()):
-        pair.wait_for_request(is_mid_prefill)
-    pair.wait_until_idle()
-    assert pair.stats()["pages_cached"] - cached_before < pages_for(8000) // 2
-    assert pair.send(prompt="Hello", max_tokens=2).reply()[0] == 200
+    assert_a_hang_up_cancels_a_prefill(pair)
 
 
 def test_more_ranks_than_key_heads_give_the_bits_of_one(model, recording, tmp_path):
-    whole = json.loads(recording.read_text())
-    cases = whole["cases"][::5]  # four ranks are slow on few cores
-    sample = tmp_path / "sample.json"
-    sample.write_text(json.dumps(whole | {"cases": cases}))
+    sample, cases = sample_of(recording, 5, tmp_path)  # four ranks are slow on few cores
     with running_server(model, "--tp", 4, *FLAGS) as server:
         assert len(server.workers()) == 4
-        assert run_exact(server, *LIGHT_LOAD, "--compare", sample)["identical"] == len(cases)
+        assert run_exact(server, *LIGHT_LOAD, "--compare", sample)["identical"] == cases

@@ -6,33 +6,14 @@ import signal
 
 import pytest
 
-from tests.support.nodes import NodesUnavailable, two_nodes
-from tests.support.server import is_decoding, is_mid_prefill, running_server, seeded_reply, wait_for
+from tests.support.nodes import serving_spark2
+from tests.support.server import is_decoding, is_mid_prefill, seeded_reply, wait_for
 
 LONG_PROMPT = [3 + index * 7 % 250 for index in range(4000)]
+# Small chunks make a prefill last long enough to be hit.
+FLAGS = "--max-restarts", 100, "--max-num-batched-tokens", 128
 REMOTE = "Worker 1 on 192.0.2.2"
 SILENT = f"{REMOTE} has been silent"
-
-
-@contextlib.contextmanager
-def serving(model, before_remote_command=""):
-    with contextlib.ExitStack() as stack:
-        try:
-            nodes = stack.enter_context(two_nodes())
-        except NodesUnavailable as reason:
-            pytest.skip(str(reason))
-        # Small chunks make a prefill last long enough to be hit.
-        flags = (
-            "--recipe",
-            "spark2",
-            "--device",
-            "cpu",
-            "--max-restarts",
-            100,
-            "--max-num-batched-tokens",
-            128,
-        )
-        yield nodes, stack.enter_context(running_server(model, *flags, *nodes.flags(before_remote_command)))
 
 
 @contextlib.contextmanager
@@ -98,7 +79,7 @@ FAULTS = {
 
 @pytest.fixture(scope="class")
 def cluster(tiny_model):
-    with serving(tiny_model) as cluster:
+    with serving_spark2(tiny_model, *FLAGS) as cluster:
         yield cluster
 
 
@@ -153,7 +134,7 @@ class TestOneServer:
 
 
 def test_no_command_line_has_the_secret_and_nothing_outlives_a_killed_rank_0(tiny_model, tmp_path):
-    with serving(tiny_model, f"tee -a {tmp_path}/input | ") as (nodes, server):
+    with serving_spark2(tiny_model, before_remote_command=f"tee -a {tmp_path}/input | ") as (nodes, server):
         secret = (tmp_path / "input").read_text().strip()
         assert len(secret) >= 32 and secret not in server.log
         assert [each for each in nodes.processes() if secret in " ".join(each.cmdline())] == []

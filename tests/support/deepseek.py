@@ -64,6 +64,21 @@ V41 = _SHARED | {
     "engram_head_dim": 32,
     "engram_compressed_vocab_size": 249,
 }
+# One layer of each kind, for where layers are slow.
+SHORT_V4 = V4 | {"num_hidden_layers": 2, "compress_ratios": [128, 4], "n_routed_experts": 2}
+SHORT_V41 = V41 | {
+    "num_hidden_layers": 3,
+    "compress_ratios": [2, 1, 1],
+    "kv_source_layer_ids": [0, 1],
+    "index_source_layer_ids": [0, 1, 2],
+    "candidate_source_layer_id": 1,
+    "candidate_topk_blocks": 2,
+    "candidate_block_size": 2,
+    "index_topk": 3,
+    "engram_layer_ids": [1],
+    "engram_num_embeddings": [1524],
+    "n_routed_experts": 2,
+}
 _FORMATS = {
     "plain": None,
     "native": {

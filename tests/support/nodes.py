@@ -11,8 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
-from tests.support.server import COMMAND, has_loaded_torch, live_processes, short_folder, wait_for
+from tests.support.server import (
+    COMMAND,
+    has_loaded_torch,
+    live_processes,
+    running_server,
+    short_folder,
+    wait_for,
+)
 
 _PROGRAMS = {
     name: shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
@@ -115,6 +123,18 @@ def two_nodes():
         _join(head, remote)
         with _sshd(remote, folder) as sshd, head.entered():
             yield Nodes(head, remote, folder, sshd.pid)
+
+
+@contextlib.contextmanager
+def serving_spark2(model, *flags, before_remote_command=""):
+    """Yields the nodes and the server, or skips the test."""
+    with contextlib.ExitStack() as stack:
+        try:
+            nodes = stack.enter_context(two_nodes())
+        except NodesUnavailable as reason:
+            pytest.skip(str(reason))
+        flags = "--recipe", "spark2", *flags, *nodes.flags(before_remote_command)
+        yield nodes, stack.enter_context(running_server(model, *flags))
 
 
 @contextlib.contextmanager

@@ -8,32 +8,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.deepseek import V4, V41, write_deepseek
+from tests.support.deepseek import SHORT_V4, SHORT_V41, V4, V41, write_deepseek
+from tests.workers.conftest import TRITON, cpu_kernels
 from tests.workers.driver import Driver
 from tests.workers.kernels.harness import affordable
 from tests.workers.test_families import in_slices
-from tests.workers.test_models import largest_difference, reference_model
+from tests.workers.test_models import TINY_TOLERANCES, largest_difference, reference_model
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Rows
 from tf_actor.workers.kernels.deepseek import Rounding
 
 RECORDED = json.loads((Path(__file__).with_name("recorded") / "deepseek_v41.json").read_text())
-# One layer of each kind, for the interpreter.
-SHORT_V4 = V4 | {"num_hidden_layers": 2, "compress_ratios": [128, 4], "n_routed_experts": 2}
-SHORT_V41 = V41 | {
-    "num_hidden_layers": 3,
-    "compress_ratios": [2, 1, 1],
-    "kv_source_layer_ids": [0, 1],
-    "index_source_layer_ids": [0, 1, 2],
-    "candidate_source_layer_id": 1,
-    "candidate_topk_blocks": 2,
-    "candidate_block_size": 2,
-    "index_topk": 3,
-    "engram_layer_ids": [1],
-    "engram_num_embeddings": [1524],
-    "n_routed_experts": 2,
-}
 
 needs_float32 = pytest.mark.parametrize("configurations", ["cpu"], indirect=True)
 
@@ -42,13 +28,17 @@ def prompt_of(seed, length):
     return random.Random(seed).choices(range(297), k=length)
 
 
+def logprobs(driver, seed, count):
+    driver.open(0, prompt_of(seed, count + 1), Sampling(score_prompt=True))
+    scored = []
+    for start in range(0, count, MAX_SCORED_ROWS):
+        rows = min(MAX_SCORED_ROWS, count - start)
+        scored += driver.run_for_all([Rows(0, start, rows, False, rows)])[0]
+    return torch.tensor([each.logprob for each in scored])
+
+
 def differences(driver, seed, recorded):
-    driver.open(0, prompt_of(seed, len(recorded) + 1), Sampling(score_prompt=True))
-    ours = []
-    for start in range(0, len(recorded), MAX_SCORED_ROWS):
-        rows = min(MAX_SCORED_ROWS, len(recorded) - start)
-        ours += driver.run_for_all([Rows(0, start, rows, False, rows)])[0]
-    return (torch.tensor([each.logprob for each in ours]) - torch.tensor(recorded)).abs()
+    return (logprobs(driver, seed, len(recorded)) - torch.tensor(recorded)).abs()
 
 
 def without_rounding(kernels, monkeypatch):
@@ -80,7 +70,8 @@ def test_v41_rounds_as_its_reference_does(kernels, tmp_path, monkeypatch):
 
     def share_that_agrees():
         found = torch.cat([differences(driver, *each) for each in enumerate(RECORDED["rounded"])])
-        print(share := (found < 1e-3).float().mean())
+        share = (found < 1e-3).float().mean()
+        print(f"{share:.1%} of the logprobs agree")
         return share
 
     assert share_that_agrees() > 0.5
@@ -88,17 +79,34 @@ def test_v41_rounds_as_its_reference_does(kernels, tmp_path, monkeypatch):
     assert share_that_agrees() < 0.05
 
 
+@pytest.mark.parametrize("configurations", [TRITON], indirect=True)
+@pytest.mark.parametrize(
+    ("config", "format"), [(SHORT_V4, "native"), (SHORT_V41, "exl3")], ids=["v4", "v4.1"]
+)
+def test_triton_agrees_with_the_cpu(kernels, tmp_path, monkeypatch, config, format):
+    """By the median, since at 16 bits a close choice of entries may fall the other way."""
+    folder, found = write_deepseek(tmp_path, config, format, index_topk=1), []
+    for each in kernels, cpu_kernels(2):
+        without_rounding(each, monkeypatch)
+        found.append(logprobs(Driver(each, folder, slots=1, max_rows=16), 0, 12)[-5:])
+    print(found)
+    assert (found[0] - found[1]).abs().median() < TINY_TOLERANCES[kernels.activation_dtype]
+
+
 @pytest.mark.parametrize(
     ("whole", "short", "format"),
-    [(V4, SHORT_V4, "native"), (V41, SHORT_V41, "native"), (V41, SHORT_V41, "exl3")],
-    ids=["v4", "v4.1", "v4.1 in exl3"],
+    [(V4, SHORT_V4, "native"), (V41, SHORT_V41, "exl3"), (V41, SHORT_V41, "native")],
+    ids=["v4", "v4.1 in exl3", "v4.1"],
 )
 @pytest.mark.cases_without_gpu(1)
 def test_slices_neighbours_wrong_drafts_and_replay_change_no_bit(kernels, tmp_path, whole, short, format):
     """Chunks end inside groups, and the reply completes one of 128 tokens."""
     folder = write_deepseek(tmp_path, affordable(kernels, whole, short), format)
     length, chunk, count = affordable(kernels, (251, 37, 12), (7, 5, 3))
-    prompt, driver = prompt_of(1, length), Driver(kernels, folder, slots=2, max_rows=affordable(kernels, 256, 16))
+    prompt, driver = (
+        prompt_of(1, length),
+        Driver(kernels, folder, slots=2, max_rows=affordable(kernels, 256, 16)),
+    )
     reply = driver.generate(prompt, count)
     tokens = tuple(each.token for each in reply)
 
@@ -151,8 +159,12 @@ DAMAGES = {
     "wkv does not use EXL3's mul1 codebook": changing("layers.0.attn.wkv.mul1", lambda value: value + 2),
     "has 1.5 bits a weight": changing("head.trellis", lambda tiles: tiles[..., :24]),
     "head.suh is stored as torch.float32": changing("head.suh", torch.Tensor.float),
-    "has no tensor layers.1.attn.indexer.k_norm.weight": changing("layers.1.attn.indexer.k_norm.weight", lambda _: None),
-    "is U8 .* but must be F8_E8M0": changing("layers.1.engram.embed.scale", lambda scale: scale.view(torch.uint8), 2),
+    "has no tensor layers.1.attn.indexer.k_norm.weight": changing(
+        "layers.1.attn.indexer.k_norm.weight", lambda _: None
+    ),
+    "is U8 .* but must be F8_E8M0": changing(
+        "layers.1.engram.embed.scale", lambda scale: scale.view(torch.uint8), 2
+    ),
     "not the tokenizer that the tables were trained with": configuring(engram_compressed_vocab_size=250),
     "hashes cover 1524 rows, but config.json gives its table 1525": configuring(engram_num_embeddings=[1525]),
     "follows none of kv_source_layer_ids": configuring(compress_ratios=[2, 1, 2]),

@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.timeout(900), needs_triton]
 
 # The most that one block may opt in to.
 SHARED_BYTES = {90: 227 * 1024, 120: 99 * 1024, 121: 99 * 1024}
+DEEPSEEK = "DeepSeek-V4.1-Flash in EXL3"
 KERNELS = {
     "look_up",
     "normalise",
@@ -26,15 +27,23 @@ KERNELS = {
 }
 
 
+def start_compiling(target, *models):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.workers.kernels.gpu_targets", str(target), *models]
+    return subprocess.Popen(command, cwd=Path(__file__).parents[3], env=environment, stdout=subprocess.PIPE)
+
+
+def finish_compiling(process):
+    output, _ = process.communicate()
+    assert process.returncode == 0
+    return json.loads(output)
+
+
 @pytest.fixture(scope="module")
 def compilers():
     """All targets compile side by side."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command, root = [sys.executable, "-m", "tests.workers.kernels.gpu_targets"], Path(__file__).parents[3]
-    processes = {
-        target: subprocess.Popen([*command, str(target)], cwd=root, env=environment, stdout=subprocess.PIPE)
-        for target in SHARED_BYTES
-    }
+    processes = {target: start_compiling(target) for target in SHARED_BYTES}
+    processes[DEEPSEEK] = start_compiling(121, DEEPSEEK)
     yield processes
     for process in processes.values():
         process.kill()
@@ -43,9 +52,7 @@ def compilers():
 
 @pytest.fixture(scope="module", params=SHARED_BYTES, ids="sm_{}".format)
 def compiled(request, compilers):
-    output, _ = compilers[request.param].communicate()
-    assert compilers[request.param].returncode == 0
-    models = json.loads(output)
+    models = finish_compiling(compilers[request.param])
     assert len(models) == 5
     return request.param, models
 
@@ -86,3 +93,12 @@ def test_kernels_that_sum_across_threads_have_one_variant_for_every_batch(compil
         assert len(variants(model, "attend")) == 1 + (name == "gpt-oss-120b")  # which has two kinds of layer
         for attend in variants(model, "attend"):
             assert attend["dots"] and all(".bf16" in dot for dot in attend["dots"])
+
+
+def test_deepseek_compiles_for_a_spark(compilers):
+    model = finish_compiling(compilers[DEEPSEEK])[DEEPSEEK]
+    print(sorted({variant["name"] for variant in model["warm"]}))
+    assert model["late"] == []
+    for variant in model["warm"]:
+        assert variant["cubin_bytes"] > 0 and not variant["atomics"]
+        assert variant["shared_bytes"] <= SHARED_BYTES[121], variant
