@@ -13,6 +13,7 @@ from tests.support.promises import (
     sample_of,
 )
 from tests.support.server import (
+    is_decoding,
     is_mid_prefill,
     planted,
     run_exact,
@@ -46,14 +47,23 @@ def single(pack, folder):
 def test_a_prompt_that_waits_for_the_disk_holds_up_no_stream(single, folder):
     undisturbed = single.send(**seeded_reply(4, prompt=PROMPT[:900])).tokens()
     stalled = folder / "stalled"
-    stalled.touch()
-    with single.send(**seeded_reply(4, prompt=PROMPT[:900])) as waiting:
-        wait_for(stalled.read_text, "a read to wait")
-        assert len(single.send(**seeded_reply(30)).tokens()) == 30
-        [request] = single.requests()
-        assert request["prefilled_tokens"] == 0
-        stalled.unlink()
-        assert waiting.tokens() == undisturbed
+
+    def progress():
+        stream, prompt = sorted(single.requests(), key=lambda request: request["prompt_tokens"])
+        assert prompt["prefilled_tokens"] == 0
+        return stream["generated_tokens"]
+
+    with single.send(**seeded_reply(1300)):
+        single.wait_for_request(is_decoding)
+        stalled.touch()
+        try:
+            waiting = single.send(**seeded_reply(4, prompt=PROMPT[:900]))
+            wait_for(stalled.with_suffix(".noticed").exists, "a read to wait")
+            before = progress()
+            wait_for(lambda: progress() > before + 20, "the stream to go on")
+        finally:
+            stalled.unlink()
+    assert waiting.tokens() == undisturbed
 
 
 def test_evicted_streams_go_on_with_the_same_bits(single):

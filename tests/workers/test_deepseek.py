@@ -59,8 +59,7 @@ def test_v4_agrees_with_transformers(kernels, tmp_path):
 def test_v41_agrees_with_its_reference_when_neither_rounds(kernels, tmp_path, monkeypatch, format):
     without_rounding(kernels, monkeypatch)
     driver = Driver(kernels, write_deepseek(tmp_path, V41, format), slots=1, max_rows=64)
-    assert (largest := differences(driver, 0, RECORDED["unrounded"][format]).max()) < 1e-3
-    print(f"logprobs differ by at most {largest:.1e}")
+    assert differences(driver, 0, RECORDED["unrounded"][format]).max() < 1e-3
 
 
 @needs_float32

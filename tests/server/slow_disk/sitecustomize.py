@@ -19,7 +19,7 @@ if "--multiprocessing-fork" in sys.orig_argv:
 
         def planted_read(self, rows, out):
             while len(rows) >= MORE_THAN_A_STREAM_READS and stalled.exists():
-                stalled.write_text("a read waits")
+                stalled.with_suffix(".noticed").touch()
                 time.sleep(0.01)
             read(self, rows, out)
 

@@ -15,6 +15,10 @@ pytestmark = [pytest.mark.timeout(900), needs_triton]
 # The most that one block may opt in to.
 SHARED_BYTES = {90: 227 * 1024, 120: 99 * 1024, 121: 99 * 1024}
 DEEPSEEK = "DeepSeek-V4.1-Flash in EXL3"
+DEEPSEEK_KERNELS = {
+    *("turn", "shelve", "pool", "attend_latents", "score", "pick"),
+    *("weigh", "collapse", "expand", "recall", "rotate", "multiply_trellis"),
+}
 KERNELS = {
     "look_up",
     "normalise",
@@ -97,7 +101,7 @@ def test_kernels_that_sum_across_threads_have_one_variant_for_every_batch(compil
 
 def test_deepseek_compiles_for_a_spark(compilers):
     model = finish_compiling(compilers[DEEPSEEK])[DEEPSEEK]
-    print(sorted({variant["name"] for variant in model["warm"]}))
+    assert {variant["name"] for variant in model["warm"]} >= DEEPSEEK_KERNELS
     assert model["late"] == []
     for variant in model["warm"]:
         assert variant["cubin_bytes"] > 0 and not variant["atomics"]
