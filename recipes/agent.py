@@ -106,7 +106,9 @@ class Agent:
 
     async def _fetch_tables(self, source: TableSource) -> TableSource:
         """Returns it with this node's folder."""
-        folder = self._start.engram_folder or await self._downloads.run(
+        if self._start.engram_folder:
+            return replace(source, folder=self._start.engram_folder)
+        folder = await self._downloads.run(
             fetch_tables, source, partial(self._note_progress, DOWNLOADING_TABLES)
         )
         return replace(source, folder=str(folder))

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from tf_actor.protocol.deepseek import MIX_COLUMNS, SCORED_ROWS, STREAMS, Records
+from tf_actor.protocol.deepseek import MIX_COLUMNS, SCORED_ROWS, STREAMS, Record, Records
 from tf_actor.protocol.sharding import column_unit, split, split_columns, split_heads
 from tf_actor.workers.kernels.deepseek import Picks, Shelf
 from tf_actor.workers.kernels.interface import PagedCache
@@ -64,7 +64,7 @@ class PageLayout:
         self._dtype = dtype
         self.page_bytes: list[int] = []
         """For each cache group."""
-        self._places = {}
+        self._places: dict[tuple[int, str], tuple[int, int, Record]] = {}
         for group, records in enumerate(groups):
             *starts, end = accumulate(
                 (each.page_bytes(dtype.itemsize) for each in records.values()), initial=0
