@@ -40,7 +40,7 @@ class Recipe(Struct, frozen=True):
 
 
 def shipped_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+    return dict(sorted((path.stem, path) for path in Path(__file__).parent.glob("*.toml")))
 
 
 def load_recipe(name_or_file: str) -> Recipe:

@@ -129,7 +129,7 @@ def test_a_bad_recipe_is_named_with_its_fault(recipe, content, expected):
 
 
 def test_an_unknown_recipe_lists_the_shipped_ones():
-    assert "The shipped ones: local" in complaint(load_recipe, "locale")
+    assert "The shipped ones: llama70b-split, local, local-split" in complaint(load_recipe, "locale")
 
 
 def test_a_bad_value_is_blamed_on_where_it_came_from(settings_of):

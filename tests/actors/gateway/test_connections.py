@@ -36,7 +36,7 @@ async def test_a_connection_too_many_gets_429_until_another_closes(monkeypatch):
         assert (await refused.json())["error"]["message"] == "1 connections are already open."
         assert "loading" in await (await door.ask("/health")).text()
         first.close()
-        await eventually(lambda: not door.gateway._connections.admitted)
+        await eventually(lambda: not door.gateway._server._connections.admitted)
         assert (await door.ask("/tenant")).status == 200
 
 
