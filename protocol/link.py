@@ -50,6 +50,9 @@ class Listener:
         self._context = zmq.asyncio.Context()
         self.socket = self._context.socket(zmq.ROUTER)
         _prepare(self.socket, endpoint, secret)
+        # A connection takes its linger from the bind. At the default, one that breaks with messages queued just
+        # as the socket closes waits for them for ever, and `close` with it.
+        self.socket.linger = 0
         if limits:
             self.socket.hwm, self.socket.maxmsgsize = limits
         self._doorkeeper = Doorkeeper(self.socket, secret, purpose) if secret else None
