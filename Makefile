@@ -9,8 +9,9 @@ INSTALLED := .venv/.installed
 run: $(INSTALLED)
 	$(BIN)/tf-actor up $(ARGS)
 
+# Bytecode is kept because the tests start hundreds of processes.
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'

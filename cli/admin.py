@@ -9,6 +9,7 @@ from typing import NoReturn
 import msgspec
 
 from tf_actor.cli.flags import Commands, add_command
+from tf_actor.cli.printing import print_json
 from tf_actor.protocol import to_admin
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.to_admin import Answer, Operation, RequestStatus
@@ -32,7 +33,7 @@ def register(commands: Commands) -> None:
         return parser
 
     form = add("ps", "list the requests in the server", _ps).add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true")
+    form.add_argument("--json", action="store_true", help="print JSON instead of a table")
     form.add_argument("--watch", action="store_true", help="show live progress bars until Ctrl-C")
     add("cancel", "end one request", _cancel).add_argument("id", metavar="ID")
     add("stats", "show the queue, the KV cache and missed gaps", _stats)
@@ -40,7 +41,9 @@ def register(commands: Commands) -> None:
     for name in _TUNABLE:
         tune.add_argument(*OPTIONS[name].flags, metavar="N", help=OPTIONS[name].description)
     backends = add("backends", "list, add or drain a router's backends", _backends)
-    backends.add_argument("--add", action="append", default=[], metavar="URL")
+    backends.add_argument(
+        "--add", action="append", default=[], metavar="URL", help="add one, or take back one that is draining"
+    )
     backends.add_argument(
         "--drain", action="append", default=[], metavar="URL", help="let its requests end, then drop it"
     )
@@ -92,16 +95,12 @@ def _endpoint(args: argparse.Namespace) -> str:
     return running[0]
 
 
-def _print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
-
-
 def _ps(args: argparse.Namespace) -> int:
     if args.watch:
         _watch(args)
     requests = _ask(args, to_admin.ListRequests()).requests or []
     if args.json:
-        _print_json(requests)
+        print_json(requests)
         return 0
     rows = [("ID", "STATE", "PROMPT", "CACHED", "GENERATED", "AGE"), *map(_ps_row, requests)]
     if backends := [request.backend for request in requests if request.backend]:
@@ -146,7 +145,7 @@ def _watch(args: argparse.Namespace) -> NoReturn:
     from rich.console import Console
     from rich.live import Live
 
-    from tf_actor.cli.display import LINES_AROUND_REQUESTS, request_board
+    from tf_actor.cli.request_board import LINES_AROUND_REQUESTS, request_board
 
     console = Console()
     if not console.is_interactive:
@@ -169,14 +168,14 @@ def _cancel(args: argparse.Namespace) -> int:
 
 
 def _stats(args: argparse.Namespace) -> int:
-    _print_json(_ask(args, to_admin.GetStats()).stats)
+    print_json(_ask(args, to_admin.GetStats()).stats)
     return 0
 
 
 def _tune(args: argparse.Namespace) -> int:
     given = {name: text for name in _TUNABLE if (text := getattr(args, name)) is not None}
     values = {name: OPTIONS[name].convert(text, OPTIONS[name].flags[0]) for name, text in given.items()}
-    _print_json(_ask(args, to_admin.SetSettings(**values)).settings)
+    print_json(_ask(args, to_admin.SetSettings(**values)).settings)
     return 0
 
 

@@ -7,7 +7,7 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.recipes.engram import holds_tables
 from tf_actor.recipes.preflight.findings import describe_size
-from tf_actor.recipes.preflight.weights import stored_weights
+from tf_actor.recipes.preflight.weights import is_folder_name, stored_weights
 from tf_actor.recipes.shapes import PUBLISHED_BYTES, known_shape
 
 
@@ -16,7 +16,8 @@ def describe_disk(settings: ModelSettings, nodes: Sequence[str]) -> Iterator[str
         stored, known = stored_weights(settings.model), known_shape(settings.model)
     except OperatorError:
         return  # the lines on memory have said why
-    weights = stored.size if stored.complete else PUBLISHED_BYTES.get(settings.model)
+    is_here = stored.complete or is_folder_name(settings.model)
+    weights = stored.size if is_here else PUBLISHED_BYTES.get(settings.model)
     if known is None or weights is None:
         yield "# Disk is unknown until the model is here. `tf-actor doctor` asks the hub."
         return
@@ -25,7 +26,7 @@ def describe_disk(settings: ModelSettings, nodes: Sequence[str]) -> Iterator[str
         engram = None
     if engram:
         need += f" + Engram tables {describe_size(engram.table_bytes)} = {describe_size(weights + engram.table_bytes)}"
-    yield f"# Disk, from {'its files' if stored.complete else 'its published size'}, with what a node has already:"
+    yield f"# Disk, from {'its files' if is_here else 'its published size'}, with what a node has already:"
     yield from (f"#   {node}: {need}" for node in nodes)
     if engram and settings.engram is None:
         yield "# The model LACKS its Engram tables. Give --engram."

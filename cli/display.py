@@ -1,4 +1,4 @@
-"""What the operator sees of a running server: progress at start-up, the log, and `ps --watch`."""
+"""What the operator sees of a running server: progress at start-up, and the log."""
 
 import json
 import logging
@@ -7,26 +7,16 @@ import threading
 import time
 from typing import Self
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
 
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.to_admin import RequestStatus, Stats
 from tf_actor.protocol.to_preparer import ServedModel
 from tf_actor.protocol.to_supervisor import Loading
 from tf_actor.recipes.fetching import DOWNLOADING, megabytes
 
 log = logging.getLogger(__name__)
 
-LINES_AROUND_REQUESTS = 4
-"""In `request_board`: the summary, the heading, the count of the rest, and the cursor's line."""
-
-_STATE_STYLES = {"prefill": "yellow", "decode": "green"}
-_WIDTH_FOR_WHOLE_IDS = 110
-_SHORT_ID_WIDTH = 16
 _PROGRESS_LINE_SECONDS = 30
 
 
@@ -109,51 +99,9 @@ class StartupDisplay:
         access = self._settings.access
         key = ' -H "Authorization: Bearer $KEY"' if access.api_key or access.api_key_file else ""
         print(
-            f"\n{sizes}Admin socket: {admin_endpoint}\n"
+            f"\n{sizes}Dashboard: {url}/dashboard\n"
+            f"Admin socket: {admin_endpoint}\n"
             f"Serving {model} at {url}/v1\n\n"
             f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n",
             flush=True,
         )
-
-
-def request_board(requests: list[RequestStatus], stats: Stats, width: int) -> RenderableType:
-    """One frame of `ps --watch`. A request's bar follows its prompt, and then its reply."""
-    table = Table(box=None, expand=True, pad_edge=False, header_style="dim")
-    table.add_column("ID", no_wrap=True, max_width=None if width >= _WIDTH_FOR_WHOLE_IDS else _SHORT_ID_WIDTH)
-    table.add_column("STATE", no_wrap=True, min_width=len("prefill"))
-    table.add_column("PROGRESS", no_wrap=True, ratio=1)
-    for heading in "PROMPT", "CACHED", "REPLY", "AGE":
-        table.add_column(heading, no_wrap=True, justify="right")
-    for request in requests:
-        table.add_row(*_request_cells(request))
-    unlisted = stats.running + stats.queued - len(requests)
-    rest = [Text(f"and {unlisted:,} more", "dim")] if unlisted > 0 else []
-    return Group(_summary(stats), table, *rest)
-
-
-def _summary(stats: Stats) -> Text:
-    return Text(
-        f"{stats.running:,} running, {stats.queued:,} queued   "
-        f"KV cache {stats.pages_in_use / stats.pages:.0%}   "
-        f"missed bounds {sum(stats.missed_gaps.values()):,}   evictions {stats.evictions:,}",
-        "bold",
-        no_wrap=True,
-        overflow="ellipsis",
-    )
-
-
-def _request_cells(request: RequestStatus) -> tuple[RenderableType, ...]:
-    state = "paused" if request.paused else request.state
-    style = _STATE_STYLES.get(state, "dim")
-    prompt = request.prefilled_tokens, request.prompt_tokens
-    reply = request.generated_tokens, request.max_tokens
-    done, total = reply if request.generated_tokens else prompt
-    return (
-        Text(request.id),
-        Text(state, style),
-        ProgressBar(total, done, complete_style=style, finished_style=style),
-        "{:,}/{:,}".format(*prompt),
-        f"{request.cached_tokens:,}",
-        "{:,}/{:,}".format(*reply),
-        f"{request.age_seconds:.1f}s",
-    )

@@ -6,6 +6,7 @@ import sys
 import msgspec
 
 from tf_actor.cli.flags import Commands, add_command, add_settings, read_pools, read_settings
+from tf_actor.cli.printing import printable
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
 from tf_actor.recipes.preflight import Finding, preflight
@@ -29,7 +30,7 @@ def run_preflight(settings: Settings) -> None:
         if [finding] != problems:
             print(_line(finding), file=sys.stderr)
     if len(problems) == 1:
-        raise OperatorError(_printable(problems[0].text))
+        raise OperatorError(printable(problems[0].text))
     if problems:
         raise OperatorError(f"{len(problems)} problems stop the start. `tf-actor doctor` checks again.")
 
@@ -59,9 +60,4 @@ def _answer(question: str) -> int:
 
 
 def _line(finding: Finding) -> str:
-    return f"{finding.level:8} {finding.topic:8} {_printable(finding.text)}"
-
-
-def _printable(text: str) -> str:
-    """Another machine's words must not drive this terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return f"{finding.level:8} {finding.topic:8} {printable(finding.text)}"

@@ -18,7 +18,7 @@ def _run(args: argparse.Namespace) -> int:
         raise OperatorError(
             "Name each engine with --backend URL. For a recipe with pools, use `tf-actor up`."
         )
-    from tf_actor.cli.router import route
+    from tf_actor.cli.router_process import route
 
     route(settings)
     return 0

@@ -26,7 +26,7 @@ def _run(args: argparse.Namespace) -> int:
         print(describe_plan(settings, pools))
         return 0
     if pools:
-        from tf_actor.cli.router import route
+        from tf_actor.cli.router_process import route
 
         route(settings, pools)
         return 0

@@ -25,7 +25,8 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "worker", "join a server as one of its ranks")
     parser.epilog = (
         "Rank 0 is the server itself, as with `up --launch manual`, so one command serves every rank of a job. "
-        "Other ranks take their settings from it. Any that they are given must agree with its own, "
+        "Other ranks take their settings from it. Any for the model, workers or scheduler that they are given "
+        "must agree with its own, "
         "except that --model and --engram may name this node's own folders."
     )
     parser.set_defaults(run=_run)

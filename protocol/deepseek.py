@@ -63,10 +63,18 @@ class Engram(Struct, frozen=True):
         return sum(self.rows) * (self.width + self.width // ENGRAM_GROUP)
 
     @property
+    def tensors(self) -> dict[str, tuple[str, tuple[int, int]]]:
+        """The type and shape that each is stored in."""
+        parts = ("weight", "F8_E4M3", self.width), ("scale", "F8_E8M0", self.width // ENGRAM_GROUP)
+        return {
+            f"layers.{layer}.engram.embed.{part}": (dtype, (rows, columns))
+            for layer, rows in zip(self.layers, self.rows, strict=True)
+            for part, dtype, columns in parts
+        }
+
+    @property
     def tensor_names(self) -> list[str]:
-        return [
-            f"layers.{layer}.engram.embed.{part}" for layer in self.layers for part in ("weight", "scale")
-        ]
+        return list(self.tensors)
 
 
 class Record(Struct, frozen=True):

@@ -7,6 +7,7 @@ from msgspec import Struct
 from tf_actor.protocol.pages import PAGE_TOKENS, TOKEN_BYTES
 
 MAX_TOP_LOGPROBS = 20
+MAX_STOP_TOKENS = 64  # with the model's own
 
 
 def fold_seed(seed: int) -> int:

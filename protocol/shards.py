@@ -6,6 +6,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from tf_actor.protocol.deepseek import Engram
+from tf_actor.protocol.errors import OperatorError
+
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
@@ -28,15 +31,19 @@ class Stored(Struct, frozen=True):
     entry: Entry
 
 
-def missing_shards(folder: Path) -> list[str]:
-    """Those that the index names. A whole `model.safetensors` needs none."""
+def missing_shards(folder: Path, *, but_tables: bool = False) -> list[str]:
+    """Those that the index names. A whole `model.safetensors` needs none.
+
+    `but_tables` leaves out those that hold only Engram's tables, which `--engram` may supply.
+    """
     index = folder / "model.safetensors.index.json"
     if (folder / "model.safetensors").exists() or not index.exists():
         return []
     try:
-        named = set(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values())
+        shards = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
     except (OSError, ValueError, msgspec.MsgspecError):
         return [f"a readable {index.name}"]
+    named = {shard for tensor, shard in shards.items() if not (but_tables and ".engram.embed." in tensor)}
     return sorted(name for name in named if not (folder / name).is_file())
 
 
@@ -56,6 +63,21 @@ def locate(folder: Path, names: Collection[str]) -> dict[str, Stored]:
             found[name] = Stored(path, start + entries[name].data_offsets[0], entries[name])
         if len(found) == len(names):
             break
+    return found
+
+
+def locate_tables(folder: Path, engram: Engram) -> dict[str, Stored]:
+    """Raises OperatorError unless each is there, with its type and shape."""
+    found = locate(folder, engram.tensor_names)
+    if missing := [name for name in engram.tensor_names if name not in found]:
+        raise OperatorError(
+            f"{folder} has no whole model*.safetensors with {', '.join(missing)}. See --engram."
+        )
+    for name, (dtype, shape) in engram.tensors.items():
+        if ((entry := found[name].entry).dtype, entry.shape) != (dtype, shape):
+            raise OperatorError(
+                f"{name} in {found[name].path} is {entry.dtype} {entry.shape}, but must be {dtype} {shape}."
+            )
     return found
 
 

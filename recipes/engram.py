@@ -11,7 +11,7 @@ from tf_actor.protocol.deepseek import Engram
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import LocalModel
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.protocol.shards import locate
+from tf_actor.protocol.shards import locate, locate_tables
 from tf_actor.protocol.table_source import TableSource
 from tf_actor.recipes.fetching import (
     OnProgress,
@@ -45,7 +45,8 @@ def find_tables(settings: ModelSettings, model: LocalModel) -> TableSource | Non
     if folder := own_folder(settings.engram, "--engram"):
         if (folder / _CONFIG).exists():
             _check_config(settings.engram, folder, model)
-        return TableSource(str(folder), None, _shards_in_folder(folder, engram), str(folder))
+        shards = tuple(sorted({stored.path.name for stored in locate_tables(folder, engram).values()}))
+        return TableSource(str(folder), None, shards, str(folder))
     folder = download(settings.engram, None, [_CONFIG, _INDEX])
     _check_config(settings.engram, folder, model)
     shards = _shards_on_hub(settings.engram, folder, engram)
@@ -125,16 +126,3 @@ def _shards_on_hub(name: str, folder: Path, engram: Engram) -> tuple[str, ...]:
     if absent := [shard for shard in shards if shard not in listed]:
         raise OperatorError(f"--engram {name} lacks {', '.join(absent)}, which its {_INDEX} names.")
     return shards
-
-
-def _shards_in_folder(folder: Path, engram: Engram) -> tuple[str, ...]:
-    found = locate(folder, engram.tensor_names)
-    if missing := [tensor for tensor in engram.tensor_names if tensor not in found]:
-        raise OperatorError(f"--engram {folder} has no whole model*.safetensors with {', '.join(missing)}.")
-    tables = [tensor for tensor in engram.tensor_names if tensor.endswith(".weight")]
-    for tensor, rows in zip(tables, engram.rows, strict=True):
-        if (shape := found[tensor].entry.shape) != (rows, engram.width):
-            raise OperatorError(
-                f"--engram {folder}: {tensor} has the shape {shape}, and the model needs {(rows, engram.width)}."
-            )
-    return tuple(sorted({stored.path.name for stored in found.values()}))

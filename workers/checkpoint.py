@@ -1,5 +1,6 @@
 """Reading tensors from a folder of safetensors files."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,18 +23,21 @@ _PROGRESS_STEPS = 500
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, on_progress: Callable[[int, int], None] | None = None) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: Path, on_progress: Callable[[int, int], None] | None = None, *, streamed: bool = False
+    ) -> None:
+        """If `streamed`, no shard is mapped or left in the page cache: for when the weights need that memory."""
+        self._folder, self._is_streamed = folder, streamed
         self._on_progress = on_progress
         self._files: dict[str, Path] = {}
         self._read = 0
         self._open_path: Path | None = None
         self._open_file: Any = None
-        if missing := missing_shards(folder):
+        if missing := missing_shards(folder, but_tables=True):
             raise OperatorError(f"The checkpoint in {folder} lacks {', '.join(missing)}.")
         for path in sorted(folder.glob("model*.safetensors")):
             try:
-                with safe_open(path, framework="pt") as file:
+                with safe_open(path, framework="pt", backend="pread") as file:
                     self._files |= dict.fromkeys(file.keys(), path)
             except (SafetensorError, OSError) as error:
                 raise OperatorError(f"{path} is damaged or incomplete: {error}.") from error
@@ -87,7 +91,8 @@ class Checkpoint:
             raise OperatorError(f"{layer} is {outputs} by {inputs}, which EXL3 pads. That is not supported.")
         if f"{layer}.bias" in self._files:
             raise OperatorError(f"{layer} has a bias, which is not supported in EXL3.")
-        if f"{layer}.mul1" not in self._files or int(self._tensor(f"{layer}.mul1")) % 2**32 != MULTIPLIER:
+        marker = self._tensor(f"{layer}.mul1").flatten().tolist() if f"{layer}.mul1" in self._files else []
+        if [value % 2**32 for value in marker] != [MULTIPLIER]:
             raise OperatorError(f"{layer} does not use EXL3's mul1 codebook, the only one that is supported.")
         tiles = self._tensor(name := f"{layer}.trellis")
         bits = tiles.numel() * 16 / (outputs * inputs)
@@ -116,15 +121,21 @@ class Checkpoint:
     def _tensor(self, name: str) -> Tensor:
         if name not in self._files:
             raise OperatorError(f"The checkpoint in {self._folder} has no tensor {name}. Is a shard missing?")
-        if (
-            self._open_path != self._files[name]
-        ):  # opening parses a header, which may name thousands of experts
-            self._open_path, self._open_file = self._files[name], safe_open(self._files[name], framework="pt")
+        self._open(self._files[name])
         tensor: Tensor = self._open_file.get_tensor(name)
         self._read += 1
         if self._on_progress and self._read % (1 + len(self._files) // _PROGRESS_STEPS) == 0:
             self._on_progress(self._read, len(self._files))
         return tensor
+
+    def _open(self, path: Path) -> None:
+        if path == self._open_path:  # opening parses a header, which may name thousands of experts
+            return
+        if self._is_streamed and self._open_path:
+            with self._open_path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        backend = "pread" if self._is_streamed else "mmap"
+        self._open_path, self._open_file = path, safe_open(path, framework="pt", backend=backend)
 
 
 def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:

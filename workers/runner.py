@@ -82,7 +82,10 @@ class Runner:
     ) -> None:
         self._kernels, self._load = kernels, load
         self.grammars = Grammars(Path(load.folder), load.spec.vocab_size)
-        checkpoint = Checkpoint(Path(load.folder), on_progress)
+        # A shard with Engram's tables may be too large to map.
+        checkpoint = Checkpoint(
+            Path(load.folder), on_progress, streamed=kernels.is_unified or bool(load.spec.engram)
+        )
         builder = Builder(kernels, checkpoint, load, peers or Peers())
         self.engram = Reader(load, builder.peers) if load.spec.engram else None
         self._tiles = Tiles(builder, load.spec.vision) if load.spec.vision else None

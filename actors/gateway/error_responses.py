@@ -6,9 +6,7 @@ from aiohttp.typedefs import Handler
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.context import context_of
 from tf_actor.actors.gateway.dialects import anthropic_errors, openai_replies
-from tf_actor.actors.gateway.errors import ApiError
-
-_CLIENT_CLOSED_REQUEST = 499  # nginx's name for it; never sent
+from tf_actor.actors.gateway.errors import CLIENT_CLOSED_REQUEST, ApiError
 
 
 @web.middleware
@@ -30,7 +28,7 @@ async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResp
     except ConnectionError:  # a write noticed the hang-up before aiohttp cancelled the handler
         context = context_of(request)
         context.outcome = context.outcome or "hung_up"
-        return web.Response(status=_CLIENT_CLOSED_REQUEST)
+        return web.Response(status=CLIENT_CLOSED_REQUEST)
 
 
 def _error_response(request: web.Request, error: ApiError) -> web.Response:

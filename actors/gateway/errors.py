@@ -5,6 +5,7 @@ from http import HTTPStatus
 from tf_actor.actors.gateway import limits
 
 SHUTTING_DOWN = "The server is shutting down."
+CLIENT_CLOSED_REQUEST = 499  # nginx's name for it; logged, and never sent
 
 
 class ApiError(Exception):

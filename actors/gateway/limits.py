@@ -1,4 +1,6 @@
-"""Every limit of the HTTP side. docs/api.md lists them for clients."""
+"""The limits on requests and replies. docs/api.md lists them for clients."""
+
+from tf_actor.protocol import generation
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -23,7 +25,7 @@ LARGE_PREPARE_SECONDS = 60.0
 MAX_MESSAGES = 65_536
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_CHARS = 1024
-MAX_STOP_TOKENS = 64  # with the model's own
+MAX_STOP_TOKENS = generation.MAX_STOP_TOKENS
 MAX_LOGIT_BIASES = 1024
 MAX_CHOICES = 128
 MAX_TOOLS = 1024

@@ -13,12 +13,12 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from tf_actor.actors.gateway.context import context_of
+from tf_actor.actors.gateway.errors import CLIENT_CLOSED_REQUEST
 from tf_actor.protocol.relay import CAPACITY_PATH
 
 MAX_UNWRITTEN_LINES = 4096
 MAX_VALUE_CHARS = 200
 
-_CLIENT_CLOSED_REQUEST = 499  # nginx's name for it
 _FLUSH_SECONDS = 1.0
 _PLAIN = re.compile(r"[\w./:@-]+", re.ASCII)
 
@@ -54,7 +54,7 @@ class RequestLog:
             status = response.status
             return response
         except asyncio.CancelledError:
-            status, context.outcome = _CLIENT_CLOSED_REQUEST, context.outcome or "hung_up"
+            status, context.outcome = CLIENT_CLOSED_REQUEST, context.outcome or "hung_up"
             raise
         finally:
             if status == 401 or not _is_polled(request.path):

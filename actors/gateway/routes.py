@@ -8,7 +8,6 @@ from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.bodies import BodyReader
 from tf_actor.actors.gateway.channels import Switchboard
 from tf_actor.actors.gateway.context import context_of
@@ -17,7 +16,8 @@ from tf_actor.actors.gateway.dialects.anthropic_replies import MessagesReply
 from tf_actor.actors.gateway.dialects.reply import ReplyFormat, new_id
 from tf_actor.actors.gateway.dialects.responses_replies import ResponsesReply
 from tf_actor.actors.gateway.error_responses import shape_errors
-from tf_actor.actors.gateway.errors import ApiError, overloaded, unavailable
+from tf_actor.actors.gateway.errors import ApiError, unavailable
+from tf_actor.actors.gateway.open_requests import OpenRequests
 from tf_actor.actors.gateway.preparer.checks import check_model
 from tf_actor.actors.gateway.preparers import Preparers
 from tf_actor.actors.gateway.relaying import (
@@ -72,7 +72,7 @@ class Routes:
         self.availability = Availability(ready=False, detail=_LOADING)
         self._switchboard = switchboard
         self._bodies = BodyReader()
-        self._open_requests = 0
+        self._open_requests = OpenRequests()
         self._started = int(time.time())
 
     def application(self) -> web.Application:
@@ -108,13 +108,8 @@ class Routes:
     async def _admit(
         self, handle: Callable[[web.Request], Awaitable[web.StreamResponse]], request: web.Request
     ) -> web.StreamResponse:
-        if self._open_requests >= limits.MAX_OPEN_REQUESTS:
-            raise overloaded(f"{limits.MAX_OPEN_REQUESTS} requests are already open.")
-        self._open_requests += 1
-        try:
+        with self._open_requests.admitted():
             return await handle(request)
-        finally:
-            self._open_requests -= 1
 
     async def _answer(self, query: Query, request: web.Request) -> web.Response:
         preparers = self._loaded_model().preparers

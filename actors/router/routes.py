@@ -12,7 +12,8 @@ from aiohttp import web
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.bodies import BodyReader
 from tf_actor.actors.gateway.context import context_of
-from tf_actor.actors.gateway.errors import ApiError, overloaded, unavailable
+from tf_actor.actors.gateway.errors import ApiError, unavailable
+from tf_actor.actors.gateway.open_requests import OpenRequests
 from tf_actor.actors.gateway.preparers import Preparers
 from tf_actor.actors.gateway.routes import ENDPOINTS, QUERIES, Endpoint
 from tf_actor.actors.router.backends import Backend, Backends, read_at_most
@@ -40,7 +41,7 @@ class Routes:
         self.resumptions = 0
         self._backends, self._long_prompt_tokens = backends, long_prompt_tokens
         self._bodies = BodyReader()
-        self._open_requests = 0
+        self._open_requests = OpenRequests()
 
     def add_to(self, application: web.Application) -> None:
         router = application.router
@@ -66,13 +67,8 @@ class Routes:
         return web.json_response({"status": "ok"})
 
     async def _admit(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
-        if self._open_requests >= limits.MAX_OPEN_REQUESTS:
-            raise overloaded(f"{limits.MAX_OPEN_REQUESTS} requests are already open.")
-        self._open_requests += 1
-        try:
+        with self._open_requests.admitted():
             return await self._generate(endpoint, request)
-        finally:
-            self._open_requests -= 1
 
     async def _generate(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
         self._ready_backends()

@@ -4,18 +4,16 @@ import argparse
 from pathlib import Path
 
 from tf_actor.cli.bench.options import DEFAULT_URL, URL_HELP, add_common_options, count, output_file, seconds
+from tf_actor.cli.flags import Commands, add_command
 
 PLOT_SUFFIXES = (".png", ".svg")
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "measure any OpenAI-compatible server"
-    bench = commands.add_parser("bench", help=summary, description=summary)
+def register(commands: Commands) -> None:
+    bench = add_command(commands, "bench", "measure any OpenAI-compatible server")
     benchmarks = bench.add_subparsers(dest="benchmark", required=True, metavar="BENCHMARK")
-    summary = "prefill and decode tokens per second"
-    _add_speed_options(benchmarks.add_parser("speed", help=summary, description=summary))
-    summary = "what a long prompt does to live streams"
-    _add_stall_options(benchmarks.add_parser("stall", help=summary, description=summary))
+    _add_speed_options(add_command(benchmarks, "speed", "prefill and decode tokens per second"))
+    _add_stall_options(add_command(benchmarks, "stall", "what a long prompt does to live streams"))
 
 
 def _add_speed_options(parser: argparse.ArgumentParser) -> None:

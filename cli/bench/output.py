@@ -3,22 +3,20 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-import msgspec
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from tf_actor.cli.printing import print_json as print_json
+from tf_actor.cli.printing import printable
 
 PIPE_COLUMNS = 160
 """A pipe has no width of its own, and wrapped cells are hard to search."""
 
 
 def progress(message: str) -> None:
-    print(_printable(message), file=sys.stderr, flush=True)
-
-
-def print_json(result: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(result)).decode())
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, figures: bool = True) -> None:
@@ -26,23 +24,19 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, figures
     table = Table(box=box.SIMPLE_HEAD)
     for index, title in enumerate(header):
         table.add_column(
-            Text(_printable(title)), justify="right" if figures and index else "left", overflow="fold"
+            Text(printable(title)), justify="right" if figures and index else "left", overflow="fold"
         )
     for row in rows:
-        table.add_row(*(Text(_printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else PIPE_COLUMNS).print(table)
 
 
 def print_lines(lines: Iterable[str]) -> None:
     for line in lines:
-        print(_printable(line))
+        print(printable(line))
 
 
 def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:,.2f} s"
     return f"{seconds * 1000:.0f} ms" if seconds >= 0.01 else f"{seconds * 1000:.1f} ms"
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

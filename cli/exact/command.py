@@ -4,11 +4,13 @@ import argparse
 from pathlib import Path
 
 from tf_actor.cli.bench.options import DEFAULT_URL, URL_HELP, add_common_options, count, output_file
+from tf_actor.cli.flags import Commands, add_command
 
 
-def register(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = "check that load and caching change no token and no bit of a logprob"
-    parser = commands.add_parser("exact", help=summary, description=summary)
+def register(commands: Commands) -> None:
+    parser = add_command(
+        commands, "exact", "check that load and caching change no token and no bit of a logprob"
+    )
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("--url", default=DEFAULT_URL, help=URL_HELP)

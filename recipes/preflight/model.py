@@ -35,7 +35,7 @@ def check_model(settings: Settings, stored: StoredWeights) -> Finding:
 
 
 def _shard_fault(folder: Path) -> str | None:
-    if missing := missing_shards(folder):
+    if missing := missing_shards(folder, but_tables=True):
         return f"lacks {', '.join(missing)}"
     damaged = ", ".join(damaged_shards(folder))
     return f"has a damaged or incomplete {damaged}" if damaged else None

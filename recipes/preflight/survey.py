@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.model import read_model_spec
 from tf_actor.protocol.process import is_interpreting
 from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.sharding import split
@@ -44,7 +46,7 @@ def preflight(settings: Settings, free_memory: int | None = None) -> list[Findin
     weights, about_model = _check_model(settings, stored)
     tables, about_tables = _check_tables(settings, about_model)
     findings += [*about_model, *about_tables, *check_ports(settings, head), *check_access(settings)]
-    check_node = partial(_check_node, question, weights, tables, _rank_share(settings))
+    check_node = partial(_check_node, question, weights, tables, rank_share(settings))
     own_ranks, *their_ranks = _ranks_by_node(settings)
     here = gather_facts(question, psutil.virtual_memory().available if free_memory is None else free_memory)
     findings += check_node("this machine", own_ranks, here)
@@ -131,16 +133,25 @@ def _check_tables(settings: Settings, about_model: list[Finding]) -> tuple[Table
         return Tables(), [Finding("warning", "model", f"{text} Check the network.")]
 
 
-def _rank_share(settings: Settings) -> float:
-    """Of the weights' size on disk. For int8 that is taken to be at 16 bits."""
-    return (_INT8_SHARE if settings.model.quantization else 1) / settings.workers.tp
+def rank_share(settings: Settings) -> float:
+    """Of the weights' size on disk. int8 rounds only a checkpoint that is not quantised, taken to be at 16 bits."""
+    is_rounded = settings.model.quantization and not _is_quantised(settings.model.model)
+    return (_INT8_SHARE if is_rounded else 1) / settings.workers.tp
+
+
+def _is_quantised(model: str) -> bool:
+    try:
+        folder = stored_weights(model).folder
+        return folder is not None and read_model_spec(Path(folder)).stored_format is not None
+    except OperatorError:
+        return False  # the finding on the model has said why
 
 
 def _check_node(
     question: Question,
     weights: int,
     tables: Tables,
-    rank_share: float,
+    share: float,
     node: str,
     ranks: int,
     facts: NodeFacts,
@@ -149,7 +160,7 @@ def _check_node(
         yield from check_gpus(node, ranks, facts)
     if weights:
         loaded = weights if tables.source else max(0, weights - tables.size)  # tables stay on the disk
-        yield from check_memory(node, ranks, facts, loaded * rank_share)
+        yield from check_memory(node, ranks, facts, loaded * share)
         yield check_disk(node, facts, question.model, weights, tables)
     yield from check_link(node, facts, question.cuda)
 

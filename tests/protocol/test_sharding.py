@@ -8,7 +8,7 @@ from tf_actor.protocol.sharding import split_columns, split_heads
 
 @pytest.mark.parametrize(("queries", "keys"), [(9, 3), (64, 8), (7, 7), (6, 1)])
 def test_every_query_head_has_one_rank_and_that_rank_has_its_key_head(queries, keys):
-    spec = SimpleNamespace(query_heads=queries, key_heads=keys)
+    spec = SimpleNamespace(query_heads=queries, key_heads=keys, deepseek=None)
     for ranks in range(1, queries + 1):
         shares = split_heads(spec, ranks)
         assert len(shares) == ranks

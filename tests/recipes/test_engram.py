@@ -5,11 +5,11 @@ import json
 import shutil
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
+import torch
 from huggingface_hub import constants
 from msgspec.structs import replace
-from safetensors.numpy import save_file
+from safetensors.torch import save_file
 
 from tests.recipes.machines import RUN_HERE, write_hollow_model, write_script
 from tests.support.server import short_folder
@@ -27,6 +27,7 @@ from tf_actor.recipes.engram import describe_with_tables, fetch_tables
 from tf_actor.recipes.fetching import Downloads
 from tf_actor.recipes.loading import load_recipe, resolve_settings
 from tf_actor.recipes.preflight import preflight
+from tf_actor.recipes.preflight.survey import rank_share
 from tf_actor.recipes.shapes import PUBLISHED
 
 PACK, SOURCE, INDEX = "someone/pack", "someone/original", "model.safetensors.index.json"
@@ -37,11 +38,16 @@ CONFIG = PUBLISHED[load_recipe("spark2").values["model"]] | {"engram_num_embeddi
 
 def write_checkpoint(folder, with_tables, fill=0, rows=ROWS, **config):
     folder.mkdir(exist_ok=True)
-    shards = {"model-01.safetensors": {"other": np.zeros(1 << 20, np.uint8)}}
+    shards = {"model-01.safetensors": {"other": torch.zeros(1 << 20, dtype=torch.uint8)}}
     for shard, layer in zip(TABLE_SHARDS, (1, 14), strict=True) if with_tables else ():
         shards[shard] = {
-            f"layers.{layer}.engram.embed.{part}": np.full((rows, width), fill + layer, np.uint8)
-            for part, width in (("weight", 256), ("scale", 8))
+            f"layers.{layer}.engram.embed.{part}": torch.full(
+                (rows, width), fill + layer, dtype=torch.uint8
+            ).view(dtype)
+            for part, width, dtype in (
+                ("weight", 256, torch.float8_e4m3fn),
+                ("scale", 8, torch.float8_e8m0fnu),
+            )
         }
     for shard, tensors in shards.items():
         save_file(tensors, folder / shard)
@@ -92,7 +98,7 @@ def test_a_hubs_model_that_will_bring_its_tables_needs_no_source(hub, tmp_path, 
         names = json.loads((folder / INDEX).read_text())["weight_map"]
         for path in folder.glob("model*"):
             path.unlink()
-        save_file({name: np.zeros(1) for name in names}, folder / "model.safetensors")
+        save_file({name: torch.zeros(1) for name in names}, folder / "model.safetensors")
     hub.publish(PACK, folder)
     assert describe(PACK, SOURCE).tables is None
     assert not any(SOURCE in path for path in hub.paths)
@@ -133,10 +139,25 @@ def test_a_folder_may_hold_only_the_two_shards_if_their_shapes_fit(hub, tmp_path
         return folder
 
     assert fetch(describe(hub.pack, two_shards())) == tmp_path / "two"
-    with pytest.raises(OperatorError, match=r"has the shape \(5, 256\), and the model needs \(4000, 256\)"):
+    with pytest.raises(OperatorError, match=r"is F8_E4M3 \(5, 256\), but must be F8_E4M3 \(4000, 256\)"):
         describe(hub.pack, two_shards(rows=5))
     with pytest.raises(OperatorError, match=r"is not a folder\. --engram takes"):
         describe(hub.pack, tmp_path / "absent")
+
+
+def test_shards_that_hold_only_tables_may_move_though_the_index_names_them(hub, tmp_path):
+    model = write_checkpoint(tmp_path / "moved", True)
+    for shard in TABLE_SHARDS:
+        (model / shard).unlink()
+    assert not [line for line in findings(model, hub.source) if line.startswith("problem")]
+    assert any(line.startswith("problem") and "Give --engram" in line for line in findings(model, None))
+
+
+def test_int8_does_not_shrink_a_pack_that_is_quantised_already(hub):
+    settings = Settings(model=ModelSettings(str(hub.pack), quantization="int8"))
+    assert rank_share(settings) == 1
+    (hub.pack / "config.json").write_text(json.dumps(CONFIG | {"quantization_config": None}))
+    assert rank_share(settings) < 0.6
 
 
 def test_other_tables_make_another_model_for_the_router(hub, tmp_path):

@@ -89,7 +89,8 @@ def test_load_and_caching_change_no_bit(triton_server, back_end):
 def test_two_ranks_give_the_bits_of_one(triton_server, model, back_end):
     if ON_GPU and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    body = {"prompt": list(range(40, 110)), "max_tokens": 4, "seed": 5, "logprobs": 5, "ignore_eos": True}
+    small = "--parallel", 1, "--max-model-len", 40  # the interpreter is slow to time a device
+    body = {"prompt": list(range(40, 74)), "max_tokens": 4, "seed": 5, "logprobs": 5, "ignore_eos": True}
     expected = triton_server.send(**body).reply()[1]["choices"]
-    with running_server(model, *FLAGS, "--tp", 2, "--parallel", 1, environment=ENVIRONMENT) as pair:
+    with running_server(model, *FLAGS, "--tp", 2, *small, environment=ENVIRONMENT) as pair:
         assert pair.send(**body).reply()[1]["choices"] == expected

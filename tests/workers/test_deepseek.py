@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -80,16 +81,17 @@ def test_v41_rounds_as_its_reference_does(kernels, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("configurations", [TRITON], indirect=True)
 @pytest.mark.parametrize(
-    ("config", "format"), [(SHORT_V4, "native"), (SHORT_V41, "exl3")], ids=["v4", "v4.1"]
+    ("config", "format"),
+    [(SHORT_V4, "native"), (SHORT_V41 | {"candidate_topk_blocks": 4}, "exl3")],
+    ids=["v4", "v4.1"],
 )
 def test_triton_agrees_with_the_cpu(kernels, tmp_path, monkeypatch, config, format):
-    """By the median, since at 16 bits a close choice of entries may fall the other way."""
-    folder, found = write_deepseek(tmp_path, config, format, index_topk=1), []
+    """Every entry is picked, since at 16 bits a close choice may fall the other way. Picking has its own test."""
+    folder, found = write_deepseek(tmp_path, config, format, index_topk=8), []
     for each in kernels, cpu_kernels(2):
         without_rounding(each, monkeypatch)
-        found.append(logprobs(Driver(each, folder, slots=1, max_rows=16), 0, 12)[-5:])
-    print(found)
-    assert (found[0] - found[1]).abs().median() < TINY_TOLERANCES[kernels.activation_dtype]
+        found.append(logprobs(Driver(each, folder, slots=1, max_rows=16), 0, 8))
+    assert (found[0] - found[1]).abs().max() < TINY_TOLERANCES[kernels.activation_dtype]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +158,9 @@ def configuring(**changes):
 DAMAGES = {
     "head does not use EXL3's mul1 codebook": changing("head.mul1", lambda _: None),
     "wkv does not use EXL3's mul1 codebook": changing("layers.0.attn.wkv.mul1", lambda value: value + 2),
+    "wq_a does not use EXL3's mul1 codebook": changing(
+        "layers.0.attn.wq_a.mul1", lambda value: value.repeat(2)
+    ),
     "has 1.5 bits a weight": changing("head.trellis", lambda tiles: tiles[..., :24]),
     "head.suh is stored as torch.float32": changing("head.suh", torch.Tensor.float),
     "has no tensor layers.1.attn.indexer.k_norm.weight": changing(
@@ -180,3 +185,14 @@ def test_what_is_not_as_assumed_is_refused(kernels, tmp_path, message):
     DAMAGES[message](write_deepseek(tmp_path, SHORT_V41, "exl3"))
     with pytest.raises(OperatorError, match=message):
         Driver(kernels, tmp_path, slots=1, max_rows=16)
+
+
+@needs_float32
+def test_a_shard_larger_than_the_memory_loads(kernels, tmp_path):
+    """The file is sparse."""
+    size = 4 * psutil.virtual_memory().total
+    header = json.dumps({"table": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    with (write_deepseek(tmp_path, SHORT_V41) / "model-large.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
+    assert len(Driver(kernels, tmp_path, slots=1, max_rows=16).generate([5, 6], 2)) == 2

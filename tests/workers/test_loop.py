@@ -22,6 +22,7 @@ class SlowDevice:
         self.messages, self.log = [Task(task, 0, 1, []) for task in range(tasks)], []
 
     grammars = SimpleNamespace(newly_ready=list, compiling=[])
+    engram = None
 
     def has_message(self, wait_ms):
         return bool(self.messages)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tf_actor.protocol.generation import SampledToken
 from tf_actor.protocol.sharding import split
+from tf_actor.protocol.shards import locate_tables
 from tf_actor.protocol.to_worker import READ_AHEAD_CHUNKS, Load, Open, ReadAhead, Rows
 from tf_actor.workers.engram.hashing import Hasher
 from tf_actor.workers.engram.tables import Table
@@ -44,9 +45,8 @@ class Reader:
         engram, folder = load.spec.engram, Path(load.folder)
         assert engram
         self._hasher = Hasher(engram, folder / "tokenizer.json", load.spec.vocab_size)
-        self.tables = {
-            layer: Table(Path(load.engram_folder or folder), engram, layer) for layer in engram.layers
-        }
+        stored = locate_tables(Path(load.engram_folder or folder), engram)
+        self.tables = {layer: Table(stored, layer) for layer in engram.layers}
         self._lookups, self._width = split(engram.lookups, peers.size)[peers.rank], engram.width
         self._reach = READ_AHEAD_CHUNKS * load.max_rows
         self._for_prompts, self._for_streams = (ThreadPoolExecutor(_THREADS, "engram") for _ in range(2))

@@ -12,14 +12,13 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from tf_actor.protocol.generation import MAX_STOP_TOKENS as MAX_STOP_TOKENS
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.host import Host
 from tf_actor.workers.kernels.quantised import Encoding, Matrix
 
 SEGMENT_TOKENS = 256
 """Attention reads keys in segments of this many, at absolute positions, and folds them left to right."""
-
-MAX_STOP_TOKENS = 64
 
 EXPERT_ROW_UNIT = 32
 """In a matrix of experts, each one's outputs are padded to a multiple of this."""
@@ -176,6 +175,11 @@ class Kernels(ABC):
     """The longest run in `Batch.blocks`."""
     round_block_rows: int = 1
     """The same for a decode round, in which a stream has a row for each drafted token too."""
+
+    @property
+    def is_unified(self) -> bool:
+        """Whether it is a GPU whose memory is the host's."""
+        return False
 
     @abstractmethod
     def free_bytes(self) -> int:

@@ -123,7 +123,7 @@ def make_runner(capability, shape):
         "", spec, CONTEXT, SLOTS, MAX_ROWS, 4 * MAX_ROWS, threads=0, draft_rows=32, quantization=quantization
     )
     with (
-        mock.patch.object(runner, "Checkpoint", lambda *_: AbsentCheckpoint(spec.stored_format)),
+        mock.patch.object(runner, "Checkpoint", lambda *_, streamed: AbsentCheckpoint(spec.stored_format)),
         mock.patch.object(runner, "Reader", absent_tables),
         mock.patch.object(runner.Builder, "rotary") as rotary,
     ):

@@ -57,6 +57,10 @@ class CudaKernels(Kernels):
         self.deepseek = CudaDeepSeekKernels(launcher)
         self._recorded: dict[Hashable, Callable[[], None]] = {}
 
+    @property
+    def is_unified(self) -> bool:
+        return self._executor.is_unified
+
     def free_bytes(self) -> int:
         return self._executor.free_bytes()
 

@@ -26,6 +26,7 @@ class Executor(Host):
     dtype: torch.dtype
     processors: int
     compiles = True
+    is_unified = False
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -85,12 +86,13 @@ class Gpu(Executor):
             )
         _start_triton()
         self.processors = self._properties.multi_processor_count
+        self.is_unified = bool(self._properties.is_integrated)
         self._utilization = utilization
         self._graph_pool = torch.cuda.graph_pool_handle()
 
     def free_bytes(self) -> int:
         """What the allocator keeps for reuse stays counted as taken: tasks will need it again."""
-        if self._properties.is_integrated:  # CUDA's own figure leaves out the page cache, which gives way
+        if self.is_unified:  # CUDA's own figure leaves out the page cache, which gives way
             free, total = available_memory(), psutil.virtual_memory().total
         else:
             free, total = torch.cuda.mem_get_info(self.device)
