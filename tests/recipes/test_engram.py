@@ -149,7 +149,7 @@ def test_shards_that_hold_only_tables_may_move_though_the_index_names_them(hub, 
     model = write_checkpoint(tmp_path / "moved", True)
     for shard in TABLE_SHARDS:
         (model / shard).unlink()
-    assert not [line for line in findings(model, hub.source) if line.startswith("problem")]
+    assert not [line for line in findings(model, str(hub.source)) if line.startswith("problem")]
     assert any(line.startswith("problem") and "Give --engram" in line for line in findings(model, None))
 
 
