@@ -4,14 +4,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-gpu bench-gpu lint install
+.PHONY: run test test-all test-gpu bench-gpu lint install
 
 run: $(INSTALLED)
 	$(BIN)/tf-actor up $(ARGS)
 
 # Bytecode is kept because the tests start hundreds of processes.
 test: $(INSTALLED)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m "not thorough" $(ARGS)
+
+test-all: $(INSTALLED)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(ARGS)
 
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'

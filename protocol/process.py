@@ -1,11 +1,14 @@
 """How rank 0 starts a child process, and what that child does first."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 
@@ -20,6 +23,17 @@ def start_child(process: BaseProcess) -> None:
         process.start()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Keep the collector off what large libraries make as they load, which it would search again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def is_interpreting() -> bool:

@@ -6,7 +6,7 @@ import traceback
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.link import Spoke
-from tf_actor.protocol.process import follow_parent
+from tf_actor.protocol.process import follow_parent, lasting_imports
 from tf_actor.protocol.to_coordinator import Result
 from tf_actor.protocol.to_supervisor import Failed, FromWorker, Hello
 from tf_actor.protocol.to_worker import Start, ToWorker
@@ -25,7 +25,8 @@ def run_worker(start: Start) -> None:
     store = _listen(start.store_host) if start.store_host else None
     link.send(Hello(start.rank, start.life, store.getsockname()[1] if store else 0))
     try:
-        from tf_actor.workers.loop import serve
+        with lasting_imports():
+            from tf_actor.workers.loop import serve
 
         serve(link, start, store)
     except (OperatorError, LostPeer) as error:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 _FAREWELL_SECONDS = 2.0
+_READING_SECONDS = 0.3  # a message that is still unread when its connection ends may be lost
 
 
 class Process(Protocol):
@@ -213,6 +214,8 @@ class RemoteRank(Rank):
             await self._send(Dismiss(problem), self.address)
             if self._agent:
                 await first_of(self._agent.ended(), asyncio.sleep(_FAREWELL_SECONDS))
+            else:
+                await asyncio.sleep(_READING_SECONDS)
         await self._stop_agent()
 
     async def _stop_agent(self) -> None:

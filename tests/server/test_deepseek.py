@@ -23,8 +23,10 @@ from tests.support.server import (
 )
 
 SLOW_DISK = Path(__file__).with_name("slow_disk")
+FLAGS = "--max-gap-ms", 500, "--max-num-batched-tokens", 128
 LIGHT_LOAD = "--load-tokens", 600
 PROMPT = [50 + at * at % 200 for at in range(2000)]
+BODIES = [seeded_reply(8, prompt=PROMPT[:length], cache_salt=str(length)) for length in (2000, 45, 333)]
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +69,7 @@ def test_a_prompt_that_waits_for_the_disk_holds_up_no_stream(single, folder):
 
 
 def test_evicted_streams_go_on_with_the_same_bits(single):
-    bodies = [seeded_reply(150, prompt=PROMPT[start : start + 651]) for start in range(3)]
+    bodies = [seeded_reply(330, prompt=PROMPT[start : start + 601]) for start in range(3)]
     alone = [single.send(**body | {"cache_salt": "alone"}).tokens() for body in bodies]
     assert single.stats()["evictions"] == 0
     assert [call.tokens() for call in [single.send(**body) for body in bodies]] == alone
@@ -99,17 +101,14 @@ def test_a_chat_makes_the_call_that_it_must(single):
 class TestTwoNodes:
     @pytest.fixture(scope="class")
     @staticmethod
-    def expected(single, folder):
+    def expected(single):
         """Asked before this thread moves into a namespace."""
-        run_exact(single, *LIGHT_LOAD, "--record", folder / "one-rank.json")
-        return sample_of(folder / "one-rank.json", 3, folder), single.send(
-            **seeded_reply(8, prompt=PROMPT)
-        ).tokens()
+        return [single.send(**body).tokens() for body in BODIES]
 
     @pytest.fixture(scope="class")
     @staticmethod
     def cluster(pack, expected):
-        with serving_spark2(pack, "--max-gap-ms", 500, "--max-num-batched-tokens", 128) as cluster:
+        with serving_spark2(pack, *FLAGS) as cluster:
             yield cluster
 
     def test_a_stream_gets_tokens_during_a_long_prefill(self, cluster):
@@ -118,16 +117,24 @@ class TestTwoNodes:
     def test_a_hang_up_cancels_a_prefill(self, cluster):
         assert_a_hang_up_cancels_a_prefill(cluster[1])
 
-    def test_they_give_the_bits_of_one_rank(self, cluster, expected):
-        (sample, cases), _ = expected
-        report = run_exact(cluster[1], *LIGHT_LOAD, "--compare", sample)
-        assert report["identical"] == cases and report["cache_hits"] > 0
-
-    def test_a_crash_changes_no_bit(self, cluster, expected):
+    def test_a_batch_a_crash_and_a_cache_hit_give_the_bits_of_one_rank(self, cluster, expected):
         nodes, server = cluster
-        with server.send(**seeded_reply(8, prompt=PROMPT)) as call:
-            server.wait_for_request(is_mid_prefill)
-            [worker] = nodes.remote.workers()
-            worker.kill()
-            assert call.tokens() == expected[1]
+        calls = [server.send(**body) for body in BODIES]
+        server.wait_for_request(
+            lambda request: is_mid_prefill(request) and request["prompt_tokens"] == len(PROMPT)
+        )
+        [worker] = nodes.remote.workers()
+        worker.kill()
+        assert [call.tokens() for call in calls] == expected
         assert "The workers are back" in server.log
+        assert server.send(**BODIES[0]).tokens() == expected[0]
+        server.wait_for_log("cached_tokens=1984")
+
+
+@pytest.mark.thorough
+def test_exact_finds_two_nodes_identical_to_one_rank(single, pack, tmp_path):
+    run_exact(single, *LIGHT_LOAD, "--record", tmp_path / "one-rank.json")
+    sample, cases = sample_of(tmp_path / "one-rank.json", 3, tmp_path)
+    with serving_spark2(pack, *FLAGS) as (_, server):
+        report = run_exact(server, *LIGHT_LOAD, "--compare", sample)
+    assert report["identical"] == cases and report["cache_hits"] > 0

@@ -37,7 +37,9 @@ def checkpoint(folder, family):
     return model
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe, partly dense", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "family", ["gpt_oss", pytest.param("qwen3_moe, partly dense", marks=pytest.mark.thorough), "deepseek_v4"]
+)
 def test_cache_hits_batches_small_chunks_and_two_ranks_change_no_bit(tmp_path, family):
     model = checkpoint(tmp_path, family)
     with running_server(model, "--max-model-len", 1024) as server:

@@ -13,14 +13,18 @@ def recording(tiny_model, tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize(("variable", "policy"), [("0", "whole"), ("20", "interleave")])
+@pytest.mark.parametrize(
+    ("variable", "policy"), [("0", "whole"), pytest.param("20", "interleave", marks=pytest.mark.thorough)]
+)
 def test_every_policy_gives_the_same_bits(tiny_model, recording, variable, policy):
     with running_server(tiny_model, environment={"TF_DS_PREFILL_INTERLEAVE_MS": variable}) as server:
         assert server.admin({"op": "get"})["settings"]["policy"] == policy
         assert run_exact(server, "--compare", recording)["cache_hits"] > 0
 
 
-@pytest.mark.parametrize("caching", ["--prefix-cache", "--no-prefix-cache"])
+@pytest.mark.parametrize(
+    "caching", ["--prefix-cache", pytest.param("--no-prefix-cache", marks=pytest.mark.thorough)]
+)
 def test_evicted_streams_go_on_with_the_same_bits(tiny_model, caching):
     bodies = [
         endless_reply(max_tokens=400, stream=False, seed=seed, logprobs=1, frequency_penalty=0.5)

@@ -1,5 +1,7 @@
 """Speculation and int8 weights on the real server."""
 
+import pytest
+
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.server import running_server
 
@@ -29,6 +31,7 @@ def test_speculation_changes_no_bit(server):
         assert plain.stats()["drafted_tokens"] == 0
 
 
+@pytest.mark.thorough
 def test_int8_stays_close_and_is_the_same_on_two_ranks(server):
     scoring = {
         "prompt": VERSE,

@@ -52,6 +52,7 @@ def test_a_hang_up_cancels_a_prefill(pair):
     assert_a_hang_up_cancels_a_prefill(pair)
 
 
+@pytest.mark.thorough
 def test_more_ranks_than_key_heads_give_the_bits_of_one(model, recording, tmp_path):
     sample, cases = sample_of(recording, 5, tmp_path)  # four ranks are slow on few cores
     with running_server(model, "--tp", 4, *FLAGS) as server:

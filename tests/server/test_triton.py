@@ -86,6 +86,7 @@ def test_load_and_caching_change_no_bit(triton_server, back_end):
         assert replies[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
 
 
+@pytest.mark.thorough
 def test_two_ranks_give_the_bits_of_one(triton_server, model, back_end):
     if ON_GPU and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

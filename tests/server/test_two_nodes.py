@@ -75,6 +75,14 @@ FAULTS = {
     "stop-agent": (stop_agent, SILENT),
     "cut-link": (cut_link, SILENT),
 }
+CASES = [
+    pytest.param(
+        *case,
+        id=name,
+        marks=() if name in ("stop-head-worker", "kill-remote-worker", "cut-link") else pytest.mark.thorough,
+    )
+    for name, case in FAULTS.items()
+]
 
 
 @pytest.fixture(scope="class")
@@ -106,7 +114,7 @@ class TestOneServer:
         assert {address for address, _ in on_head} == {nodes.head.address}
         assert {address for address, _ in on_remote} == {nodes.remote.address}
 
-    @pytest.mark.parametrize(("fault", "cause"), FAULTS.values(), ids=FAULTS)
+    @pytest.mark.parametrize(("fault", "cause"), CASES)
     def test_streams_in_prefill_and_in_decode_survive(self, cluster, undisturbed, fault, cause):
         nodes, server = cluster
         before, log_length = len(nodes.processes()), len(server.log)

@@ -99,6 +99,9 @@ def test_triton_agrees_with_the_cpu(kernels, tmp_path, monkeypatch, config, form
     [(V4, SHORT_V4, "native"), (V41, SHORT_V41, "exl3"), (V41, SHORT_V41, "native")],
     ids=["v4", "v4.1 in exl3", "v4.1"],
 )
+@pytest.mark.parametrize(
+    "configurations", ["cpu", pytest.param(TRITON, marks=pytest.mark.thorough)], indirect=True
+)
 @pytest.mark.cases_without_gpu(1)
 def test_slices_neighbours_wrong_drafts_and_replay_change_no_bit(kernels, tmp_path, whole, short, format):
     """Chunks end inside groups, and the reply completes one of 128 tokens."""

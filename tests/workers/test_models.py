@@ -101,6 +101,7 @@ class TestRealCheckpoint:
         _, difference = self.ask(real, question, 32)
         assert difference < REAL_TOLERANCES[kernels.activation_dtype]
 
+    @pytest.mark.thorough
     def test_4000_tokens_of_context(self, kernels, real):
         prompt, difference = self.ask(real, f"{harbour_log(280)}\n\nSummarise this log.", 32)
         assert len(prompt) >= 4000

@@ -1,4 +1,4 @@
-"""On a server's PYTHONPATH, this makes its workers' Triton interpreter less slow."""
+"""On a server's PYTHONPATH, this makes its workers' Triton interpreter less slow, and times each probe once."""
 
 import runpy
 import sys
@@ -14,3 +14,7 @@ if "--multiprocessing-fork" in sys.orig_argv:
         run_worker(*arguments)
 
     entry.run_worker = run_quick_worker
+elif "up" in sys.orig_argv:
+    from tf_actor.actors.scheduler import calibration
+
+    calibration._REPEATS = 1

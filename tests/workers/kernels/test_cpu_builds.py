@@ -52,6 +52,7 @@ def test_an_unwritable_cache_costs_only_time(native, tmp_path):
     assert set(Path(tile.__file__).parent.rglob("*.nbi")) == beside_sources
 
 
+@pytest.mark.thorough
 def test_a_damaged_cache_costs_only_time(native, tmp_path):
     fingerprint("norm", XDG_CACHE_HOME=str(tmp_path))
     for path in tmp_path.rglob("*.nbc"):

@@ -44,9 +44,14 @@ def finish_compiling(process):
 
 
 @pytest.fixture(scope="module")
-def compilers():
-    """All targets compile side by side."""
-    processes = {target: start_compiling(target) for target in SHARED_BYTES}
+def compilers(request):
+    """The targets of the tests that will run compile side by side."""
+    cases = [
+        item.callspec.params
+        for item in request.session.items
+        if "compiled" in item.fixturenames and item.module is request.module
+    ]
+    processes = {target: start_compiling(target) for target in {case["compiled"] for case in cases}}
     processes[DEEPSEEK] = start_compiling(121, DEEPSEEK)
     yield processes
     for process in processes.values():
@@ -54,7 +59,11 @@ def compilers():
         process.wait()
 
 
-@pytest.fixture(scope="module", params=SHARED_BYTES, ids="sm_{}".format)
+@pytest.fixture(
+    scope="module",
+    params=[90, pytest.param(120, marks=pytest.mark.thorough), pytest.param(121, marks=pytest.mark.thorough)],
+    ids="sm_{}".format,
+)
 def compiled(request, compilers):
     models = finish_compiling(compilers[request.param])
     assert len(models) == 5
