@@ -6,6 +6,7 @@ from tf_actor.actors.scheduler import chunks
 from tf_actor.cli.main import main
 
 
+@pytest.mark.thorough
 def test_the_two_sparks_pass_takes_its_reported_time_and_only_deadline_keeps_the_bound(capsys):
     assert main(["simulate", "--json"]) == 0
     outcomes = {each["policy"]: each for each in json.loads(capsys.readouterr().out)["outcomes"]}

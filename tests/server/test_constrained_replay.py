@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.server import endless_reply, running_server
 
@@ -21,6 +23,7 @@ REQUEST = {
 }
 
 
+@pytest.mark.thorough
 def test_through_an_eviction_a_crash_and_two_ranks(tmp_path):
     model = write_tiny_llama(tmp_path, num_hidden_layers=2)
     with running_server(model, "--kv-cache-tokens", 768, "--no-prefix-cache") as server:

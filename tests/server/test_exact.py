@@ -1,6 +1,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.support.server import planted, running_server
 
 PLANT = Path(__file__).with_name("batch_dependent_kernel")
@@ -12,6 +14,7 @@ def check_exactness(model, **environment):
     return result.returncode, json.loads(result.stdout)
 
 
+@pytest.mark.thorough
 def test_load_and_caching_change_no_bit(tiny_model):
     status, report = check_exactness(tiny_model)
     assert (status, report["different"], report["skipped"]) == (0, 0, [])

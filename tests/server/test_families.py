@@ -38,7 +38,12 @@ def checkpoint(folder, family):
 
 
 @pytest.mark.parametrize(
-    "family", ["gpt_oss", pytest.param("qwen3_moe, partly dense", marks=pytest.mark.thorough), "deepseek_v4"]
+    "family",
+    [
+        "gpt_oss",
+        pytest.param("qwen3_moe, partly dense", marks=pytest.mark.thorough),
+        pytest.param("deepseek_v4", marks=pytest.mark.thorough),
+    ],
 )
 def test_cache_hits_batches_small_chunks_and_two_ranks_change_no_bit(tmp_path, family):
     model = checkpoint(tmp_path, family)

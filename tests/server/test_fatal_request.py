@@ -1,10 +1,13 @@
 from pathlib import Path
 
+import pytest
+
 from tests.support.server import is_decoding, planted, running_server, seeded_reply
 
 PLANT = Path(__file__).with_name("fatal_prompt")
 
 
+@pytest.mark.thorough
 def test_a_request_that_keeps_killing_the_workers_fails_alone(tiny_model):
     fatal = {"prompt": [66] * 3, "stream": True}
     with running_server(tiny_model, environment=planted(PLANT)) as server:

@@ -1,5 +1,7 @@
 """A picture gets the same reply, bit for bit, however a real server schedules it."""
 
+import pytest
+
 from tests.support.pictures import noise, question
 from tests.support.server import endless_reply, is_decoding, running_server
 
@@ -14,6 +16,7 @@ def describe(server, picture, **options):
     return reply["choices"][0]["logprobs"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+@pytest.mark.thorough
 def test_slices_the_cache_and_a_second_worker_change_no_bit(tiny_vision_model):
     picture = noise(120, 110)
     with running_server(tiny_vision_model, "--policy", "whole") as server:

@@ -3,6 +3,8 @@
 import contextlib
 import socket
 
+import pytest
+
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.server import planted, running_server, running_worker
 
@@ -31,6 +33,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.thorough
 def test_a_worker_joins_with_the_secret_file_is_awaited_when_lost_and_ends_with_rank_0(tiny_model):
     with waiting_server(tiny_model, environment={}) as (server, rank_1):
         flags = *rank_1, "--secret-file", server.runtime_dir / "config/tf-actor/secret", "--device", "auto"

@@ -64,6 +64,7 @@ def _id(token):
     return int(token.removeprefix("token_id:"))
 
 
+@pytest.mark.thorough
 def test_load_and_caching_change_no_bit(triton_server, back_end):
     if ON_GPU:
         assert run_exact(triton_server)["identical"] >= 31

@@ -79,7 +79,7 @@ CASES = [
     pytest.param(
         *case,
         id=name,
-        marks=() if name in ("stop-head-worker", "kill-remote-worker", "cut-link") else pytest.mark.thorough,
+        marks=() if name in ("kill-remote-worker", "cut-link") else pytest.mark.thorough,
     )
     for name, case in FAULTS.items()
 ]

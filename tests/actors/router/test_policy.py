@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from msgspec.structs import replace
 
 from tf_actor.actors.router.policy import Demand, Load, choose
@@ -73,6 +74,7 @@ def test_an_engine_that_reports_nothing_is_timed():
     assert choose(loads, Demand(1000), 5, 2048) is fast
 
 
+@pytest.mark.thorough
 def test_it_beats_the_usual_policies_on_simulated_h100s():
     arrivals = traffic(random.Random(1), 1.4, 90)
     shares = {name: share_on_target(routing, [LONG, SHORT], arrivals) for name, routing in ROUTINGS.items()}

@@ -31,43 +31,24 @@ KERNELS = {
 }
 
 
-def start_compiling(target, *models):
+def compile_models(target, *names):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.workers.kernels.gpu_targets", str(target), *models]
-    return subprocess.Popen(command, cwd=Path(__file__).parents[3], env=environment, stdout=subprocess.PIPE)
-
-
-def finish_compiling(process):
-    output, _ = process.communicate()
-    assert process.returncode == 0
-    return json.loads(output)
-
-
-@pytest.fixture(scope="module")
-def compilers(request):
-    """The targets of the tests that will run compile side by side."""
-    cases = [
-        item.callspec.params
-        for item in request.session.items
-        if "compiled" in item.fixturenames and item.module is request.module
-    ]
-    processes = {target: start_compiling(target) for target in {case["compiled"] for case in cases}}
-    processes[DEEPSEEK] = start_compiling(121, DEEPSEEK)
-    yield processes
-    for process in processes.values():
-        process.kill()
-        process.wait()
+    command = [sys.executable, "-m", "tests.workers.kernels.gpu_targets", str(target), *names]
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3], env=environment))
 
 
 @pytest.fixture(
     scope="module",
-    params=[90, pytest.param(120, marks=pytest.mark.thorough), pytest.param(121, marks=pytest.mark.thorough)],
-    ids="sm_{}".format,
+    params=[
+        pytest.param((90, "gpt-oss-120b"), id="one model for sm_90"),
+        *(pytest.param((target,), id=f"sm_{target}", marks=pytest.mark.thorough) for target in SHARED_BYTES),
+    ],
 )
-def compiled(request, compilers):
-    models = finish_compiling(compilers[request.param])
-    assert len(models) == 5
-    return request.param, models
+def compiled(request):
+    target, *names = request.param
+    models = compile_models(target, *names)
+    assert len(models) == (len(names) or 5)
+    return target, models
 
 
 def variants(model, name):
@@ -108,8 +89,8 @@ def test_kernels_that_sum_across_threads_have_one_variant_for_every_batch(compil
             assert attend["dots"] and all(".bf16" in dot for dot in attend["dots"])
 
 
-def test_deepseek_compiles_for_a_spark(compilers):
-    model = finish_compiling(compilers[DEEPSEEK])[DEEPSEEK]
+def test_deepseek_compiles_for_a_spark():
+    model = compile_models(121, DEEPSEEK)[DEEPSEEK]
     assert {variant["name"] for variant in model["warm"]} >= DEEPSEEK_KERNELS
     assert model["late"] == []
     for variant in model["warm"]:
