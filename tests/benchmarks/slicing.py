@@ -48,7 +48,7 @@ def largest_that_fits(driver, layers, chunks, limit):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--slice-ms", type=float, default=15)
+    parser.add_argument("--slice-ms", type=float, default=30)
     limit = parser.parse_args().slice_ms / 1000
     with short_folder() as folder:
         write_family(folder, "qwen3_moe", **SHAPE, num_hidden_layers=LAYERS)
