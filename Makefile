@@ -33,7 +33,7 @@ install: $(INSTALLED)
 $(INSTALLED): requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --requirement requirements.lock
+	$(BIN)/pip install $(PIP_ARGS) --requirement requirements.lock
 	$(BIN)/pip install --no-deps --no-build-isolation --editable .
 	$(BIN)/pip check
 	touch $@

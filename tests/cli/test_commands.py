@@ -59,6 +59,7 @@ def test_tune_changes_only_what_it_is_given(server):
     assert server.admin({"op": "get"})["settings"] == after
 
 
+@pytest.mark.thorough
 def test_down_stops_only_the_chosen_one_of_two_servers(server, tiny_model):
     with running_server(tiny_model, runtime_dir=server.runtime_dir) as second:
         assert "Choose one with --port" in error_of(server.command("down"))

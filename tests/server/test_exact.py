@@ -21,6 +21,7 @@ def test_load_and_caching_change_no_bit(tiny_model):
     assert report["identical"] >= 31 and report["cache_hits"] > 0
 
 
+@pytest.mark.thorough
 def test_a_batch_dependent_kernel_is_caught(tiny_model):
     status, report = check_exactness(tiny_model, **planted(PLANT))
     assert (status, report["ok"]) == (1, False)

@@ -50,6 +50,7 @@ def test_a_worker_joins_with_the_secret_file_is_awaited_when_lost_and_ends_with_
             assert "Lost rank 0" in last_words(successor)
 
 
+@pytest.mark.thorough
 def test_one_command_serves_every_rank_of_a_job(tiny_model):
     job = SECRET | {"MASTER_ADDR": "localhost", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     flags = "--control-port", free_port()

@@ -13,9 +13,8 @@ def recording(tiny_model, tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize(
-    ("variable", "policy"), [("0", "whole"), pytest.param("20", "interleave", marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize(("variable", "policy"), [("0", "whole"), ("20", "interleave")])
+@pytest.mark.thorough
 def test_every_policy_gives_the_same_bits(tiny_model, recording, variable, policy):
     with running_server(tiny_model, environment={"TF_DS_PREFILL_INTERLEAVE_MS": variable}) as server:
         assert server.admin({"op": "get"})["settings"]["policy"] == policy

@@ -61,9 +61,8 @@ def test_nothing_outlives_a_starting_rank_0(tiny_model, children, end, status):
         assert status != 0 or "Traceback" not in server.log
 
 
-@pytest.mark.parametrize(
-    "by_signal", [True, pytest.param(False, marks=pytest.mark.thorough)], ids=["sigterm", "down"]
-)
+@pytest.mark.parametrize("by_signal", [True, False], ids=["sigterm", "down"])
+@pytest.mark.thorough
 def test_a_drain_refuses_new_requests_and_lets_a_stream_finish(tiny_model, by_signal):
     with running_server(tiny_model, "--drain-s", 3600) as server, open_stream(server) as call:
         if by_signal:

@@ -24,7 +24,11 @@ FLAGS = (
     else ("--device", "cuda", "--max-model-len", 300, "--parallel", 4, "--max-gap-ms", 1000)
 )
 
-pytestmark = [needs_triton, pytest.mark.parametrize("back_end", ["cuda" if ON_GPU else "interpreted"])]
+pytestmark = [
+    needs_triton,
+    pytest.mark.thorough,
+    pytest.mark.parametrize("back_end", ["cuda" if ON_GPU else "interpreted"]),
+]
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +68,6 @@ def _id(token):
     return int(token.removeprefix("token_id:"))
 
 
-@pytest.mark.thorough
 def test_load_and_caching_change_no_bit(triton_server, back_end):
     if ON_GPU:
         assert run_exact(triton_server)["identical"] >= 31
@@ -87,7 +90,6 @@ def test_load_and_caching_change_no_bit(triton_server, back_end):
         assert replies[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
 
 
-@pytest.mark.thorough
 def test_two_ranks_give_the_bits_of_one(triton_server, model, back_end):
     if ON_GPU and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

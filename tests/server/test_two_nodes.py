@@ -79,7 +79,7 @@ CASES = [
     pytest.param(
         *case,
         id=name,
-        marks=() if name in ("kill-remote-worker", "cut-link") else pytest.mark.thorough,
+        marks=() if name == "kill-remote-worker" else pytest.mark.thorough,
     )
     for name, case in FAULTS.items()
 ]
@@ -141,6 +141,7 @@ class TestOneServer:
         wait_for(lambda: not nodes.processes(), "both nodes to be empty")
 
 
+@pytest.mark.thorough
 def test_no_command_line_has_the_secret_and_nothing_outlives_a_killed_rank_0(tiny_model, tmp_path):
     with serving_spark2(tiny_model, before_remote_command=f"tee -a {tmp_path}/input | ") as (nodes, server):
         secret = (tmp_path / "input").read_text().strip()

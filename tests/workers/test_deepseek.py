@@ -85,6 +85,7 @@ def test_v41_rounds_as_its_reference_does(kernels, tmp_path, monkeypatch):
     [(SHORT_V4, "native"), (SHORT_V41 | {"candidate_topk_blocks": 4}, "exl3")],
     ids=["v4", "v4.1"],
 )
+@pytest.mark.thorough
 def test_triton_agrees_with_the_cpu(kernels, tmp_path, monkeypatch, config, format):
     """Every entry is picked, since at 16 bits a close choice may fall the other way. Picking has its own test."""
     folder, found = write_deepseek(tmp_path, config, format, index_topk=8), []

@@ -40,6 +40,7 @@ def test_streams_get_the_share_asked_for_and_prefill_the_rest(share):
     assert decode_share(world, 1, world.now) == pytest.approx(share, abs=0.02)
 
 
+@pytest.mark.thorough
 def test_chunks_shrink_with_depth_so_the_bound_holds_at_200k_tokens():
     world = make_world(timing=slower(weights=0.004, per_row=1e-5, per_pair=2e-8, per_key=1e-7))
     streams = start_streams(world, max_tokens=200_000)
