@@ -155,9 +155,9 @@ class _Lane:
         raise OperatorError(f"Cannot load the tokenizer of {self._served.root}: {answer.message}")
 
     async def stop(self) -> None:
-        if process := self._process:
-            self._process = None
-            await process.stop()
+        if self._process:
+            await self._process.stop()
+            self._process = None  # only now, so that a stop that is cancelled can be finished by the next
 
     def _launch(self) -> _Process:
         self._lives += 1
