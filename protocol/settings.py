@@ -144,6 +144,12 @@ class WorkerSettings(_Section, frozen=True):
             description="The share of a GPU's memory that may be in use once the KV cache is made.",
         ),
     ] = 0.9
+    enforce_eager: Annotated[
+        bool, Meta(description="Launch every kernel directly, without CUDA graphs. The tokens are the same.")
+    ] = False
+    allow_inexact: Annotated[
+        bool, Meta(description="Serve even if the check at start-up finds that batching changes the bits.")
+    ] = False
     max_restarts: Annotated[
         int,
         Meta(

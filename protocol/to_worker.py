@@ -62,6 +62,8 @@ class Load(Struct, frozen=True, tag=True):
     quantization: Quantization | None = None
     engram_folder: str | None = None
     """Where the Engram tables are, if not in `folder`."""
+    enforce_eager: bool = False
+    allow_inexact: bool = False
 
     def pool_pages(self, pages: int) -> list[int]:
         """For each cache group, when the first has `pages`."""

@@ -13,7 +13,7 @@ from tf_actor.protocol.to_supervisor import Connected, Loaded, Loading, Ready
 from tf_actor.protocol.to_worker import Allocate, Discard, Load, Open, ReadAhead, Start, Task
 from tf_actor.workers.entry import WorkerLink
 from tf_actor.workers.kernels.interface import Kernels
-from tf_actor.workers.peers import join_peers
+from tf_actor.workers.meeting import join_peers
 from tf_actor.workers.resources import usable_cores
 from tf_actor.workers.runner import Launched, Runner
 

@@ -17,7 +17,6 @@ from tf_actor.protocol.sharding import split
 from tf_actor.protocol.to_coordinator import TaskDone
 from tf_actor.protocol.to_worker import Load, Open, PageRun, Rows, Task
 from tf_actor.workers.batches import BatchBuffers
-from tf_actor.workers.checkpoint import Checkpoint
 from tf_actor.workers.engram.reader import Reader
 from tf_actor.workers.grammars import GrammarError, Grammars
 from tf_actor.workers.kernels.host import Mark
@@ -31,6 +30,7 @@ from tf_actor.workers.models.qwen3_moe import Qwen3Moe
 from tf_actor.workers.models.tiles import Tiles
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.sampler import Sampler
+from tf_actor.workers.weights import open_weights
 
 FAMILIES: dict[str, Callable[[Builder], Model]] = {
     "llama": Llama,
@@ -82,11 +82,7 @@ class Runner:
     ) -> None:
         self._kernels, self._load = kernels, load
         self.grammars = Grammars(Path(load.folder), load.spec.vocab_size)
-        # A shard with Engram's tables may be too large to map.
-        checkpoint = Checkpoint(
-            Path(load.folder), on_progress, streamed=kernels.is_unified or bool(load.spec.engram)
-        )
-        builder = Builder(kernels, checkpoint, load, peers or Peers())
+        builder = Builder(kernels, open_weights(load, kernels, on_progress), load, peers or Peers())
         self.engram = Reader(load, builder.peers) if load.spec.engram else None
         self._tiles = Tiles(builder, load.spec.vision) if load.spec.vision else None
         self._model = FAMILIES[load.spec.family](builder)
@@ -194,6 +190,7 @@ class Runner:
         """In stages that start at Engram's layers, so that a GPU works on while the host waits for their rows."""
         tabled = self.engram.tables if self.engram else ()
         cuts = [layer for layer in sorted(tabled) if task.first_layer < layer < task.end_layer]
+        is_replayed = is_round and not self._load.enforce_eager
         for first, end in pairwise([task.first_layer, *cuts, task.end_layer]):
             if self.engram and first in tabled:
                 found = self.engram.rows_for(first, task.groups)
@@ -202,7 +199,7 @@ class Runner:
                 self._forward, task.groups, range(first, end), batch, None if is_round else meanwhile
             )
             # Another runner may share the kernels, so `self` is part of a recording's key.
-            self._kernels.run(forward, (self, first, batch.rows) if is_round else None)
+            self._kernels.run(forward, (self, first, batch.rows) if is_replayed else None)
             if cuts and meanwhile:
                 meanwhile()
 
@@ -222,7 +219,7 @@ class Runner:
         if len(batch.sampled_rows):
             self._kernels.run(
                 lambda: self._sampler.draw(self._model.logits(batch), batch),
-                (self, "draw", batch.rows) if is_round else None,
+                (self, "draw", batch.rows) if is_round and not self._load.enforce_eager else None,
             )
         read_tokens = self._sampler.fetch([rows.slot for rows in task.groups for _ in range(rows.outputs)])
         launched = Launched(task, start, self._kernels.host.mark(), read_tokens, failures)

@@ -40,6 +40,8 @@ async def load_weights(group: WorkerGroup, settings: Settings, model: LocalModel
             draft_rows=limits.draft_rows,
             quantization=settings.model.quantization,
             engram_folder=model.tables.folder if model.tables else None,
+            enforce_eager=settings.workers.enforce_eager,
+            allow_inexact=settings.workers.allow_inexact,
         )
     )
     await group.expect_from_all(

@@ -104,7 +104,7 @@ class Bench:
             sizes[name] = tensor.nbytes
             return tensor
 
-        with mock.patch.object(runner, "Checkpoint") as checkpoint:
+        with mock.patch.object(runner, "open_weights") as checkpoint:
             checkpoint.return_value.read = read
             checkpoint.return_value.read_matrix = lambda layer, outputs, inputs, _: read(
                 layer, outputs, inputs

@@ -60,7 +60,7 @@ def test_logprobs_match_transformers(triton_server, model, back_end):
         SampledToken(_id(token), logprob, tuple((_id(other), value) for other, value in top.items()))
         for token, logprob, top in steps
     ]
-    tolerance = TINY_TOLERANCES[torch.bfloat16 if ON_GPU else torch.float16]
+    tolerance = TINY_TOLERANCES[torch.bfloat16]
     assert len(reply) == 5 and largest_difference(reference_model(model), prompt, reply) < tolerance
 
 

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 import torch
 
-from tests.support.interpreter import HAS_TRITON, hasten_interpreter
+from tests.support.interpreter import HAS_TRITON
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 
 TRITON = "cuda" if torch.cuda.is_available() else "interpreted"
@@ -27,8 +27,6 @@ def _triton_configurations():
     executors = [make_executor(0, 0.9) for _ in range(2 if TRITON == "interpreted" else 3)]
     for executor, processors in zip(executors[1:], (0, 1000), strict=False):  # never split, always split
         executor.processors = processors
-    if TRITON == "interpreted":
-        hasten_interpreter()
     return [CudaKernels(executor) for executor in executors]
 
 

@@ -8,7 +8,7 @@ import torch
 from tests.support.checkpoints import real_checkpoint, write_tiny_llama
 from tests.workers.driver import Driver
 
-TINY_TOLERANCES = {torch.float32: 0.02, torch.float16: 0.05, torch.bfloat16: 0.3}
+TINY_TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.3}
 REAL_TOLERANCES = {torch.float32: 0.05, torch.bfloat16: 0.5}
 
 

@@ -22,7 +22,7 @@ from tf_actor.recipes.shapes import PUBLISHED
 from tf_actor.workers import runner
 from tf_actor.workers.checkpoint import Checkpoint
 from tf_actor.workers.kernels.cuda.backend import CudaKernels
-from tf_actor.workers.kernels.cuda.executors import Interpreter
+from tf_actor.workers.kernels.cuda.interpreter import Interpreter
 from tf_actor.workers.kernels.quantised import Encoding, Quantised
 from tf_actor.workers.kernels.trellis import Trellis
 from tf_actor.workers.peers import Peers
@@ -123,7 +123,7 @@ def make_runner(capability, shape):
         "", spec, CONTEXT, SLOTS, MAX_ROWS, 4 * MAX_ROWS, threads=0, draft_rows=32, quantization=quantization
     )
     with (
-        mock.patch.object(runner, "Checkpoint", lambda *_, streamed: AbsentCheckpoint(spec.stored_format)),
+        mock.patch.object(runner, "open_weights", lambda *_: AbsentCheckpoint(spec.stored_format)),
         mock.patch.object(runner, "Reader", absent_tables),
         mock.patch.object(runner.Builder, "rotary") as rotary,
     ):

@@ -12,7 +12,7 @@ from tf_actor.workers.kernels.interface import CAUSAL, Heads, PagedCache
 from tf_actor.workers.sampler import Sampler
 
 STORAGES = [torch.bfloat16, torch.float16, torch.float32]
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
 _GUARD, _MARGIN = -768.0, 40
 
 

@@ -1,15 +1,12 @@
-"""Where Triton kernels run: on a GPU, or in Triton's interpreter, which checks their logic without one."""
+"""Where Triton kernels run: on a GPU, or without one in `interpreter`."""
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 import psutil
 import torch
 import triton
 from torch import Tensor
-from triton.runtime import interpreter
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.process import is_interpreting
@@ -23,7 +20,7 @@ _SMALL_BLOCKS, _LARGEST_SMALL_POWER, _LARGE_BLOCKS = 128, 12, 8
 
 class Executor(Host):
     device: torch.device
-    dtype: torch.dtype
+    dtype = torch.bfloat16
     processors: int
     compiles = True
     is_unified = False
@@ -70,8 +67,6 @@ def _start_triton() -> None:
 
 class Gpu(Executor):
     """Everything goes to one stream, so a task is queued behind the last one without waiting for it."""
-
-    dtype = torch.bfloat16
 
     def __init__(self, index: int, utilization: float) -> None:
         """`index` counts among the devices that CUDA_VISIBLE_DEVICES leaves."""
@@ -134,46 +129,9 @@ class Gpu(Executor):
         return _Event()
 
 
-def _dot_in_float64(_builder: object, a: Any, b: Any, total: Any, *_options: object) -> Any:
-    """On some processors, NumPy's float32 matmul rounds a row by its place in the tile. Tensor cores do not."""
-    product = np.matmul(a.data, b.data, dtype=np.float64).astype(total.data.dtype)
-    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
-
-
-class Interpreter(Executor):
-    """Replays a recording's launches with the very same arguments, as a graph would."""
-
-    device = torch.device("cpu")
-    dtype = torch.float16  # the interpreter cannot multiply bfloat16
-    compiles = False
-
-    def __init__(self, processors: int = 2) -> None:
-        """`processors` decides how finely work is split, as a GPU's would."""
-        self.processors = processors
-        self._recording: list[Step] | None = None
-        interpreter.InterpreterBuilder.create_dot = _dot_in_float64
-
-    def free_bytes(self) -> int:
-        return available_memory() // 4
-
-    def enqueue(self, step: Step) -> None:
-        if self._recording is not None:
-            self._recording.append(step)
-            return
-        with np.errstate(all="ignore"):  # a GPU does not warn of overflow in lanes that are masked anyway
-            step()
-
-    def record(self, calls: Step) -> Step:
-        steps = self._recording = []
-        calls()
-        self._recording = None
-
-        def replay() -> None:
-            for step in steps:
-                self.enqueue(step)
-
-        return replay
-
-
 def make_executor(index: int, utilization: float) -> Executor:
-    return Interpreter() if is_interpreting() else Gpu(index, utilization)
+    if is_interpreting():
+        from tf_actor.workers.kernels.cuda.interpreter import Interpreter  # which imports this module
+
+        return Interpreter()
+    return Gpu(index, utilization)

@@ -1,0 +1,109 @@
+"""Running the Triton kernels on a CPU, which checks their logic but not a GPU's bits.
+
+Triton's interpreter is mended here where it departs from a GPU: it truncates to bfloat16, and multiplies that
+type's bits as whole numbers.
+"""
+
+import dataclasses
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.runtime import interpreter
+
+from tf_actor.workers.kernels.cuda.executors import Executor, Step
+from tf_actor.workers.resources import available_memory
+
+
+class Interpreter(Executor):
+    """Replays a recording's launches with the very same arguments, as a graph would."""
+
+    device = torch.device("cpu")
+    compiles = False
+
+    def __init__(self, processors: int = 2) -> None:
+        """`processors` decides how finely work is split, as a GPU's would."""
+        self.processors = processors
+        self._recording: list[Step] | None = None
+        _mend_arithmetic()
+        _drop_needless_work()
+
+    def free_bytes(self) -> int:
+        return available_memory() // 4
+
+    def enqueue(self, step: Step) -> None:
+        if self._recording is not None:
+            self._recording.append(step)
+            return
+        with np.errstate(all="ignore"):  # a GPU does not warn of overflow in lanes that are masked anyway
+            step()
+
+    def record(self, calls: Step) -> Step:
+        steps = self._recording = []
+        calls()
+        self._recording = None
+
+        def replay() -> None:
+            for step in steps:
+                self.enqueue(step)
+
+        return replay
+
+
+def _values(handle: Any) -> NDArray[Any]:
+    data: NDArray[Any] = handle.data
+    return (data.astype(np.uint32) << 16).view(np.float32) if handle.dtype.scalar == tl.bfloat16 else data
+
+
+def _as_bfloat16(values: NDArray[Any]) -> NDArray[np.uint16]:
+    """Rounds to the nearest, with ties to even."""
+    bits = values.astype(np.float32).view(np.uint32)
+    return np.where(np.isnan(values), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+@cache
+def _mend_arithmetic() -> None:
+    builder = interpreter.InterpreterBuilder
+    plain_cast = builder.cast_impl
+
+    def cast(self: object, source: Any, target: Any) -> Any:
+        if target.scalar == tl.bfloat16:
+            return interpreter.TensorHandle(_as_bfloat16(_values(source)), tl.bfloat16)
+        if source.dtype.scalar == tl.bfloat16:
+            source = interpreter.TensorHandle(_values(source), tl.float32)
+        return plain_cast(self, source, target)
+
+    def dot(self: object, a: Any, b: Any, total: Any, *_options: object) -> Any:
+        # On some processors, NumPy's float32 matmul rounds a row by its place in the tile. Tensor cores do not.
+        product = np.matmul(_values(a), _values(b), dtype=np.float64).astype(total.data.dtype)
+        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
+    builder.cast_impl, builder.create_dot = cast, dot
+
+
+@cache
+def _drop_needless_work() -> None:
+    """Two costs have no effect on results, and make up two thirds of the interpreter's time.
+
+    They are the checks for overflow, and patching Triton's language anew at each call of a helper.
+    """
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    call, run = interpreter.InterpretedFunction.__call__, interpreter.GridExecutor.__call__
+    patched: set[str] = set()
+
+    def call_without_patching_again(self: Any, *arguments: object, **keywords: object) -> Any:
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*arguments, **keywords)
+        patched.add(self.fn.__module__)
+        return call(self, *arguments, **keywords)
+
+    def run_afresh(self: Any, *arguments: object, **keywords: object) -> Any:
+        patched.clear()
+        return run(self, *arguments, **keywords)
+
+    interpreter.InterpretedFunction.__call__ = call_without_patching_again
+    interpreter.GridExecutor.__call__ = run_afresh
