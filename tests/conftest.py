@@ -16,14 +16,14 @@ pytest.register_assert_rewrite("tests.support")
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A checkpoint for tests that need a server but not its sense."""
-    from tests.support.checkpoints import write_tiny_llama
+    from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
     return write_tiny_llama(tmp_path_factory.mktemp("tiny-model"))
 
 
 @pytest.fixture(scope="session")
 def tiny_vision_model(tmp_path_factory):
-    from tests.support.pictures import write_tiny_idefics3
+    from tf_actor.workers.selftest.checkpoints.vision import write_tiny_idefics3
 
     return write_tiny_idefics3(tmp_path_factory.mktemp("tiny-vision-model"))
 

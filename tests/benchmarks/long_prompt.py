@@ -3,8 +3,8 @@
 import subprocess
 import time
 
-from tests.support.checkpoints import write_tiny_llama
 from tests.support.server import COMMAND, running_server, short_folder
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 PROMPT_TOKENS = 201_336
 REPORT_EVERY = 25_000

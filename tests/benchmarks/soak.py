@@ -18,9 +18,9 @@ from collections import Counter
 import aiohttp
 import uvloop
 
-from tests.support.checkpoints import write_tiny_llama
 from tests.support.server import running_server, short_folder
 from tf_actor.actors.gateway.limits import STALLED_READER_SECONDS
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 CHAT, COMPLETIONS, MESSAGES, RESPONSES = ROUTES = (
     "/v1/chat/completions",

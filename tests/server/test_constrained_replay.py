@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.support.checkpoints import write_tiny_llama
 from tests.support.server import endless_reply, running_server
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 DIGITS = {
     "type": "array",

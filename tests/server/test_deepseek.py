@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.deepseek import SHORT_V41, write_deepseek
 from tests.support.nodes import serving_spark2
 from tests.support.promises import (
     assert_a_hang_up_cancels_a_prefill,
@@ -21,6 +20,7 @@ from tests.support.server import (
     seeded_reply,
     wait_for,
 )
+from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V41, write_deepseek
 
 SLOW_DISK = Path(__file__).with_name("slow_disk")
 FLAGS = "--max-gap-ms", 500, "--max-num-batched-tokens", 128

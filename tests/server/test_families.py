@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.deepseek import V4, write_deepseek
-from tests.support.families import as_mxfp4, write_family, write_quantised
 from tests.support.server import running_server
+from tf_actor.workers.selftest.checkpoints.deepseek import V4, write_deepseek
+from tf_actor.workers.selftest.checkpoints.families import as_mxfp4, write_family, write_quantised
 
 PROMPT = [50 + at * at % 200 for at in range(700)]
 REQUESTS = [

@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from tests.support.checkpoints import write_tiny_llama
 from tests.support.server import planted, running_server, running_worker
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 SECRET = {"TF_ACTOR_SECRET": "a" * 32}
 MANUAL = "--tp", 2, "--launch", "manual", "--nodes", "127.0.0.1"

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from tests.support.backends import running_router
-from tests.support.checkpoints import write_tiny_llama
 from tests.support.server import wait_for
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 RECIPE = """version = 1
 [workers]

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.support.checkpoints import write_tiny_llama
 from tests.support.promises import (
     assert_a_hang_up_cancels_a_prefill,
     assert_a_stream_advances_during_a_prefill,
@@ -12,6 +11,7 @@ from tests.support.server import (
     run_exact,
     running_server,
 )
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 # Collectives make a round slow on CPUs, so the bound is one that it can meet.
 FLAGS = "--max-gap-ms", 500, "--max-num-batched-tokens", 256

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.checkpoints import write_tiny_llama
 from tests.support.interpreter import needs_triton
 from tests.support.server import run_exact, running_server
 from tests.workers.test_models import TINY_TOLERANCES, largest_difference, reference_model
 from tf_actor.protocol.generation import SampledToken
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 ON_GPU = torch.cuda.is_available()
 QUICK = os.pathsep.join(

@@ -9,10 +9,10 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.checkpoints import write_tiny_llama
-from tests.workers.driver import GREEDY, Driver
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.to_worker import Rows, Task
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
+from tf_actor.workers.selftest.driver import GREEDY, Driver
 
 pytestmark = pytest.mark.cases_without_gpu(0)  # test_sample.py interprets the kernel's part
 

@@ -2,16 +2,14 @@
 
 import json
 import random
-from pathlib import Path
+from importlib.resources import files
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.deepseek import SHORT_V4, SHORT_V41, V4, V41, write_deepseek
 from tests.workers.conftest import TRITON, cpu_kernels
-from tests.workers.driver import Driver
 from tests.workers.kernels.harness import affordable
 from tests.workers.test_families import in_slices
 from tests.workers.test_models import TINY_TOLERANCES, largest_difference, reference_model
@@ -19,8 +17,10 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Rows
 from tf_actor.workers.kernels.deepseek import Rounding
+from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, V4, V41, write_deepseek
+from tf_actor.workers.selftest.driver import Driver
 
-RECORDED = json.loads((Path(__file__).with_name("recorded") / "deepseek_v41.json").read_text())
+RECORDED = json.loads((files("tf_actor.workers.selftest") / "deepseek_v41.json").read_text())
 
 needs_float32 = pytest.mark.parametrize("configurations", ["cpu"], indirect=True)
 

@@ -5,12 +5,18 @@ import random
 import pytest
 import torch
 
-from tests.support.families import FAMILIES, as_fp8, as_mxfp4, write_family, write_quantised
-from tests.workers.driver import Driver
 from tests.workers.kernels.harness import affordable
 from tests.workers.test_models import TINY_TOLERANCES, largest_difference, reference_model
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.to_worker import Rows
+from tf_actor.workers.selftest.checkpoints.families import (
+    FAMILIES,
+    as_fp8,
+    as_mxfp4,
+    write_family,
+    write_quantised,
+)
+from tf_actor.workers.selftest.driver import Driver
 
 _CHANNELS = {"g": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}}
 FORMATS = {

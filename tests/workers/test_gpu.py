@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.support.checkpoints import write_tiny_llama
 from tests.support.interpreter import needs_triton
 from tests.support.server import running_server
-from tests.workers.driver import Driver
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.to_worker import Rows, Task
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
+from tf_actor.workers.selftest.driver import Driver
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GIB = 1 << 30

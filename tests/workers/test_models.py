@@ -5,8 +5,9 @@ import random
 import pytest
 import torch
 
-from tests.support.checkpoints import real_checkpoint, write_tiny_llama
-from tests.workers.driver import Driver
+from tests.support.checkpoints import real_checkpoint
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
+from tf_actor.workers.selftest.driver import Driver
 
 TINY_TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.3}
 REAL_TOLERANCES = {torch.float32: 0.05, torch.bfloat16: 0.5}

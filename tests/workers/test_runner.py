@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from tests.support.checkpoints import write_tiny_llama
-from tests.workers.driver import GREEDY, Driver
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.to_worker import Rows
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
+from tf_actor.workers.selftest.driver import GREEDY, Driver
 
 pytestmark = pytest.mark.cases_without_gpu(0)  # tests/server/test_triton.py runs the interpreter whole
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from tests.support.pictures import (
-    TINY_TILE_SIZE,
     noise,
     question,
     real_vision_checkpoint,
@@ -17,13 +16,14 @@ from tests.support.pictures import (
     reference_question,
     served_model,
 )
-from tests.workers.driver import Driver
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import read_model_spec
 from tf_actor.protocol.pages import unpack_tokens
 from tf_actor.protocol.to_preparer import Prepare
 from tf_actor.protocol.to_worker import Encoding, Rows, Task
+from tf_actor.workers.selftest.checkpoints.vision import TINY_TILE_SIZE
+from tf_actor.workers.selftest.driver import Driver
 
 
 def with_longest_edge(source, folder, edge):

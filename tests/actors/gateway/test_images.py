@@ -9,7 +9,6 @@ import torch
 from PIL import Image, ImageOps
 
 from tests.support.pictures import (
-    TINY_TILE_SIZE,
     data_url,
     file_of,
     noise,
@@ -25,6 +24,7 @@ from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.protocol.from_preparer import Deferred
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, unpack_tokens
 from tf_actor.protocol.to_preparer import Prepare
+from tf_actor.workers.selftest.checkpoints.vision import TINY_TILE_SIZE
 
 IMAGE_TOKEN = 297
 PICTURE = noise(60, 40)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.trellis import inner_matrix, plain_matrix, random_trellis
 from tests.workers.kernels.harness import activations, affordable, assert_close, assert_same_bits, guarded
 from tf_actor.workers.kernels.trellis import Trellis, pack_trellises
+from tf_actor.workers.selftest.checkpoints.trellis import inner_matrix, plain_matrix, random_trellis
 
 RECORDED = json.loads((Path(__file__).parents[1] / "recorded" / "exl3.json").read_text())
 

@@ -1,15 +1,20 @@
 """Random EXL3 matrices, and the plain matrices that they stand for, read bit by bit."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
+from torch import Tensor
 
 MUL1 = 0x83DCD12D
 
 
-def random_trellis(rng, outputs, inputs, bits, size=1.0):
+def random_trellis(
+    rng: np.random.RandomState, outputs: int, inputs: int, bits: int, size: float = 1.0
+) -> dict[str, Tensor]:
     """Its stored tensors, by the ends of their names. A product has about `size` times its input's size."""
 
-    def scales(count, mean):
+    def scales(count: int, mean: float) -> Tensor:
         return torch.from_numpy(rng.choice([-mean, mean], count) * rng.uniform(0.5, 1.5, count)).half()
 
     return {
@@ -22,9 +27,9 @@ def random_trellis(rng, outputs, inputs, bits, size=1.0):
     }
 
 
-def inner_matrix(tiles):
+def inner_matrix(tiles: Tensor) -> Tensor:
     """float16 [inputs, outputs], before any rotation."""
-    down, across, bits = *tiles.shape[:2], tiles.shape[2] // 16
+    down, across, bits = tiles.shape[0], tiles.shape[1], tiles.shape[2] // 16
     ring = np.unpackbits(tiles.numpy().view("<u4").astype(">u4").view(np.uint8), axis=2)
     windows = (np.arange(1, 257)[:, None] * bits - 16 + np.arange(16)) % (256 * bits)
     states = np.packbits(ring[:, :, windows], axis=3).copy().view(">u2")[..., 0].astype(np.uint32)
@@ -36,11 +41,11 @@ def inner_matrix(tiles):
     return by_lane.permute(0, 5, 3, 6, 1, 4, 2).reshape(16 * down, 16 * across)
 
 
-def plain_matrix(stored):
+def plain_matrix(stored: Mapping[str, Tensor]) -> Tensor:
     """float64 [outputs, inputs]."""
     hadamard = torch.ones(1, 1, dtype=torch.float64)
     while len(hadamard) < 128:
         hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard) / 2**0.5
     inner = inner_matrix(stored["trellis"]).double()
-    left, right = (torch.block_diag(*[hadamard] * (size // 128)) for size in inner.shape)
+    left, right = (torch.kron(torch.eye(size // 128), hadamard) for size in inner.shape)
     return (stored["suh"][:, None] * (left @ inner @ right) * stored["svh"]).T

@@ -38,7 +38,7 @@ def write_deepseek_tokenizer(folder: Path) -> int:
         "pad_token": END,
     }
     Path(folder, "tokenizer_config.json").write_text(json.dumps(config))
-    return tokenizer.get_vocab_size()
+    return int(tokenizer.get_vocab_size())
 
 
 def _merges_of(name: str, known: list[str]) -> list[tuple[str, str]]:

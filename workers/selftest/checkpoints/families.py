@@ -1,11 +1,19 @@
 """A tiny random checkpoint of each family, as transformers writes it, and quantised copies of some."""
 
 import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-from tests.support.checkpoints import write_tiny_model
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_model
+
+Quantised = tuple[dict[str, Tensor], Tensor]
+"""What is stored for a tensor, and the values that this stands for."""
+Quantiser = Callable[[str, Tensor], Quantised | None]
 
 _LLAMA3 = {
     "factor": 8.0,
@@ -15,7 +23,7 @@ _LLAMA3 = {
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
 _MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 72}
-FAMILIES = {
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3}}),
     "mistral": ("mistral", {"sliding_window": 40}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 300, "max_window_layers": 2}),
@@ -36,22 +44,20 @@ FAMILIES = {
 }
 
 
-def write_family(folder, name, **overrides):
+def write_family(folder: Path, name: str, **overrides: Any) -> Path:
     model_type, config = FAMILIES[name]
     return write_tiny_model(folder, model_type, **config | overrides)
 
 
-def write_quantised(source, folder, config, quantise):
-    """Copy a checkpoint. `quantise` maps a tensor's name and value to what is stored, and what that stands for.
-
-    The source is left holding those values in float32, as the reference.
-    """
+def write_quantised(source: Path, folder: Path, config: dict[str, Any] | None, quantise: Quantiser) -> Path:
+    """Copy a checkpoint. The source is left holding the quantised values in float32, as the reference."""
     folder.mkdir()
     for path in source.glob("*.json"):
         (folder / path.name).write_bytes(path.read_bytes())
     described = json.loads((source / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(described | {"quantization_config": config}))
-    stored, meant = {}, {}
+    stored: dict[str, Tensor] = {}
+    meant = {}
     for name, tensor in load_file(source / "model.safetensors").items():
         parts, meant[name] = quantise(name, tensor) or ({name: tensor}, tensor)
         stored |= parts
@@ -64,7 +70,7 @@ def write_quantised(source, folder, config, quantise):
     return folder
 
 
-def as_mxfp4(name, tensor):
+def as_mxfp4(name: str, tensor: Tensor) -> Quantised | None:
     """Random codes, read back by transformers' own loader."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -77,10 +83,10 @@ def as_mxfp4(name, tensor):
     return {f"{name}_blocks": blocks, f"{name}_scales": scales}, values
 
 
-def as_fp8(scale_name, block):
+def as_fp8(scale_name: str, block: tuple[int | None, int | None]) -> Quantiser:
     """`block` is the outputs and inputs that share a scale, with None for all."""
 
-    def quantise(name, tensor):
+    def quantise(name: str, tensor: Tensor) -> Quantised | None:
         if not name.endswith("_proj.weight"):
             return None
         rows, columns = (part or whole for part, whole in zip(block, tensor.shape, strict=True))

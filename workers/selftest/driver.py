@@ -1,26 +1,32 @@
 """Drives a runner by hand, as the scheduler would."""
 
 import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.generation import SampledToken, Sampling
 from tf_actor.protocol.model import read_model_spec
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.protocol.to_worker import Load, Open, PageRun, Rows, Task
+from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.runner import Runner
 
 GREEDY = Sampling(temperature=0, top_logprobs=20)
 
 
-def load_message(folder, context=1024, slots=4, max_rows=1024, **others):
+def load_message(
+    folder: Path, context: int = 1024, slots: int = 4, max_rows: int = 1024, **others: Any
+) -> Load:
     return Load(
         str(folder), read_model_spec(folder), context, slots, max_rows, 4 * max_rows, threads=2, **others
     )
 
 
 class Driver:
-    def __init__(self, kernels, folder, **room):
+    def __init__(self, kernels: Kernels, folder: Path, **room: Any) -> None:
         """Windowed groups get as many pages as the first, since nothing here frees one."""
         load = load_message(folder, **room)
         self.load = load = replace(load, parked_rows=max(load.parked_rows, load.slots * load.context))
@@ -29,34 +35,49 @@ class Driver:
         self.runner.warm_up()
         self._pages = list(range(load.slots * pages_for(load.context)))
         random.Random(0).shuffle(self._pages)
-        self._new_pages = []
+        self._new_pages: list[PageRun] = []
 
-    def open(self, slot, prompt, sampling=GREEDY, generated=()):
+    def open(
+        self, slot: int, prompt: Sequence[int], sampling: Sampling = GREEDY, generated: Sequence[int] = ()
+    ) -> None:
         self.runner.open(Open(slot, pack_tokens([*prompt, *generated]), len(prompt), sampling))
         pages = self._pages[slot :: self.load.slots]
         for group in range(len(self.load.spec.cache_groups)):
             self._new_pages += [PageRun(slot, group, 0, pages[:1]), PageRun(slot, group, 1, pages[1:])]
 
-    def run(self, groups, first_layer=0, end_layer=None):
+    def run(
+        self, groups: list[Rows], first_layer: int = 0, end_layer: int | None = None
+    ) -> dict[int, SampledToken]:
         """The tokens drawn, by slot."""
         drawn = self.run_for_all(groups, first_layer, end_layer)
         return {slot: tokens[-1] for slot, tokens in drawn.items() if tokens}
 
-    def run_for_all(self, groups, first_layer=0, end_layer=None):
+    def run_for_all(
+        self, groups: list[Rows], first_layer: int = 0, end_layer: int | None = None
+    ) -> dict[int, tuple[SampledToken, ...]]:
         task = Task(0, first_layer, end_layer or self.load.spec.layers, groups, self._new_pages)
         self._new_pages = []
         return {group.slot: drawn for group, drawn in zip(groups, self.runner.run(task).tokens, strict=False)}
 
-    def prefill(self, slot, length, chunk=None):
+    def prefill(self, slot: int, length: int, chunk: int | None = None) -> SampledToken:
         chunk = chunk or self.load.max_rows
         for start in range(0, length, chunk):
             drawn = self.run([Rows(slot, start, min(chunk, length - start), start + chunk >= length)])
         return drawn[slot]
 
-    def decode(self, slot, position, count):
+    def decode(self, slot: int, position: int, count: int) -> list[SampledToken]:
         return [self.run([Rows(slot, at, 1, True)])[slot] for at in range(position, position + count)]
 
-    def generate(self, prompt, count, sampling=GREEDY, *, slot=0, chunk=None, generated=()):
+    def generate(
+        self,
+        prompt: Sequence[int],
+        count: int,
+        sampling: Sampling = GREEDY,
+        *,
+        slot: int = 0,
+        chunk: int | None = None,
+        generated: Sequence[int] = (),
+    ) -> list[SampledToken]:
         self.open(slot, prompt, sampling, generated)
         length = len(prompt) + len(generated)
         return [self.prefill(slot, length, chunk), *self.decode(slot, length, count - 1)]

@@ -5,15 +5,20 @@ Recorded outputs depend on these values, so they come from the one generator tha
 
 import json
 import zlib
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
-from tests.support.deepseek_tokenizer import write_deepseek_tokenizer
-from tests.support.trellis import random_trellis
+from tf_actor.workers.selftest.checkpoints.deepseek_tokenizer import write_deepseek_tokenizer
+from tf_actor.workers.selftest.checkpoints.trellis import random_trellis
 
-_SHARED = {
+Config = dict[str, Any]
+
+_SHARED: Config = {
     "vocab_size": 384,
     "hidden_size": 256,
     "max_position_embeddings": 8192,
@@ -79,7 +84,7 @@ SHORT_V41 = V41 | {
     "engram_num_embeddings": [1524],
     "n_routed_experts": 2,
 }
-_FORMATS = {
+_FORMATS: dict[str, Config | None] = {
     "plain": None,
     "native": {
         "quant_method": "fp8",
@@ -92,7 +97,9 @@ _FORMATS = {
 _UNQUANTISED_IN_NATIVE = ("head", "compressor.wkv", "compressor.wgate", "indexer.wk")
 
 
-def write_deepseek(folder, config, format="plain", seed=0, **overrides):
+def write_deepseek(
+    folder: Path, config: Config, format: str = "plain", seed: int = 0, **overrides: Any
+) -> Path:
     """Engram's tables get a shard of their own."""
     config = config | overrides
     folder.mkdir(parents=True, exist_ok=True)
@@ -106,7 +113,7 @@ def write_deepseek(folder, config, format="plain", seed=0, **overrides):
             folder / (f"model-0000{number}-of-00002.safetensors" if tables else "model.safetensors"),
             {"format": "pt"},
         )
-    outer = {"bos_token_id": 0, "eos_token_id": 1} | (
+    outer: Config = {"bos_token_id": 0, "eos_token_id": 1} | (
         {"quantization_config": _FORMATS[format]} if _FORMATS[format] else {}
     )
     if config["model_type"] == "deepseek_v41":
@@ -116,8 +123,9 @@ def write_deepseek(folder, config, format="plain", seed=0, **overrides):
 
 
 class _Tensors:
-    def __init__(self, config, format, seed):
-        self.stored, self._config, self._format, self._seed = {}, config, format, seed
+    def __init__(self, config: Config, format: str, seed: int) -> None:
+        self.stored: dict[str, Tensor] = {}
+        self._config, self._format, self._seed = config, format, seed
         self._is_v41, self._hidden = config["model_type"] == "deepseek_v41", config["hidden_size"]
         self._normal("embed.weight", (config["vocab_size"], self._hidden))
         self._gain("norm", self._hidden)
@@ -136,9 +144,10 @@ class _Tensors:
         ):
             self._engram(f"layers.{layer}.engram", rows)
 
-    def _attention(self, name):
+    def _attention(self, name: str) -> None:
         heads, width, rank, groups, out = map(
-            self._config.get, ("num_attention_heads", "head_dim", "q_lora_rank", "o_groups", "o_lora_rank")
+            self._config.__getitem__,
+            ("num_attention_heads", "head_dim", "q_lora_rank", "o_groups", "o_lora_rank"),
         )
         self._matrix(f"{name}.wq_a", rank, self._hidden)
         self._gain(f"{name}.q_norm", rank)
@@ -150,7 +159,7 @@ class _Tensors:
             self._matrix(f"{name}.wo_a{part}", out if part else groups * out, heads * width // groups)
         self._matrix(f"{name}.wo_b", self._hidden, groups * out, size=2)
 
-    def _compression(self, name, layer):
+    def _compression(self, name: str, layer: int) -> None:
         config, ratio = self._config, self._config["compress_ratios"][layer]
         heads, width = config["index_n_heads"], config["index_head_dim"]
         if layer in config["kv_source_layer_ids"] if self._is_v41 else ratio:
@@ -164,7 +173,7 @@ class _Tensors:
             if not self._is_v41:
                 self._compressor(f"{name}.indexer.compressor", ratio, width)
 
-    def _compressor(self, name, ratio, width):
+    def _compressor(self, name: str, ratio: int, width: int) -> None:
         columns = 2 * width if ratio == 4 else width
         for matrix in ("wkv", "wgate")[:ratio]:
             self._matrix(f"{name}.{matrix}", columns, self._hidden)
@@ -172,7 +181,7 @@ class _Tensors:
         if not self._is_v41:
             self._normal(f"{name}.ape", (ratio, columns), dtype=torch.float32)
 
-    def _experts(self, name, layer):
+    def _experts(self, name: str, layer: int) -> None:
         config, count, width = (
             self._config,
             self._config["n_routed_experts"],
@@ -191,21 +200,21 @@ class _Tensors:
             self._matrix(f"{name}.{expert}.w3", width, self._hidden)
             self._matrix(f"{name}.{expert}.w2", self._hidden, width)
 
-    def _engram(self, name, rows):
+    def _engram(self, name: str, rows: int) -> None:
         width = self._config["engram_head_dim"]
         self._fp8(f"{name}.embed", rows, width, 1, 1.0)
         self._matrix(f"{name}.wkv", 5 * self._hidden, 3 * self._config["engram_n_heads"] * width)
         for side in "qk":
             self._normal(f"{name}.{side}_weight", (4, self._hidden))
 
-    def _mixer(self, name, columns, scales):
+    def _mixer(self, name: str, columns: int, scales: int) -> None:
         self._normal(
             f"{name}_fn", (columns, 4 * self._hidden), (4 * self._hidden) ** -0.5, dtype=torch.float32
         )
         self._normal(f"{name}_base", (columns,), dtype=torch.float32)
         self._normal(f"{name}_scale", (scales,), 0.3, 1, torch.float32)
 
-    def _matrix(self, name, outputs, inputs, size=1.0):
+    def _matrix(self, name: str, outputs: int, inputs: int, size: float = 1.0) -> None:
         rng, spread = self._rng(name), size * inputs**-0.5
         if self._format == "exl3" and outputs % 128 == 0:
             parts = random_trellis(
@@ -222,19 +231,26 @@ class _Tensors:
         else:
             self._fp8(name, outputs, inputs, 32, spread)
 
-    def _fp8(self, name, outputs, inputs, block_rows, spread):
+    def _fp8(self, name: str, outputs: int, inputs: int, block_rows: int, spread: float) -> None:
         self._normal(f"{name}.weight", (outputs, inputs), 64, dtype=torch.float8_e4m3fn)
         self._exponents(name, (outputs // block_rows, inputs // 32), spread / 64)
 
-    def _exponents(self, name, shape, about):
+    def _exponents(self, name: str, shape: tuple[int, ...], about: float) -> None:
         exponents = 127 + round(np.log2(about)) + self._rng(f"{name}.scale").randint(-1, 1, shape)
         self.stored[f"{name}.scale"] = torch.from_numpy(exponents.astype(np.uint8)).view(torch.float8_e8m0fnu)
 
-    def _gain(self, name, width):
+    def _gain(self, name: str, width: int) -> None:
         self._normal(f"{name}.weight", (width,), 0.2, 1)
 
-    def _normal(self, name, shape, spread=1.0, mean=0.0, dtype=torch.bfloat16):
+    def _normal(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        spread: float = 1.0,
+        mean: float = 0.0,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
         self.stored[name] = torch.from_numpy(self._rng(name).normal(mean, spread, shape)).float().to(dtype)
 
-    def _rng(self, name):
+    def _rng(self, name: str) -> np.random.RandomState:
         return np.random.RandomState([self._seed, zlib.crc32(name.encode())])

@@ -1,0 +1,1 @@
+"""What `tf-actor selftest` runs on a device. The tests share its checkpoints and its checks."""

@@ -1,0 +1,82 @@
+"""Tiny random decoders, as transformers writes them."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+_CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TINY_LLAMA = {
+    "vocab_size": 300,
+    "hidden_size": 96,
+    "intermediate_size": 200,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def write_tiny_llama(folder: Path, **options: Any) -> Path:
+    return write_tiny_model(folder, "llama", **options)
+
+
+def write_tiny_model(
+    folder: Path,
+    model_type: str,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    seed: int = 0,
+    max_shard_size: str = "1GB",
+    **config_overrides: Any,
+) -> Path:
+    """A random model that the server can serve. Text takes one token per byte; `<|im_end|>` (2) ends a reply."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **TINY_LLAMA | config_overrides)
+    )
+    randomise(model, torch.Generator().manual_seed(seed))
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    write_tokenizer(folder, model.config.vocab_size)
+    return folder
+
+
+@torch.no_grad()
+def randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
+    """Every term gets a size near 1. The usual small weights and zero biases would hide a wrong one."""
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.uniform_(0.5, 1.5, generator=generator)
+        elif name.endswith("bias"):
+            parameter.normal_(0, 0.5, generator=generator)
+        elif name.endswith("sinks"):
+            parameter.normal_(2, 2, generator=generator)
+        else:
+            parameter.normal_(0, 1.5 * parameter.shape[1] ** -0.5, generator=generator)
+
+
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
+    """Control tokens, the 256 bytes, then words that no text encodes to, so that every id has a spelling."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    names = [*_CONTROL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    names += [f"word{token}" for token in range(len(names), vocab_size)]
+    tokenizer = Tokenizer(models.BPE({name: token for token, name in enumerate(names)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_CONTROL_TOKENS)
+    pad, bos, eos = _CONTROL_TOKENS
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token=pad, bos_token=bos, eos_token=eos, chat_template=_CHATML
+    ).save_pretrained(folder)
