@@ -148,14 +148,14 @@ class Supervisor:
             return await asyncio.to_thread(checkpoint_fingerprint, model.folder, model.tables)
 
         name = self._settings.model.model if model.revision else str(model.folder)
-        await self._fleet.prepare(Welcome(name, model.revision, model.tables), fingerprint())
+        await self._fleet.prepare(Welcome(name, model.revision, model.tables, model.stand_in), fingerprint())
 
     async def _start(self, group: WorkerGroup, model: LocalModel) -> tuple[ServedModel, Machine, Scheduler]:
         names, limits = self._settings.model, self._settings.scheduler
         that_fit = await load_weights(group, self._settings, model, self._wiring.launcher.store_host)
         machine = size_cache(limits, model, that_fit)
         self._monitor.layers = machine.layers
-        bits = self._settings.workers.device, self._wiring.device_kind, names.quantization
+        bits = self._settings.workers.device, self._wiring.device_kind, names.quantization, names.load_format
         self._monitor.fingerprint = await asyncio.to_thread(
             output_fingerprint, model.folder, bits, model.tables
         )
@@ -166,6 +166,7 @@ class Supervisor:
             max_model_len=machine.context,
             vocab_size=model.spec.vocab_size,
             vision=model.spec.vision,
+            load_format=names.load_format,
         )
         await group.send(Allocate(machine.pages))
         await all_of(self._gateway.load(served), group.expect_from_all(Ready))

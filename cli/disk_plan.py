@@ -12,6 +12,9 @@ from tf_actor.recipes.shapes import PUBLISHED_BYTES, known_shape
 
 
 def describe_disk(settings: ModelSettings, nodes: Sequence[str]) -> Iterator[str]:
+    if settings.is_dummy:
+        yield "# The weights are random, so no node needs any disk for them."
+        return
     try:
         stored, known = stored_weights(settings.model), known_shape(settings.model)
     except OperatorError:

@@ -18,6 +18,7 @@ from tf_actor.recipes.fetching import DOWNLOADING, megabytes
 log = logging.getLogger(__name__)
 
 _PROGRESS_LINE_SECONDS = 30
+_RANDOM_WEIGHTS = "The weights are RANDOM (--load-format dummy), so replies are nonsense."
 
 
 class _ConsoleHandler(logging.Handler):
@@ -52,6 +53,8 @@ class StartupDisplay:
         logging.getLogger().addHandler(self._handler)
         logging.getLogger("tf_actor").setLevel(logging.INFO)
         log.info("Starting %s.", self._subject)
+        if self._settings.model.is_dummy:
+            log.warning("%s", _RANDOM_WEIGHTS)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -98,8 +101,9 @@ class StartupDisplay:
         body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]})
         access = self._settings.access
         key = ' -H "Authorization: Bearer $KEY"' if access.api_key or access.api_key_file else ""
+        notice = f"{_RANDOM_WEIGHTS}\n" if self._settings.model.is_dummy else ""
         print(
-            f"\n{sizes}Dashboard: {url}/dashboard\n"
+            f"\n{notice}{sizes}Dashboard: {url}/dashboard\n"
             f"Admin socket: {admin_endpoint}\n"
             f"Serving {model} at {url}/v1\n\n"
             f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n",

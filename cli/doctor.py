@@ -9,9 +9,10 @@ from tf_actor.cli.flags import Commands, add_command, add_settings, read_pools, 
 from tf_actor.cli.printing import printable
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
-from tf_actor.recipes.preflight import Finding, preflight
 from tf_actor.recipes.preflight.facts import Question, gather_facts
+from tf_actor.recipes.preflight.findings import Finding
 from tf_actor.recipes.preflight.remote import FACTS_FLAG, encode_answer
+from tf_actor.recipes.preflight.survey import preflight
 from tf_actor.workers.resources import available_memory
 
 

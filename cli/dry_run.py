@@ -7,9 +7,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict, replace
 
 from tf_actor.cli.disk_plan import describe_disk
-from tf_actor.protocol.deepseek_footprint import DeepSeekShare
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.footprint import Share
 from tf_actor.protocol.settings import ClusterSettings, Settings
 from tf_actor.recipes.keys import refuse_open_server
 from tf_actor.recipes.loading import FORMAT_VERSION
@@ -17,7 +15,7 @@ from tf_actor.recipes.options import OPTIONS
 from tf_actor.recipes.placement import Placement, host_of, place_workers, ssh_command, worker_arguments
 from tf_actor.recipes.pools import PoolPlan
 from tf_actor.recipes.preflight.findings import describe_size
-from tf_actor.recipes.shapes import known_shape
+from tf_actor.recipes.shapes import known_shape, rank_needs
 
 
 def describe_plan(settings: Settings, pools: Sequence[PoolPlan] = ()) -> str:
@@ -71,8 +69,7 @@ def _describe_memory(settings: Settings) -> Iterator[str]:
             yield "# Memory is unknown until the model's config is here. `tf-actor doctor` fetches it."
             return
         spec, source = known
-        share = DeepSeekShare if spec.deepseek else Share
-        needs = [share(spec, settings, rank).footprint() for rank in range(settings.workers.tp)]
+        needs = rank_needs(spec, settings)
     except OperatorError as error:
         yield f"# Memory is unknown: {' '.join(str(error).split())}"
         return

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import uvloop
 
@@ -12,8 +13,9 @@ from tf_actor.cli.display import StartupDisplay
 from tf_actor.cli.downloading import abandonable_downloads
 from tf_actor.cli.pools import PoolProcess
 from tf_actor.cli.server import claim_admin_socket, forward_signals
-from tf_actor.protocol.settings import Settings
+from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.recipes import runtime
+from tf_actor.recipes.dummy import describe_dummy
 from tf_actor.recipes.fetching import fetch_tokenizer
 from tf_actor.recipes.keys import read_keys, refuse_open_server
 from tf_actor.recipes.pools import PoolPlan
@@ -28,11 +30,15 @@ def route(settings: Settings, pools: Sequence[PoolPlan] = ()) -> None:
         wiring = Wiring(
             runtime_dir=folder,
             claim_admin_socket=partial(claim_admin_socket, settings.server, cleanup),
-            fetch_tokenizer=partial(downloads.run, fetch_tokenizer),
+            fetch_tokenizer=partial(downloads.run, _find_tokenizer, folder),
             announce=display.serving,
             api_keys=read_keys(settings.access),
         )
         uvloop.run(_route(settings, wiring, [PoolProcess(plan, folder) for plan in pools]))
+
+
+def _find_tokenizer(runtime_dir: Path, model: str, is_dummy: bool) -> Path:
+    return describe_dummy(ModelSettings(model), runtime_dir).folder if is_dummy else fetch_tokenizer(model)
 
 
 async def _route(settings: Settings, wiring: Wiring, pools: Sequence[PoolProcess]) -> None:

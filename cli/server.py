@@ -20,6 +20,7 @@ from tf_actor.protocol.settings import ServerSettings, Settings
 from tf_actor.protocol.to_supervisor import Shutdown
 from tf_actor.recipes import runtime
 from tf_actor.recipes.devices import device_kind, resolve_device
+from tf_actor.recipes.dummy import describe_dummy
 from tf_actor.recipes.engram import DOWNLOADING_TABLES, describe_with_tables, fetch_tables
 from tf_actor.recipes.fetching import fetch_checkpoint
 from tf_actor.recipes.keys import read_keys
@@ -38,7 +39,14 @@ def serve(settings: Settings, local_size: int | None = None, display: StartupDis
         folder = cleanup.enter_context(runtime.server_folder())
         shown = cleanup.enter_context(display or StartupDisplay(settings))
 
+        async def describe() -> LocalModel:
+            if settings.model.is_dummy:
+                return await downloads.run(describe_dummy, settings.model, folder)
+            return await downloads.run(describe_with_tables, settings.model)
+
         async def fetch(model: LocalModel) -> None:
+            if model.stand_in:
+                return
             await downloads.run(fetch_checkpoint, settings.model.model, model.revision, shown.downloading)
             if model.tables:
                 await downloads.run(
@@ -49,7 +57,7 @@ def serve(settings: Settings, local_size: int | None = None, display: StartupDis
             runtime_dir=folder,
             api_keys=read_keys(settings.access),
             claim_admin_socket=partial(claim_admin_socket, settings.server, cleanup),
-            describe_model=partial(downloads.run, describe_with_tables, settings.model),
+            describe_model=describe,
             fetch_model=fetch,
             launcher=_RankLauncher(settings, folder, local_size),
             display=shown,

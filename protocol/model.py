@@ -178,6 +178,8 @@ class LocalModel(Struct, frozen=True):
     """Its commit on the hub, if it comes from there."""
     tables: TableSource | None = None
     """Of its Engram layers, if they are not in `folder`."""
+    stand_in: dict[str, bytes] | None = None
+    """If its weights are random: the files of `folder`, by name."""
 
 
 def read_model_spec(folder: Path) -> ModelSpec:

@@ -14,6 +14,7 @@ from tf_actor.protocol.errors import OperatorError
 
 PolicyName = Literal["deadline", "interleave", "whole"]
 Quantization = Literal["int8"]
+LoadFormat = Literal["auto", "dummy"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 
 MAX_BACKENDS = 1024
@@ -61,6 +62,16 @@ class ModelSettings(_Section, frozen=True):
             description="The Hugging Face id or folder with the model's Engram tables, if its checkpoint lacks them."
         ),
     ] = None
+    load_format: Annotated[
+        LoadFormat,
+        Meta(
+            description="`dummy` serves random weights in the model's shape and format, and downloads none."
+        ),
+    ] = "auto"
+
+    @property
+    def is_dummy(self) -> bool:
+        return self.load_format == "dummy"
 
 
 class ServerSettings(_Section, frozen=True):

@@ -19,6 +19,8 @@ class Welcome(Struct, frozen=True, tag=True):
     model: str
     revision: str | None
     tables: TableSource | None = None
+    stand_in: dict[str, bytes] | None = None
+    """If set, the weights are random. These files, by name, take the checkpoint's place, and nothing is fetched."""
 
 
 class Launch(Struct, frozen=True, tag=True):

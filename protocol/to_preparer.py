@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tf_actor.protocol.model import Vision
+from tf_actor.protocol.settings import LoadFormat
 
 Dialect = Literal["chat", "completions", "messages", "responses"]
 Query = Literal["tokenize", "detokenize", "count_tokens"]
@@ -23,6 +24,7 @@ class ServedModel(Struct, frozen=True):
     max_model_len: int
     vocab_size: int
     vision: Vision | None = None
+    load_format: LoadFormat = "auto"
 
 
 class BodyPart(Struct, frozen=True, tag=True):

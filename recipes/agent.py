@@ -4,6 +4,7 @@ It stays light and outlives its workers, so it keeps its pulse while they load, 
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -29,9 +30,11 @@ from tf_actor.protocol.to_agent import (
 )
 from tf_actor.protocol.to_supervisor import Exited, Failed, Fetched, FromAgent, Join, Loading
 from tf_actor.protocol.to_worker import Start
+from tf_actor.recipes.dummy import write_stand_in
 from tf_actor.recipes.engram import DOWNLOADING_TABLES, fetch_tables
 from tf_actor.recipes.fetching import DOWNLOADING, Downloads, fetch_checkpoint, megabytes
 from tf_actor.recipes.processes import ChildProcess
+from tf_actor.recipes.runtime import server_folder
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,7 @@ class Agent:
         self._progress: dict[str, Loading] = {}
         """The latest of each stage that rank 0 has not heard."""
         self._worker: tuple[ChildProcess, asyncio.Task[None]] | None = None
+        self._cleanup = contextlib.ExitStack()
 
     async def run(self) -> None:
         """Return when rank 0 stops in good order. Anything else is an OperatorError."""
@@ -68,6 +72,7 @@ class Agent:
         finally:
             await self._halt()
             self._link.close()
+            self._cleanup.close()
 
     async def _pulse(self) -> None:
         await self._ask_to_join()
@@ -92,17 +97,22 @@ class Agent:
     async def _fetch(self) -> None:
         welcome = await asyncio.shield(self._welcome)
         log.info("Joined rank 0 at %s.", self._start.endpoint)
-        folder = Path(
-            self._start.folder
-            or await self._downloads.run(
-                fetch_checkpoint, welcome.model, welcome.revision, partial(self._note_progress, DOWNLOADING)
-            )
-        )
+        folder = await self._fetch_model(welcome)
         tables = await self._fetch_tables(welcome.tables) if welcome.tables else None
         self._start = replace(
             self._start, folder=str(folder), engram_folder=tables.folder if tables else None
         )
         await self._link.send(Fetched(await asyncio.to_thread(checkpoint_fingerprint, folder, tables)))
+
+    async def _fetch_model(self, welcome: Welcome) -> Path:
+        if welcome.stand_in:
+            log.warning("Rank 0 serves random weights (--load-format dummy).")
+            return write_stand_in(welcome.stand_in, self._cleanup.enter_context(server_folder()))
+        if self._start.folder:
+            return Path(self._start.folder)
+        return await self._downloads.run(
+            fetch_checkpoint, welcome.model, welcome.revision, partial(self._note_progress, DOWNLOADING)
+        )
 
     async def _fetch_tables(self, source: TableSource) -> TableSource:
         """Returns it with this node's folder."""

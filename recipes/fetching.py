@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import LocalModel, read_model_spec
+from tf_actor.protocol.model import LocalModel, ModelSpec, read_model_spec
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.recipes.resuming import download_shards
 
 _DESCRIPTION = ["config.json"]
-_EVERYTHING = ["*config.json", "tokenizer*", "*tokens*.json", "chat_template.*", "model*.safetensors*"]
+BESIDE_WEIGHTS = ["*config.json", "tokenizer*", "*tokens*.json", "chat_template.*"]
+_EVERYTHING = [*BESIDE_WEIGHTS, "model*.safetensors*"]
 _SHARDS = "*.safetensors"
 
 OnProgress = Callable[[int, int], None]
@@ -58,15 +59,23 @@ class Downloads:
 
 def describe_model(settings: ModelSettings) -> LocalModel:
     """The model's shape, context and revision. Its folder may hold only the config."""
-    given = own_folder(settings.model)
-    folder = given or download(settings.model, None, _DESCRIPTION)
-    spec = read_model_spec(folder)
+    folder = fetch_config(settings.model)
+    spec, revision = read_model_spec(folder), None if own_folder(settings.model) else folder.name
+    return LocalModel(folder, spec, chosen_context(settings, spec), revision)
+
+
+def chosen_context(settings: ModelSettings, spec: ModelSpec) -> int:
     if (settings.max_model_len or 0) > spec.context:
         raise OperatorError(
             f"--max-model-len {settings.max_model_len} is more than the {spec.context} tokens "
             f"that {settings.model} was made for."
         )
-    return LocalModel(folder, spec, settings.max_model_len or spec.context, None if given else folder.name)
+    return settings.max_model_len or spec.context
+
+
+def fetch_config(model: str) -> Path:
+    """A folder with at least config.json."""
+    return own_folder(model) or download(model, None, _DESCRIPTION)
 
 
 def fetch_checkpoint(model: str, revision: str | None, on_progress: OnProgress) -> Path:
@@ -76,8 +85,7 @@ def fetch_checkpoint(model: str, revision: str | None, on_progress: OnProgress) 
 
 def fetch_tokenizer(model: str) -> Path:
     """A folder with all but the weights."""
-    patterns = [pattern for pattern in _EVERYTHING if "safetensors" not in pattern]
-    return own_folder(model) or download(model, None, patterns)
+    return own_folder(model) or download(model, None, BESIDE_WEIGHTS)
 
 
 def own_folder(model: str, flag: str = "--model") -> Path | None:

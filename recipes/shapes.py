@@ -4,8 +4,40 @@ from pathlib import Path
 from typing import Any
 
 from tf_actor.protocol.configs.reading import describe
+from tf_actor.protocol.deepseek_footprint import DeepSeekShare
+from tf_actor.protocol.footprint import Footprint, Share
 from tf_actor.protocol.model import ModelSpec, read_model_spec
+from tf_actor.protocol.settings import Settings
+from tf_actor.recipes.fetching import fetch_config
 from tf_actor.recipes.preflight.weights import stored_weights
+
+_LLAMA_3: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500_000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+_LLAMA_8B = _LLAMA_3 | {
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+_LLAMA_70B = _LLAMA_3 | {
+    "hidden_size": 8192,
+    "intermediate_size": 28_672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 
 PUBLISHED: dict[str, dict[str, Any]] = {
     "openai/gpt-oss-120b": {
@@ -17,16 +49,9 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "num_attention_heads": 64,
         "quantization_config": {"quant_method": "mxfp4"},
     },
-    "meta-llama/Llama-3.3-70B-Instruct": {
-        "model_type": "llama",
-        "vocab_size": 128_256,
-        "hidden_size": 8192,
-        "intermediate_size": 28_672,
-        "num_hidden_layers": 80,
-        "num_attention_heads": 64,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131_072,
-    },
+    "meta-llama/Llama-3.3-70B-Instruct": _LLAMA_70B,
+    "meta-llama/Llama-3.1-8B": _LLAMA_8B,
+    "meta-llama/Llama-3.1-8B-Instruct": _LLAMA_8B,
     "Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": {
         "model_type": "deepseek_v41",
         "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20,
@@ -38,7 +63,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "quantization_config": {"quant_method": "exl3", "bits": 2.9, "head_bits": 6},
     },
 }
-"""The sizes in the configs of the shipped recipes' models, where they are not the family's defaults. For plans only."""
+"""The sizes in some models' configs, where they are not the family's defaults. For plans and random weights."""
 
 PUBLISHED_BYTES = {"Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": 196 << 30}
 """Of their weights' files. For plans only."""
@@ -49,3 +74,14 @@ def known_shape(model: str) -> tuple[ModelSpec, str] | None:
     if (folder := stored_weights(model).folder) is not None:
         return read_model_spec(Path(folder)), "its config.json"
     return (describe(PUBLISHED[model]), "its published config") if model in PUBLISHED else None
+
+
+def rank_needs(spec: ModelSpec, settings: Settings) -> list[Footprint]:
+    share = DeepSeekShare if spec.deepseek else Share
+    return [share(spec, settings, rank).footprint() for rank in range(settings.workers.tp)]
+
+
+def fetch_shape(model: str) -> ModelSpec:
+    """Asks the hub only for a config that `known_shape` lacks."""
+    known = known_shape(model)
+    return known[0] if known else read_model_spec(fetch_config(model))

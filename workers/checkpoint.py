@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,6 +20,22 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _FP8, _EXPONENT = torch.float8_e4m3fn, torch.float8_e8m0fnu
 _FP8_GROUP_UNIT = 64
 _PROGRESS_STEPS = 500
+
+
+class Weights(Protocol):
+    """Where a model's tensors come from. Each comes whole, on any device. `Checkpoint` explains the methods."""
+
+    def read(self, name: str, *shape: int) -> Tensor: ...
+
+    def read_indexes(self, name: str, shape: tuple[int, ...], count: int) -> Tensor: ...
+
+    def read_matrix(self, layer: str, outputs: int, inputs: int, format: StoredFormat | None) -> Matrix: ...
+
+    def has_trellis(self, layer: str) -> bool: ...
+
+    def read_trellis(self, layer: str, outputs: int, inputs: int) -> Trellis: ...
+
+    def read_mxfp4(self, name: str, experts: int, outputs: int, inputs: int) -> list[Matrix]: ...
 
 
 class Checkpoint:
@@ -72,8 +88,7 @@ class Checkpoint:
         names = [f"{layer}.{name}" for name in ("weight_scale_inv", "scale", "weight_scale")]
         name = next((name for name in names if name in self._files), names[-1])
         stored, (outputs, inputs) = self._tensor(name), weight.shape
-        whole_row = -(-inputs // _FP8_GROUP_UNIT) * _FP8_GROUP_UNIT
-        rows, group = format.block or (outputs if stored.numel() == 1 else 1, whole_row)
+        rows, group = fp8_block(format, outputs if stored.numel() == 1 else 1, inputs)
         stored = stored.reshape(-1, 1) if stored.dim() < 2 else stored
         scales = _checked(
             name, stored, (-(-outputs // rows), -(-inputs // group)), (*_DTYPES, _EXPONENT)
@@ -87,8 +102,7 @@ class Checkpoint:
 
     def read_trellis(self, layer: str, outputs: int, inputs: int) -> Trellis:
         """An EXL3 matrix. Its bits are its own: they are told by its shape."""
-        if outputs % TRELLIS_BLOCK or inputs % TRELLIS_BLOCK:
-            raise OperatorError(f"{layer} is {outputs} by {inputs}, which EXL3 pads. That is not supported.")
+        check_trellis_sides(layer, outputs, inputs)
         if f"{layer}.bias" in self._files:
             raise OperatorError(f"{layer} has a bias, which is not supported in EXL3.")
         marker = self._tensor(f"{layer}.mul1").flatten().tolist() if f"{layer}.mul1" in self._files else []
@@ -136,6 +150,16 @@ class Checkpoint:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         backend = "pread" if self._is_streamed else "mmap"
         self._open_path, self._open_file = path, safe_open(path, framework="pt", backend=backend)
+
+
+def fp8_block(format: StoredFormat, outputs: int, inputs: int) -> tuple[int, int]:
+    """The outputs and inputs that share a scale: the format's own block, or else all of these."""
+    return format.block or (outputs, -(-inputs // _FP8_GROUP_UNIT) * _FP8_GROUP_UNIT)
+
+
+def check_trellis_sides(layer: str, outputs: int, inputs: int) -> None:
+    if outputs % TRELLIS_BLOCK or inputs % TRELLIS_BLOCK:
+        raise OperatorError(f"{layer} is {outputs} by {inputs}, which EXL3 pads. That is not supported.")
 
 
 def _checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:

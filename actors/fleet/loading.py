@@ -42,6 +42,7 @@ async def load_weights(group: WorkerGroup, settings: Settings, model: LocalModel
             engram_folder=model.tables.folder if model.tables else None,
             enforce_eager=settings.workers.enforce_eager,
             allow_inexact=settings.workers.allow_inexact,
+            load_format=settings.model.load_format,
         )
     )
     await group.expect_from_all(

@@ -41,6 +41,12 @@ class _Model(Struct):
     root: str | None = None
     max_model_len: int | None = None
     meta: _LlamaCppMeta | None = None
+    load_format: str | None = None
+
+    @property
+    def label(self) -> str:
+        """Backends must agree on it, so that random weights never answer in place of real ones."""
+        return repr(self.id) + (" with random weights" if self.load_format == "dummy" else "")
 
 
 class _Models(Struct):
@@ -98,8 +104,8 @@ class Backend:
         await self._get(session, "/health", optional=True)
         models = msgspec.json.decode(await self._get(session, "/v1/models"), type=_Models).data
         model = next(iter(models), _Model())
-        if names := sorted(self._names_in_use() - {model.id}):
-            raise _Unfit(f"it serves {model.id[:100]!r}, and the others {names[0][:100]!r}")
+        if names := sorted(self._names_in_use() - {model.label}):
+            raise _Unfit(f"it serves {model.label[:200]}, and the others {names[0][:200]}")
         self.model = model
         context = model.max_model_len or (model.meta.n_ctx if model.meta else None) or MAX_CONTEXT
         self.load.forget_prefixes()
@@ -154,7 +160,7 @@ class Backends:
         return [backend for backend in self if backend.state == "up"]
 
     def _names_in_use(self) -> set[str]:
-        return {backend.model.id for backend in self.up()}
+        return {backend.model.label for backend in self.up()}
 
     @property
     def longest_context(self) -> int:

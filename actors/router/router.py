@@ -41,7 +41,8 @@ class Wiring:
 
     runtime_dir: Path
     claim_admin_socket: Callable[[int], tuple[str, str | None]]
-    fetch_tokenizer: Callable[[str], Awaitable[Path]]
+    fetch_tokenizer: Callable[[str, bool], Awaitable[Path]]
+    """Given the model, and whether it is served with random weights."""
     announce: Callable[[int, str, str], None]
     """Given the port, the admin socket and the model's name, once requests are served."""
     api_keys: Mapping[str, str] = field(repr=False)
@@ -153,7 +154,8 @@ class Router(Actor[Ask]):
         try:
             if not root:
                 raise OperatorError("No backend is a tf-actor engine.")
-            await self._launch_measurers(root, str(await self._wiring.fetch_tokenizer(root)))
+            is_dummy = not named and any(each.model.load_format == "dummy" for each in self.backends.up())
+            await self._launch_measurers(root, str(await self._wiring.fetch_tokenizer(root, is_dummy)))
         except OperatorError as error:
             if named:
                 raise

@@ -18,6 +18,8 @@ class Question(Struct, frozen=True):
     head: str | None
     """The first node's address, if there are others to reach it."""
     engram: str | None = None
+    is_dummy: bool = False
+    """If so, no node looks for weights."""
 
 
 class NodeFacts(Struct, frozen=True):
@@ -36,10 +38,10 @@ class NodeFacts(Struct, frozen=True):
 
 
 def gather_facts(question: Question, free_memory: int) -> NodeFacts:
-    weights = stored_weights(question.model)
+    weights = StoredWeights() if question.is_dummy else stored_weights(question.model)
     link = _find_link(question.head) if question.head else None
     variables = link_variables(link) if isinstance(link, Link) else {}
-    has_weights = weights.complete or is_folder_name(question.model)
+    has_weights = question.is_dummy or weights.complete or is_folder_name(question.model)
     return NodeFacts(
         version=version("tf-actor"),
         memory=free_memory,

@@ -5,12 +5,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.model import ModelSpec
 from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.sharding import split_heads
 from tf_actor.protocol.shards import damaged_shards, missing_shards
-from tf_actor.recipes.fetching import describe_model
+from tf_actor.recipes.fetching import chosen_context, describe_model
 from tf_actor.recipes.preflight.findings import Finding
 from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, size_on_hub
+from tf_actor.recipes.shapes import fetch_shape
 
 
 def check_model(settings: Settings, stored: StoredWeights) -> Finding:
@@ -28,10 +30,24 @@ def check_model(settings: Settings, stored: StoredWeights) -> Finding:
         )
     if is_folder_name(name) and (fault := _shard_fault(model.folder)):
         return Finding("problem", "model", f"{name} {fault}. Copy or download it again.")
-    if unknown := model.spec.unknown_keys:
+    return _describe_support(name, model.spec, model.context)
+
+
+def check_dummy_model(settings: Settings) -> Finding:
+    """Only its config matters."""
+    try:
+        spec = fetch_shape(settings.model.model)
+        split_heads(spec, settings.workers.tp)
+        return _describe_support(settings.model.model, spec, chosen_context(settings.model, spec))
+    except OperatorError as error:
+        return Finding("problem", "model", _with_cure(str(error)))
+
+
+def _describe_support(name: str, spec: ModelSpec, context: int) -> Finding:
+    if unknown := spec.unknown_keys:
         text = f"{name}'s config.json has keys that tf-actor does not know, and does not apply: {', '.join(unknown)}."
         return Finding("warning", "model", text)
-    return Finding("ok", "model", f"{name} is supported, with a context of {model.context:,} tokens.")
+    return Finding("ok", "model", f"{name} is supported, with a context of {context:,} tokens.")
 
 
 def _shard_fault(folder: Path) -> str | None:

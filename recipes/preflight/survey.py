@@ -23,11 +23,12 @@ from tf_actor.recipes.preflight.capacity import check_disk, check_gpus, check_me
 from tf_actor.recipes.preflight.facts import NodeFacts, Question, gather_facts
 from tf_actor.recipes.preflight.findings import Finding
 from tf_actor.recipes.preflight.link import check_link, head_address
-from tf_actor.recipes.preflight.model import check_model, weights_size
+from tf_actor.recipes.preflight.model import check_dummy_model, check_model, weights_size
 from tf_actor.recipes.preflight.ports import check_ports
 from tf_actor.recipes.preflight.remote import ask_node
 from tf_actor.recipes.preflight.tables import Tables, check_tables
 from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, stored_weights
+from tf_actor.recipes.shapes import fetch_shape, rank_needs
 
 HUB_SECONDS = 8
 TABLES_SECONDS = 30  # two indexes of some megabytes each
@@ -62,10 +63,9 @@ def preflight(settings: Settings, free_memory: int | None = None) -> list[Findin
 
 
 def _question(settings: Settings, head: str | None) -> Question:
-    cuda, engram = resolve_device(settings.workers.device) == "cuda", settings.model.engram
-    return Question(
-        _full_name(settings.model.model), cuda and not is_interpreting(), head, engram and _full_name(engram)
-    )
+    cuda, model = resolve_device(settings.workers.device) == "cuda" and not is_interpreting(), settings.model
+    engram = _full_name(model.engram) if model.engram and not model.is_dummy else None
+    return Question(_full_name(model.model), cuda, head, engram, model.is_dummy)
 
 
 def _full_name(source: str) -> str:
@@ -103,11 +103,15 @@ def _ranks_by_node(settings: Settings) -> list[int]:
 def _check_model(settings: Settings, stored: StoredWeights) -> tuple[int, list[Finding]]:
     """Also the size of its weights, or 0 if that is unknown."""
     model, deadline = settings.model.model, time.monotonic() + HUB_SECONDS
+    is_dummy = settings.model.is_dummy
+    check = partial(check_dummy_model, settings) if is_dummy else partial(check_model, settings, stored)
     try:
-        finding = _start(partial(check_model, settings, stored)).result(HUB_SECONDS)
+        finding = _start(check).result(HUB_SECONDS)
     except TimeoutError:
         text = f"{model} is unchecked, as it could not be read within {HUB_SECONDS} s. Check the network."
         return 0, [Finding("warning", "model", text)]
+    if is_dummy:
+        return 0 if finding.level == "problem" else _planned_weights(settings), [finding]
     measured = _start(partial(weights_size, model, stored))
     try:
         return measured.result(max(1, deadline - time.monotonic())), [finding]
@@ -123,8 +127,12 @@ def _check_model(settings: Settings, stored: StoredWeights) -> tuple[int, list[F
         ]
 
 
+def _planned_weights(settings: Settings) -> int:
+    return sum(need.weights for need in rank_needs(fetch_shape(settings.model.model), settings))
+
+
 def _check_tables(settings: Settings, about_model: list[Finding]) -> tuple[Tables, list[Finding]]:
-    if any(finding.level == "problem" for finding in about_model):
+    if settings.model.is_dummy or any(finding.level == "problem" for finding in about_model):
         return Tables(), []
     try:
         return _start(partial(check_tables, settings.model)).result(TABLES_SECONDS)
@@ -135,7 +143,8 @@ def _check_tables(settings: Settings, about_model: list[Finding]) -> tuple[Table
 
 def rank_share(settings: Settings) -> float:
     """Of the weights' size on disk. int8 rounds only a checkpoint that is not quantised, taken to be at 16 bits."""
-    is_rounded = settings.model.quantization and not _is_quantised(settings.model.model)
+    model = settings.model
+    is_rounded = model.quantization and not model.is_dummy and not _is_quantised(model.model)
     return (_INT8_SHARE if is_rounded else 1) / settings.workers.tp
 
 
@@ -161,6 +170,7 @@ def _check_node(
     if weights:
         loaded = weights if tables.source else max(0, weights - tables.size)  # tables stay on the disk
         yield from check_memory(node, ranks, facts, loaded * share)
+    if weights and not question.is_dummy:
         yield check_disk(node, facts, question.model, weights, tables)
     yield from check_link(node, facts, question.cuda)
 

@@ -26,8 +26,7 @@ from tf_actor.recipes.agent import Agent
 from tf_actor.recipes.engram import describe_with_tables, fetch_tables
 from tf_actor.recipes.fetching import Downloads
 from tf_actor.recipes.loading import load_recipe, resolve_settings
-from tf_actor.recipes.preflight import preflight
-from tf_actor.recipes.preflight.survey import rank_share
+from tf_actor.recipes.preflight.survey import preflight, rank_share
 from tf_actor.recipes.shapes import PUBLISHED
 
 PACK, SOURCE, INDEX = "someone/pack", "someone/original", "model.safetensors.index.json"

@@ -21,7 +21,8 @@ from tests.recipes.machines import (
 )
 from tf_actor.recipes import network
 from tf_actor.recipes.loading import load_recipe, resolve_settings
-from tf_actor.recipes.preflight import facts, preflight, remote, survey
+from tf_actor.recipes.preflight import facts, remote, survey
+from tf_actor.recipes.preflight.survey import preflight
 
 HUB_MODEL = "someone/stubbed"
 TWO_NODES = {"nodes": "127.0.0.1,127.0.0.2", "tp": 2}

@@ -18,14 +18,13 @@ _SEED_PER_LAYER = 10007
 
 
 class Hasher:
-    def __init__(self, engram: Engram, tokenizer_file: Path, vocabulary: int) -> None:
+    def __init__(self, engram: Engram, tokenizer_file: Path | None, vocabulary: int) -> None:
+        """Random tables were trained with no tokenizer, so they need none."""
         self._engram = engram
-        classes = _token_classes(tokenizer_file)
-        if (distinct := max(classes, default=-1) + 1) != engram.distinct_tokens:
-            raise OperatorError(
-                f"{tokenizer_file} has {distinct} distinct tokens for Engram, but config.json says "
-                f"{engram.distinct_tokens}. It is not the tokenizer that the tables were trained with."
-            )
+        if tokenizer_file:
+            classes = _checked_classes(engram, tokenizer_file)
+        else:
+            classes = [token % engram.distinct_tokens for token in range(vocabulary)]
         self._padding = classes[min(engram.pad_token, len(classes) - 1)]
         self._classes = np.array(classes + [self._padding] * (vocabulary - len(classes)))
         primes = _primes_from(engram.buckets)
@@ -59,6 +58,16 @@ def _primes_from(least: int) -> Iterator[int]:
     return (
         number for number in count(least) if all(number % factor for factor in range(2, isqrt(number) + 1))
     )
+
+
+def _checked_classes(engram: Engram, tokenizer_file: Path) -> list[int]:
+    classes = _token_classes(tokenizer_file)
+    if (distinct := max(classes, default=-1) + 1) != engram.distinct_tokens:
+        raise OperatorError(
+            f"{tokenizer_file} has {distinct} distinct tokens for Engram, but config.json says "
+            f"{engram.distinct_tokens}. It is not the tokenizer that the tables were trained with."
+        )
+    return classes
 
 
 def _token_classes(tokenizer_file: Path) -> list[int]:

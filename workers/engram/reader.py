@@ -14,10 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tf_actor.protocol.deepseek import Engram
 from tf_actor.protocol.generation import SampledToken
 from tf_actor.protocol.sharding import split
 from tf_actor.protocol.shards import locate_tables
 from tf_actor.protocol.to_worker import READ_AHEAD_CHUNKS, Load, Open, ReadAhead, Rows
+from tf_actor.workers.dummy.tables import RandomTable
 from tf_actor.workers.engram.hashing import Hasher
 from tf_actor.workers.engram.tables import Table
 from tf_actor.workers.peers import Peers
@@ -40,13 +42,21 @@ class _Span:
         return (read for reads in self.reads.values() for read in reads)
 
 
+def _open_tables(load: Load, engram: Engram) -> tuple[Hasher, dict[int, Table | RandomTable]]:
+    """The tables are by layer."""
+    folder, vocabulary = Path(load.folder), load.spec.vocab_size
+    if load.load_format == "dummy":
+        return Hasher(engram, None, vocabulary), {layer: RandomTable(layer) for layer in engram.layers}
+    hasher = Hasher(engram, folder / "tokenizer.json", vocabulary)
+    stored = locate_tables(Path(load.engram_folder or folder), engram)
+    return hasher, {layer: Table(stored, layer) for layer in engram.layers}
+
+
 class Reader:
     def __init__(self, load: Load, peers: Peers) -> None:
-        engram, folder = load.spec.engram, Path(load.folder)
+        engram = load.spec.engram
         assert engram
-        self._hasher = Hasher(engram, folder / "tokenizer.json", load.spec.vocab_size)
-        stored = locate_tables(Path(load.engram_folder or folder), engram)
-        self.tables = {layer: Table(stored, layer) for layer in engram.layers}
+        self._hasher, self.tables = _open_tables(load, engram)
         self._lookups, self._width = split(engram.lookups, peers.size)[peers.rank], engram.width
         self._reach = READ_AHEAD_CHUNKS * load.max_rows
         self._for_prompts, self._for_streams = (ThreadPoolExecutor(_THREADS, "engram") for _ in range(2))

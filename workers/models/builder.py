@@ -11,7 +11,7 @@ from torch import Tensor
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.sharding import split_columns
 from tf_actor.protocol.to_worker import Load
-from tf_actor.workers.checkpoint import Checkpoint
+from tf_actor.workers.checkpoint import Weights
 from tf_actor.workers.kernels.interface import EXPERT_ROW_UNIT, Kernels, Weight
 from tf_actor.workers.kernels.quantised import Matrix, join_outputs, pad_rows, to_int8
 from tf_actor.workers.models.rotary import rotary_table
@@ -54,7 +54,7 @@ class SharedBuffer:
 @dataclass(frozen=True)
 class Builder:
     kernels: Kernels
-    checkpoint: Checkpoint
+    checkpoint: Weights
     load: Load
     peers: Peers
 

@@ -43,6 +43,7 @@ def model_entry(served: ServedModel, created: int) -> Json:
         "owned_by": "tf-actor",
         "root": served.root,
         "max_model_len": served.max_model_len,
+        **({"load_format": "dummy"} if served.load_format == "dummy" else {}),
     }
 
 

@@ -1,0 +1,60 @@
+"""The folder that stands in for a checkpoint under `--load-format dummy`: all of it but the weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.model import LocalModel, ModelSpec, Vision
+from tf_actor.protocol.settings import ModelSettings
+from tf_actor.recipes.byte_tokenizer import byte_tokenizer_files
+from tf_actor.recipes.fetching import BESIDE_WEIGHTS, chosen_context
+from tf_actor.recipes.preflight.weights import stored_weights
+from tf_actor.recipes.shapes import PUBLISHED, fetch_shape
+
+_TILES_ALONG_AN_IMAGE, _LONGEST_EDGE = 4, 4096
+
+
+def describe_dummy(settings: ModelSettings, runtime_dir: Path) -> LocalModel:
+    spec = fetch_shape(settings.model)
+    context, files = chosen_context(settings, spec), _files(settings.model, spec)
+    return LocalModel(write_stand_in(files, runtime_dir), spec, context, stand_in=files)
+
+
+def write_stand_in(files: Mapping[str, bytes], runtime_dir: Path) -> Path:
+    folder = runtime_dir / "dummy"
+    try:
+        folder.mkdir(exist_ok=True)
+        for name, content in files.items():
+            (folder / Path(name).name).write_bytes(content)
+    except OSError as error:
+        raise OperatorError(f"Cannot write the model's tokenizer to {folder}: {error.strerror}.") from error
+    return folder
+
+
+def _files(model: str, spec: ModelSpec) -> dict[str, bytes]:
+    files = _files_here(model) or {"config.json": msgspec.json.encode(PUBLISHED[model])}
+    if "tokenizer.json" not in files:  # a template for another tokenizer would be of no use
+        files = {name: files[name] for name in files if "token" not in name and "template" not in name}
+        files |= byte_tokenizer_files(spec)
+    if spec.vision and not files.keys() & {"preprocessor_config.json", "processor_config.json"}:
+        files["preprocessor_config.json"] = _image_processor(spec.vision)
+    return files
+
+
+def _files_here(model: str) -> dict[str, bytes]:
+    if (folder := stored_weights(model).folder) is None:
+        return {}
+    paths = {path for pattern in BESIDE_WEIGHTS for path in Path(folder).glob(pattern) if path.is_file()}
+    try:
+        return {path.name: path.read_bytes() for path in sorted(paths)}
+    except OSError as error:
+        raise OperatorError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _image_processor(vision: Vision) -> bytes:
+    whole = min(_TILES_ALONG_AN_IMAGE * vision.tile_size, _LONGEST_EDGE)
+    return msgspec.json.encode(
+        {"size": {"longest_edge": whole}, "max_image_size": {"longest_edge": vision.tile_size}}
+    )
