@@ -80,6 +80,20 @@ def test_the_lock_file_satisfies_pyproject():
         assert pinned[canonicalize_name(wanted.name)] in wanted.specifier, wanted
 
 
+@pytest.mark.parametrize(
+    ("name", "allowed", "too_old"),
+    [
+        ("torch", ["2.11.0+cu130", "2.11.0a0+eb65b36.nv26.2", "2.13.0a0+9186a08.nv26.07", "2.13.0"], "2.10.0"),
+        ("triton", ["3.6.0", "3.6.0+git9844da95.nv26.2", "3.7.1"], "3.5.1"),
+    ],
+)
+def test_the_torch_that_a_gpu_machine_has_is_kept(name, allowed, too_old):
+    project = PYPROJECT["project"]
+    wanted = map(Requirement, project["dependencies"] + project["optional-dependencies"]["dev"])
+    [specifier] = [each.specifier for each in wanted if each.name == name]
+    assert [*specifier.filter([too_old, *allowed])] == allowed
+
+
 def test_rank_0_imports_nothing_heavy():
     program = "import sys, tf_actor.cli.main, tf_actor.cli.server; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
