@@ -83,7 +83,11 @@ def test_the_lock_file_satisfies_pyproject():
 @pytest.mark.parametrize(
     ("name", "allowed", "too_old"),
     [
-        ("torch", ["2.11.0+cu130", "2.11.0a0+eb65b36.nv26.2", "2.13.0a0+9186a08.nv26.07", "2.13.0"], "2.10.0"),
+        (
+            "torch",
+            ["2.11.0+cu130", "2.11.0a0+eb65b36.nv26.2", "2.13.0a0+9186a08.nv26.07", "2.13.0"],
+            "2.10.0",
+        ),
         ("triton", ["3.6.0", "3.6.0+git9844da95.nv26.2", "3.7.1"], "3.5.1"),
     ],
 )

@@ -1,0 +1,44 @@
+"""The kernels' benchmark, at sizes that the interpreter can run."""
+
+import time
+
+import pytest
+import torch
+
+from tests.workers.conftest import cpu_kernels
+from tf_actor.workers.speed import products
+from tf_actor.workers.speed.bandwidth import Bandwidth, find_bandwidth
+from tf_actor.workers.speed.sizes import TINY, Product
+from tf_actor.workers.speed.stopwatch import Stopwatch, Timing
+from tf_actor.workers.speed.survey import describe_timing, time_kernels
+
+
+def test_every_format_is_timed_on_values_of_a_real_size(kernels, monkeypatch):
+    multiply, results = products._multiply, []
+
+    def noting(kernels, x, weight, out, routing):
+        results.append(out.fill_(torch.nan))
+        multiply(kernels, x, weight, out, routing)
+
+    monkeypatch.setattr(products, "_multiply", noting)
+    stopwatch = Stopwatch(kernels)
+    timings = {timing.name: timing for timing in time_kernels(stopwatch, TINY)}
+    assert {name.split()[0] for name in timings} == {"bf16", "int8", "FP8", "MXFP4", "EXL3", "attention"}
+    assert len(results) >= 2 * len(TINY.products) and all(0.5 < out.float().std() < 2 for out in results)
+    assert timings["bf16 128 to 128, rows: 3"].bytes_read == 2 * 128 * 128
+    assert timings["MXFP4 128 to 128, 2 of 3 experts, rows: 1"].bytes_read == 2 * 128 * (64 + 4)
+    assert timings["EXL3 128 to 128, rows: 1"].bytes_read == 128 * 128 * 3 // 8
+    assert find_bandwidth(stopwatch).peak > 1e6
+
+
+def test_a_slow_kernel_shows_in_our_time_alone(monkeypatch):
+    kernels = cpu_kernels(2)
+    monkeypatch.setattr(kernels, "linear", lambda *_, **__: kernels.call(lambda: time.sleep(0.3)))
+    [timing] = products.time_product(Stopwatch(kernels), Product("bf16", 32, 32), [1])
+    assert timing.torch_seconds < 0.3 <= timing.seconds
+
+
+@pytest.mark.parametrize(("rated", "share"), [(3000, "50%"), (None, "60%"), (5000, "60%"), (2000, "60%")])
+def test_a_rated_bandwidth_counts_only_if_it_is_near_what_was_measured(rated, share):
+    line = describe_timing(Timing("a", 2.0, 1.0, 3000), Bandwidth(2500, rated))
+    assert line.split()[-2:] == ["0.50x", share]
