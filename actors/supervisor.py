@@ -15,7 +15,7 @@ from tf_actor.actors.admin import Admin, ToAdmin
 from tf_actor.actors.coordinator import Coordinator, Drain, ToCoordinator, WorkersLost, WorkersReady
 from tf_actor.actors.fleet.fleet import Fleet, Launcher
 from tf_actor.actors.fleet.group import WorkerGroup
-from tf_actor.actors.fleet.loading import calibrate, load_weights, size_cache
+from tf_actor.actors.fleet.loading import calibrate, load_weights, size_cache, wait_until_ready
 from tf_actor.actors.fleet.ranks import RankFailure
 from tf_actor.actors.gateway.access import Guard
 from tf_actor.actors.gateway.gateway import Gateway
@@ -32,7 +32,7 @@ from tf_actor.protocol.tasks import all_of, first_of
 from tf_actor.protocol.to_agent import Welcome
 from tf_actor.protocol.to_gateway import ToGateway
 from tf_actor.protocol.to_preparer import ServedModel
-from tf_actor.protocol.to_supervisor import Loading, Ready, Shutdown
+from tf_actor.protocol.to_supervisor import Loading, Shutdown
 from tf_actor.protocol.to_worker import Allocate
 
 log = logging.getLogger(__name__)
@@ -169,7 +169,7 @@ class Supervisor:
             load_format=names.load_format,
         )
         await group.send(Allocate(machine.pages))
-        await all_of(self._gateway.load(served), group.expect_from_all(Ready))
+        await all_of(self._gateway.load(served), wait_until_ready(group))
         costs = await calibrate(group, Calibration(machine, limits), self._wiring.display.loading)
         return served, machine, Scheduler(limits, machine, costs)
 
@@ -195,7 +195,7 @@ class Supervisor:
         async def reload() -> None:
             await load_weights(group, self._settings, model, self._wiring.launcher.store_host)
             await group.send(Allocate(machine.pages))
-            await group.expect_from_all(Ready)
+            await wait_until_ready(group)
             await self._hand_over(group, scheduler)
             log.info("The workers are back.")
 

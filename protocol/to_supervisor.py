@@ -31,6 +31,8 @@ class Loaded(Struct, frozen=True, tag=True):
 class Ready(Struct, frozen=True, tag=True):
     """The pages are made, and every kernel is compiled."""
 
+    warning: str | None = None
+
 
 class Failed(Struct, frozen=True, tag=True):
     """The last words of a worker or an agent."""

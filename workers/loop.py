@@ -12,6 +12,7 @@ from tf_actor.protocol.to_coordinator import GrammarReady, RowsRead
 from tf_actor.protocol.to_supervisor import Connected, Loaded, Loading, Ready
 from tf_actor.protocol.to_worker import Allocate, Discard, Load, Open, ReadAhead, Start, Task
 from tf_actor.workers.entry import WorkerLink
+from tf_actor.workers.exactness.startup import check_at_start
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.meeting import join_peers
 from tf_actor.workers.resources import usable_cores
@@ -21,9 +22,9 @@ from tf_actor.workers.runner import Launched, Runner
 def serve(link: WorkerLink, start: Start, store: socket.socket | None) -> None:
     torch.set_num_threads(1)  # a second pool of spinning threads would starve the kernels' own
     try:
-        runner = _start(link, start, store)
+        runner, ready = _start(link, start, store)
         gc.freeze()
-        link.send(Ready())
+        link.send(ready)
         obey(link, runner, reporting=start.rank == 0)  # every rank draws the same tokens
     except RuntimeError as error:
         if "out of memory" not in str(error):  # torch, CUDA and Triton each have their own error for it
@@ -81,7 +82,7 @@ def _report_background(link: WorkerLink, runner: Runner) -> bool:
     return bool(runner.grammars.compiling or (runner.engram and runner.engram.reading))
 
 
-def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> Runner:
+def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> tuple[Runner, Ready]:
     load = link.receive()
     assert isinstance(load, Load)
     load = replace(
@@ -101,7 +102,7 @@ def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> Runne
     assert isinstance(allocation, Allocate)
     runner.allocate(allocation.pages)
     runner.warm_up()
-    return runner
+    return runner, Ready(check_at_start(runner, allocation.pages))
 
 
 def _make_kernels(load: Load, start: Start) -> Kernels:

@@ -80,9 +80,10 @@ class Runner:
         on_progress: Callable[[int, int], None] | None = None,
         peers: Peers | None = None,
     ) -> None:
-        self._kernels, self._load = kernels, load
+        self._kernels, self._load, self.peers = kernels, load, peers or Peers()
+        self.replays = not load.enforce_eager
         self.grammars = Grammars(Path(load.folder), load.spec.vocab_size)
-        builder = Builder(kernels, open_weights(load, kernels, on_progress), load, peers or Peers())
+        builder = Builder(kernels, open_weights(load, kernels, on_progress), load, self.peers)
         self.engram = Reader(load, builder.peers) if load.spec.engram else None
         self._tiles = Tiles(builder, load.spec.vision) if load.spec.vision else None
         self._model = FAMILIES[load.spec.family](builder)
@@ -95,6 +96,18 @@ class Runner:
         self._padding = Rows(load.slots, 0, 1, sample=True)
         length = min(load.max_rows, load.context)
         self.open(Open(self._padding.slot, pack_tokens([0] * length), length, Sampling(temperature=0)))
+
+    @property
+    def kernels(self) -> Kernels:
+        return self._kernels
+
+    @property
+    def load(self) -> Load:
+        return self._load
+
+    @property
+    def model(self) -> Model:
+        return self._model
 
     def pages_that_fit(self) -> int:
         """After a rehearsal without pages, so that whatever tasks and recordings take is already taken."""
@@ -125,8 +138,8 @@ class Runner:
     def warm_up(self) -> None:
         """Compile every kernel variant and make every costly recording, so that no stream ever waits for one."""
         layers = self._load.spec.layers
-        for rows in self._kernels.warm_up_rounds(self._round_rows):
-            self.run(Task(0, 0, layers, [self._padding] * rows))
+        for rows in self.rehearsed_rounds():
+            self.rehearse_round(rows)
         for rows in self._kernels.warm_up_chunks(self._load.max_rows):
             self.run(Task(0, 0, layers, self._rehearsal_chunk(rows)))
         self.grammars.warm_up()
@@ -136,6 +149,20 @@ class Runner:
         tile_bytes = self._load.spec.vision.tile_bytes if self._load.spec.vision else 0
         engram_bytes = self._model.looked_up.nbytes if self.engram else 0
         self._kernels.host.reserve_staging(max(torch.int32.itemsize * longest_row, tile_bytes, engram_bytes))
+
+    def rehearsed_rounds(self) -> list[int]:
+        return self._kernels.warm_up_rounds(self._round_rows)
+
+    def rehearse_round(self, rows: int) -> None:
+        self.run(Task(0, 0, self._load.spec.layers, [self._padding] * rows))
+
+    def round_rows(self, used: int) -> int:
+        """With its padding."""
+        return max(used, min(self._kernels.round_rows(used), self._round_rows))
+
+    def is_round(self, task: Task) -> bool:
+        is_whole = (task.first_layer, task.end_layer) == (0, self._load.spec.layers)
+        return is_whole and all(map(_is_decoding, task.groups))
 
     def _rehearsal_chunk(self, rows: int) -> list[Rows]:
         """With as many draws as a real one can have."""
@@ -168,9 +195,8 @@ class Runner:
         if self._tiles and task.encoding:
             self._tiles.encode(task.groups[0], task.encoding)
             return Launched(task, start, self._kernels.host.mark(), None, {})
-        finishing = task.end_layer == self._load.spec.layers
-        is_round = finishing and task.first_layer == 0 and all(map(_is_decoding, task.groups))
-        self._map_pages(task.new_pages)
+        finishing, is_round = task.end_layer == self._load.spec.layers, self.is_round(task)
+        self.map_pages(task.new_pages)
         if is_round:
             batch = self._batches.describe_round(self._padded(task.groups))
             self._sampler.write_drafts(task.groups)
@@ -190,7 +216,7 @@ class Runner:
         """In stages that start at Engram's layers, so that a GPU works on while the host waits for their rows."""
         tabled = self.engram.tables if self.engram else ()
         cuts = [layer for layer in sorted(tabled) if task.first_layer < layer < task.end_layer]
-        is_replayed = is_round and not self._load.enforce_eager
+        is_replayed = is_round and self.replays
         for first, end in pairwise([task.first_layer, *cuts, task.end_layer]):
             if self.engram and first in tabled:
                 found = self.engram.rows_for(first, task.groups)
@@ -219,7 +245,7 @@ class Runner:
         if len(batch.sampled_rows):
             self._kernels.run(
                 lambda: self._sampler.draw(self._model.logits(batch), batch),
-                (self, "draw", batch.rows) if is_round and not self._load.enforce_eager else None,
+                (self, "draw", batch.rows) if is_round and self.replays else None,
             )
         read_tokens = self._sampler.fetch([rows.slot for rows in task.groups for _ in range(rows.outputs)])
         launched = Launched(task, start, self._kernels.host.mark(), read_tokens, failures)
@@ -232,7 +258,7 @@ class Runner:
 
     def _padded(self, groups: Sequence[Rows]) -> list[Rows]:
         used = sum(rows.count for rows in groups)
-        return [*groups, *[self._padding] * (min(self._kernels.round_rows(used), self._round_rows) - used)]
+        return [*groups, *[self._padding] * (self.round_rows(used) - used)]
 
     def _forward(
         self, groups: Sequence[Rows], layers: range, batch: Batch, meanwhile: Callable[[], None] | None
@@ -252,7 +278,7 @@ class Runner:
             for group, (_, rows) in zip(groups, _row_ranges(groups), strict=True):
                 self._tiles.embed(group, hidden[rows])
 
-    def _map_pages(self, runs: Sequence[PageRun]) -> None:
+    def map_pages(self, runs: Sequence[PageRun]) -> None:
         for run in runs:
             entries = self._caches[run.group].table[run.slot, run.first : run.first + len(run.pages)]
             self._kernels.host.upload(entries, torch.tensor(run.pages, dtype=torch.int32))

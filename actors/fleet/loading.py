@@ -11,7 +11,7 @@ from tf_actor.protocol.model import LocalModel
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings, Settings
 from tf_actor.protocol.to_coordinator import TaskDone
-from tf_actor.protocol.to_supervisor import Connected, Hello, Loaded, Loading
+from tf_actor.protocol.to_supervisor import Connected, Hello, Loaded, Loading, Ready
 from tf_actor.protocol.to_worker import Load
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,12 @@ async def load_weights(group: WorkerGroup, settings: Settings, model: LocalModel
         Connected, seconds, "reach its device and the other workers (is a firewall between them?)"
     )
     return min(loaded.pages_that_fit for loaded in await group.expect_from_all(Loaded))
+
+
+async def wait_until_ready(group: WorkerGroup) -> None:
+    first, *_ = await group.expect_from_all(Ready)  # the ranks agree on any warning
+    if first.warning:
+        log.warning("%s", first.warning)
 
 
 def size_cache(limits: SchedulerSettings, model: LocalModel, that_fit: int) -> Machine:

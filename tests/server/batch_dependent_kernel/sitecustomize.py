@@ -1,21 +1,39 @@
-"""On a server's PYTHONPATH, this makes the last bits of its norms depend on how many rows run together."""
+"""On a command's PYTHONPATH, this makes the last bits of the CPU's norms depend on how many rows run together.
 
+PLANTED_RANK confines it to one of several ranks.
+"""
+
+import os
 import sys
+from importlib.machinery import PathFinder
 
-if "--multiprocessing-fork" in sys.orig_argv:
-    from tf_actor.workers import entry
 
-    run_worker = entry.run_worker
+def is_planted():
+    from torch import distributed
 
-    def run_planted_worker(*arguments):
-        from tf_actor.workers.kernels.cpu.backend import CpuKernels
+    return "PLANTED_RANK" not in os.environ or distributed.get_rank() == int(os.environ["PLANTED_RANK"])
 
-        rms_norm = CpuKernels.rms_norm
 
-        def planted_norm(self, x, gain, eps, *rest, **keywords):
-            rms_norm(self, x, gain, eps + 1e-7 * (len(x) % 7), *rest, **keywords)
+def plant(backend):
+    rms_norm = backend.CpuKernels.rms_norm
 
-        CpuKernels.rms_norm = planted_norm
-        run_worker(*arguments)
+    def planted_norm(self, x, gain, eps, *rest, **keywords):
+        rms_norm(self, x, gain, eps + 1e-7 * (len(x) % 7) * is_planted(), *rest, **keywords)
 
-    entry.run_worker = run_planted_worker
+    backend.CpuKernels.rms_norm = planted_norm
+
+
+class Planter:
+    """Waits for the back end's import, since most of the processes must not load torch."""
+
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name != "tf_actor.workers.kernels.cpu.backend":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), plant(module))
+        return spec
+
+
+sys.meta_path.insert(0, Planter)

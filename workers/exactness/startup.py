@@ -1,0 +1,120 @@
+"""The check at every start: the same rows as a prefill and as decode rounds, replayed and not, on the real model."""
+
+import random
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.generation import MAX_TOP_LOGPROBS, Sampling
+from tf_actor.protocol.pages import PAGE_TOKENS, pack_tokens, pages_for
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Open, PageRun, Rows, Task
+from tf_actor.workers.exactness.comparing import difference
+from tf_actor.workers.exactness.ways import Way
+from tf_actor.workers.runner import Runner
+
+_MOST_ROWS = 320  # past every size at which a GPU's tiles change, and past the first segment of keys
+_FEWEST_ROWS = 40  # past a page and a block of rows, and all that a CPU has time for
+_ODD_ROUND = 3  # which a GPU pads
+_SHORT_PROMPT = 3
+_TRACED_ROWS = 4  # the copies must fit in what the KV cache has left
+
+
+def check_at_start(runner: Runner, pages: int) -> str | None:
+    """Refuse a runner that is not exact. If the operator allows that, return the warning instead."""
+    problem = _Check(runner, pages).first_problem()
+    if problem is None:
+        return None
+    if not runner.load.allow_inexact:
+        raise OperatorError(
+            f"This device is not exact, so tokens would depend on other requests. {problem} "
+            "`tf-actor selftest` gives a full report, and --allow-inexact serves anyway."
+        )
+    runner.warm_up()  # tracing cost it its recordings
+    return f"This device is not exact, so tokens may depend on other requests. {problem}"
+
+
+class _Check:
+    """One chunk runs a few prompts whole. Every other way runs their last rows again, over the same pages."""
+
+    def __init__(self, runner: Runner, pages: int) -> None:
+        load, kernels = runner.load, runner.kernels
+        self._runner, self._pools = runner, load.pool_pages(pages)
+        chunks = kernels.warm_up_chunks(min(load.max_rows, _MOST_ROWS))
+        wanted = min(load.max_rows, max([_FEWEST_ROWS, *chunks]))
+        self._lengths = _prompt_lengths(wanted, load.slots, load.context, min(self._pools))
+        self._rows = sum(self._lengths)
+        self._smaller_chunks = [rows for rows in chunks if rows < self._rows]
+        most = min(self._rows, load.slots + load.draft_rows, MAX_SCORED_ROWS)
+        self._rounds = sorted({*kernels.warm_up_rounds(most), min(_ODD_ROUND, most)}, reverse=True)
+        chance = random.Random(0)
+        self._prompts = [chance.choices(range(load.spec.vocab_size), k=length) for length in self._lengths]
+
+    def first_problem(self) -> str | None:
+        opens = [
+            Open(slot, pack_tokens(prompt), len(prompt), Sampling(seed=slot, top_logprobs=MAX_TOP_LOGPROBS))
+            for slot, prompt in enumerate(self._prompts)
+        ]
+        runs = list(self._page_runs())
+        prefill = Way(
+            f"a prefill of {self._rows} rows", self._runner, [*opens, self._chunk(self._rows, runs)]
+        )
+        outputs = prefill.run()
+        problems = (difference(prefill, outputs, way, _TRACED_ROWS) for way in self._other_ways())
+        problem = next(filter(None, problems), None)
+        for request in opens:
+            self._runner.open(request)  # which ends what was being read for the slot
+        self._runner.map_pages(
+            [replace(run, pages=[self._pools[run.group]] * len(run.pages)) for run in runs]
+        )
+        return problem
+
+    def _other_ways(self) -> Iterator[Way]:
+        """Neighbours differ in size, so a way that did nothing could not pass on what the last one left."""
+        runner = self._runner
+        for rows in self._smaller_chunks:
+            yield Way(f"a prefill of {rows} rows", runner, [self._chunk(rows)])
+        for rows in dict.fromkeys([self._rounds[0], self._rounds[-1]]):
+            yield Way(f"a decode round of {rows}", runner, [self._round(rows)])
+        for rows in self._rounds if runner.replays else ():
+            if runner.round_rows(rows) not in runner.rehearsed_rounds():
+                runner.rehearse_round(rows)  # the first run only records
+            yield Way(f"a replayed decode round of {rows}", runner, [self._round(rows)], replayed=True)
+
+    def _page_runs(self) -> Iterator[PageRun]:
+        first = 0
+        for slot, count in enumerate(map(pages_for, self._lengths)):
+            for group in range(len(self._pools)):
+                yield PageRun(slot, group, 0, list(range(first, first + count)))
+            first += count
+
+    def _chunk(self, rows: int, runs: Sequence[PageRun] = ()) -> Task:
+        outputs = self._shares(min(rows, self._rounds[0]))
+        groups = [
+            Rows(slot, self._lengths[slot] - count, count, slot in outputs, outputs.get(slot, 1) - 1)
+            for slot, count in self._shares(rows).items()
+        ]
+        return Task(0, 0, self._runner.load.spec.layers, groups, list(runs))
+
+    def _round(self, rows: int) -> Task:
+        """A stream gets several rows as a draft that is right."""
+        starts = {slot: self._lengths[slot] - count for slot, count in self._shares(rows).items()}
+        groups = [
+            Rows.of_round(slot, at, tuple(self._prompts[slot][at + 1 :])) for slot, at in starts.items()
+        ]
+        return Task(0, 0, self._runner.load.spec.layers, groups)
+
+    def _shares(self, rows: int) -> dict[int, int]:
+        """By slot, how many of its last rows are among so many. Fewer rows are always a part of more."""
+        turns = sorted((turn, slot) for slot, length in enumerate(self._lengths) for turn in range(length))
+        return {slot: turn + 1 for turn, slot in turns[:rows]}
+
+
+def _prompt_lengths(rows: int, slots: int, context: int, pages: int) -> list[int]:
+    """A long one and a short one, or as many as it takes for so many rows, as far as there is room."""
+    lengths: list[int] = []
+    kept = _SHORT_PROMPT if slots > 1 and rows > 2 * _SHORT_PROMPT else 0
+    while rows and pages and len(lengths) < slots:
+        lengths.append(min(rows - kept, context, pages * PAGE_TOKENS))
+        rows, pages, kept = rows - lengths[-1], pages - pages_for(lengths[-1]), 0
+    return lengths

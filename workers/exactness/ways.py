@@ -1,0 +1,82 @@
+"""A way of running some rows, for its outputs or for its trace."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from tf_actor.protocol.generation import SampledToken
+from tf_actor.protocol.to_worker import Open, Task
+from tf_actor.workers.exactness.tracing import Trace, Tracer, Watch
+from tf_actor.workers.runner import Runner
+
+Outputs = dict[tuple[int, int], SampledToken]
+"""By slot and position."""
+
+
+@dataclass(frozen=True)
+class Way:
+    """Its rows are given tokens, not drawn ones, so that a difference in one row changes no later input."""
+
+    name: str
+    runner: Runner
+    commands: Sequence[Open | Task]
+    replayed: bool = False
+
+    def run(self) -> Outputs:
+        outputs: Outputs = {}
+        for task in self.tasks():
+            for rows, drawn in zip(task.groups, self.runner.run(task).tokens, strict=False):
+                first = rows.start + rows.count - rows.outputs
+                outputs |= {(rows.slot, position): each for position, each in enumerate(drawn, first)}
+        return outputs
+
+    def tasks(self) -> Iterator[Task]:
+        """The runner is ready for each as it is yielded."""
+        replays, self.runner.replays = self.runner.replays, self.replayed
+        try:
+            for command in self.commands:
+                if isinstance(command, Open):
+                    self.runner.open(command)
+                else:
+                    yield command
+        finally:
+            self.runner.replays = replays
+
+    def trace(self, slot: int, positions: range) -> Trace:
+        """This costs the runner its recordings."""
+        tracer = Tracer(self.runner)
+        for task in self.tasks():
+            watch = _watch(self.runner, task, slot, positions)
+            with self._watching(tracer, task, watch) if watch else nullcontext():
+                self.runner.run(task)
+        return tracer.trace
+
+    @contextmanager
+    def _watching(self, tracer: Tracer, task: Task, watch: Watch) -> Iterator[None]:
+        self.runner.kernels.forget_replays()
+        with tracer.watching(watch):
+            if self.replayed and self.runner.is_round(task):
+                tracer.is_muted = True
+                self.runner.rehearse_round(watch.task_rows)
+                tracer.is_muted = False
+            yield
+        self.runner.kernels.forget_replays()
+
+
+def _watch(runner: Runner, task: Task, slot: int, positions: range) -> Watch | None:
+    if task.encoding and (vision := runner.load.spec.vision):
+        return Watch("the image encoder", vision.patches, 0, range(vision.patches))
+    total, row, output = sum(rows.count for rows in task.groups), 0, 0
+    for rows in task.groups:
+        end = rows.start + rows.count
+        first, stop = max(rows.start, positions.start), min(end, positions.stop)
+        row, output = row + rows.count, output + rows.outputs
+        if rows.slot == slot and first < stop:
+            return Watch(
+                "the embedding",
+                runner.round_rows(total) if runner.is_round(task) else total,
+                first,
+                range(row - (end - first), row - (end - stop)),
+                range(output - min(rows.outputs, end - first), output - (end - stop)),
+            )
+    return None
