@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 
 from tf_actor.cli.disk_plan import describe_disk
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.gpu_memory import usable_bytes
 from tf_actor.protocol.settings import ClusterSettings, Settings
 from tf_actor.recipes.keys import refuse_open_server
 from tf_actor.recipes.loading import FORMAT_VERSION
@@ -81,11 +82,22 @@ def _describe_memory(settings: Settings) -> Iterator[str]:
         )
         yield f"#   rank {rank}: weights {weights} + buffers {buffers} + KV {cache} = {total}"
     if size := settings.workers.gpu_memory_gib:
-        usable = size * 2**30 * settings.workers.gpu_memory_utilization
-        verdict = "fits" if max(need.total for need in needs) <= usable else "DOES NOT FIT"
-        yield f"# That {verdict} in the {describe_size(usable)} that may be used of each GPU's {size:g} GiB."
-        yield f"# The other {describe_size(size * 2**30 - usable)} are the reserve that gpu_memory_utilization leaves."
-        yield "# Other programs' use comes out of the part that may be used: on a DGX Spark, the system's too."
+        yield from _describe_fit(
+            max(need.total for need in needs), size, settings.workers.gpu_memory_utilization
+        )
+
+
+def _describe_fit(need: int, gibibytes: float, utilization: float | None) -> Iterator[str]:
+    total = int(gibibytes * 2**30)
+    usable = usable_bytes(total, total, utilization, unified=False)
+    verdict = "fits" if need <= usable else "DOES NOT FIT"
+    yield f"# That {verdict} in the {describe_size(usable)} that may be used of each GPU's {gibibytes:g} GiB."
+    yield f"# The other {describe_size(total - usable)} are the reserve that gpu_memory_utilization leaves."
+    if need <= usable:
+        yield (
+            f"# CUDA itself, other programs and a DGX Spark's system may use {describe_size(usable - need)} together. "
+            "`tf-actor doctor` sees what is free."
+        )
 
 
 def _placeholders(cluster: ClusterSettings) -> tuple[str, ...]:

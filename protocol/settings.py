@@ -148,19 +148,22 @@ class WorkerSettings(_Section, frozen=True):
     ] = 1
     device: Annotated[DeviceName, Meta(description="`auto` takes GPUs if this machine has any.")] = "auto"
     gpu_memory_utilization: Annotated[
-        float,
+        Annotated[float, Meta(gt=0, le=1)] | None,
         Meta(
-            gt=0,
-            le=1,
-            description="The share of a GPU's memory that may be in use once the KV cache is made.",
+            description="The share of a GPU's memory that may be in use once the KV cache is made. "
+            "By default 0.9, or 0.95 on unified memory."
         ),
-    ] = 0.9
+    ] = None
     enforce_eager: Annotated[
         bool, Meta(description="Launch every kernel directly, without CUDA graphs. The tokens are the same.")
     ] = False
     allow_inexact: Annotated[
         bool, Meta(description="Serve even if the check at start-up finds that batching changes the bits.")
     ] = False
+    load_timeout_s: Annotated[
+        float,
+        Meta(ge=1, le=86_400, description="How long loading and compiling may show no progress, in seconds."),
+    ] = 600
     max_restarts: Annotated[
         int,
         Meta(

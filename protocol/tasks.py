@@ -1,8 +1,12 @@
-"""Running coroutines side by side, so that none outlives the call."""
+"""Running work side by side."""
 
 import asyncio
-from collections.abc import Awaitable
-from typing import Any
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
 
 
 async def first_of(*jobs: Awaitable[Any]) -> None:
@@ -26,3 +30,17 @@ async def _until(condition: str, jobs: tuple[Awaitable[Any], ...]) -> None:
     for task in tasks:
         if task in done:
             task.result()
+
+
+def in_daemon_thread(work: Callable[[], _Result]) -> Future[_Result]:
+    """For work that may never end. A pool's thread would keep the process waiting for it."""
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

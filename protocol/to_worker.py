@@ -53,7 +53,7 @@ class Load(Struct, frozen=True, tag=True):
     threads: int
     """0 takes the worker's share of its node's cores."""
     device: Literal["cpu", "cuda"] = "cpu"
-    gpu_memory_utilization: float = 0.9
+    gpu_memory_utilization: float | None = None
     ranks: int = 1
     store: tuple[str, int] = ("", 0)
     """Where worker 0 listens for the others."""

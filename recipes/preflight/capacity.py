@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from tf_actor.protocol.footprint import Footprint
+from tf_actor.protocol.gpu_memory import usable_bytes
 from tf_actor.recipes.preflight.facts import NodeFacts
 from tf_actor.recipes.preflight.findings import Finding, describe_size
 from tf_actor.recipes.preflight.tables import Tables
@@ -10,6 +12,7 @@ from tf_actor.recipes.preflight.weights import is_folder_name
 # A rough allowance for the interpreter, the activations and a small KV cache.
 _SPARE_SHARE = 0.1
 _SPARE_PER_RANK = 512 << 20
+_CUDA_PER_RANK = 1 << 30  # a guess at its context, graphs and NCCL's buffers
 
 
 def check_gpus(node: str, ranks: int, facts: NodeFacts) -> Iterator[Finding]:
@@ -26,20 +29,35 @@ def check_gpus(node: str, ranks: int, facts: NodeFacts) -> Iterator[Finding]:
         yield Finding("problem", "devices", f"{fault} Install a CUDA build, or use --device cpu.")
 
 
-def check_memory(node: str, ranks: int, facts: NodeFacts, rank_weights: float) -> Iterator[Finding]:
-    """Ranks with no GPU, or with unified memory, share the host's. So a missing GPU hides no other fault."""
-    own_memory = [gpu for gpu in facts.gpus[:ranks] if not gpu.unified]
-    for index, gpu in enumerate(own_memory):
-        yield _judge_memory(f"GPU {index} of {node}", 1, rank_weights, gpu.memory)
-    if not own_memory:
-        yield _judge_memory(node, ranks, rank_weights, facts.memory)
+def check_gpu_memory(
+    node: str, ranks: int, facts: NodeFacts, need: Footprint, utilization: float | None
+) -> Iterator[Finding]:
+    """With the figures and the formula that the worker will use."""
+    for index, gpu in enumerate(facts.gpus[:ranks]):
+        free = facts.memory if gpu.unified else gpu.memory
+        usable = max(0, usable_bytes(free, gpu.total_memory, utilization, unified=gpu.unified))
+        figures = (
+            f"The weights take {describe_size(need.weights)} on GPU {index} of {node}, and buffers "
+            f"{describe_size(need.buffers)}. Of its {describe_size(free)} free, {describe_size(usable)} may be used."
+        )
+        yield _judge_gpu_memory(figures, need, usable)
 
 
-def _judge_memory(place: str, ranks: int, rank_weights: float, free: int) -> Finding:
+def _judge_gpu_memory(figures: str, need: Footprint, usable: int) -> Finding:
+    cure = "Free some memory, raise --gpu-memory-utilization, use more devices, or choose a smaller --model."
+    if need.weights + need.buffers >= usable:
+        return Finding("problem", "memory", f"{figures} That leaves nothing for the KV cache. {cure}")
+    if need.total + _CUDA_PER_RANK > usable:
+        fault = f"That may leave less than the {describe_size(need.context)} of KV that the longest context takes."
+        return Finding("warning", "memory", f"{figures} {fault} {cure}")
+    return Finding("ok", "memory", figures)
+
+
+def check_host_memory(node: str, ranks: int, free: int, rank_weights: float) -> Finding:
     weights = ranks * rank_weights
     each = f" ({describe_size(rank_weights)} a rank)" if ranks > 1 else ""
     figures = (
-        f"The weights take {describe_size(weights)}{each} on {place}, which has {describe_size(free)} free."
+        f"The weights take {describe_size(weights)}{each} on {node}, which has {describe_size(free)} free."
     )
     cure = "Free some memory, use more devices or nodes, or choose a smaller --model."
     if weights > free:

@@ -1,6 +1,7 @@
 """What a node knows of itself. Rank 0 judges every node's facts alike."""
 
 import os
+import platform
 from importlib.metadata import version
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from msgspec import Struct
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.recipes.devices import Gpu, torch_has_cuda, visible_gpus
 from tf_actor.recipes.network import Link, link_towards, link_variables
+from tf_actor.recipes.preflight.nccl import Version, nccl_version
 from tf_actor.recipes.preflight.tables import StoredTables, stored_tables
 from tf_actor.recipes.preflight.weights import StoredWeights, download_space, is_folder_name, stored_weights
 
@@ -20,6 +22,7 @@ class Question(Struct, frozen=True):
     engram: str | None = None
     is_dummy: bool = False
     """If so, no node looks for weights."""
+    uses_nccl: bool = False
 
 
 class NodeFacts(Struct, frozen=True):
@@ -35,6 +38,9 @@ class NodeFacts(Struct, frozen=True):
     link_overrides: dict[str, str]
     """Those of the link's variables that the operator has set."""
     tables: StoredTables = StoredTables()
+    needs_new_nccl: bool = False
+    nccl: Version | None = None
+    """Looked for only where it matters, since the library is large."""
 
 
 def gather_facts(question: Question, free_memory: int) -> NodeFacts:
@@ -42,6 +48,7 @@ def gather_facts(question: Question, free_memory: int) -> NodeFacts:
     link = _find_link(question.head) if question.head else None
     variables = link_variables(link) if isinstance(link, Link) else {}
     has_weights = question.is_dummy or weights.complete or is_folder_name(question.model)
+    needs_new_nccl = question.uses_nccl and platform.machine() == "aarch64"
     return NodeFacts(
         version=version("tf-actor"),
         memory=free_memory,
@@ -52,6 +59,8 @@ def gather_facts(question: Question, free_memory: int) -> NodeFacts:
         link=link,
         link_overrides={name: os.environ[name] for name in variables if os.environ.get(name)},
         tables=stored_tables(question.engram) if question.engram else StoredTables(),
+        needs_new_nccl=needs_new_nccl,
+        nccl=nccl_version() if needs_new_nccl else None,
     )
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 class Finding(Struct, frozen=True):
     level: Literal["ok", "warning", "problem"]
-    topic: Literal["nodes", "ssh", "model", "devices", "memory", "disk", "ports", "access", "link"]
+    topic: Literal["nodes", "ssh", "model", "devices", "nccl", "memory", "disk", "ports", "access", "link"]
     text: str
     """Stands alone. Unless all is well, it says how to mend the fault. It may quote another machine."""
 

@@ -1,40 +1,38 @@
 """Runs every check. Whatever waits for the hub or for another node does so side by side."""
 
 import os
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.footprint import Footprint
 from tf_actor.protocol.model import read_model_spec
 from tf_actor.protocol.process import is_interpreting
 from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.sharding import split
+from tf_actor.protocol.tasks import in_daemon_thread
 from tf_actor.recipes.devices import resolve_device
 from tf_actor.recipes.placement import place_workers
 from tf_actor.recipes.preflight.access import check_access
-from tf_actor.recipes.preflight.capacity import check_disk, check_gpus, check_memory
+from tf_actor.recipes.preflight.capacity import check_disk, check_gpu_memory, check_gpus, check_host_memory
 from tf_actor.recipes.preflight.facts import NodeFacts, Question, gather_facts
 from tf_actor.recipes.preflight.findings import Finding
 from tf_actor.recipes.preflight.link import check_link, head_address
 from tf_actor.recipes.preflight.model import check_dummy_model, check_model, weights_size
+from tf_actor.recipes.preflight.nccl import check_nccl
 from tf_actor.recipes.preflight.ports import check_ports
 from tf_actor.recipes.preflight.remote import ask_node
 from tf_actor.recipes.preflight.tables import Tables, check_tables
 from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, stored_weights
-from tf_actor.recipes.shapes import fetch_shape, rank_needs
+from tf_actor.recipes.shapes import fetch_shape, known_shape, rank_needs
 
 HUB_SECONDS = 8
 TABLES_SECONDS = 30  # two indexes of some megabytes each
 _INT8_SHARE = 8.5 / 16
-
-_Result = TypeVar("_Result")
 
 
 def preflight(settings: Settings, free_memory: int | None = None) -> list[Finding]:
@@ -42,12 +40,12 @@ def preflight(settings: Settings, free_memory: int | None = None) -> list[Findin
     head, findings = _check_nodes(settings)
     stored, question = stored_weights(settings.model.model), _question(settings, head)
     others = settings.cluster.nodes[1:] if settings.cluster.launch == "ssh" else ()
-    answers = [_start(partial(ask_node, settings.cluster, node, question)) for node in others]
+    answers = [in_daemon_thread(partial(ask_node, settings.cluster, node, question)) for node in others]
 
     weights, about_model = _check_model(settings, stored)
     tables, about_tables = _check_tables(settings, about_model)
     findings += [*about_model, *about_tables, *check_ports(settings, head), *check_access(settings)]
-    check_node = partial(_check_node, question, weights, tables, rank_share(settings))
+    check_node = partial(_check_node, settings, question, weights, tables)
     own_ranks, *their_ranks = _ranks_by_node(settings)
     here = gather_facts(question, psutil.virtual_memory().available if free_memory is None else free_memory)
     findings += check_node("this machine", own_ranks, here)
@@ -65,7 +63,9 @@ def preflight(settings: Settings, free_memory: int | None = None) -> list[Findin
 def _question(settings: Settings, head: str | None) -> Question:
     cuda, model = resolve_device(settings.workers.device) == "cuda" and not is_interpreting(), settings.model
     engram = _full_name(model.engram) if model.engram and not model.is_dummy else None
-    return Question(_full_name(model.model), cuda, head, engram, model.is_dummy)
+    return Question(
+        _full_name(model.model), cuda, head, engram, model.is_dummy, cuda and settings.workers.tp > 1
+    )
 
 
 def _full_name(source: str) -> str:
@@ -106,13 +106,13 @@ def _check_model(settings: Settings, stored: StoredWeights) -> tuple[int, list[F
     is_dummy = settings.model.is_dummy
     check = partial(check_dummy_model, settings) if is_dummy else partial(check_model, settings, stored)
     try:
-        finding = _start(check).result(HUB_SECONDS)
+        finding = in_daemon_thread(check).result(HUB_SECONDS)
     except TimeoutError:
         text = f"{model} is unchecked, as it could not be read within {HUB_SECONDS} s. Check the network."
         return 0, [Finding("warning", "model", text)]
     if is_dummy:
         return 0 if finding.level == "problem" else _planned_weights(settings), [finding]
-    measured = _start(partial(weights_size, model, stored))
+    measured = in_daemon_thread(partial(weights_size, model, stored))
     try:
         return measured.result(max(1, deadline - time.monotonic())), [finding]
     except (OperatorError, TimeoutError) as error:
@@ -135,7 +135,7 @@ def _check_tables(settings: Settings, about_model: list[Finding]) -> tuple[Table
     if settings.model.is_dummy or any(finding.level == "problem" for finding in about_model):
         return Tables(), []
     try:
-        return _start(partial(check_tables, settings.model)).result(TABLES_SECONDS)
+        return in_daemon_thread(partial(check_tables, settings.model)).result(TABLES_SECONDS)
     except TimeoutError:
         text = f"The Engram tables and the disk that they need are unchecked after {TABLES_SECONDS} s."
         return Tables(), [Finding("warning", "model", f"{text} Check the network.")]
@@ -157,33 +157,41 @@ def _is_quantised(model: str) -> bool:
 
 
 def _check_node(
+    settings: Settings,
     question: Question,
     weights: int,
     tables: Tables,
-    share: float,
     node: str,
     ranks: int,
     facts: NodeFacts,
 ) -> Iterator[Finding]:
     if question.cuda:
         yield from check_gpus(node, ranks, facts)
+    if facts.needs_new_nccl:
+        yield from check_nccl(node, facts.nccl)
     if weights:
         loaded = weights if tables.source else max(0, weights - tables.size)  # tables stay on the disk
-        yield from check_memory(node, ranks, facts, loaded * share)
+        yield from _check_memory(settings, loaded * rank_share(settings), node, ranks, facts)
     if weights and not question.is_dummy:
         yield check_disk(node, facts, question.model, weights, tables)
     yield from check_link(node, facts, question.cuda)
 
 
-def _start(work: Callable[[], _Result]) -> Future[_Result]:
-    """On a daemon thread, since a pool's would keep the process waiting for a silent hub."""
-    future: Future[_Result] = Future()
+def _check_memory(
+    settings: Settings, rank_weights: float, node: str, ranks: int, facts: NodeFacts
+) -> Iterator[Finding]:
+    """A node that lacks its GPUs is judged by the host's memory, so that this hides no other fault."""
+    if facts.gpus:
+        need = _largest_need(settings) or Footprint(int(rank_weights), 0, 0)
+        yield from check_gpu_memory(node, ranks, facts, need, settings.workers.gpu_memory_utilization)
+    else:
+        yield check_host_memory(node, ranks, facts.memory, rank_weights)
 
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
+def _largest_need(settings: Settings) -> Footprint | None:
+    """The dry run's plan, unlike the files' size, leaves out the tensors that are never loaded."""
+    try:
+        known = known_shape(settings.model.model)
+        return max(rank_needs(known[0], settings), key=lambda need: need.total) if known else None
+    except OperatorError:
+        return None  # the finding on the model has said why

@@ -248,7 +248,7 @@ def test_a_dry_run_gives_each_nodes_disk_and_the_reserve(hub, tmp_path, capsys):
     printed = plan("--recipe", "spark2")
     for node in "HEAD", "WORKER":
         assert f"{node}: weights 196.0 GiB + Engram tables 188.8 GiB = 384.8 GiB" in printed
-    assert "The other 12.1 GiB are the reserve" in printed
+    assert "The other 6.1 GiB are the reserve" in printed
     assert "WORKER: weights 3 MiB\n" in plan(
         "--recipe", "spark2", "--model", write_checkpoint(tmp_path, True)
     )

@@ -1,5 +1,9 @@
 import json
+import os
+import shutil
 import socket
+import subprocess
+import sys
 import threading
 import time
 from functools import partial
@@ -11,6 +15,7 @@ from huggingface_hub import constants
 
 from tests.recipes.machines import (
     GIB,
+    H100,
     PRO_6000,
     RUN_HERE,
     SPARK,
@@ -19,6 +24,7 @@ from tests.recipes.machines import (
     write_script,
     write_spark_sys,
 )
+from tests.support.server import planted
 from tf_actor.recipes import network
 from tf_actor.recipes.loading import load_recipe, resolve_settings
 from tf_actor.recipes.preflight import facts, remote, survey
@@ -171,12 +177,76 @@ def test_ranks_on_one_cpu_share_its_memory(check, hub, free, levels):
     assert all("8.0 GiB (4.0 GiB a rank)" in line for line in lines)
 
 
-def test_each_gpu_must_hold_its_share(check, tmp_path, with_gpus):
-    with_gpus(PRO_6000, "GPU-dd44, 97887, 1024, NVIDIA RTX PRO 6000")
-    model = str(write_hollow_model(tmp_path / "large", 8 * GIB))
-    [line] = check(model=model, device="cuda", tp=2, free_memory=GIB)
-    assert "problem memory: The weights take 4.0 GiB on GPU 1 of this machine, which has 1.0 GiB" in line
+def test_each_gpu_must_hold_its_share(check, with_gpus):
+    with_gpus(PRO_6000, "GPU-dd44, 97887, 16384, NVIDIA RTX PRO 6000")
+    model = {"model": "meta-llama/Llama-3.1-8B", "load_format": "dummy"}
+    [line] = check(**model, device="cuda", tp=2, free_memory=GIB)
+    assert "problem memory: The weights take 7.5 GiB on GPU 1 of this machine" in line
+    assert "Of its 16.0 GiB free, 6.4 GiB may be used" in line
     assert "3 GPUs are needed on this machine, which shows 2" in check(device="cuda", tp=3)[0]
+
+
+def test_without_a_plan_a_gpu_must_hold_the_files(check, tmp_path, with_gpus):
+    with_gpus(PRO_6000)
+    model = write_hollow_model(tmp_path / "large", 90 * GIB, model_type="mamba")
+    assert "problem memory: The weights take 90.0 GiB on GPU 0" in check(model=str(model), device="cuda")[-1]
+
+
+@pytest.mark.parametrize(
+    ("available", "utilization", "levels"),
+    [(113, None, []), (113, 0.9, ["warning"]), (106, None, ["warning"]), (101, None, ["problem"])],
+)
+def test_a_sparks_system_and_reserve_both_come_out_of_its_memory(
+    check, with_gpus, monkeypatch, available, utilization, levels
+):
+    with_gpus(SPARK)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=0, total=121 * GIB))
+    spark = {name: load_recipe("spark2").values[name] for name in ("model", "device", "parallel")}
+    flags = {"load_format": "dummy", "launch": "manual", "gpu_memory_utilization": utilization}
+    lines = check(**spark, **flags, **TWO_NODES, free_memory=available * GIB)
+    assert [line.split()[0] for line in lines if " memory:" in line] == levels
+
+
+def test_random_weights_need_neither_the_hub_nor_any_disk(check, hub, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=0))
+    assert (check(model="meta-llama/Llama-3.1-8B", load_format="dummy"), hub.calls) == ([], [])
+    assert (check(model=HUB_MODEL, load_format="dummy"), hub.calls[0]) == ([], ["config.json"])
+    assert "sizes" not in hub.calls
+
+
+@pytest.mark.parametrize(
+    ("machine", "tp", "version", "expected"),
+    [
+        ("aarch64", 2, (2, 28, 9), ["problem nccl: this machine has NCCL 2.28.9"]),
+        ("aarch64", 2, None, ["warning nccl"]),
+        ("aarch64", 2, (2, 29, 3), []),
+        ("aarch64", 1, (2, 28, 9), []),
+        ("x86_64", 2, (2, 28, 9), []),
+    ],
+)
+def test_several_ranks_on_arm_need_a_recent_nccl(
+    check, with_gpus, monkeypatch, machine, tp, version, expected
+):
+    with_gpus(PRO_6000, H100)
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    monkeypatch.setattr(facts, "nccl_version", lambda: version)
+    for line, start in zip(check(device="cuda", tp=tp), expected, strict=True):
+        assert line.startswith(start)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_nccl_is_asked_for_its_version_where_torch_would_find_it(tmp_path):
+    wheels, preloaded = tmp_path / "nvidia/nccl/lib/libnccl.so.2", tmp_path / "built.so"
+    wheels.parent.mkdir(parents=True)
+    for library, code in ((wheels, 22809), (preloaded, 23007)):
+        source = f"int ncclGetVersion(int *code) {{ *code = {code}; return 0; }}"
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source.encode(), check=True
+        )
+    program = sys.executable, "-c", "from tf_actor.recipes.preflight.nccl import *; print(nccl_version())"
+    for variables, expected in (({}, "(2, 28, 9)"), ({"LD_PRELOAD": str(preloaded)}, "(2, 30, 7)")):
+        environment = os.environ | planted(tmp_path) | variables
+        assert subprocess.check_output(program, env=environment, text=True).strip() == expected
 
 
 def test_another_nodes_faults_bear_its_name(check, with_gpus, tmp_path):

@@ -44,7 +44,7 @@ def test_cuda_memory_that_runs_out_names_what_to_lower(tiny_model):
 
 
 @needs_triton
-@pytest.mark.parametrize(("unified", "expected"), [(False, 52 * GIB), (True, 80 * GIB)])
+@pytest.mark.parametrize(("unified", "expected"), [(False, 52 * GIB), (True, 86 * GIB)])
 def test_the_cache_leaves_the_unused_share_of_memory_free(monkeypatch, unified, expected):
     from tf_actor.workers.kernels.cuda import executors
 
@@ -55,4 +55,4 @@ def test_the_cache_leaves_the_unused_share_of_memory_free(monkeypatch, unified, 
     monkeypatch.setattr(executors, "_start_triton", lambda: None)
     monkeypatch.setattr(executors, "available_memory", lambda: 92 * GIB)
     monkeypatch.setattr(executors.psutil, "virtual_memory", lambda: SimpleNamespace(total=120 * GIB))
-    assert executors.Gpu(0, utilization=0.9).free_bytes() == pytest.approx(expected)
+    assert executors.Gpu(0, utilization=None).free_bytes() == pytest.approx(expected)

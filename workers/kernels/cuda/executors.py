@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.gpu_memory import usable_bytes
 from tf_actor.protocol.process import is_interpreting
 from tf_actor.workers.kernels.host import Host, Mark
 from tf_actor.workers.resources import available_memory
@@ -68,7 +69,7 @@ def _start_triton() -> None:
 class Gpu(Executor):
     """Everything goes to one stream, so a task is queued behind the last one without waiting for it."""
 
-    def __init__(self, index: int, utilization: float) -> None:
+    def __init__(self, index: int, utilization: float | None) -> None:
         """`index` counts among the devices that CUDA_VISIBLE_DEVICES leaves."""
         if index >= (count := torch.cuda.device_count()):
             raise OperatorError(f"It needs GPU {index} of its node, but torch sees {count} there.")
@@ -91,7 +92,7 @@ class Gpu(Executor):
             free, total = available_memory(), psutil.virtual_memory().total
         else:
             free, total = torch.cuda.mem_get_info(self.device)
-        return int(free - (1 - self._utilization) * total)
+        return usable_bytes(free, total, self._utilization, unified=self.is_unified)
 
     def enqueue(self, step: Step) -> None:
         step()
@@ -129,7 +130,7 @@ class Gpu(Executor):
         return _Event()
 
 
-def make_executor(index: int, utilization: float) -> Executor:
+def make_executor(index: int, utilization: float | None) -> Executor:
     if is_interpreting():
         from tf_actor.workers.kernels.cuda.interpreter import Interpreter  # which imports this module
 
