@@ -169,7 +169,7 @@ class Supervisor:
             load_format=names.load_format,
         )
         await group.send(Allocate(machine.pages))
-        await all_of(self._gateway.load(served), wait_until_ready(group))
+        await all_of(self._gateway.load(served), wait_until_ready(group, self._settings))
         costs = await calibrate(group, Calibration(machine, limits), self._wiring.display.loading)
         return served, machine, Scheduler(limits, machine, costs)
 
@@ -195,7 +195,7 @@ class Supervisor:
         async def reload() -> None:
             await load_weights(group, self._settings, model, self._wiring.launcher.store_host)
             await group.send(Allocate(machine.pages))
-            await wait_until_ready(group)
+            await wait_until_ready(group, self._settings)
             await self._hand_over(group, scheduler)
             log.info("The workers are back.")
 

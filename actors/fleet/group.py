@@ -1,7 +1,7 @@
 """One life of the workers, from their launch until one of them fails. To the coordinator, one recipient."""
 
 import asyncio
-import contextlib
+import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn, TypeVar
@@ -37,6 +37,7 @@ class WorkerGroup:
         self._unanswered: deque[Task] = deque()
         self._answers_by_ticket: Counter[int] = Counter()
         self._lost_peer: str | None = None
+        self._progressed_at = [0.0] * len(ranks)
 
     async def send(self, message: ToWorker) -> None:
         if isinstance(message, Task):
@@ -61,6 +62,7 @@ class WorkerGroup:
             case Failed(problem):
                 self._fail(f"{rank.name} failed: {problem}")
             case Loading():
+                self._progressed_at[rank.number] = time.monotonic()
                 if rank.number == 0:
                     self._on_progress(message)
             case _:
@@ -71,17 +73,26 @@ class WorkerGroup:
         assert isinstance(reply, kind), f"expected {kind.__name__}, got {reply}"
         return reply
 
-    async def expect_from_all(
-        self, kind: type[Expected], seconds: float | None = None, task: str = ""
-    ) -> list[Expected]:
-        """With `seconds`, a rank that takes longer over its `task` is a failure."""
-        replies: list[Expected] = []
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                for rank in self._ranks:
-                    replies.append(await self.expect(kind, rank.number))
-                return replies
-        raise RankFailure(f"{self._ranks[len(replies)].name} did not {task} within {seconds:g} s.")
+    async def expect_from_all(self, kind: type[Expected], seconds: float, task: str) -> list[Expected]:
+        """The group fails if `seconds` pass in which no rank reports progress with its `task`."""
+        replies: dict[int, Expected] = {}
+
+        async def take(rank: int) -> None:
+            replies[rank] = await self.expect(kind, rank)
+
+        ranks = range(len(self._ranks))
+        await first_of(all_of(*map(take, ranks)), self._await_silence(seconds))
+        if late := [rank for rank in ranks if rank not in replies]:
+            # The others are likely waiting for the one that fell silent first.
+            culprit = self._ranks[min(late, key=self._progressed_at.__getitem__)]
+            raise RankFailure(f"{culprit.name} did not {task} within {seconds:g} s.")
+        return [replies[rank] for rank in ranks]
+
+    async def _await_silence(self, seconds: float) -> None:
+        left = seconds
+        while left > 0:
+            await asyncio.sleep(left)
+            left = max(self._progressed_at) + seconds - time.monotonic()
 
     async def watch(self) -> NoReturn:
         """Raise the first failure."""

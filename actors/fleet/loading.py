@@ -17,6 +17,7 @@ from tf_actor.protocol.to_worker import Load
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 60.0  # to import torch from a cold disk, on top of the time allowed for joining
+_LOADING = "get on with loading or compiling (is its disk slow? see --load-timeout-s)"
 
 
 async def load_weights(group: WorkerGroup, settings: Settings, model: LocalModel, store_host: str) -> int:
@@ -48,12 +49,13 @@ async def load_weights(group: WorkerGroup, settings: Settings, model: LocalModel
     await group.expect_from_all(
         Connected, seconds, "reach its device and the other workers (is a firewall between them?)"
     )
-    return min(loaded.pages_that_fit for loaded in await group.expect_from_all(Loaded))
+    loaded = await group.expect_from_all(Loaded, settings.workers.load_timeout_s, _LOADING)
+    return min(each.pages_that_fit for each in loaded)
 
 
-async def wait_until_ready(group: WorkerGroup) -> None:
-    first, *_ = await group.expect_from_all(Ready)  # the ranks agree on any warning
-    if first.warning:
+async def wait_until_ready(group: WorkerGroup, settings: Settings) -> None:
+    first, *_ = await group.expect_from_all(Ready, settings.workers.load_timeout_s, _LOADING)
+    if first.warning:  # the ranks agree on it
         log.warning("%s", first.warning)
 
 

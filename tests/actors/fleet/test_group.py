@@ -6,7 +6,7 @@ from tf_actor.actors.fleet import group as group_module
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.ranks import Rank, RankFailure
 from tf_actor.protocol.to_coordinator import TaskDone
-from tf_actor.protocol.to_supervisor import Failed, Hello
+from tf_actor.protocol.to_supervisor import Failed, Hello, Loaded, Loading
 from tf_actor.protocol.to_worker import Task
 
 
@@ -41,6 +41,7 @@ async def group(ranks, monkeypatch):
     group = WorkerGroup(1, ranks, discard, print)
     for rank in ranks:
         await group.hear(bytes([rank.number]), Hello(rank.number, 1))
+    await group.expect_from_all(Hello, 60, "start")
     return group
 
 
@@ -79,3 +80,20 @@ async def test_a_failed_collective_is_blamed_on_the_rank_that_died(group, ranks)
 async def test_a_failed_collective_is_the_cause_if_no_other_shows(group):
     await group.hear(b"\1", Failed("reset by peer", lost_peer=True))
     assert await failure_within(group, 60) == "Worker 1 lost the other workers: reset by peer"
+
+
+async def test_a_load_may_outlast_its_limit_while_any_rank_makes_progress(group):
+    await group.hear(b"\0", Loaded(7))
+    loading = asyncio.ensure_future(group.expect_from_all(Loaded, 0.5, "load"))
+    for step in range(20):
+        await group.hear(b"\1", Loading("Loading weights", step, 20))
+        await asyncio.sleep(0.04)
+    await group.hear(b"\1", Loaded(5))
+    assert await loading == [Loaded(7), Loaded(5)]
+
+
+async def test_a_silent_load_is_blamed_on_the_rank_that_fell_silent_first(group):
+    for address in (b"\1", b"\0"):
+        await group.hear(address, Loading("Loading weights", 1, 20))
+    with pytest.raises(RankFailure, match=r"Worker 1 did not load within 0\.01 s"):
+        await group.expect_from_all(Loaded, 0.01, "load")
