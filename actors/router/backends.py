@@ -104,16 +104,20 @@ class Backend:
         await self._get(session, "/health", optional=True)
         models = msgspec.json.decode(await self._get(session, "/v1/models"), type=_Models).data
         model = next(iter(models), _Model())
-        if names := sorted(self._names_in_use() - {model.label}):
-            raise _Unfit(f"it serves {model.label[:200]}, and the others {names[0][:200]}")
+        self._refuse_another_model(model)
         self.model = model
         context = model.max_model_len or (model.meta.n_ctx if model.meta else None) or MAX_CONTEXT
         self.load.forget_prefixes()
         self.load.note_report(replace(_UNKNOWN, context=context), time.monotonic())
         self.has_reports = bool(await self._get(session, CAPACITY_PATH, optional=True))
         await self._hear(session)
+        self._refuse_another_model(model)  # another backend may have come up meanwhile
         self.trouble = None
         log.info("%s is up, with a context of %s tokens.", self.url, f"{self.load.capacity.context:,}")
+
+    def _refuse_another_model(self, model: _Model) -> None:
+        if names := sorted(self._names_in_use() - {model.label}):
+            raise _Unfit(f"it serves {model.label[:200]}, and the others {names[0][:200]}")
 
     async def _hear(self, session: aiohttp.ClientSession) -> None:
         if self.has_reports:
