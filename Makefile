@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-all test-gpu bench-gpu lint install
+.PHONY: run test test-all test-gpu bench-gpu has-gpu lint install
 
 run: $(INSTALLED)
 	$(BIN)/tf-actor up $(ARGS)
@@ -16,12 +16,22 @@ test: $(INSTALLED)
 test-all: $(INSTALLED)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(ARGS)
 
-test-gpu: $(INSTALLED)
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
-	$(BIN)/pytest -k cuda $(ARGS)
+# With OFFLINE=1 these two install and download nothing. They run on $(PYTHON), which must have the project.
+# With TRITON_INTERPRET=1 they are rehearsed without a GPU.
+GPU_PYTHON := $(if $(OFFLINE),HF_HUB_OFFLINE=1 $(PYTHON),$(BIN)/python)
+GPU_TESTS := $(if $(TRITON_INTERPRET),interpreted,cuda)
+# No test starts after this many seconds, so that a report comes within ten minutes.
+GPU_TEST_SECONDS ?= 480
 
-bench-gpu: $(INSTALLED)
-	$(BIN)/python -m tests.benchmarks.gpu_kernels $(ARGS)
+test-gpu: has-gpu
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -k $(GPU_TESTS) --tb=short \
+		--numprocesses auto --maxprocesses 16 --dist worksteal --session-timeout $(GPU_TEST_SECONDS) $(ARGS)
+
+bench-gpu: has-gpu
+	$(GPU_PYTHON) -m tests.benchmarks.gpu_speed $(ARGS)
+
+has-gpu: $(if $(OFFLINE),,$(INSTALLED))
+	@test -n "$(TRITON_INTERPRET)" || $(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -4,6 +4,8 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from huggingface_hub import is_offline_mode
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -11,6 +13,22 @@ if not torch.cuda.is_available():
         import_module("tf_actor.workers.kernels.cuda.backend")
 
 pytest.register_assert_rewrite("tests.support")
+
+collect_ignore = [] if find_spec("playwright") else ["actors/monitor/test_page.py"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Only HF_HUB_OFFLINE excuses a missing model. A hub that is merely out of reach is a failure."""
+    try:
+        return (yield)
+    except LocalEntryNotFoundError:
+        if not is_offline_mode():
+            raise
+        pytest.skip("needs a model that is not in the cache")
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,15 @@
 """The kernels' benchmark, at sizes that the interpreter can run."""
 
+import os
+import subprocess
+import sys
 import time
 
 import pytest
 import torch
 
+from tests.support.interpreter import needs_triton
+from tests.test_layout import ROOT
 from tests.workers.conftest import cpu_kernels
 from tf_actor.workers.speed import products
 from tf_actor.workers.speed.bandwidth import Bandwidth, find_bandwidth
@@ -42,3 +47,12 @@ def test_a_slow_kernel_shows_in_our_time_alone(monkeypatch):
 def test_a_rated_bandwidth_counts_only_if_it_is_near_what_was_measured(rated, share):
     line = describe_timing(Timing("a", 2.0, 1.0, 3000), Bandwidth(2500, rated))
     assert line.split()[-2:] == ["0.50x", share]
+
+
+@needs_triton
+@pytest.mark.thorough
+def test_the_benchmark_runs_to_its_end_in_the_interpreter():
+    command, environment = (sys.executable, "-m", "tests.benchmarks.gpu_speed"), {"TRITON_INTERPRET": "1"}
+    printed = subprocess.check_output(command, env=os.environ | environment, cwd=ROOT, text=True)
+    assert printed.count(", rows: ") == len(TINY.products) * len(TINY.rows) + len(TINY.attention)
+    assert printed.count("tokens/s") == 3
