@@ -30,6 +30,7 @@ class Interpreter(Executor):
         self._recording: list[Step] | None = None
         _mend_arithmetic()
         _drop_needless_work()
+        _mend_loop_bounds()
 
     def free_bytes(self) -> int:
         return available_memory() // 4
@@ -107,3 +108,15 @@ def _drop_needless_work() -> None:
 
     interpreter.InterpretedFunction.__call__ = call_without_patching_again
     interpreter.GridExecutor.__call__ = run_afresh
+
+
+@cache
+def _mend_loop_bounds() -> None:
+    """Triton 3.6 passes an array of one value to `int`, which recent NumPy refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor: type, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
