@@ -11,6 +11,7 @@ from tf_actor.cli.bench import command as bench
 from tf_actor.cli.errors import report_error
 from tf_actor.cli.exact import command as exact
 from tf_actor.cli.masking import mask_arguments
+from tf_actor.cli.selftest import command as selftest
 from tf_actor.protocol.errors import OperatorError
 
 
@@ -21,7 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tf-actor {version('tf-actor')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (up, route, worker, doctor, recipes, admin, bench, exact, simulate):
+    for module in (up, route, worker, doctor, recipes, admin, bench, exact, selftest, simulate):
         module.register(commands)
     return parser
 

@@ -113,7 +113,7 @@ async def _warm_up(client: Client, args: argparse.Namespace) -> _Target:
 async def _measure_case(
     targets: list[_Target], phase: Literal["prefill", "decode"], size: int, args: argparse.Namespace
 ) -> CaseResult:
-    progress(f"Measuring {_title(phase, size)}")
+    progress(f"Measuring {title_of(phase, size)}")
     samples: list[list[_Sample]] = [[] for _ in targets]
     turns = list(zip(targets, samples, strict=True))
     for _ in range(args.repeat):
@@ -134,7 +134,7 @@ def _summarise(samples: list[_Sample]) -> Measurement:
     return Measurement(median(runs), runs, round(median(sample.tokens for sample in samples)))
 
 
-def _title(phase: str, size: int) -> str:
+def title_of(phase: str, size: int) -> str:
     if phase == "prefill":
         return f"prefill, {size:,} tokens"
     return f"decode, {size} stream{'s' if size > 1 else ''}"
@@ -148,7 +148,7 @@ def _print_report(report: SpeedReport) -> None:
         legend.append(f"Peer: {report.peer_model} at {report.peer_url}")
     rows = []
     for case in report.cases:
-        row = [_title(case.phase, case.size), *_cells(case.server)]
+        row = [title_of(case.phase, case.size), *_cells(case.server)]
         if case.peer:
             row += [*_cells(case.peer), f"{case.ratio:.2f}x"]
         rows.append(row)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.support.interpreter import needs_triton
+from tests.support.references import assert_agrees
 from tests.support.server import run_exact, running_server
-from tests.workers.test_models import TINY_TOLERANCES, largest_difference, reference_model
 from tf_actor.protocol.generation import SampledToken
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
@@ -60,8 +60,8 @@ def test_logprobs_match_transformers(triton_server, model, back_end):
         SampledToken(_id(token), logprob, tuple((_id(other), value) for other, value in top.items()))
         for token, logprob, top in steps
     ]
-    tolerance = TINY_TOLERANCES[torch.bfloat16]
-    assert len(reply) == 5 and largest_difference(reference_model(model), prompt, reply) < tolerance
+    assert len(reply) == 5
+    assert_agrees(model, prompt, reply, torch.bfloat16)
 
 
 def _id(token):

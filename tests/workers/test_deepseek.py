@@ -2,25 +2,26 @@
 
 import json
 import random
-from importlib.resources import files
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.references import assert_within
 from tests.workers.conftest import TRITON, cpu_kernels
 from tests.workers.kernels.harness import affordable
 from tests.workers.test_families import in_slices
-from tests.workers.test_models import TINY_TOLERANCES, largest_difference, reference_model
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Rows
-from tf_actor.workers.kernels.deepseek import Rounding
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, V4, V41, write_deepseek
 from tf_actor.workers.selftest.driver import Driver
+from tf_actor.workers.selftest.lockstep import run_in_lockstep
+from tf_actor.workers.selftest.reference import UNROUNDED_BOUND, read_recorded, without_rounding
+from tf_actor.workers.selftest.scripts import FULL, SHORT, load_for, start_runner
 
-RECORDED = json.loads((files("tf_actor.workers.selftest") / "deepseek_v41.json").read_text())
+RECORDED = read_recorded()
 
 needs_float32 = pytest.mark.parametrize("configurations", ["cpu"], indirect=True)
 
@@ -42,29 +43,24 @@ def differences(driver, seed, recorded):
     return (logprobs(driver, seed, len(recorded)) - torch.tensor(recorded)).abs()
 
 
-def without_rounding(kernels, monkeypatch):
-    turn = kernels.deepseek.turn
-    monkeypatch.setattr(kernels.deepseek, "turn", lambda *arguments: turn(*arguments[:-1], Rounding.NONE))
-
-
 @needs_float32
 def test_v4_agrees_with_transformers(kernels, tmp_path):
     """Its indexers keep 6 of 100 entries."""
     folder, prompt = write_deepseek(tmp_path, V4), prompt_of(0, 400)
     reply = Driver(kernels, folder, slots=1).generate(prompt, 8)
-    assert largest_difference(reference_model(folder), prompt, reply) < 1e-3
+    assert_within(folder, prompt, reply, UNROUNDED_BOUND)
 
 
 @needs_float32
 @pytest.mark.parametrize("format", RECORDED["unrounded"])
-def test_v41_agrees_with_its_reference_when_neither_rounds(kernels, tmp_path, monkeypatch, format):
-    without_rounding(kernels, monkeypatch)
+def test_v41_agrees_with_its_reference_when_neither_rounds(kernels, tmp_path, format):
     driver = Driver(kernels, write_deepseek(tmp_path, V41, format), slots=1, max_rows=64)
-    assert differences(driver, 0, RECORDED["unrounded"][format]).max() < 1e-3
+    with without_rounding(kernels):
+        assert differences(driver, 0, RECORDED["unrounded"][format]).max() < UNROUNDED_BOUND
 
 
 @needs_float32
-def test_v41_rounds_as_its_reference_does(kernels, tmp_path, monkeypatch):
+def test_v41_rounds_as_its_reference_does(kernels, tmp_path):
     """A value on the edge of an FP4 step may fall either way, and the rest of that prompt then differs."""
     driver = Driver(kernels, write_deepseek(tmp_path, V41, "native"), slots=1, max_rows=64)
 
@@ -75,24 +71,21 @@ def test_v41_rounds_as_its_reference_does(kernels, tmp_path, monkeypatch):
         return share
 
     assert share_that_agrees() > 0.5
-    without_rounding(kernels, monkeypatch)
-    assert share_that_agrees() < 0.05
+    with without_rounding(kernels):
+        assert share_that_agrees() < 0.05
 
 
 @pytest.mark.parametrize("configurations", [TRITON], indirect=True)
 @pytest.mark.parametrize(
-    ("config", "format"),
-    [(SHORT_V4, "native"), (SHORT_V41 | {"candidate_topk_blocks": 4}, "exl3")],
-    ids=["v4", "v4.1"],
+    ("config", "format"), [(SHORT_V4, "native"), (SHORT_V41, "exl3")], ids=["v4", "v4.1"]
 )
 @pytest.mark.thorough
-def test_triton_agrees_with_the_cpu(kernels, tmp_path, monkeypatch, config, format):
-    """Every entry is picked, since at 16 bits a close choice may fall the other way. Picking has its own test."""
-    folder, found = write_deepseek(tmp_path, config, format, index_topk=8), []
-    for each in kernels, cpu_kernels(2):
-        without_rounding(each, monkeypatch)
-        found.append(logprobs(Driver(each, folder, slots=1, max_rows=16), 0, 8))
-    assert (found[0] - found[1]).abs().max() < TINY_TOLERANCES[kernels.activation_dtype]
+def test_triton_agrees_with_the_cpu(kernels, tmp_path, config, format):
+    """Kernel by kernel, since at 16 bits a close choice of experts or entries may fall the other way."""
+    scale = affordable(kernels, FULL, SHORT)
+    device = start_runner(kernels, load_for(write_deepseek(tmp_path, config, format), scale))
+    agreement = run_in_lockstep(device, cpu_kernels(2), scale)
+    assert agreement.problem is None and len(agreement.errors) > 10
 
 
 @pytest.mark.parametrize(

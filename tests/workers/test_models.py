@@ -6,30 +6,11 @@ import pytest
 import torch
 
 from tests.support.checkpoints import real_checkpoint
+from tests.support.references import assert_agrees, assert_within
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 from tf_actor.workers.selftest.driver import Driver
 
-TINY_TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.3}
 REAL_TOLERANCES = {torch.float32: 0.05, torch.bfloat16: 0.5}
-
-
-def reference_model(folder):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-@torch.inference_mode()
-def largest_difference(reference, prompt, reply):
-    """Over the 20 likeliest tokens of each step, and between the reference's best token and ours."""
-    tokens = torch.tensor([[*prompt, *(sampled.token for sampled in reply[:-1])]])
-    steps = reference(tokens, logits_to_keep=len(reply), use_cache=False).logits[0].log_softmax(dim=-1)
-    differences = []
-    for sampled, exact in zip(reply, steps, strict=True):
-        differences.append(exact.max() - exact[sampled.token])
-        reported = (sampled.token, sampled.logprob), *sampled.alternatives
-        differences += [abs(logprob - exact[token]) for token, logprob in reported]
-    return torch.stack(differences).max().item()
 
 
 TINY_VARIANTS = {
@@ -48,11 +29,10 @@ TINY_VARIANTS = {
 @pytest.mark.cases_without_gpu(0)  # tests/server/test_triton.py has one
 def test_tiny_checkpoints(kernels, tmp_path, variant):
     folder = write_tiny_llama(tmp_path, **TINY_VARIANTS[variant])
-    driver, reference = Driver(kernels, folder), reference_model(folder)
+    driver = Driver(kernels, folder)
     for length in (1, 300):
         prompt = random.Random(length).choices(range(300), k=length)
-        difference = largest_difference(reference, prompt, driver.generate(prompt, 10))
-        assert difference < TINY_TOLERANCES[kernels.activation_dtype]
+        assert_agrees(folder, prompt, driver.generate(prompt, 10), kernels.activation_dtype)
 
 
 def harbour_log(sentences):
@@ -77,17 +57,16 @@ class TestRealCheckpoint:
 
         folder = real_checkpoint()
         driver = Driver(kernels, folder, context=4352, slots=1)
-        return driver, reference_model(folder), AutoTokenizer.from_pretrained(folder)
+        return driver, folder, AutoTokenizer.from_pretrained(folder)
 
     @staticmethod
-    def ask(real, question, count):
-        driver, reference, tokenizer = real
+    def assert_answer_agrees(real, question, count):
+        driver, folder, tokenizer = real
         messages = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        reply = driver.generate(prompt, count)
-        difference = largest_difference(reference, prompt, reply)
-        print(f"{len(prompt)} tokens of prompt: logprobs differ by at most {difference:.4f}")
-        return prompt, difference
+        bound = REAL_TOLERANCES[driver.runner.kernels.activation_dtype]
+        assert_within(folder, prompt, driver.generate(prompt, count), bound)
+        return prompt
 
     @pytest.mark.parametrize(
         "question",
@@ -98,12 +77,10 @@ class TestRealCheckpoint:
         ],
         ids=["fact", "code", "unicode"],
     )
-    def test_short_prompts(self, kernels, real, question):
-        _, difference = self.ask(real, question, 32)
-        assert difference < REAL_TOLERANCES[kernels.activation_dtype]
+    def test_short_prompts(self, real, question):
+        self.assert_answer_agrees(real, question, 32)
 
     @pytest.mark.thorough
-    def test_4000_tokens_of_context(self, kernels, real):
-        prompt, difference = self.ask(real, f"{harbour_log(280)}\n\nSummarise this log.", 32)
+    def test_4000_tokens_of_context(self, real):
+        prompt = self.assert_answer_agrees(real, f"{harbour_log(280)}\n\nSummarise this log.", 32)
         assert len(prompt) >= 4000
-        assert difference < REAL_TOLERANCES[kernels.activation_dtype]

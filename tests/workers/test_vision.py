@@ -16,6 +16,7 @@ from tests.support.pictures import (
     reference_question,
     served_model,
 )
+from tests.support.references import assert_agrees
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import read_model_spec
@@ -24,6 +25,8 @@ from tf_actor.protocol.to_preparer import Prepare
 from tf_actor.protocol.to_worker import Encoding, Rows, Task
 from tf_actor.workers.selftest.checkpoints.vision import TINY_TILE_SIZE
 from tf_actor.workers.selftest.driver import Driver
+
+REAL_TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.4}
 
 
 def with_longest_edge(source, folder, edge):
@@ -77,8 +80,10 @@ def largest_difference(expected, reply):
     return max(abs(row[token].item() - value) for row, drawn in pairs for token, value in drawn.alternatives)
 
 
-def tolerance(kernels):
-    return {torch.float32: 0.02, torch.float16: 0.05, torch.bfloat16: 0.4}[kernels.activation_dtype]
+def assert_sees_as_transformers(kernels, folder, parts, reply):
+    inputs = reference_inputs(folder, *reference_question(*parts))
+    prompt, dtype = inputs["input_ids"][0].tolist(), kernels.activation_dtype
+    assert_agrees(folder, prompt, reply, dtype, pixel_values=inputs["pixel_values"])
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +96,7 @@ def test_a_picture_gives_the_logprobs_of_transformers_however_it_is_cut(kernels,
     tokens, tiles = prepared(one_tile_model, *parts)
     driver = Driver(kernels, one_tile_model, context=64, slots=2, max_rows=64)
     reply = reply_to(driver, tokens, tiles, 1)
-    assert largest_difference(reference_logprobs(one_tile_model, parts, reply), reply) < tolerance(kernels)
+    assert_sees_as_transformers(kernels, one_tile_model, parts, reply)
 
     driver.open(0, [5, 6, 7])
     driver.open(1, tokens)
@@ -107,7 +112,7 @@ def test_other_work_may_come_between_any_two_steps(kernels, tiny_vision_model):
     tokens, tiles = prepared(tiny_vision_model, *parts)
     driver = Driver(kernels, tiny_vision_model)
     reply = reply_to(driver, tokens, tiles, 4)
-    assert largest_difference(reference_logprobs(tiny_vision_model, parts, reply), reply) < tolerance(kernels)
+    assert_sees_as_transformers(kernels, tiny_vision_model, parts, reply)
 
     driver.open(1, [5, 6, 7])
     driver.open(2, tokens)
@@ -130,7 +135,10 @@ def test_smolvlm_describes_a_picture_as_transformers_does(kernels, tmp_path):
     text = AutoTokenizer.from_pretrained(folder).decode([sampled.token for sampled in reply])
     print(f"{text!r}: logprobs differ by at most {largest_difference(expected, reply):.4f}")
     assert expected.argmax(-1).tolist() == [sampled.token for sampled in reply]
-    assert largest_difference(expected, reply) < tolerance(kernels) and "red" in text.lower()
+    assert (
+        largest_difference(expected, reply) < REAL_TOLERANCES[kernels.activation_dtype]
+        and "red" in text.lower()
+    )
     assert driver.load.spec.unknown_keys == ()
 
 

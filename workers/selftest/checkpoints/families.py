@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from tf_actor.protocol.model import INT8_GROUP
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_model
 
 Quantised = tuple[dict[str, Tensor], Tensor]
@@ -99,3 +100,32 @@ def as_fp8(scale_name: str, block: tuple[int | None, int | None]) -> Quantiser:
         return {name: codes, name.replace("weight", scale_name): stored}, codes.float() * spread
 
     return quantise
+
+
+def as_int8(name: str, tensor: Tensor) -> Quantised | None:
+    """It is stored as it is, and `--quantization int8` should make these values of it."""
+    if not name.endswith(("_proj.weight", "lm_head.weight")):
+        return None
+    groups = torch.split(tensor.float(), INT8_GROUP, dim=1)
+    steps = [group.abs().amax(dim=1, keepdim=True) / 127 for group in groups]
+    rounded = [(group / step).round() * step for group, step in zip(groups, steps, strict=True)]
+    return {name: tensor}, torch.cat(rounded, dim=1)
+
+
+_CHANNELS = {"g": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}}
+FORMATS: dict[str, tuple[str, dict[str, Any] | None, Quantiser]] = {
+    "fp8 by tensor": ("mistral", {"quant_method": "fp8"}, as_fp8("weight_scale", (None, None))),
+    "fp8 by channel": (
+        "llama3",
+        {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": _CHANNELS},
+        as_fp8("weight_scale", (1, None)),
+    ),
+    "fp8 by block": (
+        "qwen3_moe",
+        {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [64, 64]},
+        as_fp8("weight_scale_inv", (64, 64)),
+    ),
+    "int8": ("llama3", None, as_int8),
+    "mxfp4": ("gpt_oss", {"quant_method": "mxfp4"}, as_mxfp4),
+}
+"""Each one's family, and the arguments for `write_quantised`."""

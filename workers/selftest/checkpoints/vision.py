@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ _TEMPLATE = (
 )
 
 
-def write_tiny_idefics3(folder: Path) -> Path:
+def write_tiny_idefics3(folder: Path, **text_overrides: Any) -> Path:
     """A picture takes up to 3 by 3 tiles and one more, of 16 tokens each."""
     from transformers import AutoTokenizer, Idefics3Config, Idefics3ForConditionalGeneration
 
@@ -28,7 +29,7 @@ def write_tiny_idefics3(folder: Path) -> Path:
     tokenizer.save_pretrained(folder)
     encoder = {"hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 3, "num_attention_heads": 2}
     config = Idefics3Config(
-        text_config=TINY_LLAMA | {"model_type": "llama", "num_hidden_layers": 2},
+        text_config=TINY_LLAMA | {"model_type": "llama", "num_hidden_layers": 2} | text_overrides,
         vision_config=encoder | {"image_size": TINY_TILE_SIZE, "patch_size": 4},
         image_token_id=297,
         scale_factor=2,

@@ -1,0 +1,106 @@
+"""A Python process whose output is read line by line, and whose last words are kept for the report."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+
+from tf_actor.recipes.options import OPTIONS
+from tf_actor.recipes.processes import describe_exit
+
+_LONGEST_LINE = 1 << 20
+_KEPT_BYTES = 4096
+_LAST_WORDS_SECONDS = 1.0
+_STOP_SECONDS = 10.0
+_SETTINGS = {"TF_ACTOR_RECIPE", *(name for option in OPTIONS.values() for name in option.variables)}
+
+
+class Ended(Exception):
+    """The process ended before it answered. The message says how."""
+
+
+class Child:
+    def __init__(self, name: str, process: asyncio.subprocess.Process) -> None:
+        self._name, self._process, self._tail = name, process, b""
+        self._listening = asyncio.create_task(self._listen())
+
+    async def _listen(self) -> None:
+        assert self._process.stderr
+        while data := await self._process.stderr.read(_KEPT_BYTES):
+            self._tail = (self._tail + data)[-_KEPT_BYTES:]
+
+    def write_line(self, text: str) -> None:
+        assert self._process.stdin
+        self._process.stdin.write(f"{text}\n".encode())
+
+    async def read_line(self) -> str:
+        assert self._process.stdout
+        if (line := await self._process.stdout.readline()).endswith(b"\n"):
+            return line.decode(errors="replace")
+        raise await self._ending()
+
+    async def read_to_end(self) -> bytes:
+        assert self._process.stdout
+        output = b""
+        while data := await self._process.stdout.read(_LONGEST_LINE):
+            output = (output + data)[:_LONGEST_LINE]
+        if await self._process.wait():
+            raise await self._ending()
+        return output
+
+    async def _ending(self) -> Ended:
+        code = await self._process.wait()
+        await asyncio.wait([self._listening], timeout=_LAST_WORDS_SECONDS)
+        return Ended(f"{self._name} {describe_exit(code)}.\n{self.last_words}".strip())
+
+    @property
+    def last_words(self) -> str:
+        return self._tail.decode(errors="replace").strip()
+
+    async def stack(self) -> str:
+        """Of a process that prints it on SIGUSR1."""
+        self._tail = b""
+        self._signal(signal.SIGUSR1)
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        return f"{self._name}: {self.last_words or 'no answer'}"
+
+    async def stop(self, number: signal.Signals) -> None:
+        self._signal(number)
+        try:
+            await asyncio.wait_for(self._process.wait(), _STOP_SECONDS)
+        except TimeoutError:
+            self._signal(signal.SIGKILL)
+        self._listening.cancel()
+
+    def _signal(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.send_signal(number)
+
+
+@contextlib.asynccontextmanager
+async def running_module(
+    name: str,
+    arguments: Sequence[object],
+    environment: Mapping[str, str] = {},
+    descriptors: Sequence[int] = (),
+    stop_with: signal.Signals = signal.SIGKILL,
+) -> AsyncIterator[Child]:
+    """The operator's own settings are for their servers, so the process gets none of them."""
+    inherited = {key: value for key, value in os.environ.items() if key not in _SETTINGS}
+    offline, pipe = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}, asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", *map(str, arguments)),
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        env={**inherited, **offline, **environment},
+        pass_fds=descriptors,
+        limit=_LONGEST_LINE,
+    )
+    child = Child(name, process)
+    try:
+        yield child
+    finally:
+        await child.stop(stop_with)

@@ -1,0 +1,142 @@
+"""A device's kernels beside the CPU's, one call at a time.
+
+After each call the CPU goes on from the device's result. So every kernel is judged on equal inputs: no error
+is carried forward, and a close choice of experts or entries cannot send the two different ways.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tf_actor.protocol.to_worker import Task
+from tf_actor.workers.exactness.comparing import other_bits
+from tf_actor.workers.exactness.intercepting import Arguments, intercepting, parts_of, shapes_of, unwrapped
+from tf_actor.workers.kernels.deepseek import Rounding
+from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache, Routing, Weight
+from tf_actor.workers.kernels.trellis import TrellisWeight
+from tf_actor.workers.runner import Runner
+from tf_actor.workers.selftest.scripts import Scale, Script, start_runner
+
+TOLERANCE = 1 / 16
+"""As a share of the largest value in the row. bfloat16 itself is good to 1/256."""
+_WIDEST_STEP, _MOST_ON_AN_EDGE = 1 / 2, 0.05
+_IN_OWN_LAYOUT = (Weight, TrellisWeight, PagedCache, Batch, Routing)
+
+
+@dataclass
+class Agreement:
+    problem: str | None = None
+    """The first."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """Each kernel's largest, on the scale of `TOLERANCE`."""
+
+
+@dataclass
+class _Call:
+    kernel: str
+    shapes: str
+    tensors: dict[str, Tensor]
+    rounds: bool
+    """Whether it rounds to a format of a few bits."""
+
+
+_Hook = Callable[[_Call], tuple[Callable[[], None], Callable[[], None]]]
+"""Gives what to run before the kernel, and after it."""
+
+
+def run_in_lockstep(runner: Runner, cpu_kernels: Kernels, scale: Scale) -> Agreement:
+    """Over uneven chunks and decode rounds. A round that the device pads would have other shapes, so none is run."""
+    rounds, agreement = [rows for rows in scale.rounds if runner.round_rows(rows) == rows], Agreement()
+    device, cpu = (
+        Script("lockstep", each, scale).decode(rounds, scale.chunks).way()
+        for each in (runner, start_runner(cpu_kernels, runner.load))
+    )
+    for task, _ in zip(device.tasks(), cpu.tasks(), strict=True):
+        results = iter(_results_of(device.runner, task))
+        with _hooked(cpu.runner, _Follower(results, agreement).hook):
+            cpu.runner.run(task)
+        if agreement.problem:
+            break
+    return agreement
+
+
+def _results_of(runner: Runner, task: Task) -> list[dict[str, Tensor]]:
+    results: list[dict[str, Tensor]] = []
+
+    def hook(call: _Call) -> tuple[Callable[[], None], Callable[[], None]]:
+        return lambda: None, lambda: results.append(_copies(call))
+
+    with _hooked(runner, hook):
+        runner.run(task)
+    return results
+
+
+def _copies(call: _Call) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in call.tensors.items()}
+
+
+@contextmanager
+def _hooked(runner: Runner, hook: _Hook) -> Iterator[None]:
+    def intercept(kernel: str, arguments: Arguments, proceed: Callable[[Arguments], Any]) -> Any:
+        kernel, given = unwrapped(kernel, arguments)
+        parts = dict(parts_of(given, _IN_OWN_LAYOUT))
+        tensors = {name: part for name, part in parts.items() if isinstance(part, Tensor) and part.dim() > 1}
+        if not tensors:
+            return proceed(arguments)
+        rounds = any(isinstance(part, Rounding) and part != Rounding.NONE for part in parts.values())
+        before, after = hook(_Call(kernel, shapes_of(given), tensors, rounds))
+        runner.kernels.call(before)
+        result = proceed(arguments)
+        runner.kernels.call(after)
+        return result
+
+    with intercepting(runner.kernels, intercept):
+        yield
+
+
+class _Follower:
+    """The CPU's side of one task. What a kernel wrote is what changed, so none need be known by name."""
+
+    def __init__(self, results: Iterator[dict[str, Tensor]], agreement: Agreement) -> None:
+        self._results, self._agreement = results, agreement
+        self._calls: Counter[str] = Counter()
+        self._before: dict[str, Tensor] = {}
+
+    def hook(self, call: _Call) -> tuple[Callable[[], None], Callable[[], None]]:
+        return lambda: self._before.update(_copies(call)), lambda: self._follow(call)
+
+    def _follow(self, call: _Call) -> None:
+        results, after = next(self._results), _copies(call)
+        self._calls[call.kernel] += 1
+        for name, expected in reversed(after.items()):  # results come last, and may overlap an input
+            written = other_bits(self._before[name], expected)
+            if written.any():
+                actual = results[name].to(expected.dtype).where(written, expected)
+                self._judge(call, name, expected, actual, written)
+                call.tensors[name].copy_(actual)
+
+    def _judge(self, call: _Call, name: str, expected: Tensor, actual: Tensor, written: Tensor) -> None:
+        errors, agreement = _errors(expected, actual, written), self._agreement
+        if call.rounds and (errors > TOLERANCE).sum() <= 1 + _MOST_ON_AN_EDGE * written.sum():
+            errors[errors <= _WIDEST_STEP] = 0  # a value on the edge of a step may fall either way
+        agreement.errors[call.kernel] = max(agreement.errors.get(call.kernel, 0), errors.max().item())
+        for place in (errors > TOLERANCE).nonzero()[:1].tolist():
+            agreement.problem = agreement.problem or (
+                f"Kernel {call.kernel} (call {self._calls[call.kernel]} in its task) departs from the CPU's on "
+                f"the same inputs: {name}{place} is {actual[*place].item()!r} instead of "
+                f"{expected[*place].item()!r}. Its shapes are {call.shapes}."
+            )
+
+
+def _errors(expected: Tensor, actual: Tensor, written: Tensor) -> Tensor:
+    """Whole numbers must be equal. Reals are measured against their row, or against 1 if it is smaller."""
+    if not expected.is_floating_point():
+        return (expected != actual).float()
+    sizes = expected.where(written & expected.isfinite(), 0).abs().amax(-1, keepdim=True).clamp(min=1)
+    errors = ((actual - expected).abs() / sizes).nan_to_num(torch.inf, torch.inf)
+    return errors.where(written & (expected != actual), 0)

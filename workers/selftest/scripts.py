@@ -1,0 +1,144 @@
+"""Ways to take one prompt through a runner, which differ in everything that must not change a bit."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle, pairwise
+from pathlib import Path
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from tf_actor.protocol.generation import MAX_TOP_LOGPROBS, Sampling
+from tf_actor.protocol.model import ModelSpec, Vision
+from tf_actor.protocol.pages import pack_tokens, pages_for
+from tf_actor.protocol.sharding import split
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Encoding, Load, Open, PageRun, Rows, Task
+from tf_actor.workers.exactness.ways import Way
+from tf_actor.workers.kernels.interface import Kernels
+from tf_actor.workers.peers import Peers
+from tf_actor.workers.runner import Runner
+from tf_actor.workers.selftest.driver import load_message
+
+WATCHED = 0
+"""The slot whose prompt is compared. The others are its neighbours."""
+_SLOTS = 8
+_ORDINARY_TOKENS = 297  # those above may stand for an image
+_TILE_POSITION = 1
+
+
+@dataclass(frozen=True)
+class Scale:
+    prompt: int
+    chunks: tuple[int, ...]
+    """Sizes that an uneven prefill takes in turn."""
+    rounds: tuple[int, ...]
+    """Their rows, of which about a quarter are the watched prompt's."""
+
+
+FULL = Scale(390, (7, 1, 33, 20, 97, 200), (1, 2, 3, 4, 8, 16, 20, 40))
+"""The prompt is longer than any window and than a segment of keys, and its rounds cross a page."""
+SHORT = Scale(20, (5, 13), (1, 3))
+"""For Triton's interpreter."""
+
+
+def load_for(folder: Path, scale: Scale, **others: Any) -> Load:
+    most_rows = 2 * scale.prompt
+    return load_message(folder, scale.prompt + 1, _SLOTS, most_rows, draft_rows=max(scale.rounds), **others)
+
+
+def start_runner(kernels: Kernels, load: Load, peers: Peers | None = None) -> Runner:
+    """Windowed groups get as many pages as the first, since nothing here frees one."""
+    runner = Runner(kernels, replace(load, parked_rows=load.slots * load.context), peers=peers)
+    runner.allocate(load.slots * pages_for(load.context))
+    return runner
+
+
+def prompt_of(spec: ModelSpec, slot: int, length: int) -> list[int]:
+    """A model that sees gets a tile near the start of the watched prompt."""
+    tokens = random.Random(slot).choices(range(_ORDINARY_TOKENS), k=length)
+    if spec.vision and slot == WATCHED:
+        count = spec.vision.tile_tokens
+        tokens[_TILE_POSITION : _TILE_POSITION + count] = [spec.vision.image_token] * count
+    return tokens
+
+
+def tile_of(vision: Vision) -> bytes:
+    return random.Random(0).randbytes(vision.tile_bytes)
+
+
+class Script:
+    """Builds a `Way`. Each has its own order of pages, so none can pass on the keys that another stored."""
+
+    def __init__(self, name: str, runner: Runner, scale: Scale, *, sliced: bool = False) -> None:
+        self._name, self._runner, self._scale, self._sliced = name, runner, scale, sliced
+        self._spec = spec = runner.load.spec
+        self._prompts = [prompt_of(spec, slot, scale.prompt) for slot in range(_SLOTS)]
+        self._done = [0] * _SLOTS
+        self._new_pages = list(self._page_runs())
+        self._commands: list[Open | Task] = [
+            Open(slot, pack_tokens(prompt), len(prompt), Sampling(seed=slot, top_logprobs=MAX_TOP_LOGPROBS))
+            for slot, prompt in enumerate(self._prompts)
+        ]
+        if spec.vision:
+            self._encode(spec.vision)
+
+    def way(self, *, replayed: bool = False) -> Way:
+        return Way(self._name, self._runner, self._commands, replayed)
+
+    def prefill(self, chunks: Sequence[int], *, beside: bool = False, leaving: int = 0) -> Self:
+        """With `beside`, as many rows of another prompt come first in each chunk."""
+        end, sizes = self._scale.prompt - leaving, cycle(chunks)
+        while rows := min(next(sizes), end - self._done[WATCHED]):
+            neighbours = [Rows(1, self._advance(1, rows), rows, False)] if beside else []
+            watched = Rows(WATCHED, self._advance(WATCHED, rows), rows, True, min(rows, MAX_SCORED_ROWS) - 1)
+            self._add_chunk([*neighbours, watched])
+        return self
+
+    def decode(self, rounds: Sequence[int], chunks: Sequence[int], *, beside: bool = False) -> Self:
+        """The rounds take the end of the prompt. A stream gets several rows as a draft that is right."""
+        self.prefill(chunks, beside=beside, leaving=sum(map(_watched_share, rounds)))
+        for rows in rounds:
+            shares = split(rows - _watched_share(rows), _SLOTS - 2)
+            others = [self._round_rows(slot, len(share)) for slot, share in enumerate(shares, 2) if share]
+            self._add([*others, self._round_rows(WATCHED, _watched_share(rows))], 0, self._spec.layers)
+        return self
+
+    def _add_chunk(self, groups: list[Rows]) -> None:
+        """Between two slices, another stream's round overwrites the buffers."""
+        layers = self._spec.layers
+        for first, end in pairwise(range(layers + 1) if self._sliced else (0, layers)):
+            if first:
+                self._add([self._round_rows(2, 1)], 0, layers)
+            self._add(groups, first, end)
+
+    def _add(self, groups: list[Rows], first_layer: int, end_layer: int) -> None:
+        self._commands.append(Task(0, first_layer, end_layer, groups, self._new_pages))
+        self._new_pages = []
+
+    def _round_rows(self, slot: int, count: int) -> Rows:
+        start = self._advance(slot, count)
+        return Rows.of_round(slot, start, tuple(self._prompts[slot][start + 1 : start + count]))
+
+    def _advance(self, slot: int, count: int) -> int:
+        self._done[slot] += count
+        return self._done[slot] - count
+
+    def _encode(self, vision: Vision) -> None:
+        """Slices end in the middle of stages."""
+        cuts = range(0, vision.steps, vision.side - 1 if self._sliced else vision.steps)
+        rows = Rows(WATCHED, _TILE_POSITION, vision.tile_tokens, False)
+        for first, end in pairwise([*cuts, vision.steps]):
+            encoding = Encoding(0, first, end, b"" if first else tile_of(vision))
+            self._commands.append(Task(0, 0, 0, [rows], encoding=encoding))
+
+    def _page_runs(self) -> Iterator[PageRun]:
+        pages = list(range(_SLOTS * pages_for(self._runner.load.context)))
+        random.Random(self._name).shuffle(pages)
+        for group in range(len(self._spec.cache_groups)):
+            for slot in range(_SLOTS):
+                yield PageRun(slot, group, 0, pages[slot::_SLOTS])
+
+
+def _watched_share(rows: int) -> int:
+    return 1 + rows // 4

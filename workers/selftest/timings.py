@@ -1,0 +1,35 @@
+"""Each product and attention at real sizes, beside cuBLAS and PyTorch."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from tf_actor.workers.selftest.messages import Outcome
+from tf_actor.workers.selftest.rig import Rig
+from tf_actor.workers.speed.attention import time_attention
+from tf_actor.workers.speed.bandwidth import find_bandwidth
+from tf_actor.workers.speed.products import time_product
+from tf_actor.workers.speed.sizes import REAL, TINY, Sizes
+from tf_actor.workers.speed.stopwatch import Stopwatch, Timing
+from tf_actor.workers.speed.survey import describe_timing
+
+_ATTENTION = "attention"
+
+
+def timed_cases(sizes: Sizes) -> list[str]:
+    return [*map(str, sizes.products), _ATTENTION]
+
+
+def time_case(rig: Rig, name: str) -> Outcome:
+    """Speed is reported and not judged. Only a GPU has the time for real sizes."""
+    stopwatch = Stopwatch(rig.kernels)
+    bandwidth = find_bandwidth(stopwatch)
+    timings = list(_timings(stopwatch, REAL if rig.kernels.device.type == "cuda" else TINY, name))
+    lines = "\n".join(describe_timing(timing, bandwidth) for timing in timings)
+    return Outcome(name, "passed", lines, msgspec.to_builtins({"bandwidth": bandwidth, "timings": timings}))
+
+
+def _timings(stopwatch: Stopwatch, sizes: Sizes, name: str) -> Iterable[Timing]:
+    if name == _ATTENTION:
+        return [time_attention(stopwatch, sizes.heads, rows, context) for rows, context in sizes.attention]
+    return time_product(stopwatch, {str(each): each for each in sizes.products}[name], sizes.rows)

@@ -1,0 +1,60 @@
+"""Whether a device computes the right values: the CPU against a reference, and any other against the CPU.
+
+A reference gives a whole model's logprobs, which 16-bit arithmetic can only match loosely. Judging the device
+kernel by kernel instead allows a tight bound, and names the kernel that breaks it.
+"""
+
+from pathlib import Path
+
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS
+from tf_actor.workers.runner import Runner
+from tf_actor.workers.selftest import reference
+from tf_actor.workers.selftest.cases import Case, Size, reference_checkpoint
+from tf_actor.workers.selftest.choices import noting_choices
+from tf_actor.workers.selftest.lockstep import run_in_lockstep
+from tf_actor.workers.selftest.messages import Outcome, Status
+from tf_actor.workers.selftest.rig import Rig
+from tf_actor.workers.selftest.scripts import (
+    FULL,
+    WATCHED,
+    Script,
+    load_for,
+    prompt_of,
+    start_runner,
+    tile_of,
+)
+
+
+def check_values(rig: Rig, case: Case) -> Outcome:
+    load = load_for(case.checkpoint(rig.folder, Size()), FULL, quantization=case.quantization)
+    comparison = _against_reference(start_runner(rig.cpu, load), case)
+    figures = {"logprob_error": comparison.largest_error, "logprob_bound": comparison.bound}
+    if problem := comparison.problem:
+        return Outcome(
+            case.name, "failed", f"The CPU's kernels depart from the reference. {problem}", figures
+        )
+    if rig.kernels is rig.cpu:
+        return Outcome(case.name, "passed", figures=figures)
+    agreement = run_in_lockstep(rig.start(case), rig.cpu, rig.scale)
+    status: Status = "failed" if agreement.problem else "passed"
+    return Outcome(case.name, status, agreement.problem or "", figures | {"kernel_errors": agreement.errors})
+
+
+def _against_reference(runner: Runner, case: Case) -> reference.Comparison:
+    spec, folder = runner.load.spec, Path(runner.load.folder)
+    if case.recorded:
+        with reference.without_rounding(runner.kernels):
+            return reference.compare_with_recorded(case.recorded, _reply(runner))
+    tokens = prompt_of(spec, WATCHED, FULL.prompt)
+    if spec.deepseek:
+        return reference.Reference(folder).compare_within(tokens, _reply(runner), reference.UNROUNDED_BOUND)
+    with noting_choices(runner, WATCHED) as choices:
+        reply = _reply(runner)
+    images = reference.image_inputs(folder, spec.vision, tile_of(spec.vision)) if spec.vision else {}
+    model = reference.Reference(reference_checkpoint(folder), choices, **images)
+    return model.compare(tokens, reply, runner.kernels.activation_dtype)
+
+
+def _reply(runner: Runner) -> reference.Reply:
+    outputs = Script("values", runner, FULL).decode(FULL.rounds, [MAX_SCORED_ROWS]).way().run()
+    return {position: sampled for (slot, position), sampled in outputs.items() if slot == WATCHED}
