@@ -3,6 +3,7 @@
 import gc
 import socket
 from collections import deque
+from functools import partial
 
 import torch
 from msgspec.structs import replace
@@ -91,18 +92,20 @@ def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> tuple
     kernels = _make_kernels(load, start)
     peers = join_peers(load, start.rank, store, kernels.device)
     link.send(Connected())
-    runner = Runner(
-        kernels, load, lambda done, total: link.send(Loading("Loading weights", done, total)), peers
-    )
-    link.send(Loading("Compiling kernels", 0, 1))
-    pages_that_fit = runner.pages_that_fit()
-    link.send(Loading("Compiling kernels", 1, 1))
-    link.send(Loaded(pages_that_fit))
+    runner = Runner(kernels, load, partial(_report_progress, link, "Loading weights"), peers)
+    compiling = partial(_report_progress, link, "Compiling kernels")
+    compiling(0, 1)
+    link.send(Loaded(runner.pages_that_fit(compiling)))
     allocation = link.receive()
     assert isinstance(allocation, Allocate)
     runner.allocate(allocation.pages)
     runner.warm_up()
     return runner, Ready(check_at_start(runner, allocation.pages))
+
+
+def _report_progress(link: WorkerLink, stage: str, done: int, total: int) -> None:
+    """Rank 0 gives up on workers that are silent for too long."""
+    link.send(Loading(stage, done, total))
 
 
 def _make_kernels(load: Load, start: Start) -> Kernels:

@@ -109,10 +109,10 @@ class Runner:
     def model(self) -> Model:
         return self._model
 
-    def pages_that_fit(self) -> int:
+    def pages_that_fit(self, on_progress: Callable[[int, int], None] | None = None) -> int:
         """After a rehearsal without pages, so that whatever tasks and recordings take is already taken."""
         self.allocate(0)
-        self.warm_up()
+        self.warm_up(on_progress)
         parked = self._load.parked_rows * sum(tensor[0].nbytes for tensor in self._model.carried())
         groups = self._load.spec.cache_groups
         sizes = [self._model.page_bytes(self._kernels, group) for group in groups]
@@ -135,13 +135,17 @@ class Runner:
             for group, count in zip(self._load.spec.cache_groups, self._load.pool_pages(pages), strict=True)
         ]
 
-    def warm_up(self) -> None:
+    def warm_up(self, on_progress: Callable[[int, int], None] | None = None) -> None:
         """Compile every kernel variant and make every costly recording, so that no stream ever waits for one."""
-        layers = self._load.spec.layers
-        for rows in self.rehearsed_rounds():
-            self.rehearse_round(rows)
+        steps: list[Callable[[], object]] = [
+            partial(self.rehearse_round, rows) for rows in self.rehearsed_rounds()
+        ]
         for rows in self._kernels.warm_up_chunks(self._load.max_rows):
-            self.run(Task(0, 0, layers, self._rehearsal_chunk(rows)))
+            steps.append(partial(self.run, Task(0, 0, self._load.spec.layers, self._rehearsal_chunk(rows))))
+        for done, step in enumerate(steps, 1):
+            step()
+            if on_progress:
+                on_progress(done, len(steps))
         self.grammars.warm_up()
         if self._tiles:
             self._tiles.warm_up()

@@ -1,5 +1,6 @@
 """Random weights, against the stored checkpoints of the same config."""
 
+import json
 import math
 
 import pytest
@@ -16,6 +17,7 @@ from tf_actor.workers.kernels.trellis import Trellis
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.runner import FAMILIES as MODELS
+from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest.checkpoints import deepseek
 from tf_actor.workers.selftest.checkpoints.families import (
     FAMILIES,
@@ -99,6 +101,26 @@ def test_int8_rounds_the_same_random_weights(tiny_model):
 
 def test_a_hundred_layers_stay_finite(tmp_path):
     assert_finite_and_varied(generate(write_family(tmp_path, "llama3", num_hidden_layers=100)))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("format", ["native", "exl3"])
+def test_forty_layers_of_deepseek_stay_finite(tmp_path, format):
+    folder = deepseek.write_deepseek(tmp_path, deepseek.V41, format)
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"] |= {"num_hidden_layers": 40, "compress_ratios": [0, 2, 2] + [1] * 37}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_finite_and_varied(generate(folder))
+
+
+def test_loading_and_compiling_report_each_step(tiny_model, monkeypatch):
+    kernels, loading, compiling = cpu_kernels(2), [], []
+    monkeypatch.setattr(kernels, "warm_up_chunks", lambda most: [4, 8])
+    runner = Runner(
+        kernels, load_message(tiny_model, load_format="dummy"), lambda *step: loading.append(step)
+    )
+    runner.pages_that_fit(lambda *step: compiling.append(step))
+    assert (loading, compiling) == ([(1, 4), (2, 4), (3, 4), (4, 4)], [(1, 3), (2, 3), (3, 3)])
 
 
 def test_values_depend_on_the_name_and_the_place_alone():
