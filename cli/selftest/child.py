@@ -75,8 +75,10 @@ class Child:
         self._listening.cancel()
 
     def _signal(self, number: signal.Signals) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            self._process.send_signal(number)
+        """`send_signal` may reap the process behind the event loop's back, which then loses its status."""
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
 
 
 @contextlib.asynccontextmanager

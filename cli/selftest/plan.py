@@ -15,7 +15,7 @@ from tf_actor.workers.speed.sizes import REAL
 from tf_actor.workers.speed.survey import HEADING
 
 _CPU_SECONDS, _GPU_SECONDS, _INTERPRETED_SECONDS = 300, 600, 1800
-_SPEED_BYTES, _STALL_BYTES = 21 * 10**9, 44 * 10**9  # 16 GB of weights, and the KV cache of what is asked
+_SPEED_BYTES, _STALL_BYTES = 22 * 10**9, 42 * 10**9  # 16 GB of weights, and the KV cache of what is asked
 _ON_ONE_RANK = {
     "values": "every family and format against a reference",
     "batches": "the same bits in any chunk or decode round, beside any neighbour",

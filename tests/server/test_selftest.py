@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -91,10 +92,12 @@ def test_it_passes_from_a_wheel_with_no_network_and_empty_caches(tmp_path):
 @pytest.mark.timeout(900)
 def test_it_names_a_batch_dependent_kernel_and_goes_on():
     environment = os.environ | planted(HERE / "batch_dependent_kernel")
-    stages = selftest([COMMAND], "--device", "cpu", "--tp", "3", environment=environment)
+    stages = selftest([COMMAND], "--device", "cpu", environment=environment)
     assert [stages[name]["status"] for name in STAGES[1:]] == ["failed", "failed", "passed", "passed"]
     for case in stages["batches"]["cases"]:
-        assert "Kernel rms_norm (call 1 in layer 0) is the first to differ: at position 0" in case["detail"]
+        assert re.search(
+            r"Kernel \S*norm.* at position \d+, \w+\[\d+\] is \S+ instead of .* shapes", case["detail"]
+        )
 
 
 @needs_triton
@@ -111,6 +114,16 @@ def test_the_same_stages_pass_in_the_interpreter():
 async def reports_of(*stages):
     lines = []
     return await run_stages(stages, lines.extend), "\n".join(lines)
+
+
+@pytest.mark.thorough
+async def test_three_ranks_name_a_kernel_that_only_one_of_them_gets_wrong(tmp_path, monkeypatch):
+    setup, cases = Setup("ranks", "cpu", str(tmp_path), ranks=3), ["deepseek_v41 in exl3", "gpt_oss"]
+    [sound], _ = await reports_of(Checks("ranks", "", 240, setup, cases, crews=1))
+    monkeypatch.setenv("PYTHONPATH", planted(HERE / "rank_dependent_kernel")["PYTHONPATH"])
+    [faulty], text = await reports_of(Checks("ranks", "", 240, setup, cases[1:], crews=1))
+    assert (sound.status, faulty.status) == ("passed", "failed")
+    assert re.search(r"in 3 ranks than in one rank. Kernel attention \(call 1 in layer 0\).*rank 2", text)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -13,7 +13,7 @@ from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.meeting import join_peers
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.runner import Runner
-from tf_actor.workers.selftest.cases import Case, Size
+from tf_actor.workers.selftest.cases import CASES, Case, Size
 from tf_actor.workers.selftest.messages import Setup
 from tf_actor.workers.selftest.scripts import FULL, SHORT, load_for, start_runner
 
@@ -31,7 +31,7 @@ class Rig:
     def cpu(self) -> Kernels:
         from tf_actor.workers.kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(_THREADS)
+        return CpuKernels(_THREADS if self._setup.ranks == 1 else 1)  # spinning threads would hold up a peer
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -54,6 +54,8 @@ class Rig:
     def _meet(self, load: Load) -> Peers:
         """NCCL refuses ranks that share a GPU, so those talk through the host, which no graph can hold."""
         setup = self._setup
+        for case in CASES.values():  # once there is a group, transformers saves nothing but on its rank 0
+            case.checkpoint(self.folder, self._size)
         listener = None if setup.listener is None else socket.socket(fileno=setup.listener)
         device = torch.device("cpu") if setup.shares_gpu else self.kernels.device
         return join_peers(load, setup.rank, listener, device)
