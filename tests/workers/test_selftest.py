@@ -64,7 +64,7 @@ def test_a_kernel_that_differs_in_large_rounds_alone_is_named(rig, monkeypatch):
     after_norms(monkeypatch, rig.cpu, lambda out: out[:, 7].mul_(1 + 1e-3 * (len(out) == 40)))
     outcome = bits.check_batches(rig, CASES["qwen3_moe"])
     assert outcome.status == "failed"
-    assert re.search(r"rms_norm \(call 1 in layer 0\).* 379, out\[7\] is .* x \[40, 96\]", outcome.detail)
+    assert re.search(r"rms_norm \(call 1 in layer 0\).* 635, out\[7\] is .* x \[40, 96\]", outcome.detail)
 
 
 def test_a_chunk_that_is_parked_with_loss_fails(rig, monkeypatch):
@@ -99,7 +99,15 @@ def test_one_wrong_value_on_a_device_names_its_kernel(kernels, tmp_path, monkeyp
     after_norms(monkeypatch, kernels, lambda out: out[3:4, 9].add_(error))
     scale, folder = affordable(kernels, FULL, SHORT), write_family(tmp_path, "qwen3_moe", num_hidden_layers=1)
     problem = run_in_lockstep(start_runner(kernels, load_for(folder, scale)), cpu_kernels(2), scale).problem
-    assert re.search(r"Kernel rms_norm \(call 1 .* out\[3, 9\] is \S+ instead of .* x \[\d, 96\]", problem)
+    assert re.search(r"Kernel rms_norm \(call 1 .* out\[3, 9\] is \S+ instead of .* x \[\d+, 96\]", problem)
+
+
+@pytest.mark.parametrize("configurations", [TRITON], indirect=True)
+def test_a_kernel_that_writes_nothing_is_named(kernels, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(kernels), "norm_heads", lambda *_: None)
+    scale, folder = affordable(kernels, FULL, SHORT), write_family(tmp_path, "qwen3", num_hidden_layers=1)
+    problem = run_in_lockstep(start_runner(kernels, load_for(folder, scale)), cpu_kernels(2), scale).problem
+    assert problem.startswith("Kernel norm_heads (call 1")
 
 
 def comparisons_with_nudged_routers(folder, monkeypatch, nudge):

@@ -13,7 +13,7 @@ from tf_actor.workers.exactness.comparing import difference
 from tf_actor.workers.exactness.ways import Way
 from tf_actor.workers.runner import Runner
 
-_MOST_ROWS = 320  # past every size at which a GPU's tiles change, and past the first segment of keys
+_MOST_ROWS = 320  # enough for a GPU to take large tiles, and few enough for a large model to be quick
 _FEWEST_ROWS = 40  # past a page and a block of rows, and all that a CPU has time for
 _ODD_ROUND = 3  # which a GPU pads
 _SHORT_PROMPT = 3

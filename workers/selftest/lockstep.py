@@ -4,7 +4,7 @@ After each call the CPU goes on from the device's result. So every kernel is jud
 is carried forward, and a close choice of experts or entries cannot send the two different ways.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.to_worker import Task
 from tf_actor.workers.exactness.comparing import other_bits
 from tf_actor.workers.exactness.intercepting import Arguments, intercepting, parts_of, shapes_of, unwrapped
+from tf_actor.workers.exactness.tracing import Change
 from tf_actor.workers.kernels.deepseek import Rounding
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache, Routing, Weight
 from tf_actor.workers.kernels.trellis import TrellisWeight
@@ -45,8 +45,8 @@ class _Call:
     """Whether it rounds to a format of a few bits."""
 
 
-_Hook = Callable[[_Call], tuple[Callable[[], None], Callable[[], None]]]
-"""Gives what to run before the kernel, and after it."""
+_Observer = Callable[[_Call, dict[str, Change]], None]
+"""Gets a copy of each tensor as it was before the kernel ran, and as it is now."""
 
 
 def run_in_lockstep(runner: Runner, cpu_kernels: Kernels, scale: Scale) -> Agreement:
@@ -57,66 +57,67 @@ def run_in_lockstep(runner: Runner, cpu_kernels: Kernels, scale: Scale) -> Agree
         for each in (runner, start_runner(cpu_kernels, runner.load))
     )
     for task, _ in zip(device.tasks(), cpu.tasks(), strict=True):
-        results = iter(_results_of(device.runner, task))
-        with _hooked(cpu.runner, _Follower(results, agreement).hook):
+        follower = _Follower(agreement)
+        with _observed(device.runner, follower.note_device):
+            device.runner.run(task)
+        with _observed(cpu.runner, follower.follow):
             cpu.runner.run(task)
         if agreement.problem:
             break
     return agreement
 
 
-def _results_of(runner: Runner, task: Task) -> list[dict[str, Tensor]]:
-    results: list[dict[str, Tensor]] = []
-
-    def hook(call: _Call) -> tuple[Callable[[], None], Callable[[], None]]:
-        return lambda: None, lambda: results.append(_copies(call))
-
-    with _hooked(runner, hook):
-        runner.run(task)
-    return results
-
-
-def _copies(call: _Call) -> dict[str, Tensor]:
-    return {name: tensor.to("cpu", copy=True) for name, tensor in call.tensors.items()}
-
-
 @contextmanager
-def _hooked(runner: Runner, hook: _Hook) -> Iterator[None]:
+def _observed(runner: Runner, observer: _Observer) -> Iterator[None]:
     def intercept(kernel: str, arguments: Arguments, proceed: Callable[[Arguments], Any]) -> Any:
-        kernel, given = unwrapped(kernel, arguments)
-        parts = dict(parts_of(given, _IN_OWN_LAYOUT))
-        tensors = {name: part for name, part in parts.items() if isinstance(part, Tensor) and part.dim() > 1}
-        if not tensors:
+        call, before = _describe(*unwrapped(kernel, arguments)), dict[str, Tensor]()
+        if not call.tensors:
             return proceed(arguments)
-        rounds = any(isinstance(part, Rounding) and part != Rounding.NONE for part in parts.values())
-        before, after = hook(_Call(kernel, shapes_of(given), tensors, rounds))
-        runner.kernels.call(before)
+
+        def observe() -> None:
+            observer(call, {name: Change(before.pop(name), now) for name, now in _copies(call).items()})
+
+        runner.kernels.call(lambda: before.update(_copies(call)))
         result = proceed(arguments)
-        runner.kernels.call(after)
+        runner.kernels.call(observe)
         return result
 
     with intercepting(runner.kernels, intercept):
         yield
 
 
+def _describe(kernel: str, arguments: Arguments) -> _Call:
+    parts = dict(parts_of(arguments, _IN_OWN_LAYOUT))
+    tensors = {name: part for name, part in parts.items() if isinstance(part, Tensor) and part.dim() > 1}
+    rounds = any(isinstance(part, Rounding) and part != Rounding.NONE for part in parts.values())
+    return _Call(kernel, shapes_of(arguments), tensors, rounds)
+
+
+def _copies(call: _Call) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in call.tensors.items()}
+
+
 class _Follower:
-    """The CPU's side of one task. What a kernel wrote is what changed, so none need be known by name."""
+    """For one task. What a kernel wrote is what changed, so no kernel need be known by name."""
 
-    def __init__(self, results: Iterator[dict[str, Tensor]], agreement: Agreement) -> None:
-        self._results, self._agreement = results, agreement
+    def __init__(self, agreement: Agreement) -> None:
+        self._agreement = agreement
+        self._results: deque[dict[str, Tensor]] = deque()
         self._calls: Counter[str] = Counter()
-        self._before: dict[str, Tensor] = {}
 
-    def hook(self, call: _Call) -> tuple[Callable[[], None], Callable[[], None]]:
-        return lambda: self._before.update(_copies(call)), lambda: self._follow(call)
+    def note_device(self, _: _Call, changes: dict[str, Change]) -> None:
+        """What only the CPU writes may be its scratch. If it is a result, the kernel that reads it will differ."""
+        written = {name: change.after for name, change in changes.items() if other_bits(*change).any()}
+        self._results.append(written or {name: change.after for name, change in changes.items()})
 
-    def _follow(self, call: _Call) -> None:
-        results, after = next(self._results), _copies(call)
+    def follow(self, call: _Call, changes: dict[str, Change]) -> None:
         self._calls[call.kernel] += 1
-        for name, expected in reversed(after.items()):  # results come last, and may overlap an input
-            written = other_bits(self._before[name], expected)
+        for name, result in reversed(
+            self._results.popleft().items()
+        ):  # a result may overlap an earlier input
+            expected, written = changes[name].after, other_bits(*changes[name])
             if written.any():
-                actual = results[name].to(expected.dtype).where(written, expected)
+                actual = result.to(expected.dtype).where(written, expected)
                 self._judge(call, name, expected, actual, written)
                 call.tensors[name].copy_(actual)
 

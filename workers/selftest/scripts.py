@@ -36,10 +36,11 @@ class Scale:
     """Their rows, of which about a quarter are the watched prompt's."""
 
 
-FULL = Scale(390, (7, 1, 33, 20, 97, 200), (1, 2, 3, 4, 8, 16, 20, 40))
-"""The prompt is longer than any window and than a segment of keys, and its rounds cross a page."""
-SHORT = Scale(20, (5, 13), (1, 3))
-"""For Triton's interpreter."""
+FULL = Scale(646, (7, 1, 33, 20, 97, 280), (1, 2, 3, 4, 8, 16, 20, 40))
+"""The prompt is longer than any window and than a segment of keys, and its rounds cross a page. Beside another
+it makes a chunk of the largest kind."""
+SHORT = Scale(19, (19,), (1, 3))
+"""For Triton's interpreter, where every task costs seconds. It has just room for a tile before its rounds."""
 
 
 def load_for(folder: Path, scale: Scale, **others: Any) -> Load:

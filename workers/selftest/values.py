@@ -11,8 +11,8 @@ from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest import reference
 from tf_actor.workers.selftest.cases import Case, Size, reference_checkpoint
 from tf_actor.workers.selftest.choices import noting_choices
-from tf_actor.workers.selftest.lockstep import run_in_lockstep
-from tf_actor.workers.selftest.messages import Outcome, Status
+from tf_actor.workers.selftest.lockstep import Agreement, run_in_lockstep
+from tf_actor.workers.selftest.messages import Outcome
 from tf_actor.workers.selftest.rig import Rig
 from tf_actor.workers.selftest.scripts import (
     FULL,
@@ -26,18 +26,22 @@ from tf_actor.workers.selftest.scripts import (
 
 
 def check_values(rig: Rig, case: Case) -> Outcome:
+    is_cpu = rig.kernels is rig.cpu
+    agreement = Agreement() if is_cpu else run_in_lockstep(rig.start(case), rig.cpu, rig.scale)
+    if agreement.problem:
+        return Outcome(case.name, "failed", agreement.problem)
     load = load_for(case.checkpoint(rig.folder, Size()), FULL, quantization=case.quantization)
     comparison = _against_reference(start_runner(rig.cpu, load), case)
-    figures = {"logprob_error": comparison.largest_error, "logprob_bound": comparison.bound}
+    figures = {
+        "logprob_error": comparison.largest_error,
+        "logprob_bound": comparison.bound,
+        "kernel_errors": agreement.errors,
+    }
     if problem := comparison.problem:
         return Outcome(
             case.name, "failed", f"The CPU's kernels depart from the reference. {problem}", figures
         )
-    if rig.kernels is rig.cpu:
-        return Outcome(case.name, "passed", figures=figures)
-    agreement = run_in_lockstep(rig.start(case), rig.cpu, rig.scale)
-    status: Status = "failed" if agreement.problem else "passed"
-    return Outcome(case.name, status, agreement.problem or "", figures | {"kernel_errors": agreement.errors})
+    return Outcome(case.name, "passed", figures=figures)
 
 
 def _against_reference(runner: Runner, case: Case) -> reference.Comparison:
