@@ -37,7 +37,7 @@ def started(kernels, folder, pages=16, **room):
 
 def nudge(matrix):
     """Changes the last bit of column 5."""
-    matrix.view(torch.int32 if matrix.itemsize == 4 else torch.int16)[:, 5] ^= 1
+    matrix.view(torch.int32 if matrix.itemsize == 4 else torch.int16)[..., 5] ^= 1
 
 
 def plant_in_products(kernels, monkeypatch, is_faulty):
@@ -45,8 +45,8 @@ def plant_in_products(kernels, monkeypatch, is_faulty):
 
     def planted(self, x, weight, out, **options):
         linear(self, x, weight, out, **options)
-        if is_faulty(x, weight, options):
-            self.call(lambda: (nudge(out), out[:, 6:].mul_(1.01)))
+        if is_faulty(out.shape[-2], weight, options):
+            self.call(lambda: (nudge(out), out[..., 6:].mul_(1.01)))
 
     monkeypatch.setattr(type(kernels), "linear", planted)
 
@@ -81,7 +81,7 @@ ROOMS = {
 @pytest.mark.parametrize("room", ROOMS)
 def test_it_tells_exact_from_inexact_in_any_room(kernels, tiny_model, monkeypatch, room):
     assert check_at_start(*started(kernels, tiny_model, **ROOMS[room])) is None
-    plant_in_products(kernels, monkeypatch, lambda x, *_: len(x) > 1)
+    plant_in_products(kernels, monkeypatch, lambda rows, *_: rows > 1)
     with pytest.raises(OperatorError, match=r"Kernel linear \(call 1 in layer 0\).*--allow-inexact"):
         check_at_start(*started(kernels, tiny_model, **ROOMS[room]))
 
@@ -91,12 +91,12 @@ def test_a_product_of_experts_is_named_with_its_shapes_and_value(kernels, tmp_pa
     plant_in_products(
         kernels,
         monkeypatch,
-        lambda x, weight, options: options.get("routing") and weight.inputs == 72 < len(x),
+        lambda pairs, weight, options: options.get("routing") and not weight.gated and pairs > 72,
     )
     with pytest.raises(OperatorError) as refusal:
         check_at_start(*started(kernels, WRITERS["qwen3_moe"](tmp_path)))
     found = re.search(
-        r"Kernel linear \(call 5 in layer 0\).* out\[5\] is (\S+) instead of (\S+)\. .*x \[\d+, 72\], out \[\d+, 96\]",
+        r"Kernel linear \(call 5 in layer 0\).* out\[5\] is (\S+) instead of (\S+)\. .* out \[[\d, ]+, 96\]",
         str(refusal.value),
     )
     assert found, refusal.value
@@ -159,7 +159,7 @@ def test_a_kernel_that_differs_only_in_replay_is_named(kernels, tmp_path, monkey
 
 @pytest.mark.cases_without_gpu(0)
 def test_an_inexact_runner_may_be_allowed_and_keeps_no_tracing(kernels, tiny_model, monkeypatch):
-    plant_in_products(kernels, monkeypatch, lambda x, *_: len(x) > 16)
+    plant_in_products(kernels, monkeypatch, lambda rows, *_: rows > 16)
     driver = Driver(kernels, tiny_model, allow_inexact=True)
     before, attributes = driver.generate([5, 6, 7], 3), set(vars(kernels))
     assert "Kernel linear" in check_at_start(driver.runner, 4 * 32)
