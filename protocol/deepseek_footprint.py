@@ -56,15 +56,15 @@ class DeepSeekShare(Share):
         carried = streams * HALF + (MIX_COLUMNS + indexer.chosen + indexer.candidate_blocks) * FLOAT
         attention = self._queries + shape.query_rank + shape.output_groups * shape.output_rank
         attention += indexer.heads * indexer.width + spec.head_width * (1 + 4 * FLOAT // HALF)
-        pairs = self._experts.chosen * (
-            spec.hidden_size + self._experts.width + self._own(self._experts.width)
-        )
+        width, chosen = self._experts.width, self._experts.chosen + 1  # and the shared one
+        pairs = chosen * (self._own_sums(width) + width + 2 * self._own(width))
+        sums = self._sums(shape.output_groups * shape.output_rank) + self._sums(width)
         recalled = (
             streams + spec.hidden_size + shape.engram.lookups * shape.engram.width if shape.engram else 0
         )
-        row = carried + (2 * spec.hidden_size + attention + pairs + recalled) * HALF
-        # While an EXL3 product runs, it holds its rotated inputs and its float32 sums.
-        passing = self._experts.chosen * spec.hidden_size * (HALF + FLOAT) if self._is_exl3 else 0
+        row = carried + (spec.hidden_size + sums + attention + pairs + recalled) * HALF
+        # While an EXL3 product runs, it holds its inputs, rotated for the gate and for the up matrix.
+        passing = 2 * chosen * spec.hidden_size * HALF if self._is_exl3 else 0
         tables = 2 * shape.rotary_width * self._context + SCORED_ROWS * shape.most_scored(self._context)
         rows = limits.max_num_batched_tokens * (row + passing) + limits.parked_rows * carried
         return rows + tables * FLOAT + self._sampling()

@@ -7,7 +7,7 @@ from msgspec import Struct
 from tf_actor.protocol.model import INT8_GROUP, MXFP4_GROUP, ModelSpec
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for, window_pool_pages
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.sharding import column_unit, split_columns, split_heads
+from tf_actor.protocol.sharding import column_unit, split_columns, split_heads, summed_parts
 from tf_actor.protocol.to_worker import HELD_TILES, MAX_SCORED_ROWS
 
 HALF, FLOAT = 2, 4
@@ -96,11 +96,26 @@ class Share:
     def _buffers(self) -> int:
         spec, limits = self._spec, self._settings.scheduler
         row = 2 * spec.hidden_size + self._queries + 2 * self._keys + spec.query_heads * spec.head_width
-        row += spec.intermediate_size + (
-            spec.experts.chosen * (spec.hidden_size + spec.experts.width) if spec.experts else 0
+        row += (
+            spec.intermediate_size
+            + self._sums(spec.query_heads * spec.head_width)
+            + self._sums(spec.intermediate_size)
         )
+        if experts := spec.experts:
+            row += self._sums(experts.width) + experts.chosen * (
+                self._own_sums(experts.width) + experts.width
+            )
         activations = limits.max_num_batched_tokens * row + limits.parked_rows * spec.hidden_size
         return activations * HALF + spec.head_width * self._context * FLOAT + self._sampling()
+
+    def _sums(self, inputs: int) -> int:
+        """The results of a product that ends a block, for one row."""
+        return (
+            len(summed_parts(self._spec, inputs, self._settings.model.quantization)) * self._spec.hidden_size
+        )
+
+    def _own_sums(self, inputs: int) -> int:
+        return self._sums(inputs) // self._settings.workers.tp
 
     def _sampling(self) -> int:
         """Logits and their adjusted copy for each output, then bias, counts and tokens for each slot."""

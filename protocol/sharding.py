@@ -1,16 +1,19 @@
 """Which part of the model each rank holds.
 
-Ranks divide a matrix's output columns, or whole heads, and then gather the results. No sum is ever split,
-so the bits do not depend on the number of ranks.
+Ranks divide a matrix's output columns, or whole heads. The product that ends a block is summed in *parts* of its
+inputs, which ranks may divide too. The model alone decides those parts, so the number of ranks changes no bit.
 """
 
+import math
 from itertools import pairwise
 
 from tf_actor.protocol.deepseek import TRELLIS_BLOCK
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import ModelSpec
+from tf_actor.protocol.model import INT8_GROUP, MXFP4_GROUP, ModelSpec
 
 _COLUMN_UNIT = 16
+_WIDE_MODEL = 8192
+"""From this hidden size on, a model usually needs four GPUs, so its sums have four parts."""
 
 
 def split(count: int, parts: int) -> list[range]:
@@ -28,6 +31,15 @@ def split_columns(count: int, ranks: int, unit: int = _COLUMN_UNIT) -> list[rang
 
 def column_unit(spec: ModelSpec) -> int:
     return TRELLIS_BLOCK if spec.stored_format and spec.stored_format.encoding == "exl3" else _COLUMN_UNIT
+
+
+def summed_parts(spec: ModelSpec, inputs: int, quantization: str | None) -> list[range]:
+    """Equal parts of the inputs of a product that ends a block. No scale or rotation may span two."""
+    unit = math.lcm(column_unit(spec), INT8_GROUP if quantization else 1)
+    if stored := spec.stored_format:
+        unit = math.lcm(unit, stored.block[1] if stored.block else MXFP4_GROUP)
+    counts = (4, 2) if spec.hidden_size >= _WIDE_MODEL else (2,)
+    return split(inputs, next((count for count in counts if inputs % (count * unit) == 0), 1))
 
 
 def split_heads(spec: ModelSpec, ranks: int) -> list[tuple[range, range]]:

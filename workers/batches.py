@@ -7,26 +7,36 @@ import torch
 from tf_actor.protocol.to_worker import Rows
 from tf_actor.workers.kernels.interface import Batch, Kernels
 
+_LINES, _ALIGNMENT = 6, 4
+
 
 class BatchBuffers:
     def __init__(self, kernels: Kernels, max_rows: int) -> None:
         self._kernels = kernels
-        self._staged = torch.zeros(5, max_rows, dtype=torch.int32)
+        # Each line starts as well aligned as the first, so that the size of a table adds no variant of a kernel.
+        self._staged = torch.zeros(_LINES, -(-max_rows // _ALIGNMENT) * _ALIGNMENT, dtype=torch.int32)
         self._staged_array = self._staged.numpy()
         self._table = torch.zeros_like(self._staged, device=kernels.device)
         self._rounds: dict[int, Batch] = {}
 
-    def describe(self, groups: Sequence[Rows], sampling: bool) -> Batch:
-        return self._view(*self._upload(groups, sampling, self._kernels.block_rows))
+    @property
+    def nbytes(self) -> int:
+        return self._staged.nbytes
 
-    def describe_round(self, groups: Sequence[Rows]) -> Batch:
+    def describe(self, groups: Sequence[Rows], sampling: bool) -> Batch:
+        counts = self._upload(groups, sampling, self._kernels.block_rows, len(groups))
+        return self._view(*counts, reach=max(group.start + group.count for group in groups))
+
+    def describe_round(self, groups: Sequence[Rows], padding: Sequence[Rows] = ()) -> Batch:
         """Its shape depends on the number of rows alone, so one recording serves any mix of streams and drafts."""
-        rows, _, _ = self._upload(groups, True, self._kernels.round_block_rows)
+        rows, _, _ = self._upload([*groups, *padding], True, self._kernels.round_block_rows, len(groups))
         if rows not in self._rounds:
-            self._rounds[rows] = self._view(rows, rows, rows)
+            self._rounds[rows] = self._view(rows, rows, rows, reach=None)
         return self._rounds[rows]
 
-    def _upload(self, groups: Sequence[Rows], sampling: bool, block_rows: int) -> tuple[int, int, int]:
+    def _upload(
+        self, groups: Sequence[Rows], sampling: bool, block_rows: int, live_groups: int
+    ) -> tuple[int, int, int]:
         """Returns the numbers of rows, sampled rows and blocks. Empty blocks follow, up to one for each row."""
         slots: list[int] = []
         positions: list[int] = []
@@ -43,14 +53,17 @@ class BatchBuffers:
         staged[0, : len(slots)] = slots
         staged[1, : len(slots)] = positions
         staged[2, : len(sampled)] = sampled
-        staged[3:].reshape(-1)[: 2 * len(slots)] = blocks + [0] * (2 * len(slots) - len(blocks))
+        staged[3, 0] = sum(group.count for group in groups[:live_groups])
+        staged[4:].reshape(-1)[: 2 * len(slots)] = blocks + [0] * (2 * len(slots) - len(blocks))
         self._kernels.host.upload(self._table, self._staged)
         return len(slots), len(sampled), len(blocks) // 2
 
-    def _view(self, rows: int, sampled: int, blocks: int) -> Batch:
+    def _view(self, rows: int, sampled: int, blocks: int, reach: int | None) -> Batch:
         return Batch(
             slots=self._table[0, :rows],
             positions=self._table[1, :rows],
             sampled_rows=self._table[2, :sampled],
-            blocks=self._table[3:].view(-1, 2)[:blocks],
+            live=self._table[3, :1],
+            blocks=self._table[4:].view(-1, 2)[:blocks],
+            reach=reach,
         )

@@ -13,12 +13,11 @@ from tf_actor.protocol.deepseek import TRELLIS_BLOCK
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import MXFP4_GROUP, StoredFormat
 from tf_actor.protocol.shards import missing_shards
-from tf_actor.workers.kernels.quantised import Encoding, Matrix, Quantised
+from tf_actor.workers.kernels.quantised import GROUP_UNIT, Encoding, Matrix, Quantised
 from tf_actor.workers.kernels.trellis import MULTIPLIER, TILE, Trellis
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _FP8, _EXPONENT = torch.float8_e4m3fn, torch.float8_e8m0fnu
-_FP8_GROUP_UNIT = 64
 _PROGRESS_STEPS = 500
 
 
@@ -154,7 +153,7 @@ class Checkpoint:
 
 def fp8_block(format: StoredFormat, outputs: int, inputs: int) -> tuple[int, int]:
     """The outputs and inputs that share a scale: the format's own block, or else all of these."""
-    return format.block or (outputs, -(-inputs // _FP8_GROUP_UNIT) * _FP8_GROUP_UNIT)
+    return format.block or (outputs, -(-inputs // GROUP_UNIT) * GROUP_UNIT)
 
 
 def check_trellis_sides(layer: str, outputs: int, inputs: int) -> None:

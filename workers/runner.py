@@ -15,7 +15,7 @@ from tf_actor.protocol.generation import SampledToken, Sampling
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.protocol.sharding import split
 from tf_actor.protocol.to_coordinator import TaskDone
-from tf_actor.protocol.to_worker import Load, Open, PageRun, Rows, Task
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Load, Open, PageRun, Rows, Task
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.engram.reader import Reader
 from tf_actor.workers.grammars import GrammarError, Grammars
@@ -149,10 +149,10 @@ class Runner:
         self.grammars.warm_up()
         if self._tiles:
             self._tiles.warm_up()
-        longest_row = max(self._load.context, self._load.spec.vocab_size, 5 * self._load.max_rows)
+        row_bytes = torch.int32.itemsize * max(self._load.context, self._load.spec.vocab_size)
         tile_bytes = self._load.spec.vision.tile_bytes if self._load.spec.vision else 0
         engram_bytes = self._model.looked_up.nbytes if self.engram else 0
-        self._kernels.host.reserve_staging(max(torch.int32.itemsize * longest_row, tile_bytes, engram_bytes))
+        self._kernels.host.reserve_staging(max(row_bytes, self._batches.nbytes, tile_bytes, engram_bytes))
 
     def rehearsed_rounds(self) -> list[int]:
         return self._kernels.warm_up_rounds(self._round_rows)
@@ -169,12 +169,16 @@ class Runner:
         return is_whole and all(map(_is_decoding, task.groups))
 
     def _rehearsal_chunk(self, rows: int) -> list[Rows]:
-        """With as many draws as a real one can have."""
-        groups = max(min(self._load.slots, rows // 2), -(-rows // self._load.context))
-        return [
-            replace(self._padding, count=len(share), sample=index < self._load.slots)
-            for index, share in enumerate(split(rows, groups))
-        ]
+        """With as many draws and scored rows as a real one can have."""
+        count = max(min(self._load.slots, rows // 2), -(-rows // self._load.context))
+        groups, unscored = [], MAX_SCORED_ROWS
+        for index, share in enumerate(split(rows, count)):
+            scored = min(unscored, len(share) - 1)
+            groups.append(
+                replace(self._padding, count=len(share), sample=index < self._load.slots, scored=scored)
+            )
+            unscored -= scored
+        return groups
 
     def open(self, request: Open) -> None:
         self._sampler.open(request)
@@ -202,7 +206,7 @@ class Runner:
         finishing, is_round = task.end_layer == self._load.spec.layers, self.is_round(task)
         self.map_pages(task.new_pages)
         if is_round:
-            batch = self._batches.describe_round(self._padded(task.groups))
+            batch = self._batches.describe_round(task.groups, self._padding_for(task.groups))
             self._sampler.write_drafts(task.groups)
         else:
             batch = self._batches.describe(task.groups, sampling=finishing)
@@ -260,9 +264,9 @@ class Runner:
                 self.engram.finish(rows, partial(launched.drawn_by, group))
         return launched
 
-    def _padded(self, groups: Sequence[Rows]) -> list[Rows]:
+    def _padding_for(self, groups: Sequence[Rows]) -> list[Rows]:
         used = sum(rows.count for rows in groups)
-        return [*groups, *[self._padding] * (self.round_rows(used) - used)]
+        return [self._padding] * (self.round_rows(used) - used)
 
     def _forward(
         self, groups: Sequence[Rows], layers: range, batch: Batch, meanwhile: Callable[[], None] | None

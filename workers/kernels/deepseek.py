@@ -11,10 +11,15 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from tf_actor.protocol.deepseek import STREAMS
 from tf_actor.workers.kernels.trellis import TrellisWeight
 
 if TYPE_CHECKING:
     from tf_actor.workers.kernels.interface import Batch, Routing
+
+
+MIX_TERMS = 2 * STREAMS
+"""Each stream's share of a mix's projection is multiplied apart, by a matrix that is the sum of two."""
 
 
 class Rounding(IntEnum):
@@ -44,15 +49,18 @@ class Shelf:
 
 
 @dataclass(frozen=True)
-class MixShape:
-    """From a projection of the streams to a mix."""
+class Weighing:
+    """How a mix is worked out from a projection of the streams."""
 
+    products: Tensor
+    """float32 [rows, MIX_TERMS * MIX_COLUMNS]: the terms of the projection, before the streams' norm."""
     scales: Tensor
     """float32 [MIX_COLUMNS]."""
     biases: Tensor
     rounds: int
     eps: float
-    norm_eps: float
+    mix: Tensor
+    """Where it goes."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +83,14 @@ class Picks:
 class Steering:
     """A row's experts are weighted by the root of the softplus of their scores, to a sum of `scale`."""
 
+    chosen: int
     scale: float
     bias: Tensor | None = None
     """float32 [experts], which counts for the choice alone."""
     by_token: Tensor | None = None
     """Or int32 [vocabulary, chosen], which is the choice."""
+    has_shared: bool = False
+    """Whether one more expert follows those that are scored. Every row takes it last, with a weight of one."""
 
 
 class DeepSeekKernels(ABC):
@@ -88,9 +99,7 @@ class DeepSeekKernels(ABC):
         """As `Kernels.linear`, decoding the weights on the way. `out` may be float32."""
 
     @abstractmethod
-    def route(
-        self, scores: Tensor, steering: Steering, tokens: Tensor, batch: "Batch", x: Tensor, out: Tensor
-    ) -> "Routing":
+    def route(self, scores: Tensor, steering: Steering, tokens: Tensor, batch: "Batch") -> "Routing":
         """As `Kernels.route`."""
 
     @abstractmethod
@@ -98,40 +107,46 @@ class DeepSeekKernels(ABC):
         """`silu(gate) * up`, with `gate` at most `limit`, and `up` within it."""
 
     @abstractmethod
-    def weigh_streams(self, streams: Tensor, products: Tensor, shape: MixShape, mix: Tensor) -> None:
-        """`products` is float32 [rows, 2 * MIX_COLUMNS]: two terms of the projection, before the streams' norm."""
+    def enter(
+        self,
+        streams: Tensor,
+        weighing: Weighing | None,
+        mix: Tensor,
+        gain: Tensor,
+        eps: float,
+        out: Tensor,
+        rows: Tensor | None = None,
+    ) -> None:
+        """A block's input: the streams of all rows, or of those that `rows` picks, collapsed by `mix` and normalised.
 
-    @abstractmethod
-    def collapse(self, streams: Tensor, mix: Tensor, out: Tensor) -> None:
-        """A block's input."""
+        The mix of `weighing` is worked out first, and may be that one.
+        """
 
     @abstractmethod
     def expand(self, update: Tensor, mix: Tensor, streams: Tensor) -> None:
-        """Mix the streams with each other, and add a block's output to each."""
+        """Mix the streams with each other, and add a block's output to each. That is the sum of `update`'s parts."""
 
     @abstractmethod
     def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, streams: Tensor) -> None:
         """Add Engram's value to each stream, as far as the stream matches its key. `weights` is float32."""
 
     @abstractmethod
-    def turn(
-        self,
-        x: Tensor,
-        width: int,
-        rotary: Tensor,
-        batch: "Batch",
-        ratio: int,
-        direction: int,
-        rounding: Rounding,
-    ) -> None:
-        """In place, for each head: rotate neighbouring pairs at its end, forwards (1) or back (-1), and round it.
-
-        The angle is that of the first of the `ratio` positions that end with the row's.
-        """
+    def turn(self, x: Tensor, width: int, rotary: Tensor, batch: "Batch", rounding: Rounding) -> None:
+        """In place, for each head: rotate neighbouring pairs at its end, and round it."""
 
     @abstractmethod
-    def store(self, x: Tensor, shelf: Shelf, batch: "Batch") -> None:
-        """Store the rows that end a group."""
+    def store(
+        self,
+        x: Tensor,
+        shelf: Shelf,
+        batch: "Batch",
+        rotary: Tensor | None = None,
+        rounding: Rounding = Rounding.NONE,
+    ) -> None:
+        """Store the rows that end a group, which may spoil `x`.
+
+        With `rotary` they are turned first, by the angle of their group's first position.
+        """
 
     @abstractmethod
     def pool(self, pending: Shelf, bias: Tensor | None, ratio: int, batch: "Batch", out: Tensor) -> None:
@@ -163,6 +178,7 @@ class DeepSeekKernels(ABC):
     def attend(
         self,
         queries: Tensor,
+        rotary: Tensor,
         sinks: Tensor,
         recent: Shelf,
         window: int,
@@ -170,4 +186,7 @@ class DeepSeekKernels(ABC):
         picks: Picks | None,
         batch: "Batch",
     ) -> None:
-        """In place: attend to the window, and to the picked entries or all. A key is its own value."""
+        """In place: turn the queries, attend to the window and to the picked entries or all, and turn the results back.
+
+        A key is its own value, so the values were turned too. Turning back leaves only their distance from the query.
+        """

@@ -6,7 +6,7 @@ caller owns, and may be called only inside `Kernels.run`, which lets a back end 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
@@ -17,11 +17,8 @@ from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.host import Host
 from tf_actor.workers.kernels.quantised import Encoding, Matrix
 
-SEGMENT_TOKENS = 256
-"""Attention reads keys in segments of this many, at absolute positions, and folds them left to right."""
-
-EXPERT_ROW_UNIT = 32
-"""In a matrix of experts, each one's outputs are padded to a multiple of this."""
+STACKED_ROW_UNIT = 32
+"""In a weight of several matrices, each one's outputs are padded to a multiple of this."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,8 @@ class Weight:
     """Unless the back end keeps them in `packed`."""
     encoding: Encoding | None = None
     experts: int = 1
-    """How many matrices of `outputs` rows it holds, one after another."""
+    parts: int = 1
+    """For each part in turn, it holds a matrix of `outputs` rows for each expert."""
     clamp: Clamp | None = None
     gelu: bool = False
     """Whether its product goes through GELU, in the tanh form."""
@@ -96,6 +94,15 @@ class Routing:
     """float32 [rows, chosen]."""
     blocks: Tensor
     """int32 [blocks, 3]: first pair, count and expert of runs of pairs. Some may be empty."""
+    block_rows: int
+    """The longest of those runs."""
+    sources: Tensor | None
+    """int32 [pairs]: each pair's row."""
+
+    @property
+    def of_pairs(self) -> "Routing":
+        """For a product whose inputs are by pair already."""
+        return replace(self, sources=None)
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,10 @@ class Batch:
     """[blocks, 2]: first row and length of runs of consecutive positions of one slot. Some may be empty."""
     sampled_rows: Tensor
     """The rows that draw a token."""
+    live: Tensor
+    """One number: the rows from this one on only pad a round, and nobody reads their results."""
+    reach: int | None = None
+    """Every position is below this. A round has none, since its recording serves any positions."""
 
     @property
     def rows(self) -> int:
@@ -253,20 +264,24 @@ class Kernels(ABC):
     ) -> None:
         """Write `x @ weight.T + bias` to `out`, or add it. A gated product cannot be added.
 
-        With `routing` the rows are pairs, and each takes its own expert's matrix.
+        With `routing` the rows of `out` are pairs, and each takes its own expert's matrix.
+        If `x` and `out` have a first axis of parts, each part is multiplied by its own matrix.
         """
 
     @abstractmethod
-    def route(self, scores: Tensor, x: Tensor, out: Tensor, *, among_all: bool = False) -> Routing:
-        """Choose each row's best experts, ties going to the lowest, and copy the row to its pairs in `out`.
+    def add_parts(self, parts: Tensor, out: Tensor) -> None:
+        """Sum [parts, rows, width] from the first part to the last, and add that to `out`."""
 
-        `scores` is float32 [rows, experts], and `out` has a row for each pair. The weights are a softmax
-        among the chosen, or among all.
+    @abstractmethod
+    def route(self, scores: Tensor, chosen: int, batch: Batch, *, among_all: bool = False) -> Routing:
+        """Choose each row's best experts, ties going to the lowest. A back end that pads gives its padding none.
+
+        `scores` is float32 [rows, experts]. The weights are a softmax among the chosen, or among all.
         """
 
     @abstractmethod
-    def combine(self, pairs: Tensor, routing: Routing, out: Tensor) -> None:
-        """Sum each row's weighted pairs, the best expert's first, and add that to its row of `out`."""
+    def combine(self, pairs: Tensor, routing: Routing, out: Tensor, *, add: bool = False) -> None:
+        """For each part: sum each row's weighted pairs, the best expert's first, and write or add that to `out`."""
 
     @abstractmethod
     def store_keys(
@@ -299,6 +314,20 @@ class Kernels(ABC):
 def strided(matrix: Tensor) -> tuple[Tensor, int]:
     """A matrix as the kernels of either back end take it: its start, and the distance between its rows."""
     return matrix, matrix.stride(0)
+
+
+def parted(matrices: Tensor) -> tuple[Tensor, int, int]:
+    """Likewise for [parts, rows, width], with the distance between parts first. A matrix is one part."""
+    return matrices, matrices.stride(0) if count_parts(matrices) > 1 else 0, matrices.stride(-2)
+
+
+def count_parts(matrices: Tensor) -> int:
+    return len(matrices) if matrices.dim() == 3 else 1
+
+
+def in_parts(matrix: Tensor, parts: int) -> Tensor:
+    """A view of its columns as [parts, rows, width]."""
+    return torch.unflatten(matrix, 1, (parts, -1)).transpose(0, 1)
 
 
 def most_expert_blocks(pairs: int, experts: int, block_rows: int) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tf_actor.protocol.model import INT8_GROUP
 
+GROUP_UNIT = 64
 _ROWS_AT_ONCE = 1024  # so that a huge matrix is never all in float32
 
 
@@ -27,7 +28,7 @@ class Quantised:
     scales: Tensor
     """[outputs, groups], in float32 but for MXFP4. No scale spans outputs, so ranks may divide them anywhere."""
     group: int
-    """Consecutive inputs that share a scale: 32, or a multiple of 64."""
+    """Consecutive inputs that share a scale: 32, or a multiple of `GROUP_UNIT`."""
     encoding: Encoding = Encoding.INT8
 
     @property
@@ -50,6 +51,18 @@ def join_outputs(matrices: Sequence[Matrix], join: Callable[[list[Tensor]], Tens
     assert len(quantised) == len(matrices)
     codes, scales = join([each.codes for each in quantised]), join([each.scales for each in quantised])
     return replace(quantised[0], codes=codes, scales=scales)
+
+
+def cut_inputs(matrix: Matrix, inputs: range) -> Matrix:
+    """These inputs must be whole groups, unless one group spans them all."""
+    if isinstance(matrix, Tensor):
+        return matrix[:, inputs.start : inputs.stop]
+    per_byte, group = matrix.shape[1] // matrix.codes.shape[1], matrix.group
+    codes = matrix.codes[:, inputs.start // per_byte : inputs.stop // per_byte]
+    scales = matrix.scales[:, inputs.start // group : -(-inputs.stop // group)]
+    return replace(
+        matrix, codes=codes, scales=scales, group=min(group, -(-len(inputs) // GROUP_UNIT) * GROUP_UNIT)
+    )
 
 
 def pad_rows(matrix: Tensor, multiple: int) -> Tensor:

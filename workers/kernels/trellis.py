@@ -35,18 +35,24 @@ class Trellis:
         tiles = self.tiles[:, outputs.start // TILE : outputs.stop // TILE]
         return replace(self, tiles=tiles, output_scales=self.output_scales[outputs])
 
+    def cut_inputs(self, inputs: range) -> "Trellis":
+        """Whole blocks of them."""
+        tiles = self.tiles[inputs.start // TILE : inputs.stop // TILE]
+        return replace(self, tiles=tiles, input_scales=self.input_scales[inputs.start : inputs.stop])
+
 
 @dataclass(frozen=True)
 class TrellisWeight:
-    """One matrix, or one for each expert, on a device. Their bits may differ."""
+    """A matrix for each expert of each part, on a device. Their bits may differ."""
 
     words: Tensor
     """int32."""
     layout: Tensor
-    """int64 [experts, 2]: the first word and the bits."""
+    """int64 [matrices, 2]: the first word and the bits."""
     input_scales: Tensor
-    """float16 [experts, inputs]."""
+    """float16 [matrices, inputs]."""
     output_scales: Tensor
+    most_bits: int
 
     @property
     def inputs(self) -> int:
@@ -55,6 +61,13 @@ class TrellisWeight:
     @property
     def outputs(self) -> int:
         return self.output_scales.shape[1]
+
+    def split(self, parts: int) -> list["TrellisWeight"]:
+        by_matrix = (each.chunk(parts) for each in (self.layout, self.input_scales, self.output_scales))
+        return [
+            TrellisWeight(self.words, layout, inputs, outputs, self.most_bits)
+            for layout, inputs, outputs in zip(*by_matrix, strict=True)
+        ]
 
 
 def pack_trellises(matrices: Sequence[Trellis], device: torch.device) -> TrellisWeight:
@@ -71,6 +84,7 @@ def pack_trellises(matrices: Sequence[Trellis], device: torch.device) -> Trellis
         torch.tensor(layout).to(device),
         torch.stack([matrix.input_scales for matrix in matrices]).to(device),
         torch.stack([matrix.output_scales for matrix in matrices]).to(device),
+        max(bits for _, bits in layout),
     )
 
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.sharding import split_columns
+from tf_actor.protocol.sharding import column_unit, split_columns
 from tf_actor.protocol.to_worker import Load
 from tf_actor.workers.checkpoint import Weights
-from tf_actor.workers.kernels.interface import EXPERT_ROW_UNIT, Kernels, Weight
-from tf_actor.workers.kernels.quantised import Matrix, join_outputs, pad_rows, to_int8
+from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, Kernels, Weight
+from tf_actor.workers.kernels.quantised import Matrix, cut_inputs, join_outputs, pad_rows, to_int8
 from tf_actor.workers.models.rotary import rotary_table
 from tf_actor.workers.peers import Peers
 
-_ROW_PADDING = 16  # rows a power of two apart would share cache sets
+ROW_PADDING = 16  # rows a power of two apart would share cache sets
 
 
 class Part(NamedTuple):
@@ -26,6 +26,8 @@ class Part(NamedTuple):
     name: str
     outputs: int
     kept: range
+    summed: tuple[range, ...] = ()
+    """If its inputs are summed in parts, those that are kept."""
 
     @property
     def rows(self) -> slice:
@@ -36,7 +38,7 @@ class SharedBuffer:
     """Rows of which each rank computes some columns, and then needs all."""
 
     def __init__(self, whole: Tensor, shares: Sequence[range], kernels: Kernels, peers: Peers) -> None:
-        self._shares, self._kernels, self._peers = shares, kernels, peers
+        self.shares, self._kernels, self._peers = list(shares), kernels, peers
         self.columns = shares[peers.rank]
         self.whole, self.mine = whole, whole[:, self.columns.start : self.columns.stop]
 
@@ -47,7 +49,7 @@ class SharedBuffer:
     def gather(self, rows: int) -> Tensor:
         whole = self.whole[:rows]
         if self._peers.size > 1:
-            self._kernels.call(partial(self._peers.gather_columns, whole, self._shares))
+            self._kernels.call(partial(self._peers.gather_columns, whole, self.shares))
         return whole
 
 
@@ -59,13 +61,16 @@ class Builder:
     peers: Peers
 
     def buffer(self, width: int, rows: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
-        shape = rows or self.load.max_rows, width + _ROW_PADDING
+        shape = rows or self.load.max_rows, width + ROW_PADDING
         return torch.empty(shape, dtype=dtype or self.kernels.activation_dtype, device=self.kernels.device)[
             :, :width
         ]
 
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self.kernels.activation_dtype, device=self.kernels.device)
+
     def shared(self, whole: Tensor, shares: Sequence[range] | None = None) -> SharedBuffer:
-        shares = shares or split_columns(whole.shape[1], self.peers.size)
+        shares = shares or split_columns(whole.shape[1], self.peers.size, column_unit(self.load.spec))
         return SharedBuffer(whole, shares, self.kernels, self.peers)
 
     def vector(self, name: str, size: int) -> Tensor:
@@ -96,10 +101,25 @@ class Builder:
         gates, ups = _alike([self.matrix(part, inputs) for part in (gate, up)], gate.name)
         return self.kernels.pack_gated(self._as_served(gates), self._as_served(ups))
 
-    def experts(self, matrices: Sequence[Matrix], biases: Tensor | None = None) -> Weight:
-        """`biases` is [experts, outputs]."""
-        weight = self.kernels.pack(self._stacked(matrices), None if biases is None else _stack([*biases]))
-        return replace(weight, outputs=matrices[0].shape[0], experts=len(matrices))
+    def stacked(self, matrices: Sequence[Matrix], parts: int = 1, biases: Sequence[Tensor] = ()) -> Weight:
+        """For each part in turn, a matrix for each expert."""
+        weight = self.kernels.pack(self._stacked(matrices), _stack([*biases]) if biases else None)
+        return replace(weight, outputs=matrices[0].shape[0], experts=len(matrices) // parts, parts=parts)
+
+    def in_parts(
+        self, matrices: Sequence[Matrix], summed: Sequence[range], biases: Sequence[Tensor] = ()
+    ) -> Weight:
+        """A matrix for each expert, cut into the parts that are summed. A bias goes with the first part."""
+        cut = [cut_inputs(matrix, inputs) for inputs in summed for matrix in matrices]
+        own_biases = [
+            bias if inputs.start == 0 else torch.zeros_like(bias) for inputs in summed for bias in biases
+        ]
+        return self.stacked(cut, len(summed), own_biases)
+
+    def summed(self, parts: Sequence[Part], inputs: int, *, biased: bool = False) -> Weight:
+        """`in_parts` of a stored layer for each expert."""
+        biases = [self._bias(part) for part in parts] if biased else []
+        return self.in_parts([self.matrix(part, inputs) for part in parts], parts[0].summed, biases)
 
     def gated_experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], biases: tuple[Tensor, Tensor] | None = None
@@ -128,7 +148,7 @@ class Builder:
 
 
 def _stack(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([pad_rows(tensor, EXPERT_ROW_UNIT) for tensor in tensors])
+    return torch.cat([pad_rows(tensor, STACKED_ROW_UNIT) for tensor in tensors])
 
 
 def _alike(matrices: Sequence[Matrix], name: str) -> Sequence[Matrix]:

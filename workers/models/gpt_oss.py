@@ -24,8 +24,10 @@ class GptOss(Llama):
         gate_up = builder.gated_experts(gates, ups, (biases[:, gate], biases[:, up]))
 
         matrices, biases = _read(builder, f"{prefix}.experts.down_proj", count, hidden, width)
-        rows = slice(space.hidden.columns.start, space.hidden.columns.stop)
-        down = builder.experts([matrix[rows] for matrix in matrices], biases[:, rows])
+        rows = slice(experts.sums.columns.start, experts.sums.columns.stop)
+        down = builder.in_parts(
+            [matrix[rows] for matrix in matrices], experts.sums.own_parts, [*biases[:, rows]]
+        )
         return ExpertMlp(
             builder, space, norm, f"{prefix}.router", replace(gate_up, clamp=Clamp(*experts.spec.clamp)), down
         )

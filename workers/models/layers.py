@@ -6,6 +6,7 @@ from torch import Tensor
 from tf_actor.protocol.sharding import split_heads
 from tf_actor.workers.kernels.interface import Batch, Heads, PagedCache, Sight, Weight
 from tf_actor.workers.models.builder import Builder, Part
+from tf_actor.workers.models.sums import Sums
 
 
 class Workspace:
@@ -27,20 +28,21 @@ class Workspace:
         self.activated = builder.shared(builder.buffer(spec.intermediate_size))
         attended = builder.buffer(spec.query_heads * spec.head_width)
         self.attended = builder.shared(attended, [columns for columns, _ in shares])
-        self.experts = ExpertWorkspace(builder, self.hidden.columns) if spec.experts else None
+        self.attention_sums, self.mlp_sums = Sums(builder, self.attended), Sums(builder, self.activated)
+        self.experts = ExpertWorkspace(builder) if spec.experts else None
 
 
 class ExpertWorkspace:
-    """Buffers with a row for each pair of a row and an expert. Every rank holds some columns of every expert."""
+    """Buffers with a row for each pair of a row and an expert. Every rank holds some of every expert."""
 
-    def __init__(self, builder: Builder, hidden_columns: range) -> None:
+    def __init__(self, builder: Builder) -> None:
         spec = builder.load.spec
         assert spec.experts
         self.spec, pairs = spec.experts, builder.load.max_rows * spec.experts.chosen
         self.scores = builder.buffer(spec.experts.count, dtype=torch.float32)
-        self.inputs = builder.buffer(spec.hidden_size, pairs)
         self.activated = builder.shared(builder.buffer(spec.experts.width, pairs))
-        self.outputs = self.inputs[:, : len(hidden_columns)]  # the inputs are spent by then
+        self.sums = Sums(builder, self.activated)
+        self.outputs = self.sums.room_for_pairs(builder)
 
 
 class Attention:
@@ -58,7 +60,7 @@ class Attention:
         self._gain = builder.gain(norm)
         self._qkv = builder.linear(fused, spec.hidden_size, biased=spec.attention_bias)
         biased = spec.attention_bias and not spec.unbiased_output
-        self._out = builder.linear([space.hidden.part(f"{prefix}.o_proj")], queries, biased=biased)
+        self._out = builder.summed([space.attention_sums.part(f"{prefix}.o_proj")], queries, biased=biased)
         self._head_gains = _head_gains(builder, space.heads, prefix) if spec.head_norms else None
         self._sight = Sight(window, _sinks(builder, space, prefix) if spec.sinks else None)
 
@@ -71,8 +73,9 @@ class Attention:
             kernels.norm_heads(qkv, self._head_gains, self._eps)
         attended = space.attended.mine[:rows]
         kernels.attention(qkv, space.heads, space.rotary, cache, layer, batch, attended, self._sight)
-        kernels.linear(space.attended.gather(rows), self._out, space.hidden.mine[:rows], add=True)
-        space.hidden.gather(rows)
+        sums = space.attention_sums
+        kernels.linear(sums.inputs(rows), self._out, sums.mine(rows))
+        kernels.add_parts(sums.gather(rows), space.hidden.whole[:rows])
 
 
 def _head_gains(builder: Builder, heads: Heads, prefix: str) -> Tensor:
@@ -96,15 +99,15 @@ class GatedMlp:
         self._kernels, self._space, self._eps = builder.kernels, space, spec.norm_eps
         self._gain = builder.gain(norm)
         self._gate_up = builder.gated(gate, up, spec.hidden_size)
-        self._down = builder.linear([space.hidden.part(f"{prefix}.down_proj")], spec.intermediate_size)
+        self._down = builder.summed([space.mlp_sums.part(f"{prefix}.down_proj")], spec.intermediate_size)
 
     def __call__(self, batch: Batch) -> None:
         kernels, space, rows = self._kernels, self._space, batch.rows
         normed = space.normed[:rows]
         kernels.rms_norm(space.hidden.whole[:rows], self._gain, self._eps, normed)
         kernels.linear(normed, self._gate_up, space.activated.mine[:rows])
-        kernels.linear(space.activated.gather(rows), self._down, space.hidden.mine[:rows], add=True)
-        space.hidden.gather(rows)
+        kernels.linear(space.mlp_sums.inputs(rows), self._down, space.mlp_sums.mine(rows))
+        kernels.add_parts(space.mlp_sums.gather(rows), space.hidden.whole[:rows])
 
 
 class ExpertMlp:
@@ -129,12 +132,12 @@ class ExpertMlp:
 
     def __call__(self, batch: Batch) -> None:
         kernels, space, experts, rows = self._kernels, self._space, self._experts, batch.rows
-        pairs = rows * experts.spec.chosen
-        normed, scores, inputs = space.normed[:rows], experts.scores[:rows], experts.inputs[:pairs]
+        pairs, sums = rows * experts.spec.chosen, experts.sums
+        normed, scores, outputs = space.normed[:rows], experts.scores[:rows], experts.outputs[:, :pairs]
         kernels.rms_norm(space.hidden.whole[:rows], self._gain, self._eps, normed)
         kernels.linear(normed, self._router, scores)
-        routing = kernels.route(scores, normed, inputs, among_all=experts.spec.among_all)
-        kernels.linear(inputs, self._gate_up, experts.activated.mine[:pairs], routing=routing)
-        kernels.linear(experts.activated.gather(pairs), self._down, experts.outputs[:pairs], routing=routing)
-        kernels.combine(experts.outputs[:pairs], routing, space.hidden.mine[:rows])
-        space.hidden.gather(rows)
+        routing = kernels.route(scores, experts.spec.chosen, batch, among_all=experts.spec.among_all)
+        kernels.linear(normed, self._gate_up, experts.activated.mine[:pairs], routing=routing)
+        kernels.linear(sums.inputs(pairs), self._down, outputs, routing=routing.of_pairs)
+        kernels.combine(outputs, routing, sums.mine(rows))
+        kernels.add_parts(sums.gather(rows), space.hidden.whole[:rows])

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from tf_actor.workers.kernels.interface import Batch
-from tf_actor.workers.kernels.quantised import Matrix
-from tf_actor.workers.models.builder import Builder, SharedBuffer
+from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.layers import ExpertMlp
 from tf_actor.workers.models.llama import Llama
 
@@ -15,12 +14,10 @@ class Qwen3Moe(Llama):
         if not (experts and spec.has_experts(index)):
             return super()._make_mlp(builder, index, norm, prefix)
 
-        def matrices(name: str, target: SharedBuffer, inputs: int) -> list[Matrix]:
-            names = (f"{prefix}.experts.{expert}.{name}" for expert in range(experts.spec.count))
-            return [builder.matrix(target.part(each), inputs) for each in names]
-
+        names = [f"{prefix}.experts.{expert}" for expert in range(experts.spec.count)]
         gates, ups = (
-            matrices(name, experts.activated, spec.hidden_size) for name in ("gate_proj", "up_proj")
+            [builder.matrix(experts.activated.part(f"{name}.{layer}"), spec.hidden_size) for name in names]
+            for layer in ("gate_proj", "up_proj")
         )
-        down = builder.experts(matrices("down_proj", space.hidden, experts.spec.width))
+        down = builder.summed([experts.sums.part(f"{name}.down_proj") for name in names], experts.spec.width)
         return ExpertMlp(builder, space, norm, f"{prefix}.gate", builder.gated_experts(gates, ups), down)

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tf_actor.protocol.to_worker import Rows
+from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.dummy.matrices import random_fp8, random_mxfp4, random_trellis
 from tf_actor.workers.dummy.noise import Noise
 from tf_actor.workers.kernels.interface import Kernels, Routing, Weight
@@ -28,9 +30,9 @@ def time_product(stopwatch: Stopwatch, product: Product, row_counts: Sequence[in
     weight, expert_bytes = _random_weight(kernels, noise, product)
     plain = random("plain", product.experts, product.outputs, product.inputs)
     for rows in row_counts:
-        x, routing, used = _route(kernels, noise, product, random("x", rows, product.inputs))
-        out = x.new_empty(len(x), product.outputs)
-        even = random("even", used, max(1, round(len(x) / used)), product.inputs)
+        x, (routing, used) = random("x", rows, product.inputs), _route(kernels, noise, product, rows)
+        out = x.new_empty(routing.places.numel() if routing else rows, product.outputs)
+        even = random("even", used, max(1, round(len(out) / used)), product.inputs)
         theirs = partial(torch.bmm, even, plain[:used].mT) if routing else partial(torch.mm, x, plain[0].T)
         ours = partial(_multiply, kernels, x, weight, out, routing)
         yield stopwatch.compare(f"{product}, rows: {rows}", ours, theirs, used * expert_bytes)
@@ -45,15 +47,15 @@ def _multiply(
         kernels.linear(x, weight, out, routing=routing)
 
 
-def _route(kernels: Kernels, noise: Noise, product: Product, x: Tensor) -> tuple[Tensor, Routing | None, int]:
-    """The pairs' inputs, their routing, and how many experts they use."""
+def _route(kernels: Kernels, noise: Noise, product: Product, rows: int) -> tuple[Routing | None, int]:
+    """Also how many experts are used."""
     if product.experts == 1:
-        return x, None, 1
-    draws = noise.octets("scores", len(x), product.experts * 4).view(torch.int32)
-    scores, pairs = draws.float() / 2**31, x.new_empty(len(x) * product.chosen, product.inputs)
+        return None, 1
+    scores = noise.octets("scores", rows, product.experts * 4).view(torch.int32).float() / 2**31
+    batch = BatchBuffers(kernels, rows).describe([Rows(0, 0, rows, False)], sampling=False)
     routings: list[Routing] = []
-    kernels.run(lambda: routings.append(kernels.route(scores, x, pairs)))
-    return pairs, routings[0], len(set(scores.topk(product.chosen).indices.flatten().tolist()))
+    kernels.run(lambda: routings.append(kernels.route(scores, product.chosen, batch)))
+    return routings[0], len(set(scores.topk(product.chosen).indices.flatten().tolist()))
 
 
 def _random_weight(kernels: Kernels, noise: Noise, product: Product) -> tuple[Weight | TrellisWeight, int]:

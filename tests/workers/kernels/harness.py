@@ -61,6 +61,10 @@ def batch_of(kernels, groups):
     return BatchBuffers(kernels, sum(group.count for group in groups)).describe(groups, sampling=True)
 
 
+def rows_of_one_prompt(kernels, count):
+    return batch_of(kernels, [Rows(0, 0, count, False)])
+
+
 def embed(kernels, table, tokens, groups):
     batch, tokens = batch_of(kernels, groups), tokens.to(kernels.device, torch.int32)
     with guarded(kernels, batch.rows, table.inputs) as out:

@@ -64,13 +64,13 @@ def random_tasks(lengths, counts, seed):
 
 @shapes
 def test_values(kernels, heads):
-    sequences = Sequences(kernels, heads, affordable(kernels, [1, 31, 33, 257, 530], [1, 33, 259]))
+    sequences = Sequences(kernels, heads, affordable(kernels, [1, 31, 33, 257, 530], [1, 33, 515]))
     cache = sequences.empty_cache(kernels, scattered=True)
     out = sequences.attend(kernels, sequences.whole(), cache)
     assert_close(kernels, out, exact_attention(sequences, cache.pages.dtype), CACHE_ROUNDING)
 
 
-@pytest.mark.parametrize("peak", [0, 255, 256, 599])
+@pytest.mark.parametrize("peak", [0, 255, 256, 511, 512, 599])
 def test_one_towering_score_takes_all_the_weight(kernels, peak):
     sequences = Sequences(kernels, Heads(1, 1, 16), [600])
     sequences.rotary[:, :8], sequences.rotary[:, 8:] = 1, 0
@@ -94,7 +94,7 @@ def _range_of(dtype):
 @pytest.mark.cases_without_gpu(1)
 def test_bits_survive_chunks_batches_threads_and_scattered_pages(configurations, heads):
     sequences = Sequences(
-        configurations[0], heads, affordable(configurations[0], [32, 256, 290, 800], [32, 290])
+        configurations[0], heads, affordable(configurations[0], [32, 256, 290, 800], [32, 545])
     )
     sizes = [[1, 2, 5, 13, 16], [1, 17, 31, 32, 33, 100, 255]]
     whole = sequences.attend(configurations[0], sequences.whole())
@@ -116,11 +116,22 @@ def test_decoding_gives_the_bits_of_prefill(configurations):
 
 
 def test_a_large_round_gives_the_bits_of_prefill(kernels):
-    sequences = Sequences(kernels, Heads(2, 1, 16), [2] * 33 + [260])
+    sequences = Sequences(kernels, Heads(2, 1, 16), [2] * 33 + [520])
     whole = sequences.attend(kernels, sequences.whole())
     prompts = [Rows(slot, 0, length - 1, False) for slot, length in enumerate(sequences.lengths)]
     last_rows = [Rows(rows.slot, rows.count, 1, False) for rows in prompts]
     assert_same_bits(sequences.attend(kernels, [prompts, last_rows]), whole)
+
+
+@pytest.mark.parametrize("window", [0, 530])
+def test_small_deep_chunks_give_the_same_bits_when_shared_out_in_bands(kernels, window, monkeypatch):
+    sequences = Sequences(kernels, Heads(2, 1, 16), [1100, 3], Sight(window))
+    whole = sequences.attend(kernels, sequences.whole())
+    if kernels.activation_dtype == torch.bfloat16:
+        monkeypatch.setattr("tf_actor.workers.kernels.cuda.attention_plan._BAND_PARTIALS", 400)
+        monkeypatch.setattr(kernels, "_wanted_programs", 16)
+    tasks = [[Rows(0, 0, 1000, False)], [Rows(1, 0, 3, False), Rows(0, 1000, 100, False)]]
+    assert_same_bits(sequences.attend(kernels, tasks), whole)
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
@@ -143,10 +154,10 @@ def test_writes_leave_other_layers_and_slots_alone(kernels):
     assert_same_bits(sequences.attend(kernels, [[Rows(0, length - 1, 1, False)]], cache, layer=1), expected)
 
 
-@pytest.mark.parametrize("window", [1, 5, 256, 300, 40])
+@pytest.mark.parametrize("window", [1, 5, 256, 300, 530, 40])
 @pytest.mark.cases_without_gpu(1)
 def test_a_window_with_sinks_reads_no_page_that_it_has_passed(configurations, window):
-    kernels, length = configurations[0], affordable(configurations[0], 620, 330)
+    kernels, length = configurations[0], affordable(configurations[0], 1220, 560)
     heads = affordable(kernels, Heads(14, 1, 48), Heads(2, 1, 16))
     sequences = Sequences(
         kernels, heads, [length], Sight(window, (torch.randn(heads.queries) * 2).to(kernels.device))

@@ -1,5 +1,7 @@
 """DeepSeek's kernels against float64 torch, and each row's bits alone against those in a batch."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -13,7 +15,8 @@ from tests.workers.kernels.harness import (
 )
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.to_worker import Rows
-from tf_actor.workers.kernels.deepseek import MixShape, Picks, Rounding, Shelf, Steering
+from tf_actor.workers.kernels.deepseek import Picks, Rounding, Shelf, Steering, Weighing
+from tf_actor.workers.kernels.interface import in_parts
 
 WIDTH, LENGTH = 64, 300
 POSITIONS = [0, 1, 3, 7, 31, 32, 95, 255, 299]
@@ -39,7 +42,7 @@ def floats(kernels, *shape):
     return torch.randn(shape).to(kernels.device)
 
 
-def shelve(kernels, x, ratio):
+def shelve(kernels, x, ratio, *turning):
     """A row for each position, stored in scattered pages of NaN."""
     count = pages_for(LENGTH)
     pages = torch.full((count, -(-PAGE_TOKENS // ratio), x.shape[1]), torch.nan, dtype=x.dtype)
@@ -48,36 +51,36 @@ def shelve(kernels, x, ratio):
     )
     ends = [Rows(0, position, 1, False) for position in sorted({0, *range(ratio - 1, LENGTH, ratio)})]
     batch, rows = batch_of(kernels, ends), x[[each.start for each in ends]]
-    kernels.run(lambda: kernels.deepseek.store(rows, shelf, batch))
+    kernels.run(lambda: kernels.deepseek.store(rows, shelf, batch, *turning))
     return shelf
 
 
 def test_streams_are_weighed_collapsed_and_expanded(configurations, kernels):
-    streams, update, products = (
-        activations(kernels, 5, 4 * 70),
-        activations(kernels, 5, 70),
-        floats(kernels, 5, 48),
-    )
-    shape = MixShape(floats(kernels, 24), floats(kernels, 24), rounds=3, eps=0.01, norm_eps=0.1)
+    streams, update = activations(kernels, 5, 4 * 70), activations(kernels, 5, 2 * 70)
+    products, gain = floats(kernels, 5, 8 * 24) / 2, floats(kernels, 70)
+    scales, biases = floats(kernels, 2, 24)
 
     def compute(kernels, rows):
-        own, mix, terms, added = streams[rows], floats(kernels, len(rows), 24), products[rows], update[rows]
-        with guarded(kernels, len(rows), 70) as collapsed:
-            kernels.run(lambda: kernels.deepseek.weigh_streams(own, terms, shape, mix))
-            kernels.run(lambda: kernels.deepseek.collapse(own, mix, collapsed))
+        own, mix, added = streams[rows], floats(kernels, len(rows), 24), in_parts(update[rows], 2)
+        weighing = Weighing(products[rows], scales, biases, rounds=3, eps=0.01, mix=mix)
+        last = torch.tensor([len(rows) - 1], dtype=torch.int32, device=kernels.device)
+        with guarded(kernels, len(rows), 70) as entered, guarded(kernels, 1, 70) as picked:
+            kernels.run(lambda: kernels.deepseek.enter(own, weighing, mix, gain, 0.1, entered))
+            kernels.run(lambda: kernels.deepseek.enter(own, None, mix, gain, 0.1, picked, last))
             kernels.run(lambda: kernels.deepseek.expand(added, mix, own))
-        return torch.cat([collapsed, own], 1)
+        assert_close(kernels, picked, exact(entered[-1:]))
+        return torch.cat([entered, own], 1)
 
     size = (exact(streams).square().mean(1, keepdim=True) + 0.1).sqrt()
-    logits = exact(products).view(5, 2, 24).sum(1) / size * exact(shape.scales) + exact(shape.biases)
+    logits = exact(products).view(5, 8, 24).sum(1) / size * exact(scales) + exact(biases)
     matrix, four = logits[:, 8:].view(5, 4, 4).softmax(2) + 0.01, exact(streams).reshape(5, 4, 70)
     for axis in 1, 2, 1, 2, 1:
         matrix = matrix / (matrix.sum(axis, keepdim=True) + 0.01)
-    collapsed = ((logits[:, :4, None].sigmoid() + 0.01) * four).sum(1)
-    expanded = 2 * logits[:, 4:8, None].sigmoid() * exact(update)[:, None] + matrix.mT @ four
-    assert_close(
-        kernels, invariant(configurations, compute, 5), torch.cat([collapsed, expanded.flatten(1)], 1)
+    entered = torch.rms_norm(((logits[:, :4, None].sigmoid() + 0.01) * four).sum(1), (70,), exact(gain), 0.1)
+    expanded = (
+        2 * logits[:, 4:8, None].sigmoid() * exact(update).reshape(5, 2, 70).sum(1, True) + matrix.mT @ four
     )
+    assert_close(kernels, invariant(configurations, compute, 5), torch.cat([entered, expanded.flatten(1)], 1))
 
 
 def test_recall_gates_a_value_by_each_streams_match(configurations, kernels):
@@ -99,26 +102,39 @@ def test_recall_gates_a_value_by_each_streams_match(configurations, kernels):
     assert_close(kernels, invariant(configurations, compute, 5), expected.flatten(1))
 
 
-def turned(kernels, x, rotary, rows, ratio, direction, rounding):
+def turned(kernels, x, rotary, rows, rounding):
     own, batch = x[rows], at(kernels, rows)
-    kernels.run(lambda: kernels.deepseek.turn(own, WIDTH, rotary, batch, ratio, direction, rounding))
+    kernels.run(lambda: kernels.deepseek.turn(own, WIDTH, rotary, batch, rounding))
     return own
 
 
-@pytest.mark.parametrize(("ratio", "direction"), [(1, -1), (4, 1)])
-def test_the_end_of_each_head_turns(configurations, kernels, ratio, direction):
-    x, angles = activations(kernels, len(POSITIONS), 3 * WIDTH), torch.rand(LENGTH, 8) * 7
-    rotary = torch.cat([angles.cos(), angles.sin()], 1).to(kernels.device)
+def random_angles(kernels):
+    """For each position, and as a rotary table."""
+    angles = torch.rand(LENGTH, 8) * 7
+    return angles, torch.cat([angles.cos(), angles.sin()], 1).to(kernels.device)
+
+
+def exactly_turned(x, angles):
+    pairs = torch.view_as_complex(exact(x).reshape(len(x), -1, WIDTH // 2, 2).clone())
+    pairs[..., -8:] *= torch.exp(1j * angles[:, None])
+    return torch.view_as_real(pairs).flatten(1)
+
+
+def test_the_end_of_each_head_turns(configurations, kernels):
+    x, (angles, rotary) = activations(kernels, len(POSITIONS), 3 * WIDTH), random_angles(kernels)
     actual = invariant(
-        configurations,
-        lambda each, rows: turned(each, x, rotary, rows, ratio, direction, Rounding.NONE),
-        len(x),
+        configurations, lambda each, rows: turned(each, x, rotary, rows, Rounding.NONE), len(x)
     )
-    pairs = torch.view_as_complex(exact(x).reshape(len(x), 3, -1, 2).clone())
-    pairs[..., -8:] *= torch.exp(
-        1j * direction * angles[[max(0, each + 1 - ratio) for each in POSITIONS], None]
-    )
-    assert_close(kernels, actual, torch.view_as_real(pairs).flatten(1))
+    assert_close(kernels, actual, exactly_turned(x, angles[POSITIONS]))
+
+
+@pytest.mark.parametrize("rounding", [Rounding.NONE, Rounding.NVFP4])
+def test_a_stored_row_is_turned_as_its_groups_first_would_be(kernels, rounding):
+    x, (_, rotary) = activations(kernels, LENGTH, WIDTH), random_angles(kernels)
+    shelf, firsts = shelve(kernels, x, 4, rotary, rounding), range(0, LENGTH, 4)
+    expected, batch = x[3::4].clone(), batch_of(kernels, [Rows(0, first, 1, False) for first in firsts])
+    kernels.run(lambda: kernels.deepseek.turn(expected, WIDTH, rotary, batch, rounding))
+    assert_same_bits(shelf.rows[shelf.table[0].long()].flatten(0, 1)[: len(firsts)], expected)
 
 
 def _fp8(values):
@@ -146,7 +162,7 @@ def test_rounding_gives_exactly_the_formats_values(kernels, rounding):
     blocks = x.cpu().float().reshape(-1, size)
     scales = scale_for(blocks.abs().amax(1, keepdim=True))
     expected = (nearest(blocks / scales) * scales).view(x.shape).to(x.dtype)
-    assert torch.equal(turned(kernels, x, unturned, list(range(len(x))), 1, 1, rounding).cpu(), expected)
+    assert torch.equal(turned(kernels, x, unturned, list(range(len(x))), rounding).cpu(), expected)
 
 
 @pytest.mark.parametrize(("ratio", "groups"), [(2, 1), (128, 1), (4, 2)])
@@ -255,10 +271,13 @@ def test_attention_to_the_window_and_entries(configurations, kernels, seen):
     chosen = [torch.randperm((end + 1) // ratio)[:most].sort().values for end in POSITIONS]
     indexes = torch.nn.utils.rnn.pad_sequence(chosen, batch_first=True, padding_value=10**6)
 
+    angles, rotary = random_angles(kernels)
+    turned_queries = exactly_turned(queries, angles[POSITIONS])
+
     def compute(kernels, rows):
         own, batch = queries[rows], at(kernels, rows)
         picks = Picks(indexes[rows].to(kernels.device, torch.int32)) if seen == "picked entries" else None
-        kernels.run(lambda: kernels.deepseek.attend(own, sinks, recent, window, older, picks, batch))
+        kernels.run(lambda: kernels.deepseek.attend(own, rotary, sinks, recent, window, older, picks, batch))
         return own
 
     def attended(row, end):
@@ -266,43 +285,43 @@ def test_attention_to_the_window_and_entries(configurations, kernels, seen):
             [exact(latents)[max(0, end - window) : end], exact(entries)[ratio - 1 :: ratio][chosen[row]]]
         )
         scores = torch.cat(
-            [exact(queries)[row].view(3, WIDTH) @ keys.T / WIDTH**0.5, exact(sinks)[:, None]], 1
+            [turned_queries[row].view(3, WIDTH) @ keys.T / WIDTH**0.5, exact(sinks)[:, None]], 1
         )
         return (scores.softmax(1)[:, :-1] @ keys).flatten()
 
     expected = torch.stack([attended(row, position + 1) for row, position in enumerate(POSITIONS)])
-    assert_close(kernels, invariant(configurations, compute, count), expected)
+    assert_close(
+        kernels, invariant(configurations, compute, count), exactly_turned(expected, -angles[POSITIONS])
+    )
 
 
-@pytest.mark.parametrize("by_token", [False, True])
-def test_experts_are_steered_gated_and_weighted(configurations, kernels, by_token):
+@pytest.mark.parametrize(("by_token", "shared"), [(False, False), (False, True), (True, True)])
+def test_experts_are_steered_gated_and_weighted(configurations, kernels, by_token, shared):
     count, tokens = len(POSITIONS), torch.randint(20, (1, LENGTH), dtype=torch.int32, device=kernels.device)
     x, scores, bias = activations(kernels, count, 140) * 2, floats(kernels, count, 5) * 3, floats(kernels, 5)
     table = torch.rand(20, 5).argsort()[:, :2].to(kernels.device, torch.int32).contiguous()
-    steering = Steering(1.5, by_token=table) if by_token else Steering(1.5, bias=bias)
+    steering = Steering(2, 1.5, by_token=table) if by_token else Steering(2, 1.5, bias=bias)
 
     def compute(kernels, rows):
-        own, own_scores, batch, pairs = (
-            x[rows],
-            scores[rows],
-            at(kernels, rows),
-            activations(kernels, 2 * len(rows), 140),
-        )
-        routing = None
+        own, own_scores, batch, routings = x[rows], scores[rows], at(kernels, rows), []
 
         def calls():
-            nonlocal routing
-            routing = kernels.deepseek.route(own_scores, steering, tokens, batch, own, pairs)
-            kernels.deepseek.gate(pairs[:, :70], pairs[:, 70:], 1.5, pairs[:, :70])
-            kernels.combine(pairs[:, :70], routing, out.zero_())
+            routings.append(
+                kernels.deepseek.route(own_scores, replace(steering, has_shared=shared), tokens, batch)
+            )
+            kernels.deepseek.gate(own[:, :70], own[:, 70:], 1.5, out)
 
         with guarded(kernels, len(rows), 70) as out:
             kernels.run(calls)
-        return torch.cat([routing.weights, out.float()], 1)
+        [routing] = routings
+        experts = routing.blocks[:, 2].repeat_interleave(routing.blocks[:, 1])[routing.places.long()]
+        return torch.cat([experts, routing.weights, out.float()], 1)
 
     roots = torch.nn.functional.softplus(exact(scores)).sqrt()
     choices = table[tokens[0, POSITIONS]].cpu().long() if by_token else (roots + exact(bias)).topk(2).indices
-    weights, (gate, up) = roots.gather(1, choices), exact(x).chunk(2, 1)
+    weights, (gate, up), ones = roots.gather(1, choices), exact(x).chunk(2, 1), torch.ones(count, int(shared))
     activated = torch.nn.functional.silu(gate.clamp(max=1.5)) * up.clamp(-1.5, 1.5)
-    expected = 1.5 * torch.cat([weights / weights.sum(1, keepdim=True), activated], 1)
+    expected = torch.cat(
+        [choices, 5 * ones, 1.5 * weights / weights.sum(1, keepdim=True), ones, activated], 1
+    )
     assert_close(kernels, invariant(configurations, compute, count), expected)

@@ -14,12 +14,21 @@ from tests.workers.kernels.harness import (
     assert_close,
     assert_same_bits,
     embed,
+    guarded,
     linear,
     matrix,
     rms_norm,
 )
 from tf_actor.protocol.to_worker import Rows
-from tf_actor.workers.kernels.quantised import Encoding, Quantised, to_int8
+from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, in_parts
+from tf_actor.workers.kernels.quantised import (
+    Encoding,
+    Quantised,
+    cut_inputs,
+    join_outputs,
+    pad_rows,
+    to_int8,
+)
 
 storages = pytest.mark.parametrize("storage", STORAGES, ids=str)
 matrix_storages = pytest.mark.parametrize(
@@ -154,6 +163,28 @@ def test_linear_bits_depend_on_the_row_alone(configurations, ending, storage):
         for count in affordable(kernels, [*range(1, 15), 64, 65, 95, 96, 97, 200], [1, 13, 65]):
             rows = torch.randperm(200)[:count]
             assert_same_bits(product.computed(kernels, rows), whole[rows])
+
+
+@matrix_storages
+def test_a_product_in_parts_adds_up_to_the_whole(configurations, kernels, storage):
+    product = Product(kernels, "added", storage, 19, 40, 256)
+    halves = [cut_inputs(product.first, inputs) for inputs in (range(128), range(128, 256))]
+    stacked = join_outputs(
+        halves, lambda each: torch.cat([pad_rows(half, STACKED_ROW_UNIT) for half in each])
+    )
+
+    def computed(kernels, rows):
+        x, weight = product.x[rows], replace(kernels.pack(stacked), outputs=40, parts=2)
+        with guarded(kernels, len(x), 2 * 40) as parts, guarded(kernels, len(x), 40) as out:
+            out[:] = product.onto[rows]
+            kernels.run(lambda: kernels.linear(in_parts(x, 2), weight, in_parts(parts, 2)))
+            kernels.run(lambda: kernels.add_parts(in_parts(parts, 2), out))
+        assert_same_bits(parts[:, 40:], linear(kernels, x[:, 128:], kernels.pack(halves[1])))
+        return out
+
+    whole = computed(kernels, slice(None))
+    assert_close(kernels, whole, product.exact())
+    assert_same_bits(computed(configurations[-1], [7]), whole[[7]])
 
 
 def test_linear_keeps_a_row_of_nan_to_itself(kernels):

@@ -2,13 +2,22 @@
 
 import hashlib
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from tests.workers.kernels.harness import activations, affordable, assert_close, assert_same_bits, guarded
+from tests.workers.kernels.harness import (
+    activations,
+    affordable,
+    assert_close,
+    assert_same_bits,
+    guarded,
+    rows_of_one_prompt,
+)
+from tf_actor.workers.kernels.interface import in_parts
 from tf_actor.workers.kernels.trellis import Trellis, pack_trellises
 from tf_actor.workers.selftest.checkpoints.trellis import inner_matrix, plain_matrix, random_trellis
 
@@ -64,20 +73,47 @@ def test_bits_depend_on_the_row_alone(configurations, kernels):
 
 def test_each_expert_has_its_own_bits_and_scales(kernels):
     matrices, count = [stored(bits, 128, 128) for bits in (2, 5, 3)], affordable(kernels, 230, 9)
-    weight, x, pairs = (
-        packed(kernels, *matrices),
-        activations(kernels, count, 128),
-        activations(kernels, 2 * count, 128),
-    )
-    scores = torch.randn(count, 3).to(kernels.device)
+    weight, x = packed(kernels, *matrices), activations(kernels, count, 128)
+    scores, batch = torch.randn(count, 3).to(kernels.device), rows_of_one_prompt(kernels, count)
 
     def calls():
-        routing = kernels.route(scores, x, pairs)
-        kernels.deepseek.linear(pairs, weight, products, routing)
-        kernels.combine(products, routing, out.zero_())
+        routing = kernels.route(scores, 2, batch)
+        kernels.deepseek.linear(x, weight, products, routing)
+        kernels.combine(products, routing, out)
 
     with guarded(kernels, 2 * count, 128) as products, guarded(kernels, count, 128) as out:
         kernels.run(calls)
     shares = scores.cpu().scatter(1, scores.cpu().argmin(1, keepdim=True), -torch.inf).softmax(1)
     each = torch.stack([x.cpu().double() @ plain_matrix(matrix).T for matrix in matrices], 1)
     assert_close(kernels, out, (each * shares[..., None]).sum(1))
+
+
+def test_each_part_has_the_bits_of_its_own_product(configurations, kernels):
+    matrices, x = [stored(bits, 128, 640) for bits in (2, 3)], activations(kernels, 3, 2 * 640)
+    apart = [
+        product(kernels, own, packed(kernels, matrix))
+        for own, matrix in zip(x.chunk(2, 1), matrices, strict=True)
+    ]
+    for each in configurations:
+        with guarded(each, 3, 2 * 128) as out:
+            each.run(partial(each.deepseek.linear, in_parts(x, 2), packed(each, *matrices), in_parts(out, 2)))
+        assert_same_bits(out, torch.cat(apart, 1))
+
+
+def test_weights_are_exactly_the_codebooks_values(kernels):
+    """The tolerance of a product would hide an error in a weight's last place."""
+    matrix = stored(4, 128, 128) | {name: torch.ones(128).half() for name in ("suh", "svh")}
+    hadamard = torch.tensor(
+        [[(-1.0) ** (a & b).bit_count() for a in range(128)] for b in range(128)]
+    ).double()
+    x, out = (
+        hadamard[:16].to(kernels.device, kernels.activation_dtype),
+        torch.empty(16, 128, device=kernels.device),
+    )
+    weight = packed(kernels, matrix)
+    kernels.run(lambda: kernels.deepseek.linear(x, weight, out))
+    rotated_input = torch.tensor(128**0.5).to(
+        torch.float32 if kernels.activation_dtype == torch.float32 else torch.half
+    )
+    decoded = out.cpu().double() @ hadamard / 128**0.5 / rotated_input
+    assert (decoded - inner_matrix(matrix["trellis"])[:16]).abs().max() < 1e-5

@@ -28,9 +28,11 @@ from tf_actor.workers.kernels.cpu.simd import (
     store_halves,
 )
 from tf_actor.workers.kernels.cpu.tile import PANEL, TILE_ROWS, product_float16
-from tf_actor.workers.kernels.interface import SEGMENT_TOKENS
 
 assert PAGE_TOKENS == PANEL
+
+SEGMENT_TOKENS = 256
+"""Segments lie at absolute positions."""
 
 _SCORES_STRIDE = SEGMENT_TOKENS + LANES  # rows a power of two apart would share cache sets
 

@@ -17,7 +17,6 @@ from tf_actor.workers.kernels.cpu.tile import PANEL
 from tf_actor.workers.kernels.host import Host
 from tf_actor.workers.kernels.interface import (
     CAUSAL,
-    SEGMENT_TOKENS,
     Batch,
     Clamp,
     Draws,
@@ -28,6 +27,8 @@ from tf_actor.workers.kernels.interface import (
     SamplerState,
     Sight,
     Weight,
+    count_parts,
+    parted,
     strided,
 )
 from tf_actor.workers.kernels.quantised import Matrix, Quantised, join_outputs, pad_rows
@@ -128,26 +129,47 @@ class CpuKernels(Kernels):
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False, routing: Routing | None = None
     ) -> None:
-        assert x.shape[1] == weight.inputs and out.shape == (len(x), weight.outputs)
+        parts, rows = weight.parts, out.shape[-2]
+        assert (count_parts(x), x.shape[-1], out.shape[-1]) == (parts, weight.inputs, weight.outputs)
         assert not (add and weight.gated)
         packed, clamp = weight.packed, weight.clamp or Clamp(0, 0)
-        blocks = len(routing.blocks) if routing else math.ceil(len(x) / MATMUL_BLOCK_ROWS)
-        panel_count = len(packed) // weight.experts
+        blocks = len(routing.blocks) if routing else math.ceil(rows / MATMUL_BLOCK_ROWS)
+        panel_count = len(packed) // (parts * weight.experts)
+        if routing and routing.sources is not None:
+            x = self._spread(x, routing.sources)
         self._recorder.add(
             matmul.multiply,
-            blocks * panel_count,
-            *(*strided(x), len(x), MATMUL_BLOCK_ROWS, *optional(routing.blocks if routing else None)),
-            *(packed, weight.encoding or matmul.STORAGE[packed.dtype], panel_count),
+            parts * blocks * panel_count,
+            *(blocks * panel_count, *parted(x), rows, MATMUL_BLOCK_ROWS),
+            *optional(routing.blocks if routing else None),
+            *(packed, weight.encoding or matmul.STORAGE[packed.dtype], weight.experts, panel_count),
             *(packed.nbytes // len(packed) // 2, weight.inputs, weight.group, *optional(weight.bias)),
-            *(_ending(weight, add), bits(clamp.alpha), bits(clamp.limit), *strided(out), weight.outputs),
+            *(_ending(weight, add), bits(clamp.alpha), bits(clamp.limit), *parted(out), weight.outputs),
         )
 
-    def route(self, scores: Tensor, x: Tensor, out: Tensor, *, among_all: bool = False) -> Routing:
-        return self._recorder.route(experts.choose, scores, x, out, among_all)
+    def _spread(self, x: Tensor, sources: Tensor) -> Tensor:
+        """A copy of its row for each pair, since a tile's rows must be evenly spaced."""
+        _, part_stride, stride = parted(x)
+        assert part_stride == 0
+        pairs, width = len(sources), x.shape[-1]
+        room = self._recorder.room(pairs * width)
+        self._recorder.add(experts.spread, pairs, x, stride, width, sources, room)
+        return room[: pairs * width].view(pairs, width)
 
-    def combine(self, pairs: Tensor, routing: Routing, out: Tensor) -> None:
-        weighing = routing.places, routing.weights, routing.places.shape[1]
-        self._recorder.add(experts.combine, len(out), *strided(pairs), out.shape[1], *weighing, *strided(out))
+    def add_parts(self, parts: Tensor, out: Tensor) -> None:
+        self._recorder.add(
+            matmul.add_parts, len(out), *parted(parts), len(parts), *strided(out), out.shape[1]
+        )
+
+    def route(self, scores: Tensor, chosen: int, batch: Batch, *, among_all: bool = False) -> Routing:
+        return self._recorder.route(experts.choose, scores, chosen, scores.shape[1], among_all)
+
+    def combine(self, pairs: Tensor, routing: Routing, out: Tensor, *, add: bool = False) -> None:
+        parts, (rows, chosen) = count_parts(out), routing.places.shape
+        weighing = routing.places, routing.weights, chosen, add
+        self._recorder.add(
+            experts.combine, rows * parts, parts, *parted(pairs), out.shape[-1], *weighing, *parted(out)
+        )
 
     def store_keys(
         self, qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
@@ -177,7 +199,7 @@ class CpuKernels(Kernels):
             add(attention.attend, items, *shared, blocks, 0, 0, *seen, *strided(out))
             return
         splits = 2 * self._recorder.team.size  # however many blocks there are, since all but one may be empty
-        segments = math.ceil(cache.table.shape[1] * PAGE_TOKENS / SEGMENT_TOKENS)
+        segments = math.ceil(cache.table.shape[1] * PAGE_TOKENS / attention.SEGMENT_TOKENS)
         row_heads = batch.rows * heads.queries
         partials = self._recorder.room(row_heads * segments * attention.partial_floats(heads.width))
         add(attention.attend, items * splits, *shared, blocks, splits, segments, *seen, partials, 0)

@@ -6,12 +6,12 @@ from functools import cached_property
 from torch import Tensor
 
 from tf_actor.protocol.deepseek import STREAMS, TRELLIS_BLOCK
-from tf_actor.workers.kernels.cpu import experts, indexer, latents, matmul, trellis
+from tf_actor.workers.kernels.cpu import experts, indexer, latents, matmul, norm, trellis
 from tf_actor.workers.kernels.cpu import streams as connections
 from tf_actor.workers.kernels.cpu.recorder import MATMUL_BLOCK_ROWS, Recorder, bits, optional
 from tf_actor.workers.kernels.cpu.tile import PANEL
-from tf_actor.workers.kernels.deepseek import DeepSeekKernels, MixShape, Picks, Rounding, Shelf, Steering
-from tf_actor.workers.kernels.interface import Batch, Routing, strided
+from tf_actor.workers.kernels.deepseek import DeepSeekKernels, Picks, Rounding, Shelf, Steering, Weighing
+from tf_actor.workers.kernels.interface import Batch, Routing, count_parts, parted, strided
 from tf_actor.workers.kernels.trellis import TrellisWeight, codebook
 
 _Arguments = tuple[Tensor | int, ...]
@@ -26,35 +26,60 @@ class CpuDeepSeekKernels(DeepSeekKernels):
         return codebook()
 
     def linear(self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: Routing | None = None) -> None:
-        inputs, outputs, rotated = weight.inputs, weight.outputs, self._recorder.room(x.numel())
-        assert x.shape[1] == inputs and out.shape == (len(x), outputs)
-        blocks = len(routing.blocks) if routing else math.ceil(len(x) / MATMUL_BLOCK_ROWS)
-        rows = len(x), MATMUL_BLOCK_ROWS, *optional(routing.blocks if routing else None)
-        before = *strided(x), weight.input_scales, inputs, True, rotated, inputs
+        assert (x.shape[-1], out.shape[-1]) == (weight.inputs, weight.outputs)
+        parts = zip(x, out, strict=True) if x.dim() == 3 else [(x, out)]
+        for (part, part_out), matrices in zip(parts, weight.split(count_parts(x)), strict=True):
+            self._multiply(part, matrices, part_out, routing)
+
+    def _multiply(self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: Routing | None) -> None:
+        inputs, outputs, rotated = (
+            weight.inputs,
+            weight.outputs,
+            self._recorder.room(len(out) * weight.inputs),
+        )
+        blocks = len(routing.blocks) if routing else math.ceil(len(out) / MATMUL_BLOCK_ROWS)
+        rows = len(out), MATMUL_BLOCK_ROWS, *optional(routing.blocks if routing else None)
+        sources = optional(routing.sources if routing else None)
+        before = *sources, *strided(x), weight.input_scales, inputs, True, rotated, inputs
         product = rotated, inputs, weight.words, weight.layout, self._codebook, *strided(out), outputs
-        after = *strided(out), weight.output_scales, outputs, False, *strided(out)
+        after = *optional(None), *strided(out), weight.output_scales, outputs, False, *strided(out)
         self._add(trellis.rotate, blocks * (inputs // TRELLIS_BLOCK), *rows, *before)
         self._add(trellis.multiply, blocks * (outputs // PANEL), *rows, *product)
         self._add(trellis.rotate, blocks * (outputs // TRELLIS_BLOCK), *rows, *after)
 
-    def route(
-        self, scores: Tensor, steering: Steering, tokens: Tensor, batch: Batch, x: Tensor, out: Tensor
-    ) -> Routing:
-        rule = bits(steering.scale), optional(steering.bias)[0], *optional(steering.by_token)
-        return self._recorder.route(experts.steer, scores, x, out, *rule, *strided(tokens), *_places(batch))
+    def route(self, scores: Tensor, steering: Steering, tokens: Tensor, batch: Batch) -> Routing:
+        shared = steering.has_shared
+        counts = steering.chosen + shared, scores.shape[1] + shared
+        rule = shared, bits(steering.scale), optional(steering.bias)[0], *optional(steering.by_token)
+        return self._recorder.route(experts.steer, scores, *counts, *rule, *strided(tokens), *_places(batch))
 
     def gate(self, gate: Tensor, up: Tensor, limit: float, out: Tensor) -> None:
         self._add(matmul.activate, len(out), *strided(gate), *strided(up), bits(limit), *_matrix(out))
 
-    def weigh_streams(self, streams: Tensor, products: Tensor, shape: MixShape, mix: Tensor) -> None:
-        shaping = shape.scales, shape.biases, shape.rounds, bits(shape.eps), bits(shape.norm_eps)
-        self._add(connections.weigh, len(mix), *_matrix(streams), *strided(products), *shaping, *strided(mix))
-
-    def collapse(self, streams: Tensor, mix: Tensor, out: Tensor) -> None:
-        self._add(connections.collapse, len(out), *strided(streams), *strided(mix), *_matrix(out))
+    def enter(
+        self,
+        streams: Tensor,
+        weighing: Weighing | None,
+        mix: Tensor,
+        gain: Tensor,
+        eps: float,
+        out: Tensor,
+        rows: Tensor | None = None,
+    ) -> None:
+        count, width = len(streams), out.shape[1]
+        if weighing:
+            shaping = weighing.scales, weighing.biases, weighing.rounds, bits(weighing.eps), bits(eps)
+            terms = *strided(weighing.products), *shaping
+            self._add(connections.weigh, count, *_matrix(streams), *terms, *strided(weighing.mix))
+        collapsed = self._recorder.room(count * width), width
+        self._add(connections.collapse, count, *strided(streams), *strided(mix), *collapsed, width)
+        self._add(
+            norm.normalise, len(out), *collapsed, *optional(rows), width, gain, bits(eps), *strided(out)
+        )
 
     def expand(self, update: Tensor, mix: Tensor, streams: Tensor) -> None:
-        self._add(connections.expand, len(update), *strided(streams), *strided(mix), *_matrix(update))
+        parts = *parted(update), count_parts(update), update.shape[-1]
+        self._add(connections.expand, len(streams), *strided(streams), *strided(mix), *parts)
 
     def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, streams: Tensor) -> None:
         arguments = (
@@ -66,20 +91,32 @@ class CpuDeepSeekKernels(DeepSeekKernels):
         )
         self._add(connections.recall, len(streams), *arguments)
 
-    def turn(
+    def turn(self, x: Tensor, width: int, rotary: Tensor, batch: Batch, rounding: Rounding) -> None:
+        self._turn(x, width, rotary, batch, rounding=rounding)
+
+    def _turn(
         self,
         x: Tensor,
         width: int,
         rotary: Tensor,
         batch: Batch,
-        ratio: int,
-        direction: int,
-        rounding: Rounding,
+        ratio: int = 1,
+        direction: int = 1,
+        rounding: Rounding = Rounding.NONE,
     ) -> None:
         angles = *strided(rotary), batch.positions, ratio, direction
         self._add(latents.turn, len(x), *_matrix(x), width, *angles, rounding)
 
-    def store(self, x: Tensor, shelf: Shelf, batch: Batch) -> None:
+    def store(
+        self,
+        x: Tensor,
+        shelf: Shelf,
+        batch: Batch,
+        rotary: Tensor | None = None,
+        rounding: Rounding = Rounding.NONE,
+    ) -> None:
+        if rotary is not None:
+            self._turn(x, shelf.width, rotary, batch, shelf.ratio, rounding=rounding)
         self._add(latents.shelve, len(x), *_places(batch), *_pages(shelf), shelf.ratio, *_matrix(x))
 
     def pool(self, pending: Shelf, bias: Tensor | None, ratio: int, batch: Batch, out: Tensor) -> None:
@@ -103,6 +140,7 @@ class CpuDeepSeekKernels(DeepSeekKernels):
     def attend(
         self,
         queries: Tensor,
+        rotary: Tensor,
         sinks: Tensor,
         recent: Shelf,
         window: int,
@@ -112,15 +150,10 @@ class CpuDeepSeekKernels(DeepSeekKernels):
     ) -> None:
         older = (*strided(entries.rows), entries.table, entries.ratio) if entries else (0, 0, 0, 0)
         seen = *_places(batch), *_pages(recent), window, *older, *_picks(picks)[:3]
-        self._add(
-            latents.attend,
-            len(queries) * len(sinks),
-            *seen,
-            *strided(queries),
-            len(sinks),
-            recent.width,
-            sinks,
-        )
+        heads = *strided(queries), len(sinks), recent.width, sinks
+        self._turn(queries, recent.width, rotary, batch)
+        self._add(latents.attend, len(queries) * len(sinks), *seen, *heads)
+        self._turn(queries, recent.width, rotary, batch, direction=-1)
 
 
 def _matrix(matrix: Tensor) -> _Arguments:

@@ -68,6 +68,7 @@ def steer(
     scores_stride: int,
     experts: int,
     chosen: int,
+    shared: int,
     scale_bits: int,
     bias: Floats,
     by_token: Ints,
@@ -79,19 +80,21 @@ def steer(
     choices: Ints,
     weights: Floats,
 ) -> None:
-    """DeepSeek's `choose`."""
-    shares, total = merits + experts, 1e-20
+    """DeepSeek's `choose`. With `shared`, the last of the `chosen` is the shared expert."""
+    shares, total, scored = merits + experts, 1e-20, chosen - shared
     for expert in range(experts):
         score = scores[row * scores_stride + expert]
         shares[expert] = math.sqrt(max(score, 0) + math.log1p(math.exp(-abs(score))))
         merits[expert] = 0.0 if is_by_token else _finite(shares[expert] + bias[expert])
     token = tokens[slots[row] * tokens_stride + positions[row]]
-    for rank in range(chosen):
-        best = by_token[token * chosen + rank] if is_by_token else _best(merits, experts)
+    for rank in range(scored):
+        best = by_token[token * scored + rank] if is_by_token else _best(merits, experts)
         choices[row * chosen + rank], merits[best] = best, -INFINITY
         total += shares[best]
-    for pair in range(row * chosen, (row + 1) * chosen):
+    for pair in range(row * chosen, row * chosen + scored):
         weights[pair] = shares[choices[pair]] / total * float_from_bits(scale_bits)
+    if shared:
+        choices[row * chosen + scored], weights[row * chosen + scored] = experts, 1.0
 
 
 @Kernel
@@ -99,7 +102,9 @@ def arrange(
     item: int,
     next_place: Ints,
     places: Ints,
+    sources: Ints,
     pairs: int,
+    chosen: int,
     experts: int,
     blocks: Ints,
     block_count: int,
@@ -125,46 +130,43 @@ def arrange(
         next_place[expert], start = start, end
     for pair in range(pairs):
         expert = places[pair]
-        places[pair] = next_place[expert]
+        places[pair], sources[next_place[expert]] = next_place[expert], pair // chosen
         next_place[expert] += 1
 
 
 @Kernel
 def spread(
-    pair: int,
-    scratch: Floats,
-    x: Floats,
-    x_stride: int,
-    width: int,
-    places: Ints,
-    chosen: int,
-    out: Floats,
-    out_stride: int,
+    pair: int, scratch: Floats, x: Floats, x_stride: int, width: int, sources: Ints, out: Floats
 ) -> None:
-    source, target = x + pair // chosen * x_stride, out + places[pair] * out_stride
+    source, target = x + sources[pair] * x_stride, out + pair * width
     for at in range(0, width, LANES):
         store_first(target + at, load_first(source + at, width - at), width - at)
 
 
 @Kernel
 def combine(
-    row: int,
+    item: int,
     scratch: Floats,
+    parts: int,
     pairs: Floats,
+    pairs_part_stride: int,
     pairs_stride: int,
     width: int,
     places: Ints,
     weights: Floats,
     chosen: int,
+    adding: int,
     out: Floats,
+    out_part_stride: int,
     out_stride: int,
 ) -> None:
+    """An item is a part of a row."""
+    row, part = item // parts, item % parts
     for at in range(0, width, LANES):
-        total, target = splat(0.0), out + (row * out_stride + at)
+        total, target = splat(0.0), out + (part * out_part_stride + row * out_stride + at)
         for pair in range(row * chosen, (row + 1) * chosen):
-            total = fma(
-                splat(weights[pair]),
-                load_first(pairs + (places[pair] * pairs_stride + at), width - at),
-                total,
-            )
-        store_first(target, load_first(target, width - at) + total, width - at)
+            source = pairs + (part * pairs_part_stride + places[pair] * pairs_stride + at)
+            total = fma(splat(weights[pair]), load_first(source, width - at), total)
+        if adding:
+            total = load_first(target, width - at) + total
+        store_first(target, total, width - at)

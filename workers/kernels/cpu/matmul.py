@@ -59,6 +59,14 @@ def _multiply_groups(
 
 
 @helper
+def sum_of_parts(first: Any, part_stride: int, count: int, columns: int) -> Vector:
+    total: Vector = load_first(first, columns)
+    for part in range(1, count):
+        total = total + load_first(first + part * part_stride, columns)
+    return total
+
+
+@helper
 def _times_sigmoid(x: Vector, of: Vector) -> Vector:
     return x / (splat(1.0) + exp(splat(0.0) - larger(of, splat(-88.0))))
 
@@ -102,7 +110,9 @@ def _finish_row(sums: Any, bias: Any, biased: int, ending: int, clamp: Any, out:
 def multiply(
     item: int,
     scratch: Floats,
+    part_items: int,
     x: Floats,
+    x_part_stride: int,
     x_stride: int,
     rows: int,
     block_rows: int,
@@ -110,6 +120,7 @@ def multiply(
     routed: int,
     weight: Halves,
     storage: int,
+    experts: int,
     panels: int,
     panel_halves: int,
     depth: int,
@@ -120,12 +131,14 @@ def multiply(
     alpha_bits: int,
     limit_bits: int,
     out: Floats,
+    out_part_stride: int,
     out_stride: int,
     outputs: int,
 ) -> None:
     """An item is one block of rows times one panel. If `routed`, `blocks` names each block's rows and expert."""
-    block, index = item // panels, item % panels
+    part, block, index = item // part_items, item % part_items // panels, item % panels
     column = index * (LANES if ending >= GATE else PANEL)
+    x, out, index = x + part * x_part_stride, out + part * out_part_stride, index + part * experts * panels
     first, end = block * block_rows, min(rows, (block + 1) * block_rows)
     if routed:
         first, end = blocks[3 * block], blocks[3 * block] + blocks[3 * block + 1]
@@ -148,6 +161,24 @@ def multiply(
         for offset in range(count):
             sums, target = scratch + offset * PANEL, out + ((row + offset) * out_stride + column)
             _finish_row(sums, bias + index * PANEL, biased, ending, clamp, target, outputs - column)
+
+
+@Kernel
+def add_parts(
+    row: int,
+    scratch: Floats,
+    parts: Floats,
+    part_stride: int,
+    stride: int,
+    count: int,
+    out: Floats,
+    out_stride: int,
+    width: int,
+) -> None:
+    for at in range(0, width, LANES):
+        target = out + (row * out_stride + at)
+        total = sum_of_parts(parts + (row * stride + at), part_stride, count, width - at)
+        store_first(target, load_first(target, width - at) + total, width - at)
 
 
 @Kernel

@@ -56,17 +56,18 @@ class Recorder:
         return self._workspace
 
     def route(
-        self, chooser: Kernel, scores: Tensor, x: Tensor, out: Tensor, *arguments: int | Tensor
+        self, chooser: Kernel, scores: Tensor, chosen: int, count: int, *arguments: int | Tensor
     ) -> Routing:
-        """Choose experts with a kernel that takes these further arguments, and copy the rows to their pairs."""
-        (rows, count), pairs = scores.shape, len(out)
-        chosen, blocks = pairs // rows, most_expert_blocks(pairs, count, MATMUL_BLOCK_ROWS)
-        places = torch.empty(rows, chosen, dtype=torch.int32)
-        routing = Routing(places, torch.empty(rows, chosen), places.new_empty(blocks, 3))
-        self.add(chooser, rows, *strided(scores), count, chosen, *arguments, places, routing.weights)
-        self.add(experts.arrange, 1, places, pairs, count, routing.blocks, blocks, MATMUL_BLOCK_ROWS)
-        self.add(experts.spread, pairs, *strided(x), x.shape[1], places, chosen, *strided(out))
-        return routing
+        """Give each row `chosen` of `count` experts, with a kernel that takes these further arguments."""
+        rows, pairs = len(scores), len(scores) * chosen
+        places, sources = torch.empty(rows, chosen, dtype=torch.int32), torch.empty(pairs, dtype=torch.int32)
+        weights = torch.empty(rows, chosen)
+        blocks = places.new_empty(most_expert_blocks(pairs, count, MATMUL_BLOCK_ROWS), 3)
+        self.add(chooser, rows, *strided(scores), scores.shape[1], chosen, *arguments, places, weights)
+        self.add(
+            experts.arrange, 1, places, sources, pairs, chosen, count, blocks, len(blocks), MATMUL_BLOCK_ROWS
+        )
+        return Routing(places, weights, blocks, MATMUL_BLOCK_ROWS, sources)
 
 
 def bits(value: float) -> int:

@@ -5,8 +5,10 @@ from typing import Any
 
 from tf_actor.protocol.deepseek import MIX_COLUMNS, STREAMS
 from tf_actor.workers.kernels.cpu.compiler import Floats, Kernel, helper
+from tf_actor.workers.kernels.cpu.matmul import sum_of_parts
 from tf_actor.workers.kernels.cpu.norm import dot
 from tf_actor.workers.kernels.cpu.simd import LANES, float_from_bits, fma, load_first, splat, store_first
+from tf_actor.workers.kernels.deepseek import MIX_TERMS
 
 _MATRIX = 2 * STREAMS  # where a mix's matrix starts
 
@@ -69,7 +71,10 @@ def weigh(
     size = math.sqrt(dot(own, own, width) / width + float_from_bits(norm_eps_bits))
     eps = float(float_from_bits(eps_bits))
     for at in range(MIX_COLUMNS):
-        mix[at] = (terms[at] + terms[MIX_COLUMNS + at]) / size * scales[at] + biases[at]
+        total = 0.0
+        for term in range(MIX_TERMS):
+            total += terms[term * MIX_COLUMNS + at]
+        mix[at] = total / size * scales[at] + biases[at]
     for at in range(STREAMS):
         mix[at], mix[STREAMS + at] = _sigmoid(mix[at]) + eps, 2 * _sigmoid(mix[STREAMS + at])
     _sinkhorn(mix + _MATRIX, rounds, eps)
@@ -104,13 +109,16 @@ def expand(
     mixes: Floats,
     mixes_stride: int,
     update: Floats,
+    part_stride: int,
     update_stride: int,
+    parts: int,
     width: int,
 ) -> None:
     own, mix = streams + row * streams_stride, mixes + row * mixes_stride
     for at in range(0, width, LANES):
+        added = sum_of_parts(update + (row * update_stride + at), part_stride, parts, width - at)
         for target in range(STREAMS):
-            total = splat(mix[STREAMS + target]) * load_first(update + (row * update_stride + at), width - at)
+            total = splat(mix[STREAMS + target]) * added
             for source in range(STREAMS):
                 share = splat(mix[_MATRIX + source * STREAMS + target])
                 total = fma(share, load_first(own + (source * width + at), width - at), total)

@@ -45,6 +45,8 @@ def rotate(
     block_rows: int,
     blocks: Ints,
     routed: int,
+    sources: Ints,
+    gathering: int,
     x: Floats,
     x_stride: int,
     scales: Halves,
@@ -59,7 +61,8 @@ def rotate(
     column = item % across * TRELLIS_BLOCK
     own_scales = scales + (expert * width + column)
     for row in range(first, end):
-        source, target = x + (row * x_stride + column), out + (row * out_stride + column)
+        source = x + ((sources[row] if gathering else row) * x_stride + column)
+        target = out + (row * out_stride + column)
         for at in range(TRELLIS_BLOCK):
             scratch[at] = source[at] * load_half(own_scales + at) if scaled_first else source[at]
         _hadamard(scratch)

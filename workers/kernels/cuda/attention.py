@@ -1,4 +1,4 @@
-"""Paged attention. Prefill and decode run the same compiled kernel, on tiles of the same shape.
+"""Paged attention. Prefill and decode run the same loop, on tiles of the same shape.
 
 A layer's part of a page is [key heads, 2, 32 tokens, width]: keys, then values. Each segment of keys gives a
 query a *partial*: weighted values, their weights' sum, and the top score that the weights are relative to.
@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 
 from tf_actor.protocol.pages import PAGE_TOKENS
-from tf_actor.workers.kernels.interface import SEGMENT_TOKENS
 
+SEGMENT_TOKENS = 512
+"""Segments lie at absolute positions."""
 TOTALS_FLOATS = 4
 """What follows a stored partial's values: the sum, the top score, and padding to 16 bytes."""
 
@@ -79,46 +80,78 @@ def store_keys_and_values(
 
 
 @triton.jit
-def _segment_partial(
-    queries: tl.tensor,
-    limits: tl.tensor,
-    lowest: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    head_pages: tl.tensor,
-    page_stride: tl.tensor,
-    table: tl.tensor,
-    WIDTH: tl.constexpr,
-    STEP: tl.constexpr,
-    WINDOW: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Over the keys from `start` to `end`, of which each query sees those below its limit.
+def _held(places: tl.tensor, is_held: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    at = tl.arange(0, PADDED)[None, :]
+    return tl.load(places[:, None] + at, mask=is_held[:, None] & (at < WIDTH), other=0.0)
 
-    No query sees a key below `lowest`, whose page may be gone.
-    A step that a query cannot see at all rescales by exactly one and adds exactly zero.
-    """
-    SCALE: tl.constexpr = 1.4426950408889634 / WIDTH**0.5  # scores are kept in base 2
-    at = tl.arange(0, queries.shape[1])[None, :]
-    values = tl.zeros(queries.shape, tl.float32)
-    total = tl.zeros(limits.shape, tl.float32)
-    top = tl.full(limits.shape, _NO_SCORE, tl.float32)
-    for first in range(tl.maximum(start, lowest // STEP * STEP), end, STEP):
-        key = first + tl.arange(0, STEP)
-        is_held = (key >= lowest) & (key < end)
-        page = tl.load(table + key // _PAGE, mask=is_held, other=0).to(tl.int64)
-        places = (head_pages + page * page_stride + key % _PAGE * WIDTH)[:, None] + at
-        written = is_held[:, None] & (at < WIDTH)
-        visible = key[None, :] < limits[:, None]
-        if WINDOW > 0:
-            visible = visible & (key[None, :] >= limits[:, None] - WINDOW)
-        scores = tl.dot(queries, tl.trans(tl.load(places, mask=written, other=0.0))) * SCALE
-        scores = tl.where(visible, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, axis=1))
-        weights, kept = tl.exp2(scores - new_top[:, None]), _weight_of(top, new_top)
-        total, top = total * kept + tl.sum(weights, axis=1), new_top
-        step_values = tl.load(places + _PAGE * WIDTH, mask=written, other=0.0)
-        values = tl.dot(weights.to(queries.dtype), step_values, values * kept[:, None])
-    return values, total, top
+
+@triton.jit
+def _weighted(
+    weights: tl.tensor, places: tl.tensor, is_held: tl.tensor, sums: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Triton gives each warp whole rows only of a result that is no wider than it is tall. So it may go in halves."""
+    TILE: tl.constexpr = sums.shape[0]
+    if sums.shape[1] == 2 * TILE:
+        left, right = tl.split(tl.permute(tl.reshape(sums, (TILE, 2, TILE)), (0, 2, 1)))
+        left = tl.dot(weights, _held(places, is_held, TILE, TILE), left)
+        right = tl.dot(weights, _held(places + TILE, is_held, WIDTH - TILE, TILE), right)
+        sums = tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), sums.shape)
+    else:
+        sums = tl.dot(weights, _held(places, is_held, WIDTH, sums.shape[1]), sums)
+    return sums
+
+
+@triton.jit
+def _key_places(
+    table: tl.tensor,
+    page_stride: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    STEP: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Of a step of one page or two. Each page is looked up once, which is far less work than once a key."""
+    offset, pages = tl.arange(0, STEP), table + first // _PAGE
+    page = tl.load(pages)
+    if STEP > _PAGE:
+        page = tl.where(offset < _PAGE, page, tl.load(pages + 1, mask=first + _PAGE < end, other=0))
+    return page.to(tl.int64) * page_stride + offset % _PAGE * WIDTH
+
+
+@triton.jit
+def _masked(scores: tl.tensor, limits: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    """`limits` count from the step's first key."""
+    key = tl.arange(0, scores.shape[1])[None, :]
+    visible = key < limits[:, None]
+    if WINDOW > 0:
+        visible = visible & (key >= limits[:, None] - WINDOW)
+    return tl.where(visible, scores, float("-inf"))
+
+
+@triton.jit
+def _take_in(
+    scores: tl.tensor,
+    places: tl.tensor,
+    is_held: tl.tensor,
+    values: tl.tensor,
+    total: tl.tensor,
+    top: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Add a step's values to a partial. A query that sees none is scaled by exactly one, and gains zero."""
+    new_top = tl.maximum(top, tl.max(scores, axis=1))
+    weights, kept = tl.exp2(scores - new_top[:, None]), _weight_of(top, new_top)
+    values = _weighted(weights.to(places.dtype.element_ty), places, is_held, values * kept[:, None], WIDTH)
+    return values, total * kept + tl.sum(weights, axis=1), new_top
+
+
+@triton.jit
+def _no_partial(TILE: tl.constexpr, PADDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return (
+        tl.zeros((TILE, PADDED), tl.float32),
+        tl.zeros((TILE,), tl.float32),
+        tl.full((TILE,), _NO_SCORE, tl.float32),
+    )
 
 
 @triton.jit
@@ -154,7 +187,7 @@ def _result(
     return values / total[:, None]
 
 
-@triton.jit(do_not_specialize=["tiles", "segments"])
+@triton.jit(do_not_specialize=["tiles", "segments", "block_rows"], do_not_specialize_on_alignment=["blocks"])
 def attend(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
@@ -169,6 +202,7 @@ def attend(
     tiles: tl.tensor,
     partials: tl.tensor,
     segments: tl.tensor,
+    block_rows: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -183,12 +217,18 @@ def attend(
 ) -> None:
     """The grid is (blocks * tiles, key heads, shares). A tile's rows are (token, query head) pairs.
 
-    With `segments`, the shares leave their partials in [rows, query heads, segments] for `fold_segments`.
+    With `partials`, the shares take segments in turn, and leave their partials for `fold_segments`, in
+    [blocks, `block_rows`, query heads, segments].
     """
     GROUP: tl.constexpr = QUERIES // KEYS
+    SCALE: tl.constexpr = 1.4426950408889634 / WIDTH**0.5  # scores are kept in base 2
     block, first_pair, key_head = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE, tl.program_id(1)
     first_row, count = tl.load(blocks + 2 * block), tl.load(blocks + 2 * block + 1)
-    if first_pair >= count * GROUP:
+    first_position = tl.load(positions + first_row)
+    end = first_position + tl.minimum(count, (first_pair + TILE - 1) // GROUP + 1) if LENGTH == 0 else LENGTH
+    lowest = _first_key(first_position + first_pair // GROUP, WINDOW)  # earlier keys' pages may be gone
+    origin = (lowest // _SEGMENT + tl.program_id(2)) * _SEGMENT
+    if (first_pair >= count * GROUP) | (origin >= end):
         return
     pair = first_pair + tl.arange(0, TILE)
     present, row, head = (
@@ -196,44 +236,47 @@ def attend(
         (first_row + pair // GROUP).to(tl.int64),
         key_head * GROUP + pair % GROUP,
     )
-    first_position = tl.load(positions + first_row)
     position = first_position + pair // GROUP
-    end = first_position + tl.minimum(count, (first_pair + TILE - 1) // GROUP + 1)
-    limits, lowest = position + 1, _first_key(first_position + first_pair // GROUP, WINDOW)
-    if LENGTH > 0:
-        limits, end = tl.full((TILE,), LENGTH, tl.int32), LENGTH
+    limits = position + 1 if LENGTH == 0 else tl.full((TILE,), LENGTH, tl.int32)
     sources, angles = qkv + row * qkv_stride + head * WIDTH, rotary + position.to(tl.int64) * WIDTH
-    queries = _rotated(sources, angles, present, WIDTH, PADDED).to(pages.dtype.element_ty)
+    queries = (_rotated(sources, angles, present, WIDTH, PADDED) * SCALE).to(pages.dtype.element_ty)
     head_pages = pages + key_head * (2 * _PAGE * WIDTH)
     own_table = table + tl.load(slots + first_row).to(tl.int64) * table_stride
 
     at = tl.arange(0, PADDED)[None, :]
-    values = tl.zeros((TILE, PADDED), tl.float32)
-    total, top = tl.zeros((TILE,), tl.float32), tl.full((TILE,), _NO_SCORE, tl.float32)
-    for start in range(
-        (lowest // _SEGMENT + tl.program_id(2)) * _SEGMENT, end, tl.num_programs(2) * _SEGMENT
-    ):
-        stop = tl.minimum(start + _SEGMENT, end)
-        more, more_total, more_top = _segment_partial(
-            queries, limits, lowest, start, stop, head_pages, page_stride, own_table, WIDTH, STEP, WINDOW
-        )
-        if segments > 0:
-            places = partials + ((row * QUERIES + head) * segments + start // _SEGMENT) * (PADDED + _TOTALS)
-            tl.store(places[:, None] + at, more, mask=present[:, None])
-            tl.store(places + PADDED, more_total, mask=present)
-            tl.store(places + PADDED + 1, more_top, mask=present)
-        else:
+    values, total, top = _no_partial(TILE, PADDED)
+    for start in range(origin, end, tl.num_programs(2) * _SEGMENT):
+        more, more_total, more_top = _no_partial(TILE, PADDED)
+        for first in range(tl.maximum(start, lowest // STEP * STEP), tl.minimum(start + _SEGMENT, end), STEP):
+            key = first + tl.arange(0, STEP)
+            is_held = (key >= lowest) & (key < end) if WINDOW > 0 else key < end
+            places = head_pages + _key_places(own_table, page_stride, first, end, STEP, WIDTH)
+            scores = _masked(
+                tl.dot(queries, tl.trans(_held(places, is_held, WIDTH, PADDED))), limits - first, WINDOW
+            )
+            more, more_total, more_top = _take_in(
+                scores, places + _PAGE * WIDTH, is_held, more, more_total, more_top, WIDTH
+            )
+        if partials is None:
             values, total, top = _fold(values, total, top, more, more_total, more_top)
-    if segments == 0:
+        else:
+            index = ((block * block_rows + pair // GROUP) * QUERIES + head) * segments + start // _SEGMENT
+            stored = partials + index.to(tl.int64) * (PADDED + _TOTALS)
+            tl.store(stored[:, None] + at, more, mask=present[:, None])
+            tl.store(stored + PADDED, more_total, mask=present)
+            tl.store(stored + PADDED + 1, more_top, mask=present)
+    if partials is None:
         targets = (out + row * out_stride + head * WIDTH)[:, None] + at
         result = _result(values, total, top, sinks, head)
         tl.store(targets, result.to(out.dtype.element_ty), mask=present[:, None] & (at < WIDTH))
 
 
-@triton.jit(do_not_specialize=["segments"])
+@triton.jit(do_not_specialize=["segments", "block_rows"], do_not_specialize_on_alignment=["blocks"])
 def fold_segments(
     partials: tl.tensor,
     segments: tl.tensor,
+    block_rows: tl.tensor,
+    blocks: tl.tensor,
     positions: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
@@ -244,12 +287,14 @@ def fold_segments(
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """The grid is (rows, tiles of query heads)."""
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    at = tl.arange(0, PADDED)[None, :]
-    firsts = partials + (row * QUERIES + tl.minimum(head, QUERIES - 1)) * segments * (PADDED + _TOTALS)
-    values = tl.zeros((TILE, PADDED), tl.float32)
-    total, top = tl.zeros((TILE,), tl.float32), tl.full((TILE,), _NO_SCORE, tl.float32)
+    """The grid is (blocks * `block_rows`, tiles of query heads)."""
+    place, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    block, offset = blocks + place // block_rows * 2, place % block_rows
+    if offset >= tl.load(block + 1):
+        return
+    row, at = tl.load(block) + offset, tl.arange(0, PADDED)[None, :]
+    firsts = partials + (place * QUERIES + tl.minimum(head, QUERIES - 1)) * segments * (PADDED + _TOTALS)
+    values, total, top = _no_partial(TILE, PADDED)
     position = tl.load(positions + row)
     for segment in tl.range(_first_key(position, WINDOW) // _SEGMENT, position // _SEGMENT + 1, num_stages=4):
         places = firsts + segment * (PADDED + _TOTALS)

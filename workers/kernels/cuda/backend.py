@@ -1,7 +1,7 @@
 """The kernel interface in Triton: 16-bit weights, activations and cache, and float32 sums.
 
-A tile's shape depends on a head's width, or on whether a batch has few rows. It never changes the
-instruction that multiplies, or the order of a sum. A grid never depends on a context's length.
+A tile's shape depends on a head's width, or on how many rows a batch has. It never changes the order of a sum.
+A round's grids never depend on a context's length.
 """
 
 from collections.abc import Callable, Hashable
@@ -9,16 +9,18 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, sampling
+from tf_actor.workers.kernels.cuda.attention_plan import BLOCK_ROWS, attention_tiling, plan_attention
 from tf_actor.workers.kernels.cuda.deepseek import CudaDeepSeekKernels
 from tf_actor.workers.kernels.cuda.executors import Executor
-from tf_actor.workers.kernels.cuda.launcher import Launcher, widths
+from tf_actor.workers.kernels.cuda.launcher import COLUMN_STEP, Launcher, blocks_of, widths
+from tf_actor.workers.kernels.cuda.tiles import ROW_CLASSES, tiling_for
 from tf_actor.workers.kernels.interface import (
     CAUSAL,
-    SEGMENT_TOKENS,
     Batch,
     Clamp,
     Draws,
@@ -29,12 +31,12 @@ from tf_actor.workers.kernels.interface import (
     SamplerState,
     Sight,
     Weight,
+    count_parts,
+    parted,
     strided,
 )
 from tf_actor.workers.kernels.quantised import Matrix, join_outputs
 
-_MANY_ROWS = 128
-_SPLIT_ATTENTION_ROWS = 32  # up to here, programs share a row's segments
 _LARGE_ROUND_STEP = 16
 _STORE_TILE = 16
 _FOLD_TILE = 2
@@ -43,7 +45,7 @@ _SAMPLING_BLOCK = 4096
 
 
 class CudaKernels(Kernels):
-    block_rows = 64
+    block_rows = BLOCK_ROWS
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
@@ -54,6 +56,7 @@ class CudaKernels(Kernels):
             launcher.empty,
             launcher.wanted_programs,
         )
+        self._tilings = matmul.WARP_GROUP_TILINGS if executor.has_warp_groups else matmul.WARP_TILINGS
         self.deepseek = CudaDeepSeekKernels(launcher)
         self._recorded: dict[Hashable, Callable[[], None]] = {}
 
@@ -76,7 +79,7 @@ class CudaKernels(Kernels):
         return sorted({min(self.round_rows(rows), most) for rows in range(1, most + 1)}, reverse=True)
 
     def warm_up_chunks(self, most: int) -> list[int]:
-        sizes = (_SPLIT_ATTENTION_ROWS, matmul.FEW_ROWS, most) if self._executor.compiles else ()
+        sizes = (*ROW_CLASSES, most) if self._executor.compiles else ()
         return sorted({min(rows, most) for rows in sizes})
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
@@ -84,7 +87,9 @@ class CudaKernels(Kernels):
         bias = None if bias is None else self._keep(bias, torch.float32)
         if isinstance(matrix, Tensor):
             return Weight(self._keep(matrix, self.activation_dtype), outputs, inputs, bias)
-        codes, scales = (self._keep(tensor, tensor.dtype) for tensor in (matrix.codes, matrix.scales))
+        codes = self._keep(matrix.codes.view(torch.int8), torch.int8)
+        by_group = functional.pad(matrix.scales.T, (0, -outputs % 16 + matmul.WIDEST_TILE))
+        scales = self._keep(by_group, by_group.dtype)
         return Weight(
             codes, outputs, inputs, bias, group=matrix.group, scales=scales, encoding=matrix.encoding
         )
@@ -146,41 +151,45 @@ class CudaKernels(Kernels):
     def linear(
         self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False, routing: Routing | None = None
     ) -> None:
-        assert x.shape[1] == weight.inputs and out.shape == (len(x), weight.outputs)
+        parts, rows, clamp = weight.parts, out.shape[-2], weight.clamp or Clamp(0, 0)
+        assert (count_parts(x), x.shape[-1], out.shape[-1]) == (parts, weight.inputs, weight.outputs)
         assert not (add and weight.gated)
-        rows, few, columns = len(x), len(x) <= matmul.FEW_ROWS, matmul.TILE_COLUMNS
-        tiles, depth = cdiv(weight.outputs * (1 + weight.gated), columns), matmul.segment_depth(weight.inputs)
-        splits = cdiv(weight.inputs, depth) if few and not routing and tiles < self._wanted_programs else 1
-        partials = self._empty(splits, rows, tiles * columns, dtype=torch.float32) if splits > 1 else None
-        clamp, blocks = weight.clamp or Clamp(0, 0), routing.blocks if routing else None
-        result = weight.bias, *strided(out), weight.outputs, _ending(weight, add), clamp.alpha, clamp.limit
-        tile_rows = matmul.FEW_ROWS if few or routing else _MANY_ROWS
+        columns = weight.outputs * (1 + weight.gated)
+        if routing:
+            tiling = matmul.EXPERT_TILINGS[routing.block_rows]
+        else:
+            tiling = tiling_for(rows, parts * columns, self._tilings, self._wanted_programs)
+        blocks, *tables = blocks_of(rows, routing, tiling)
+        scales = (None, 0) if weight.scales is None else strided(weight.scales)
         self._launch(
             matmul.multiply,
-            ((cdiv(rows, tile_rows) if blocks is None else len(blocks)) * tiles, splits),
-            *(*strided(x), rows, blocks, weight.packed, weight.scales, partials, *result),
-            EXPERT_ROWS=len(weight.packed) // weight.experts,
+            (blocks * cdiv(columns, tiling.columns), parts),
+            *(*parted(x), rows, *tables, weight.packed, *scales, weight.bias, *parted(out)),
+            OUTPUTS=weight.outputs,
+            INPUTS=weight.inputs,
+            EXPERTS=weight.experts,
+            MATRIX_ROWS=len(weight.packed) // (parts * weight.experts),
             ENCODING=int(weight.encoding or 0),
             GROUP=weight.group,
-            INPUTS=weight.inputs,
-            SEGMENT=depth,
-            ROWS=tile_rows,
-            COLUMNS=columns,
-            DEPTH=matmul.TILE_DEPTH,
-            num_warps=tile_rows // 16,
-            num_stages=3,  # a fourth would not fit the 99 KiB of sm_120
+            ENDING=_ending(weight, add),
+            ALPHA=clamp.alpha,
+            LIMIT=clamp.limit,
+            **tiling.constants,
         )
-        if splits > 1:
-            self._launch(
-                matmul.add_segments, (tiles, rows), partials, rows, *result, splits, columns, num_warps=1
-            )
 
-    def route(self, scores: Tensor, x: Tensor, out: Tensor, *, among_all: bool = False) -> Routing:
-        return self._launcher.route(experts.choose, scores, x, out, among_all)
+    def add_parts(self, parts: Tensor, out: Tensor) -> None:
+        count, rows, width = parts.shape
+        grid = rows, cdiv(width, COLUMN_STEP)
+        self._launch(matmul.add_parts, grid, *parted(parts), *strided(out), count, width, COLUMN_STEP)
 
-    def combine(self, pairs: Tensor, routing: Routing, out: Tensor) -> None:
-        arguments = *strided(pairs), routing.places, routing.weights, *strided(out), routing.places.shape[1]
-        self._launch(experts.combine, (len(out),), *arguments, **widths(out.shape[1]))
+    def route(self, scores: Tensor, chosen: int, batch: Batch, *, among_all: bool = False) -> Routing:
+        return self._launcher.route(experts.choose, scores, batch, chosen, scores.shape[1], among_all)
+
+    def combine(self, pairs: Tensor, routing: Routing, out: Tensor, *, add: bool = False) -> None:
+        (rows, chosen), width = routing.places.shape, out.shape[-1]
+        tensors = *parted(pairs), routing.places, routing.weights, *parted(out)
+        grid = rows, cdiv(width, COLUMN_STEP), count_parts(out)
+        self._launch(experts.combine, grid, *tensors, chosen, add, width, COLUMN_STEP)
 
     def store_keys(
         self, qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
@@ -204,53 +213,40 @@ class CudaKernels(Kernels):
     ) -> None:
         if not sight.length:
             self.store_keys(qkv, heads, rotary, cache, layer, batch)
-        if len(batch.blocks) < batch.rows:
-            self._attend(qkv, heads, rotary, cache, layer, batch, out, sight)
-            return
-        # A large round goes in parts, each few enough rows to have room for its partials.
-        for first in range(0, batch.rows, _SPLIT_ATTENTION_ROWS):
-            rows = slice(first, first + _SPLIT_ATTENTION_ROWS)
-            slots = batch.slots[rows]
-            part = replace(
-                batch, slots=slots, positions=batch.positions[rows], blocks=batch.blocks[: len(slots)]
-            )
-            self._attend(qkv[rows], heads, rotary, cache, layer, part, out[rows], sight)
-
-    def _attend(
-        self,
-        qkv: Tensor,
-        heads: Heads,
-        rotary: Tensor,
-        cache: PagedCache,
-        layer: int,
-        batch: Batch,
-        out: Tensor,
-        sight: Sight,
-    ) -> None:
-        rows, padding = batch.rows, widths(heads.width)
-        tiling, blocks = _attention_tiling(heads.width), len(batch.blocks)
-        longest_block = min(self.block_rows, rows - blocks + 1)
-        tiles = cdiv(longest_block * heads.queries // heads.keys, tiling["TILE"])
-        is_split = rows <= _SPLIT_ATTENTION_ROWS and not sight.length
-        segments = cdiv(cache.table.shape[1] * PAGE_TOKENS, SEGMENT_TOKENS) if is_split else 0
-        # Enough shares that one long context among short ones still spreads over the GPU.
-        shares = max(1, min(segments, cdiv(self._wanted_programs, tiles * heads.keys)))
-        floats = rows * heads.queries * segments * (padding["PADDED"] + attention.TOTALS_FLOATS)
-        partials = self._empty(max(1, floats), dtype=torch.float32), segments
-        self._launch(
-            attention.attend,
-            (blocks * tiles, heads.keys, shares),
-            *_attention_arguments(qkv, rotary, cache, layer, batch),
-            *(batch.blocks, tiles, *partials, sight.sinks, *strided(out)),
-            **_shape(heads),
-            **tiling,
-            WINDOW=sight.window,
-            LENGTH=sight.length,
+        reach = batch.reach or cache.table.shape[1] * PAGE_TOKENS
+        tiling = attention_tiling(heads.width, self._executor.has_warp_groups)
+        plan = plan_attention(heads, sight, batch, reach, tiling["TILE"], self._wanted_programs)
+        padding = widths(heads.width)
+        floats = plan.partials * heads.queries * (padding["PADDED"] + attention.TOTALS_FLOATS)
+        partials = (
+            self._empty(floats, dtype=torch.float32) if floats else None,
+            plan.segments,
+            plan.block_rows,
         )
-        if segments:
-            grid = rows, cdiv(heads.queries, _FOLD_TILE)
-            folding = *partials, batch.positions, sight.sinks, *strided(out), heads.queries, sight.window
-            self._launch(attention.fold_segments, grid, *folding, **padding, TILE=_FOLD_TILE, num_warps=2)
+        for first in range(0, len(batch.blocks), plan.band_blocks):
+            blocks = batch.blocks[first : first + plan.band_blocks]
+            self._launch(
+                attention.attend,
+                (len(blocks) * plan.tiles, heads.keys, plan.shares),
+                *_attention_arguments(qkv, rotary, cache, layer, batch),
+                *(blocks, plan.tiles, *partials, sight.sinks, *strided(out)),
+                **_shape(heads),
+                **tiling,
+                WINDOW=sight.window,
+                LENGTH=sight.length,
+            )
+            if plan.segments:
+                grid = len(blocks) * plan.block_rows, cdiv(heads.queries, _FOLD_TILE)
+                folding = (
+                    *partials,
+                    blocks,
+                    batch.positions,
+                    sight.sinks,
+                    *strided(out),
+                    heads.queries,
+                    sight.window,
+                )
+                self._launch(attention.fold_segments, grid, *folding, **padding, TILE=_FOLD_TILE, num_warps=2)
 
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, out: Draws) -> None:
         rows, vocabulary = logits.shape
@@ -293,10 +289,3 @@ def _attention_arguments(
 
 def _shape(heads: Heads) -> dict[str, int]:
     return {"QUERIES": heads.queries, "KEYS": heads.keys, **widths(heads.width)}
-
-
-def _attention_tiling(width: int) -> dict[str, int]:
-    """Wide heads take smaller tiles, to fit in registers and shared memory."""
-    if width <= 128:
-        return {"TILE": 64, "STEP": 64, "num_warps": 4, "num_stages": 2}
-    return {"TILE": 16, "STEP": 32, "num_warps": 8, "num_stages": 1}

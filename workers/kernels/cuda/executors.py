@@ -16,6 +16,7 @@ from tf_actor.workers.resources import available_memory
 
 Step = Callable[[], None]
 
+WARP_GROUP_GENERATIONS = 9, 10, 11
 _SMALL_BLOCKS, _LARGEST_SMALL_POWER, _LARGE_BLOCKS = 128, 12, 8
 
 
@@ -23,6 +24,8 @@ class Executor(Host):
     device: torch.device
     dtype = torch.bfloat16
     processors: int
+    has_warp_groups = False
+    """Whether its tensor cores take a tile from four warps together, as Hopper's do."""
     compiles = True
     is_unified = False
 
@@ -81,6 +84,7 @@ class Gpu(Executor):
                 f"{self._properties.name} has no bfloat16 tensor cores. sm_80 or later is needed."
             )
         _start_triton()
+        self.has_warp_groups = self._properties.major in WARP_GROUP_GENERATIONS
         self.processors = self._properties.multi_processor_count
         self.is_unified = bool(self._properties.is_integrated)
         self._utilization = utilization

@@ -1,11 +1,12 @@
 """Running the Triton kernels on a CPU, which checks their logic but not a GPU's bits.
 
-Triton's interpreter is mended here where it departs from a GPU: it truncates to bfloat16, and multiplies that
-type's bits as whole numbers.
+Triton's interpreter is mended here where it departs from a GPU: it truncates to bfloat16, multiplies that
+type's bits as whole numbers, rounds a fused multiply-add twice, and runs no assembly.
 """
 
 import dataclasses
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,10 @@ from numpy.typing import NDArray
 from triton.runtime import interpreter
 
 from tf_actor.workers.kernels.cuda.executors import Executor, Step
+from tf_actor.workers.kernels.cuda.trellis import BYTE_SUM, BYTE_SUM_START
 from tf_actor.workers.resources import available_memory
+
+_PRODUCT_DEPTH = 16
 
 
 class Interpreter(Executor):
@@ -78,11 +82,24 @@ def _mend_arithmetic() -> None:
         return plain_cast(self, source, target)
 
     def dot(self: object, a: Any, b: Any, total: Any, *_options: object) -> Any:
-        # On some processors, NumPy's float32 matmul rounds a row by its place in the tile. Tensor cores do not.
-        product = np.matmul(_values(a), _values(b), dtype=np.float64).astype(total.data.dtype)
-        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+        """Sixteen inputs at a time, as tensor cores go. In float32, NumPy might round a row by its place."""
+        left, right, sums = _values(a).astype(np.float64), _values(b).astype(np.float64), total.data
+        for first in range(0, len(right), _PRODUCT_DEPTH):
+            inputs = slice(first, first + _PRODUCT_DEPTH)
+            sums = sums + (left[:, inputs] @ right[inputs]).astype(sums.dtype)
+        return interpreter.TensorHandle(sums, total.dtype.scalar)
+
+    def fma(self: object, a: Any, b: Any, c: Any) -> Any:
+        exact = a.data.astype(np.float64) * b.data + c.data
+        return interpreter.TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
+
+    def assemble(self: object, text: str, _constraints: str, words: list[Any], *_options: object) -> Any:
+        assert text == BYTE_SUM
+        total = sum((words[0].data >> shift & 255 for shift in range(0, 32, 8)), np.uint32(BYTE_SUM_START))
+        return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(total, tl.uint32))
 
     builder.cast_impl, builder.create_dot = cast, dot
+    builder.create_fma, builder.create_inline_asm = fma, assemble
 
 
 @cache

@@ -63,35 +63,61 @@ def _rounded(values: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
     return tl.reshape(codes * scale, values.shape)
 
 
-@triton.jit(do_not_specialize=["ratio", "direction"])
+@triton.jit
+def _turned(
+    heads: tl.tensor,
+    partners: tl.tensor,
+    rotary: tl.tensor,
+    position: tl.tensor,
+    DIRECTION: tl.constexpr,
+    TURNED: tl.constexpr,
+) -> tl.tensor:
+    """Forwards (1) or back (-1). `partners` has the two values of each pair swapped."""
+    column = tl.arange(0, heads.shape[1])[None, :] - (heads.shape[1] - TURNED)
+    angles = rotary + position.to(tl.int64) * TURNED + column // 2
+    cosine = tl.load(angles, mask=column >= 0, other=1.0)
+    sine = tl.load(angles + TURNED // 2, mask=column >= 0, other=0.0) * DIRECTION
+    return heads.to(tl.float32) * cosine + partners.to(tl.float32) * tl.where(column % 2 == 0, -sine, sine)
+
+
+@triton.jit
+def _load_turned(
+    starts: tl.tensor,
+    present: tl.tensor,
+    rotary: tl.tensor,
+    position: tl.tensor,
+    TURNED: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Partners are loaded, not swapped in registers, which would make Triton lay a product's inputs out badly."""
+    column = tl.arange(0, WIDTH)[None, :]
+    heads = tl.load(starts + column, mask=present, other=0.0)
+    partners = tl.load(starts + (column ^ 1), mask=present & (column >= WIDTH - TURNED), other=0.0)
+    values = _turned(heads, partners, rotary, position, 1, TURNED).to(heads.dtype)
+    if ROUNDING:
+        values = _rounded(values.to(tl.float32), ROUNDING).to(heads.dtype)
+    return values
+
+
+@triton.jit
 def turn(
     x: tl.tensor,
     x_stride: tl.tensor,
     heads: tl.tensor,
-    rotary: tl.tensor,
     positions: tl.tensor,
-    ratio: tl.tensor,
-    direction: tl.tensor,
-    ROUNDING: tl.constexpr,
+    rotary: tl.tensor,
     TURNED: tl.constexpr,
+    ROUNDING: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """The grid is (rows, tiles of heads)."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
-    places = x + row * x_stride + head * WIDTH + tl.arange(0, WIDTH)[None, :]
-    even, odd = tl.split(
-        tl.reshape(tl.load(places, mask=head < heads, other=0.0).to(tl.float32), (TILE, WIDTH // 2, 2))
-    )
-    pair = tl.arange(0, WIDTH // 2)[None, :] - (WIDTH - TURNED) // 2
-    angles = rotary + tl.maximum(tl.load(positions + row) + 1 - ratio, 0).to(tl.int64) * TURNED + pair
-    cosine = tl.load(angles, mask=pair >= 0, other=1.0)
-    sine = tl.load(angles + TURNED // 2, mask=pair >= 0, other=0.0) * direction
-    values = tl.interleave(even * cosine - odd * sine, even * sine + odd * cosine).to(x.dtype.element_ty)
-    if ROUNDING:
-        values = _rounded(values.to(tl.float32), ROUNDING).to(x.dtype.element_ty)
+    starts = x + row * x_stride + head * WIDTH
+    values = _load_turned(starts, head < heads, rotary, tl.load(positions + row), TURNED, ROUNDING, WIDTH)
     tl.debug_barrier()  # another thread may yet read what this one overwrites
-    tl.store(places, values, mask=head < heads)
+    tl.store(starts + tl.arange(0, WIDTH)[None, :], values, mask=head < heads)
 
 
 @triton.jit
@@ -104,14 +130,23 @@ def shelve(
     table_stride: tl.tensor,
     x: tl.tensor,
     x_stride: tl.tensor,
+    rotary: tl.tensor,
+    TURNED: tl.constexpr,
+    ROUNDING: tl.constexpr,
     RATIO: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)[None, :]
     position, pages = tl.load(positions + row), table + tl.load(slots + row) * table_stride
     if (position + 1) % RATIO == 0:
+        if rotary is None:
+            values = tl.load(x + row * x_stride + column)
+        else:
+            values = _load_turned(
+                x + row * x_stride, column >= 0, rotary, position + 1 - RATIO, TURNED, ROUNDING, WIDTH
+            )
         target = shelved(rows, page_stride, pages, position // RATIO, position >= 0, RATIO, WIDTH)
-        tl.store(target + column, tl.load(x + row * x_stride + column))
+        tl.store(target + column, values)
 
 
 @triton.jit
@@ -182,6 +217,8 @@ def attend_latents(
     queries_stride: tl.tensor,
     heads: tl.tensor,
     sinks: tl.tensor,
+    rotary: tl.tensor,
+    TURNED: tl.constexpr,
     WINDOW: tl.constexpr,
     RATIO: tl.constexpr,
     MOST: tl.constexpr,
@@ -192,8 +229,8 @@ def attend_latents(
     """The grid is (rows, tiles of heads)."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     end, own = tl.load(positions + row) + 1, tl.load(slots + row) * table_stride
-    targets = queries + row * queries_stride + head[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    tile = tl.load(targets, mask=head[:, None] < heads, other=0.0)
+    starts, is_head = queries + row * queries_stride + head[:, None] * WIDTH, head[:, None] < heads
+    tile = _load_turned(starts, is_head, rotary, end - 1, TURNED, 0, WIDTH)
     top, total = tl.load(sinks + head, mask=head < heads, other=0.0), tl.full((TILE,), 1.0, tl.float32)
     sums = tl.zeros((TILE, WIDTH), tl.float32)
     for first in range(tl.maximum(end - WINDOW, 0), end, STEP):
@@ -209,4 +246,7 @@ def attend_latents(
                 entry = tl.load(picks + row * picks_stride + entry, mask=present, other=0)
             places = shelved(entries, entries_stride, entries_table + own, entry, present, RATIO, WIDTH)
             top, total, sums = _take_in(tile, places, present, top, total, sums)
-    tl.store(targets, (sums / total[:, None]).to(queries.dtype.element_ty), mask=head[:, None] < heads)
+    result = sums / total[:, None]
+    even, odd = tl.split(tl.reshape(result, (TILE, WIDTH // 2, 2)))
+    result = _turned(result, tl.interleave(odd, even), rotary, end - 1, -1, TURNED)
+    tl.store(starts + tl.arange(0, WIDTH)[None, :], result.to(tile.dtype), mask=is_head)

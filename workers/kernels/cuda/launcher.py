@@ -5,14 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
-from tf_actor.workers.kernels.cuda import experts, matmul
+from tf_actor.workers.kernels.cuda import experts
 from tf_actor.workers.kernels.cuda.executors import Executor
-from tf_actor.workers.kernels.interface import Routing, most_expert_blocks, strided
+from tf_actor.workers.kernels.cuda.tiles import Tiling, expert_block_rows
+from tf_actor.workers.kernels.interface import Batch, Routing, most_expert_blocks, strided
+
+COLUMN_STEP = 1024
+"""What a program takes of a row, in kernels that treat each column by itself."""
 
 _PROGRAMS_PER_PROCESSOR = 2
-_ARRANGING_STEP = 128
+_ARRANGING_STEP = 512
 
 
 class Launcher:
@@ -27,19 +31,30 @@ class Launcher:
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self._executor.dtype, device=self._executor.device)
 
-    def route(self, chooser: Any, scores: Tensor, x: Tensor, out: Tensor, *arguments: object) -> Routing:
-        """Choose experts with a kernel that takes these further arguments, and copy the rows to their pairs."""
-        (rows, count), pairs = scores.shape, len(out)
-        chosen, block_count = pairs // rows, most_expert_blocks(pairs, count, matmul.FEW_ROWS)
+    def route(
+        self, chooser: Any, scores: Tensor, batch: Batch, chosen: int, count: int, *arguments: object
+    ) -> Routing:
+        """Give each row `chosen` of `count` experts, with a kernel that takes these further arguments."""
+        rows, pairs = len(scores), len(scores) * chosen
+        block_rows = expert_block_rows(pairs, count)
         choices, places = (self.empty(rows, chosen, dtype=torch.int32) for _ in range(2))
-        weights = self.empty(rows, chosen, dtype=torch.float32)
-        blocks = self.empty(block_count, 3, dtype=torch.int32)
-        choosing = *strided(scores), choices, weights, chosen, *arguments
-        self.launch(chooser, (rows,), *choosing, **widths(count), num_warps=1)
-        tiling = matmul.FEW_ROWS, next_power_of_2(count), _ARRANGING_STEP
-        self.launch(experts.arrange, (count,), choices, pairs, places, blocks, block_count, *tiling)
-        self.launch(experts.spread, (rows,), *strided(x), places, *strided(out), chosen, **widths(x.shape[1]))
-        return Routing(places, weights, blocks)
+        weights, sources = self.empty(rows, chosen, dtype=torch.float32), self.empty(pairs, dtype=torch.int32)
+        blocks = self.empty(most_expert_blocks(pairs, count, block_rows), 3, dtype=torch.int32)
+        choosing = *strided(scores), choices, weights, batch.live, chosen, *arguments
+        padded = next_power_of_2(max(16, chosen, scores.shape[1]))
+        self.launch(chooser, (rows,), *choosing, WIDTH=scores.shape[1], PADDED=padded, num_warps=1)
+        arranging = choices, pairs, places, sources, blocks, len(blocks), chosen, block_rows, _ARRANGING_STEP
+        self.launch(experts.arrange, (count,), *arranging)
+        return Routing(places, weights, blocks, block_rows, sources)
+
+
+def blocks_of(rows: int, routing: Routing | None, tiling: Tiling) -> tuple[int, Tensor | None, Tensor | None]:
+    """How many blocks a product has, and `Routing`'s tables if it has them."""
+    return (
+        (len(routing.blocks), routing.blocks, routing.sources)
+        if routing
+        else (cdiv(rows, tiling.rows), None, None)
+    )
 
 
 def widths(width: int) -> dict[str, int]:

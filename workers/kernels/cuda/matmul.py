@@ -1,32 +1,45 @@
 """Matmul on tensor cores, and the embedding lookup.
 
-The inputs are cut into a few segments, by their number alone. Each segment is summed in order from zero, and
-the segments are added left to right. One program does them all in turn when there are enough tiles to fill
-the GPU. Otherwise each segment has a program of its own, and `add_segments` follows. The bits are the same.
+An output is one chain of sums in the order of its inputs, in one program. A round fills the GPU with narrow tiles.
 """
 
 import triton
 import triton.language as tl
 
+from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, Tiling, Tilings, block_of, own_tile
 from tf_actor.workers.kernels.quantised import Encoding
-
-TILE_COLUMNS = 128
-TILE_DEPTH = 64
-FEW_ROWS = 64
-"""The smallest tile for which sm_90 uses wgmma. Decoding pads to it, and so shares prefill's instruction."""
-
-_SEGMENTS, _SHORTEST_SEGMENT = 4, 1024
 
 WRITE, ADD, GELU, GATE = (tl.constexpr(ending) for ending in range(4))
 """What becomes of the sums. Gated weights alternate a gate row and its up row."""
 
+WIDEST_TILE = 128
+
+# `wgmma` needs 64 columns. With fewer, Triton would fall back to another instruction.
+WARP_GROUP_TILINGS: Tilings = (
+    Tiling(16, 64, 128, warps=4, stages=5),
+    Tiling(64, 64, 128, warps=4, stages=3),
+    Tiling(128, 128, 64, warps=8, stages=4),
+    Tiling(128, 128, 64, warps=8, stages=4),
+    Tiling(256, 128, 64, warps=8, stages=4),
+)
+# These fit in the 99 KiB of shared memory that the smaller GPUs have.
+WARP_TILINGS: Tilings = (
+    Tiling(16, 32, 128, warps=2, stages=4),
+    Tiling(64, 64, 64, warps=4, stages=4),
+    Tiling(128, 128, 64, warps=8, stages=3),
+    Tiling(128, 128, 64, warps=8, stages=3),
+    Tiling(128, 128, 64, warps=8, stages=3),
+)
+EXPERT_TILINGS = {
+    FEW_ROWS: Tiling(FEW_ROWS, 64, 128, warps=4, stages=4),
+    MANY_ROWS: Tiling(MANY_ROWS, 128, 64, warps=8, stages=3),
+}
+
 _INT8, _MXFP4 = tl.constexpr(Encoding.INT8.value), tl.constexpr(Encoding.MXFP4.value)
-
-_ROW_TILES_TOGETHER = tl.constexpr(8)  # neighbouring programs share rows and weights in L2
-
-
-def segment_depth(inputs: int) -> int:
-    return max(_SHORTEST_SEGMENT, -(-inputs // (_SEGMENTS * TILE_DEPTH)) * TILE_DEPTH)
+# A float32's sign, and where a small float's other bits lie once its exponent is lined up with the lowest of eight.
+_FP8_BITS, _FP4_BITS = tl.constexpr(0x87F00000 - 2**32), tl.constexpr(0x81C00000 - 2**32)
+_HEADROOM = tl.constexpr(2.0**40)
+"""Quantised weights are made this much too small, so that one float32 holds both a scale and its codes' factor."""
 
 
 @triton.jit
@@ -35,25 +48,8 @@ def _times_sigmoid(x: tl.tensor, of: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _finish(
-    sums: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    tile: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    ENDING: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-) -> None:
+def _activated(sums: tl.tensor, ENDING: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
     """A `LIMIT` of 0 is a plain SwiGLU."""
-    if bias is not None:
-        weight_row = tile * sums.shape[1] + tl.arange(0, sums.shape[1])
-        sums += tl.load(bias + weight_row, mask=weight_row < OUTPUTS * (1 + (ENDING == GATE)), other=0.0)[
-            None, :
-        ]
     if ENDING == GATE:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
         if LIMIT > 0:
@@ -65,162 +61,149 @@ def _finish(
         result = _times_sigmoid(sums, 1.5957691216057308 * (sums + 0.044715 * sums * sums * sums))
     else:
         result = sums
-    column = tile * result.shape[1] + tl.arange(0, result.shape[1])
-    targets = out + row[:, None].to(tl.int64) * out_stride + column[None, :]
-    inside = (row < rows)[:, None] & (column < OUTPUTS)[None, :]
-    if ENDING == ADD:
-        result += tl.load(targets, mask=inside, other=0.0).to(tl.float32)
-    tl.store(targets, result.to(out.dtype.element_ty), mask=inside)
+    return result
 
 
 @triton.jit
-def _small_floats(
-    codes: tl.tensor, MAGNITUDE_BITS: tl.constexpr, SHIFT: tl.constexpr, FACTOR: tl.constexpr
+def _inputs(
+    starts: tl.tensor, at: tl.tensor, present: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
-    """Moved into a float16, a code is its value over `FACTOR`."""
-    wide = codes.to(tl.uint16)
-    bits = (wide >> MAGNITUDE_BITS << 15) | (wide & ((1 << MAGNITUDE_BITS) - 1)) << SHIFT
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * FACTOR
+    """A step's values of each row that is `present`, from `at` on. Those past a row's `COUNT` are zero."""
+    place = at + tl.arange(0, STEP)[None, :]
+    if COUNT % STEP:
+        present &= place < COUNT
+    return tl.load(starts[:, None] + place, mask=present, other=0)
+
+
+@triton.jit
+def _unpacked(codes: tl.tensor, ENCODING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Signed bytes to float32, and the factor that they still lack. Widening carries a code's sign to the top."""
+    wide = codes.to(tl.int32)
+    if ENCODING == _INT8:
+        values, factor = wide.to(tl.float32), 1.0
+    elif ENCODING == _MXFP4:
+        values, factor = (
+            (tl.interleave(wide << 28 >> 6, wide << 18) & _FP4_BITS).to(tl.float32, bitcast=True),
+            2.0**126,
+        )
+    else:
+        values, factor = (wide << 20 & _FP8_BITS).to(tl.float32, bitcast=True), 2.0**120
+    return values, factor
 
 
 @triton.jit
 def _dequantised(
     codes: tl.tensor,
     scales: tl.tensor,
-    weight_row: tl.tensor,
+    scales_stride: tl.tensor,
     at: tl.tensor,
     ENCODING: tl.constexpr,
     GROUP: tl.constexpr,
     INPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [weight rows, DEPTH], from input `at` on."""
-    PER_BYTE: tl.constexpr = 2 if ENCODING == _MXFP4 else 1
-    BYTES: tl.constexpr = INPUTS // PER_BYTE
-    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    SPANNED: tl.constexpr = (DEPTH + GROUP - 1) // GROUP
-    byte = tl.multiple_of(at // PER_BYTE, DEPTH // PER_BYTE) + tl.arange(0, DEPTH // PER_BYTE)[None, :]
-    stored = tl.load(codes + weight_row[:, None] * BYTES + byte, mask=byte < BYTES, other=0)
-    group = at // GROUP + tl.arange(0, SPANNED)[None, :]
-    scale = tl.load(scales + weight_row[:, None] * GROUPS + group, mask=group < GROUPS, other=0)
-    if ENCODING == _INT8:
-        values = stored.to(tl.float32)
-    elif ENCODING == _MXFP4:
-        values = _small_floats(tl.interleave(stored & 15, stored >> 4), 3, 9, 16384.0)
+    """The weights over `_HEADROOM`. `scales` points to each column's first."""
+    values, factor = _unpacked(codes, ENCODING)
+    SPANNED: tl.constexpr = (values.shape[1] + GROUP - 1) // GROUP
+    group = tl.minimum(at // GROUP + tl.arange(0, SPANNED), (INPUTS - 1) // GROUP)
+    scale = tl.load(scales[:, None] + group[None, :] * scales_stride)
+    if scale.dtype == tl.uint8:
         scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    else:
-        values = _small_floats(stored, 7, 7, 256.0)
-    grouped = tl.reshape(values, (values.shape[0], SPANNED, DEPTH // SPANNED)) * scale[:, :, None]
-    return tl.reshape(grouped, values.shape)
+    grouped = tl.reshape(values, (values.shape[0], SPANNED, values.shape[1] // SPANNED))
+    return tl.reshape(grouped * (scale * (factor * (1 / _HEADROOM)))[:, :, None], values.shape)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def multiply(
     x: tl.tensor,
+    x_part_stride: tl.tensor,
     x_stride: tl.tensor,
     rows: tl.tensor,
     blocks: tl.tensor,
+    sources: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
-    partials: tl.tensor,
+    scales_stride: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    out_part_stride: tl.tensor,
     out_stride: tl.tensor,
     OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    MATRIX_ROWS: tl.constexpr,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
     ENDING: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
-    EXPERT_ROWS: tl.constexpr,
-    ENCODING: tl.constexpr,
-    GROUP: tl.constexpr,
-    INPUTS: tl.constexpr,
-    SEGMENT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, 1), or (tiles, segments) with `partials`, which are [segments, rows, padded columns].
+    """The grid is (blocks * tiles, parts). `scales` is [groups, weight rows], with a tile's worth of padding."""
+    USED: tl.constexpr = 2 * OUTPUTS if ENDING == GATE else OUTPUTS
+    PER_VALUE: tl.constexpr = 2 if ENCODING == _MXFP4 else 1
+    block, tile = own_tile((USED + COLUMNS - 1) // COLUMNS)
+    first, end, expert = block_of(block, rows, blocks, ROWS)
+    if first >= end:
+        return
+    part, row = tl.program_id(1).to(tl.int64), first + tl.arange(0, ROWS)
+    source = row if sources is None else tl.load(sources + row, mask=row < end, other=0)
+    matrix, column = (part * EXPERTS + expert) * MATRIX_ROWS, tile * COLUMNS + tl.arange(0, COLUMNS)
+    factors = x + part * x_part_stride + source.to(tl.int64) * x_stride
+    weights = weight + (matrix + column) * (INPUTS // PER_VALUE)
+    is_used = tl.full((1, 1), 1, tl.int1) if USED % COLUMNS == 0 else (column < USED)[:, None]
 
-    With `blocks`, those name each row tile's rows and expert.
-    """
-    WEIGHT_ROWS: tl.constexpr = 2 * OUTPUTS if ENDING == GATE else OUTPUTS
-    TILES: tl.constexpr = (WEIGHT_ROWS + COLUMNS - 1) // COLUMNS
-    band, within = (
-        tl.program_id(0) // (_ROW_TILES_TOGETHER * TILES),
-        tl.program_id(0) % (_ROW_TILES_TOGETHER * TILES),
-    )
-    band_height = tl.minimum(tl.num_programs(0) // TILES - band * _ROW_TILES_TOGETHER, _ROW_TILES_TOGETHER)
-    tile, block = within // band_height, band * _ROW_TILES_TOGETHER + within % band_height
-    column = tile * COLUMNS + tl.arange(0, COLUMNS)
-    weight_row = tl.minimum(column, WEIGHT_ROWS - 1).to(tl.int64)
-    if blocks is None:
-        row = block * ROWS + tl.arange(0, ROWS)
-    else:
-        first, count = tl.load(blocks + 3 * block), tl.load(blocks + 3 * block + 1)
-        if count == 0:
-            return
-        row, rows, expert_start = (
-            first + tl.arange(0, ROWS),
-            first + count,
-            tl.load(blocks + 3 * block + 2) * EXPERT_ROWS,
-        )
-        weight_row += expert_start
-        if bias is not None:
-            bias += expert_start
-    step = tl.arange(0, DEPTH)
-    factors = x + row[:, None].to(tl.int64) * x_stride + step[None, :]
-    weights = weight + weight_row[None, :] * INPUTS + step[:, None]
+    sums = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for step in range((INPUTS + DEPTH - 1) // DEPTH):
+        b = _inputs(factors, step * DEPTH, (row < end)[:, None], INPUTS, DEPTH)
+        a = _inputs(weights, step * (DEPTH // PER_VALUE), is_used, INPUTS // PER_VALUE, DEPTH // PER_VALUE)
+        if scales is not None:
+            own = scales + matrix + column
+            a = _dequantised(a, own, scales_stride, step * DEPTH, ENCODING, GROUP, INPUTS).to(b.dtype)
+        sums = tl.dot(a, tl.trans(b), sums)
 
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(tl.program_id(1) * SEGMENT, INPUTS, tl.num_programs(1) * SEGMENT):
-        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for at in range(start, tl.minimum(start + SEGMENT, INPUTS), DEPTH):
-            present = at + step < INPUTS
-            if INPUTS % DEPTH == 0:
-                a = tl.load(factors + tl.multiple_of(at, DEPTH), mask=(row < rows)[:, None], other=0.0)
-            else:
-                a = tl.load(factors + at, mask=(row < rows)[:, None] & present[None, :], other=0.0)
-            if scales is not None:
-                b = tl.trans(
-                    _dequantised(weight, scales, weight_row, at, ENCODING, GROUP, INPUTS, DEPTH).to(a.dtype)
-                )
-            elif INPUTS % DEPTH == 0:
-                b = tl.load(weights + tl.multiple_of(at, DEPTH))
-            else:
-                b = tl.load(weights + at, mask=present[:, None], other=0.0)
-            sums = tl.dot(a, b, sums)
-        total += sums
-
-    if partials is None:
-        _finish(total, row, rows, tile, bias, out, out_stride, OUTPUTS, ENDING, ALPHA, LIMIT)
-    else:
-        places = (tl.program_id(1) * rows + row[:, None]) * (TILES * COLUMNS) + column[None, :]
-        tl.store(partials + places, total, mask=(row < rows)[:, None])
+    if scales is not None:
+        sums *= _HEADROOM
+    if bias is not None:
+        sums += tl.load(bias + matrix + column, mask=column < USED, other=0.0)[:, None]
+    result = _activated(tl.trans(sums), ENDING, ALPHA, LIMIT)
+    output = tile * result.shape[1] + tl.arange(0, result.shape[1])
+    targets = out + part * out_part_stride + row[:, None].to(tl.int64) * out_stride + output[None, :]
+    inside = (row < end)[:, None] & (output < OUTPUTS)[None, :]
+    if ENDING == ADD:
+        result += tl.load(targets, mask=inside, other=0.0).to(tl.float32)
+    tl.store(targets, result.to(out.dtype.element_ty), mask=inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def add_segments(
-    partials: tl.tensor,
-    rows: tl.tensor,
-    bias: tl.tensor,
+@triton.jit
+def sum_of_parts(
+    first: tl.tensor, part_stride: tl.tensor, inside: tl.tensor, PARTS: tl.constexpr
+) -> tl.tensor:
+    total = tl.load(first, mask=inside, other=0.0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        total += tl.load(first + part * part_stride, mask=inside, other=0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def add_parts(
+    parts: tl.tensor,
+    part_stride: tl.tensor,
+    stride: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    ENDING: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-    SEGMENTS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, rows)."""
-    tile, row = tl.program_id(0), tl.program_id(1) + tl.arange(0, 1)
-    column = tile * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((1, COLUMNS), tl.float32)
-    for segment in tl.static_range(SEGMENTS):
-        total += tl.load(
-            partials + (segment * rows + row[:, None]) * (tl.num_programs(0) * COLUMNS) + column[None, :]
-        )
-    _finish(total, row, rows, tile, bias, out, out_stride, OUTPUTS, ENDING, ALPHA, LIMIT)
+    """The grid is (rows, steps of columns)."""
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
+    targets, inside = out + row * out_stride + column, column < WIDTH
+    total = sum_of_parts(parts + row * stride + column, part_stride, inside, PARTS)
+    tl.store(
+        targets, (total + tl.load(targets, mask=inside).to(tl.float32)).to(out.dtype.element_ty), mask=inside
+    )
 
 
 @triton.jit

@@ -4,44 +4,33 @@ import triton
 import triton.language as tl
 
 from tf_actor.protocol.deepseek import MIX_COLUMNS, STREAMS
+from tf_actor.workers.kernels.cuda.matmul import sum_of_parts
+from tf_actor.workers.kernels.deepseek import MIX_TERMS
 
-_STREAMS, _COLUMNS = tl.constexpr(STREAMS), tl.constexpr(MIX_COLUMNS)
+_STREAMS, _COLUMNS, _TERMS = map(tl.constexpr, (STREAMS, MIX_COLUMNS, MIX_TERMS))
 
 
 @triton.jit
 def _logits(
     terms: tl.tensor, size: tl.tensor, scales: tl.tensor, biases: tl.tensor, at: tl.tensor
 ) -> tl.tensor:
-    return (tl.load(terms + at) + tl.load(terms + _COLUMNS + at)) / size * tl.load(scales + at) + tl.load(
-        biases + at
-    )
+    total = tl.load(terms + at)
+    for term in tl.static_range(1, _TERMS):
+        total += tl.load(terms + term * _COLUMNS + at)
+    return total / size * tl.load(scales + at) + tl.load(biases + at)
 
 
 @triton.jit
-def weigh(
-    streams: tl.tensor,
-    streams_stride: tl.tensor,
-    products: tl.tensor,
-    products_stride: tl.tensor,
+def _weigh(
+    terms: tl.tensor,
+    size: tl.tensor,
     scales: tl.tensor,
     biases: tl.tensor,
     eps: tl.tensor,
-    norm_eps: tl.tensor,
-    mixes: tl.tensor,
-    mixes_stride: tl.tensor,
+    mix: tl.tensor,
     ROUNDS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
-    row, squares = tl.program_id(0).to(tl.int64), tl.zeros((STEP,), tl.float32)
-    for first in range(0, WIDTH, STEP):
-        column = first + tl.arange(0, STEP)
-        values = tl.load(streams + row * streams_stride + column, mask=column < WIDTH, other=0.0).to(
-            tl.float32
-        )
-        squares += values * values
-    size, stream = tl.sqrt(tl.sum(squares) / WIDTH + norm_eps), tl.arange(0, _STREAMS)
-    terms, mix = products + row * products_stride, mixes + row * mixes_stride
+    stream = tl.arange(0, _STREAMS)
     tl.store(mix + stream, tl.sigmoid(_logits(terms, size, scales, biases, stream)) + eps)
     tl.store(mix + _STREAMS + stream, 2 * tl.sigmoid(_logits(terms, size, scales, biases, _STREAMS + stream)))
 
@@ -57,22 +46,47 @@ def weigh(
 
 
 @triton.jit
-def collapse(
+def enter(
     streams: tl.tensor,
     streams_stride: tl.tensor,
+    picks: tl.tensor,
+    products: tl.tensor,
+    products_stride: tl.tensor,
+    scales: tl.tensor,
+    biases: tl.tensor,
+    mix_eps: tl.tensor,
+    new_mixes: tl.tensor,
+    new_mixes_stride: tl.tensor,
+    ROUNDS: tl.constexpr,
     mixes: tl.tensor,
     mixes_stride: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     WIDTH: tl.constexpr,
-    STEP: tl.constexpr,
+    PADDED: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
-    total = tl.zeros((STEP,), tl.float32)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    source = row if picks is None else tl.load(picks + row).to(tl.int64)
+    own, inside = streams + source * streams_stride + column, column < WIDTH
+    if products is not None:
+        squares = tl.zeros((PADDED,), tl.float32)
+        for stream in tl.static_range(_STREAMS):
+            values = tl.load(own + stream * WIDTH, mask=inside, other=0.0).to(tl.float32)
+            squares += values * values
+        size = tl.sqrt(tl.sum(squares) / (_STREAMS * WIDTH) + eps)
+        new_mix = new_mixes + source * new_mixes_stride
+        _weigh(products + source * products_stride, size, scales, biases, mix_eps, new_mix, ROUNDS)
+        tl.debug_barrier()  # the mix that is read next may be the one that another thread has just written
+    total = tl.zeros((PADDED,), tl.float32)
     for stream in tl.static_range(_STREAMS):
-        values = tl.load(streams + row * streams_stride + stream * WIDTH + column, mask=column < WIDTH)
-        total += tl.load(mixes + row * mixes_stride + stream) * values.to(tl.float32)
-    tl.store(out + row * out_stride + column, total.to(out.dtype.element_ty), mask=column < WIDTH)
+        values = tl.load(own + stream * WIDTH, mask=inside, other=0.0).to(tl.float32)
+        total += tl.load(mixes + source * mixes_stride + stream) * values
+    result = (
+        total / tl.sqrt(tl.sum(total * total) / WIDTH + eps) * tl.load(gain + column, mask=inside, other=0.0)
+    )
+    tl.store(out + row * out_stride + column, result.to(out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
@@ -82,15 +96,17 @@ def expand(
     mixes: tl.tensor,
     mixes_stride: tl.tensor,
     update: tl.tensor,
+    part_stride: tl.tensor,
     update_stride: tl.tensor,
+    PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)[None, :]
     own, target = streams + row * streams_stride + column, tl.arange(0, _STREAMS)[:, None]
     shares = mixes + row * mixes_stride + _STREAMS + target
-    total = tl.load(shares) * tl.load(update + row * update_stride + column, mask=column < WIDTH).to(
-        tl.float32
+    total = tl.load(shares) * sum_of_parts(
+        update + row * update_stride + column, part_stride, column < WIDTH, PARTS
     )
     for source in tl.static_range(_STREAMS):
         values = tl.load(own + source * WIDTH, mask=column < WIDTH).to(tl.float32)

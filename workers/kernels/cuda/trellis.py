@@ -1,7 +1,8 @@
 """Multiplying by an EXL3 matrix, whose format `kernels.trellis` describes.
 
-Its weights are float16, so the rotated inputs are too. Segments of the inputs are summed as in `matmul`:
-by one program in turn, or each by its own, and then `rotate` adds them in the same order.
+Its weights are float16, so the rotated inputs are too. Unpacking takes more instructions than a few processors can
+issue, so a narrow matrix needs more programs than it has tiles. Its inputs are therefore cut into segments, each summed
+from zero, which are added left to right: by one program in turn, or by `add_segments` once each has had its own.
 """
 
 import triton
@@ -9,25 +10,26 @@ import triton.language as tl
 
 from tf_actor.protocol.deepseek import TRELLIS_BLOCK
 from tf_actor.workers.kernels import trellis
+from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, Tiling, block_of, own_tile
 
 SEGMENT = 512
-TILE_DEPTH = 32
+NARROW_BITS = 4
+"""With up to this many bits a weight, a run of states lies in two words. Otherwise it may reach a third."""
+ROTATED_ROWS = 8
+TILINGS = {
+    FEW_ROWS: Tiling(FEW_ROWS, TRELLIS_BLOCK, 64, warps=4, stages=3),
+    MANY_ROWS: Tiling(MANY_ROWS, TRELLIS_BLOCK, 64, warps=8, stages=3),
+}
+BYTE_SUM_START = 0x6400
+BYTE_SUM = f"dp4a.u32.u32 $0, $1, 0x01010101, {BYTE_SUM_START};"
+"""Adds a word's four bytes to the bits of 1024 in float16, whose last place is one."""
 
 _BLOCK, _NORMALISER = tl.constexpr(TRELLIS_BLOCK), tl.constexpr(TRELLIS_BLOCK**-0.5)
-_MULTIPLIER, _STEP, _LOWEST = map(tl.constexpr, (trellis.MULTIPLIER, trellis.STEP, trellis.LOWEST))
+_TILE, _ROTATED, _BYTE_SUM = map(tl.constexpr, (trellis.TILE, ROTATED_ROWS, BYTE_SUM))
+_MULTIPLIER, _STEP = tl.constexpr(trellis.MULTIPLIER), tl.constexpr(trellis.STEP)
+_OFFSET = tl.constexpr(trellis.LOWEST - 1024 * trellis.STEP)
+_RUNS = tl.constexpr(trellis.TILE**2 // 8)
 _HALF_MAX = tl.constexpr(65504.0)
-
-
-@triton.jit
-def _block(rows: tl.tensor, blocks: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """The program's first row, their end and their expert."""
-    block = tl.program_id(0)
-    if blocks is None:
-        first, end, expert = block * ROWS, tl.minimum(rows, block * ROWS + ROWS), block * 0
-    else:
-        first, expert = tl.load(blocks + 3 * block), tl.load(blocks + 3 * block + 2)
-        end = first + tl.load(blocks + 3 * block + 1)
-    return first, end, expert
 
 
 @triton.jit
@@ -39,88 +41,170 @@ def _hadamard(values: tl.tensor) -> tl.tensor:
     return values * _NORMALISER
 
 
-@triton.jit(do_not_specialize=["rows", "segments"])
-def rotate(
+@triton.jit
+def _in_run_order(inputs: tl.tensor) -> tl.tensor:
+    """Bring together the four inputs of each run of states.
+
+    A run is then just what one thread gives the tensor cores, so no weight need move between threads.
+    """
+    return tl.reshape(
+        tl.permute(tl.reshape(inputs, (inputs.numel // _TILE, 2, 4, 2)), (0, 2, 1, 3)), inputs.shape
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rotate_inputs(
+    x: tl.tensor,
+    x_part_stride: tl.tensor,
+    x_stride: tl.tensor,
     rows: tl.tensor,
     blocks: tl.tensor,
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    segments: tl.tensor,
+    sources: tl.tensor,
     scales: tl.tensor,
-    width: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    SCALED_FIRST: tl.constexpr,
+    rotated: tl.tensor,
+    INPUTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
-    """The grid is (blocks of rows, blocks of columns). `x` is [segments, rows, width]."""
-    first, end, expert = _block(rows, blocks, ROWS)
-    column = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    scale = tl.load(scales + expert * width + column).to(tl.float32)
-    for start in range(first, end, STEP):
-        row = (start + tl.arange(0, STEP)[:, None]).to(tl.int64)
-        values = tl.zeros((STEP, _BLOCK), tl.float32)
-        for segment in range(segments):
-            values += tl.load(x + (segment * rows + row) * x_stride + column, mask=row < end, other=0.0)
-        if SCALED_FIRST:
-            values = tl.minimum(tl.maximum(_hadamard(values * scale), -_HALF_MAX), _HALF_MAX)
-        else:
-            values = _hadamard(values) * scale
-        tl.store(out + row * out_stride + column, values.to(out.dtype.element_ty), mask=row < end)
+    """The grid is (blocks of rows, blocks of inputs, parts). `rotated` is [parts, rows, inputs]."""
+    first, end, expert = block_of(tl.program_id(0), rows, blocks, ROWS)
+    column, part = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)[None, :], tl.program_id(2).to(tl.int64)
+    scale = tl.load(scales + (part * EXPERTS + expert) * INPUTS + column).to(tl.float32)
+    for start in range(first, end, _ROTATED):
+        row = start + tl.arange(0, _ROTATED)[:, None]
+        source = row if sources is None else tl.load(sources + row, mask=row < end, other=0)
+        places = x + part * x_part_stride + source.to(tl.int64) * x_stride + column
+        values = _hadamard(tl.load(places, mask=row < end, other=0.0).to(tl.float32) * scale)
+        values = tl.minimum(tl.maximum(values, -_HALF_MAX), _HALF_MAX).to(tl.float16)
+        tl.store(rotated + (part * rows + row) * INPUTS + column, _in_run_order(values), mask=row < end)
 
 
 @triton.jit
-def _weights(states: tl.tensor) -> tl.tensor:
-    products = (states.to(tl.uint32) & 0xFFFF) * tl.full((), _MULTIPLIER, tl.uint32)
-    halves = (products & 0xFF00FF) + (products >> 8 & 0xFF00FF)
-    return (((halves & 0xFFFF) + (halves >> 16)).to(tl.float32) * _STEP + _LOWEST).to(tl.float16)
+def _shifted(high: tl.tensor, low: tl.tensor, by: tl.tensor) -> tl.tensor:
+    """The low word of a pair of words that is shifted right."""
+    return ((high.to(tl.uint64) << 32 | low) >> by.to(tl.uint64)).to(tl.uint32)
+
+
+@triton.jit
+def _weight(state: tl.tensor) -> tl.tensor:
+    product = (state & 0xFFFF) * tl.full((), _MULTIPLIER, tl.uint32)
+    total = tl.inline_asm_elementwise(_BYTE_SUM, "=r,r", [product], tl.uint32, is_pure=True, pack=1)
+    return total.to(tl.uint16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _four_weights(high: tl.tensor, low: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """Those whose last state ends with `low`, on two further axes: the input's parity, and its half of the tile."""
+    evens = tl.join(_weight(_shifted(high, low, 3 * bits)), _weight(_shifted(high, low, bits)))
+    return tl.join(evens, tl.join(_weight(_shifted(high, low, 2 * bits)), _weight(low)))
+
+
+@triton.jit
+def _weights(
+    high: tl.tensor, middle: tl.tensor, low: tl.tensor, shift: tl.tensor, bits: tl.tensor
+) -> tl.tensor:
+    """[outputs, inputs in run order], from the three words that hold each run of eight states."""
+    ACROSS: tl.constexpr = _BLOCK // _TILE
+    DOWN: tl.constexpr = low.shape[0] // (ACROSS * _RUNS)
+    high, middle, low = high >> shift, _shifted(high, middle, shift), _shifted(middle, low, shift)
+    earlier = _four_weights(_shifted(high, middle, 4 * bits), _shifted(middle, low, 4 * bits), bits)
+    sums = tl.reshape(tl.join(earlier, _four_weights(middle, low, bits)), (DOWN, ACROSS, 8, 4, 2, 2, 2))
+    sums = tl.reshape(tl.permute(sums, (1, 6, 2, 0, 3, 4, 5)), (ACROSS * _TILE, DOWN * _TILE))
+    return tl.fma(sums, tl.full(sums.shape, _STEP, tl.float16), tl.full(sums.shape, _OFFSET, tl.float16))
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    row: tl.tensor,
+    end: tl.tensor,
+    tile: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    stride: tl.tensor,
+) -> None:
+    column = tile * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    values = _hadamard(sums) * tl.load(scales + column).to(tl.float32)
+    tl.store(out + row.to(tl.int64) * stride + column, values.to(out.dtype.element_ty), mask=row < end)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def multiply_trellis(
+    rotated: tl.tensor,
     rows: tl.tensor,
     blocks: tl.tensor,
-    x: tl.tensor,
-    inputs: tl.tensor,
     words: tl.tensor,
     layout: tl.tensor,
     partials: tl.tensor,
-    outputs: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    out_part_stride: tl.tensor,
+    out_stride: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
     SEGMENT: tl.constexpr,
+    IS_WIDE: tl.constexpr,
     ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """The grid is (blocks of rows, blocks of outputs, 1 or segments). Two inputs' states come from one read."""
-    first, end, expert = _block(rows, blocks, ROWS)
+    """The grid is (blocks * tiles, parts, 1), or (..., segments) with `partials` [segments, parts, rows, outputs]."""
+    block, tile = own_tile(OUTPUTS // COLUMNS)
+    first, end, expert = block_of(block, rows, blocks, ROWS)
     if first >= end:
         return
-    bits = tl.load(layout + 2 * expert + 1).to(tl.int32)
-    tile_words, row = 8 * bits, (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    output, even = (
-        tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)[:, None],
-        2 * tl.arange(0, DEPTH // 2)[None, :],
-    )
-    last_bit = (
-        32 * (output % 8) + 4 * (even % 8) + 4 * (output % 16 // 8) + 2 * (even % 16 // 8) + 2
-    ) * bits - 1
-    tile = (even // 16 * (outputs // 16) + output // 16) * tile_words
-    low, shift = tile + last_bit // 32, (31 - last_bit % 32).to(tl.uint64)
-    high = tl.where(last_bit < 32, low + tile_words, low) - 1
-    words += tl.load(layout + 2 * expert)
+    part, row = tl.program_id(1).to(tl.int64), first + tl.arange(0, ROWS)[:, None]
+    matrix = part * EXPERTS + expert
+    words, bits = words + tl.load(layout + 2 * matrix), tl.load(layout + 2 * matrix + 1).to(tl.int32)
+    ACROSS: tl.constexpr = COLUMNS // _TILE
+    run, ring = tl.arange(0, DEPTH // _TILE * ACROSS * _RUNS), 8 * bits
+    starts = (run // (ACROSS * _RUNS) * (OUTPUTS // _TILE) + tile * ACROSS + run // _RUNS % ACROSS) * ring
+    last_bit = (run % _RUNS + 1) * ring - 1
+    high, middle = starts + (last_bit // 32 + ring - 2) % ring, starts + (last_bit // 32 + ring - 1) % ring
+    low, shift = starts + last_bit // 32, (31 - last_bit % 32).to(tl.uint32)
+    factors = rotated + (part * rows + row) * INPUTS + tl.arange(0, DEPTH)[None, :]
 
-    total = tl.zeros((ROWS, _BLOCK), tl.float32)
-    for start in range(tl.program_id(2) * SEGMENT, inputs, tl.num_programs(2) * SEGMENT):
-        sums = tl.zeros((ROWS, _BLOCK), tl.float32)
-        for at in range(start, tl.minimum(start + SEGMENT, inputs), DEPTH):
-            column = tl.multiple_of(at, DEPTH) + tl.arange(0, DEPTH)[None, :]
-            tiles = words + (at // 16 * (outputs // 16)) * tile_words.to(tl.int64)
-            before = tl.load(tiles + high).to(tl.uint32, bitcast=True).to(tl.uint64)
-            ring = ((before << 32 | tl.load(tiles + low).to(tl.uint32, bitcast=True)) >> shift).to(tl.uint32)
-            weights = tl.interleave(_weights(ring >> bits.to(tl.uint32)), _weights(ring))
-            sums = tl.dot(
-                tl.load(x + row * inputs + column, mask=row < end, other=0.0), tl.trans(weights), sums
-            )
-        total += sums
-    target = partials + (tl.program_id(2) * rows + row) * outputs + tl.program_id(1) * _BLOCK
-    tl.store(target + tl.arange(0, _BLOCK)[None, :], total, mask=row < end)
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for start in range(tl.program_id(2) * SEGMENT, INPUTS, tl.num_programs(2) * SEGMENT):
+        sums = tl.zeros((COLUMNS, ROWS), tl.float32)
+        for step in range(start // DEPTH, tl.minimum(start + SEGMENT, INPUTS) // DEPTH):
+            line = words + step * (DEPTH // _TILE * (OUTPUTS // _TILE)) * ring
+            highs = tl.load(line + high) if IS_WIDE else tl.zeros(run.shape, tl.uint32)
+            weights = _weights(highs, tl.load(line + middle), tl.load(line + low), shift, bits)
+            sums = tl.dot(weights, tl.trans(tl.load(factors + step * DEPTH, mask=row < end, other=0.0)), sums)
+        total = sums if SEGMENT >= INPUTS else total + sums
+    if partials is None:
+        _finish(
+            tl.trans(total),
+            row,
+            end,
+            tile,
+            scales + matrix * OUTPUTS,
+            out + part * out_part_stride,
+            out_stride,
+        )
+    else:
+        own = partials + ((tl.program_id(2) * tl.num_programs(1) + part) * rows + row) * OUTPUTS
+        tl.store(own + tile * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.trans(total), mask=row < end)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def add_segments(
+    partials: tl.tensor,
+    rows: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    out_part_stride: tl.tensor,
+    out_stride: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+) -> None:
+    """The grid is (tiles, parts, runs of rows)."""
+    tile, part = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    row, column = tl.program_id(2) * _ROTATED + tl.arange(0, _ROTATED)[:, None], tl.arange(0, _BLOCK)[None, :]
+    total = tl.zeros((_ROTATED, _BLOCK), tl.float32)
+    for segment in tl.static_range(SEGMENTS):
+        own = partials + ((segment * tl.num_programs(1) + part) * rows + row) * OUTPUTS + tile * _BLOCK
+        total += tl.load(own + column, mask=row < rows, other=0.0)
+    _finish(total, row, rows, tile, scales + part * OUTPUTS, out + part * out_part_stride, out_stride)

@@ -3,17 +3,24 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from tf_actor.workers.kernels.deepseek import Rounding
-from tf_actor.workers.kernels.interface import Batch, PagedCache
+from tf_actor.workers.kernels.interface import Batch, PagedCache, in_parts
 from tf_actor.workers.models.builder import Builder, Part
 from tf_actor.workers.models.deepseek.compression import Picker, Shelver, Source
-from tf_actor.workers.models.deepseek.projections import Projection, projection, whole
+from tf_actor.workers.models.deepseek.projections import (
+    Projection,
+    projection,
+    stacked_projection,
+    summed_projection,
+    whole,
+)
 from tf_actor.workers.models.deepseek.space import Space
 
 
 class LatentAttention:
-    """From `Space.normed` to this rank's columns of `Space.update`."""
+    """From `Space.normed` to the parts of the block's output."""
 
     def __init__(self, builder: Builder, space: Space, prefix: str, layer: int) -> None:
         spec, shape, heads, width = builder.load.spec, space.shape, space.heads, builder.load.spec.head_width
@@ -37,26 +44,28 @@ class LatentAttention:
         self._sinks = builder.vector(f"{prefix}.attn_sink", spec.query_heads)[
             heads.start : heads.stop
         ].clone()
-        self._low_outputs = [
-            _group_projection(builder, space, f"{prefix}.wo_a", group) for group in space.groups
-        ]
-        self._out = projection(builder, space.update.part(f"{prefix}.wo_b"), space.low_outputs.whole.shape[1])
+        self._low_outputs = _group_projection(builder, space, f"{prefix}.wo_a")
+        out = space.attention_sums.part(f"{prefix}.wo_b")
+        self._out = summed_projection(builder, [out], space.low_outputs.whole.shape[1])
 
-    def __call__(self, caches: Sequence[PagedCache], batch: Batch) -> None:
+    def __call__(self, caches: Sequence[PagedCache], batch: Batch) -> Tensor:
         self._project(caches, batch)
         if self._source:
             self._source(caches, batch)
         if self._picker:
             self._picker(caches, batch)
         self._attend(caches, batch)
-        space, rows, groups = self._space, batch.rows, len(self._low_outputs)
-        inputs, outputs = (
-            space.queries[:rows].chunk(groups, 1),
-            space.low_outputs.mine[:rows].chunk(groups, 1),
+        space, rows, groups, sums = (
+            self._space,
+            batch.rows,
+            len(self._space.groups),
+            self._space.attention_sums,
         )
-        for project, heads, low_output in zip(self._low_outputs, inputs, outputs, strict=True):
-            project(heads, low_output)
-        self._out(space.low_outputs.gather(rows), space.update.mine[:rows])
+        self._low_outputs(
+            in_parts(space.queries[:rows], groups), in_parts(space.low_outputs.mine[:rows], groups)
+        )
+        self._out(sums.inputs(rows), sums.mine(rows))
+        return sums.gather(rows)
 
     def _project(self, caches: Sequence[PagedCache], batch: Batch) -> None:
         kernels, space, eps = self._kernels, self._space, self._spec.norm_eps
@@ -84,16 +93,16 @@ class LatentAttention:
         )
         picks = space.index.picks if entries and (shape.is_v41 or self._picker) else None
         rotary = space.rotary if entries else space.plain_rotary
-        kernels.turn(queries, recent.width, rotary, batch, 1, 1, Rounding.NONE)
-        kernels.attend(queries, self._sinks, recent, self._spec.window, entries, picks, batch)
-        # The values were rotated, being the keys. Turning back leaves only their distance from the query.
-        kernels.turn(queries, recent.width, rotary, batch, 1, -1, Rounding.NONE)
+        kernels.attend(queries, rotary, self._sinks, recent, self._spec.window, entries, picks, batch)
 
 
-def _group_projection(builder: Builder, space: Space, name: str, group: int) -> Projection:
-    """DeepSeek stores the groups' matrices as one. EXL3 stores each apart."""
+def _group_projection(builder: Builder, space: Space, name: str) -> Projection:
+    """A part for each of this rank's groups. DeepSeek stores their matrices as one, and EXL3 stores each apart."""
     spec, groups, rank = builder.load.spec, space.shape.output_groups, space.shape.output_rank
-    part = Part(name, groups * rank, range(group * rank, (group + 1) * rank))
-    if builder.checkpoint.has_trellis(apart := f"{name}.slice.{group}"):
-        part = whole(apart, rank)
-    return projection(builder, part, spec.query_heads * spec.head_width // groups)
+    layers = [
+        whole(apart, rank)
+        if builder.checkpoint.has_trellis(apart := f"{name}.slice.{group}")
+        else Part(name, groups * rank, range(group * rank, (group + 1) * rank))
+        for group in space.groups
+    ]
+    return stacked_projection(builder, layers, spec.query_heads * spec.head_width // groups, len(layers))

@@ -23,8 +23,7 @@ class Shelver:
 
     def __call__(self, x: Tensor, caches: Sequence[PagedCache], batch: Batch) -> None:
         shelf = self._pages.shelf(caches, *self._place)
-        self._kernels.turn(x, shelf.width, self._rotary, batch, shelf.ratio, 1, self._rounding)
-        self._kernels.store(x, shelf, batch)
+        self._kernels.store(x, shelf, batch, self._rotary, self._rounding)
 
 
 class Compressor:
@@ -112,7 +111,7 @@ class Picker:
         kernels, space, index = self._kernels, self._space, self._space.index
         keys, queries = space.pages.shelf(caches, self._source, "keys"), index.queries[: batch.rows]
         self._queries(space.low_queries[: batch.rows], queries)
-        kernels.turn(queries, keys.width, space.rotary, batch, 1, 1, self._rounding)
+        kernels.turn(queries, keys.width, space.rotary, batch, self._rounding)
         self._weights(space.normed[: batch.rows], index.weights[: batch.rows])
         for first in range(0, batch.rows, SCORED_ROWS):
             rows = slice(first, min(batch.rows, first + SCORED_ROWS))

@@ -1,11 +1,13 @@
 """What reads and writes the residual streams besides a block: hyper-connections, and Engram."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from tf_actor.protocol.deepseek import MIX_COLUMNS, STREAMS
-from tf_actor.workers.kernels.deepseek import MixShape
-from tf_actor.workers.kernels.interface import Batch
+from tf_actor.workers.kernels.deepseek import Weighing
+from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, Batch, in_parts
 from tf_actor.workers.kernels.quantised import pad_rows
 from tf_actor.workers.models.builder import Builder, SharedBuffer
 from tf_actor.workers.models.deepseek.projections import projection
@@ -16,17 +18,20 @@ BLOCK_PARTS, HEAD_PARTS = (STREAMS, STREAMS, STREAMS**2), (STREAMS,)
 
 
 class Mixer:
-    """Works out a mix from the streams."""
+    """Projects the streams, for the kernel that works out `mix` from that."""
 
     def __init__(
-        self, builder: Builder, space: Space, prefix: str, parts: tuple[int, ...] = BLOCK_PARTS
+        self, builder: Builder, space: Space, prefix: str, mix: Tensor, parts: tuple[int, ...] = BLOCK_PARTS
     ) -> None:
         kernels, read, columns = builder.kernels, builder.checkpoint.read, sum(parts)
         self._kernels, self._space = kernels, space
         matrix = pad_rows(read(f"{prefix}_fn", columns, space.streams.shape[1]).float(), MIX_COLUMNS)
         # It is float32, and a GPU multiplies 16-bit values. As two terms it keeps 16 of its bits, not 8.
         first_term = matrix.to(kernels.activation_dtype).float()
-        self._projection = kernels.pack(torch.cat([first_term, matrix - first_term]))
+        terms = torch.cat([first_term, matrix - first_term])
+        # Each stream is a part, which gives so narrow a product more programs.
+        by_stream = torch.cat([pad_rows(each, STACKED_ROW_UNIT) for each in terms.chunk(STREAMS, 1)])
+        self._projection = replace(kernels.pack(by_stream), outputs=len(terms), parts=STREAMS)
         scales = read(f"{prefix}_scale", len(parts)).repeat_interleave(
             torch.tensor(parts), output_size=columns
         )
@@ -34,15 +39,14 @@ class Mixer:
             pad_rows(each, MIX_COLUMNS).to(kernels.device, torch.float32, copy=True)
             for each in (scales, read(f"{prefix}_base", columns))
         )
-        shape = space.shape
-        self._shape = MixShape(
-            scales, biases, shape.sinkhorn_rounds, shape.mix_eps, builder.load.spec.norm_eps
+        self._weighing = Weighing(
+            space.mix_products, scales, biases, space.shape.sinkhorn_rounds, space.shape.mix_eps, mix
         )
 
-    def __call__(self, mix: Tensor) -> None:
-        streams, products = self._space.streams[: len(mix)], self._space.mix_products[: len(mix)]
-        self._kernels.linear(streams, self._projection, products)
-        self._kernels.deepseek.weigh_streams(streams, products, self._shape, mix)
+    def __call__(self, rows: int) -> Weighing:
+        streams, products = self._space.streams[:rows], self._space.mix_products[:rows]
+        self._kernels.linear(in_parts(streams, STREAMS), self._projection, in_parts(products, STREAMS))
+        return self._weighing
 
 
 class Recall:

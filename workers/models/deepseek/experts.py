@@ -1,73 +1,98 @@
-"""The shared expert and the routed ones. Every rank holds some columns of every expert."""
+"""The shared expert and the routed ones. Every rank holds some of every expert."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tf_actor.workers.kernels.deepseek import Steering
-from tf_actor.workers.kernels.interface import Batch, Routing
-from tf_actor.workers.models.builder import Builder, SharedBuffer
-from tf_actor.workers.models.deepseek.projections import Projection, expert_projection, projection, whole
-from tf_actor.workers.models.deepseek.space import Space, divided
+from tf_actor.workers.kernels.interface import Batch, Routing, in_parts
+from tf_actor.workers.models.builder import Builder
+from tf_actor.workers.models.deepseek.projections import (
+    projection,
+    stacked_projection,
+    summed_projection,
+    whole,
+)
+from tf_actor.workers.models.deepseek.space import Space
+from tf_actor.workers.models.sums import Sums
 
 
 class ExpertSpace:
-    """Buffers with a row for each pair of a row and an expert. The shared expert uses their first rows."""
+    """Buffers with a row for each pair of a row and an expert, the shared one included."""
 
     def __init__(self, builder: Builder) -> None:
         spec = builder.load.spec
         assert spec.experts
-        self.spec, pairs = spec.experts, builder.load.max_rows * spec.experts.chosen
+        self.spec, pairs = spec.experts, builder.load.max_rows * (spec.experts.chosen + 1)
         self.scores = builder.buffer(spec.experts.count, dtype=torch.float32)
-        self.inputs = builder.buffer(spec.hidden_size, pairs)
-        self.activated = divided(builder, builder.buffer(spec.experts.width, pairs))
-        self.ups = builder.buffer(len(self.activated.columns), pairs)
+        self.activated = builder.shared(builder.buffer(spec.experts.width, pairs))
+        self.gates_and_ups = in_parts(builder.buffer(2 * len(self.activated.columns), pairs), 2)
+        self.sums = Sums(builder, self.activated)
+        self.outputs = self.sums.room_for_pairs(builder)
+
+
+class _SwiGlu:
+    """Gate and up are two parts of one product, since in EXL3 each rotates the input in its own way."""
+
+    def __init__(self, builder: Builder, space: Space, own: ExpertSpace, experts: Sequence[str]) -> None:
+        self._kernels, self._own, self._limit = builder.kernels, own, space.shape.gate_limit
+        layers = [own.activated.part(f"{expert}.{name}") for name in ("w1", "w3") for expert in experts]
+        self._gate_up = stacked_projection(builder, layers, builder.load.spec.hidden_size, parts=2)
+        self._down = summed_projection(
+            builder, [own.sums.part(f"{expert}.w2") for expert in experts], own.spec.width
+        )
+
+    def __call__(self, x: Tensor, out: Tensor, routing: Routing | None) -> None:
+        own, count = self._own, out.shape[1]
+        gates, ups = both = own.gates_and_ups[:, :count]
+        self._gate_up(x.expand(2, *x.shape), both, routing)
+        self._kernels.deepseek.gate(gates, ups, self._limit, own.activated.mine[:count])
+        self._down(own.sums.inputs(count), out, routing.of_pairs if routing else None)
 
 
 class Experts:
-    """From `Space.normed` to this rank's columns of `Space.update`."""
+    """From `Space.normed` to the parts of the block's output."""
 
     def __init__(self, builder: Builder, space: Space, own: ExpertSpace, prefix: str, layer: int) -> None:
         hidden, count = builder.load.spec.hidden_size, own.spec.count
         self._kernels, self._space, self._own = builder.kernels, space, own
         self._router = projection(builder, whole(f"{prefix}.gate", count), hidden, exact=True)
-        self._steering = _steering(builder, space, own, f"{prefix}.gate", layer)
-        matrices: list[tuple[str, SharedBuffer, int]] = [
-            ("w1", own.activated, hidden),
-            ("w3", own.activated, hidden),
-            ("w2", space.update, own.spec.width),
-        ]
-        self._shared, self._routed = [], []
-        for name, out, inputs in matrices:
-            self._shared.append(projection(builder, out.part(f"{prefix}.shared_experts.{name}"), inputs))
-            parts = [out.part(f"{prefix}.experts.{expert}.{name}") for expert in range(count)]
-            self._routed.append(expert_projection(builder, parts, inputs))
+        routed, shared = (
+            [f"{prefix}.experts.{expert}" for expert in range(count)],
+            [f"{prefix}.shared_experts"],
+        )
+        # In EXL3 each matrix has its own bits, so the shared expert can run as one more routed one.
+        is_joined = all(builder.checkpoint.has_trellis(f"{expert}.w1") for expert in (routed[0], shared[0]))
+        self._routed = _SwiGlu(builder, space, own, routed + shared if is_joined else routed)
+        self._shared = None if is_joined else _SwiGlu(builder, space, own, shared)
+        self._steering = replace(
+            _steering(builder, space, own, f"{prefix}.gate", layer), has_shared=is_joined
+        )
 
-    def __call__(self, tokens: Tensor, batch: Batch) -> None:
+    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
         own, rows = self._own, batch.rows
-        normed, update, scores = self._space.normed[:rows], self._space.update.mine[:rows], own.scores[:rows]
-        inputs = own.inputs[: rows * own.spec.chosen]
-        outputs = inputs[:, : update.shape[1]]  # the inputs are spent by then
-        self._swiglu(self._shared, normed, update, None)
+        normed, update, scores = self._space.normed[:rows], own.sums.mine(rows), own.scores[:rows]
+        if self._shared:
+            self._shared(normed, update, None)
         self._router(normed, scores)
-        routing = self._kernels.deepseek.route(scores, self._steering, tokens, batch, normed, inputs)
-        self._swiglu(self._routed, inputs, outputs, routing)
-        self._kernels.combine(outputs, routing, update)
-
-    def _swiglu(self, matrices: list[Projection], x: Tensor, out: Tensor, routing: Routing | None) -> None:
-        """Gate and up are multiplied apart, since in EXL3 each rotates the input in its own way."""
-        (gate, up, down), activated = matrices, self._own.activated
-        gates, ups = activated.mine[: len(x)], self._own.ups[: len(x)]
-        gate(x, gates, routing)
-        up(x, ups, routing)
-        self._kernels.deepseek.gate(gates, ups, self._space.shape.gate_limit, gates)
-        down(activated.gather(len(x)), out, routing)
+        routing = self._kernels.deepseek.route(scores, self._steering, tokens, batch)
+        outputs = own.outputs[:, : routing.places.numel()]
+        self._routed(normed, outputs, routing)
+        self._kernels.combine(outputs, routing, update, add=self._shared is not None)
+        return own.sums.gather(rows)
 
 
 def _steering(builder: Builder, space: Space, own: ExpertSpace, gate: str, layer: int) -> Steering:
     if layer >= space.shape.hashed_layers:
-        return Steering(space.shape.routed_scale, bias=builder.vector(f"{gate}.bias", own.spec.count))
+        return Steering(
+            own.spec.chosen, space.shape.routed_scale, bias=builder.vector(f"{gate}.bias", own.spec.count)
+        )
     shape = builder.load.spec.vocab_size, own.spec.chosen
     table = builder.checkpoint.read_indexes(f"{gate}.tid2eid", shape, own.spec.count)
     return Steering(
-        space.shape.routed_scale, by_token=table.to(builder.kernels.device, torch.int32, copy=True)
+        own.spec.chosen,
+        space.shape.routed_scale,
+        by_token=table.to(builder.kernels.device, torch.int32, copy=True),
     )

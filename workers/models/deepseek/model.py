@@ -17,7 +17,7 @@ from tf_actor.workers.models.deepseek.attention import LatentAttention
 from tf_actor.workers.models.deepseek.connections import HEAD_PARTS, Mixer, Recall
 from tf_actor.workers.models.deepseek.experts import Experts, ExpertSpace
 from tf_actor.workers.models.deepseek.projections import projection
-from tf_actor.workers.models.deepseek.space import Space, divided
+from tf_actor.workers.models.deepseek.space import Space
 
 
 class _Connection:
@@ -25,23 +25,21 @@ class _Connection:
 
     def __init__(self, builder: Builder, space: Space, layer: str, block: str) -> None:
         self._kernels, self._space, self._eps = builder.kernels, space, builder.load.spec.norm_eps
-        self._mixer, self._gain = (
-            Mixer(builder, space, f"{layer}.hc_{block}"),
-            builder.gain(f"{layer}.{block}_norm"),
-        )
         mixes = space.attention_mix, space.expert_mix
         self._mix, previous = mixes if block == "attn" else reversed(mixes)
+        self._mixer = Mixer(builder, space, f"{layer}.hc_{block}", self._mix)
+        self._gain = builder.gain(f"{layer}.{block}_norm")
         # V4.1 enters a block by the mix of the block before.
         self._entering_mix = previous if space.shape.is_v41 else self._mix
 
-    def __call__(self, block: Callable[[], None], rows: int) -> None:
-        kernels, space = self._kernels, self._space
-        streams, normed = space.streams[:rows], space.normed[:rows]
-        self._mixer(self._mix[:rows])
-        kernels.deepseek.collapse(streams, self._entering_mix, normed)
-        kernels.rms_norm(normed, self._gain, self._eps, normed)
-        block()
-        kernels.deepseek.expand(space.update.gather(rows), self._mix, streams)
+    def __call__(self, block: Callable[[], Tensor], rows: int) -> None:
+        kernels, streams, normed = (
+            self._kernels.deepseek,
+            self._space.streams[:rows],
+            self._space.normed[:rows],
+        )
+        kernels.enter(streams, self._mixer(rows), self._entering_mix, self._gain, self._eps, normed)
+        kernels.expand(block(), self._mix, streams)
 
 
 class _Layer:
@@ -63,14 +61,17 @@ class DeepSeekModel(Model):
         spec, kernels = builder.load.spec, builder.kernels
         self._kernels, self._spec = kernels, spec
         self._space = space = Space(builder)
-        self._embedding = builder.embedding("embed", space.update.columns)
+        self._embedded = builder.shared(space.normed)
+        self._embedding = builder.embedding("embed", self._embedded.columns)
         self._recalls = self._make_recalls(builder, spec.engram) if spec.engram else {}
         expert_space = ExpertSpace(builder)
         self._layers = [_Layer(builder, space, expert_space, index) for index in range(spec.layers)]
-        self._final_mixer = None if space.shape.is_v41 else Mixer(builder, space, "hc_head", HEAD_PARTS)
+        self._final_mixer = (
+            None if space.shape.is_v41 else Mixer(builder, space, "hc_head", space.expert_mix, HEAD_PARTS)
+        )
         self._final_gain = builder.gain("norm")
         outputs = builder.load.slots + MAX_SCORED_ROWS
-        self._logits = divided(builder, torch.empty(outputs, spec.vocab_size, device=kernels.device))
+        self._logits = builder.shared(torch.empty(outputs, spec.vocab_size, device=kernels.device))
         self._head = projection(builder, self._logits.part("head"), spec.hidden_size)
 
     def _make_recalls(self, builder: Builder, engram: Engram) -> dict[int, Recall]:
@@ -78,7 +79,7 @@ class DeepSeekModel(Model):
         parts = split(engram.lookups, builder.peers.size)
         shares = [range(part.start * engram.width, part.stop * engram.width) for part in parts]
         found = builder.shared(builder.buffer(engram.lookups * engram.width).zero_(), shares)
-        out = divided(builder, builder.buffer((STREAMS + 1) * self._spec.hidden_size))
+        out = builder.shared(builder.buffer((STREAMS + 1) * self._spec.hidden_size))
         self.looked_up = found.mine
         return {
             layer: Recall(builder, self._space, f"layers.{layer}.engram", found, out)
@@ -99,9 +100,9 @@ class DeepSeekModel(Model):
 
     def embed(self, tokens: Tensor, batch: Batch) -> None:
         space, rows, self._tokens = self._space, batch.rows, tokens
-        self._kernels.embed(self._embedding, tokens, batch, space.update.mine[:rows])
+        self._kernels.embed(self._embedding, tokens, batch, self._embedded.mine[:rows])
         self._kernels.call(
-            partial(_start, space.update.gather(rows), space.streams[:rows], space.expert_mix[:rows])
+            partial(_start, self._embedded.gather(rows), space.streams[:rows], space.expert_mix[:rows])
         )
 
     def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch) -> None:
@@ -111,11 +112,11 @@ class DeepSeekModel(Model):
 
     def logits(self, batch: Batch) -> Tensor:
         space, rows, count = self._space, batch.rows, len(batch.sampled_rows)
-        if self._final_mixer:
-            self._final_mixer(space.expert_mix[:rows])
-        collapsed, normed = space.update.whole[:rows], space.normed[:count]
-        self._kernels.deepseek.collapse(space.streams[:rows], space.expert_mix, collapsed)
-        self._kernels.rms_norm(collapsed, self._final_gain, self._spec.norm_eps, normed, batch.sampled_rows)
+        weighing, normed = self._final_mixer(rows) if self._final_mixer else None, space.normed[:count]
+        norm = self._final_gain, self._spec.norm_eps
+        self._kernels.deepseek.enter(
+            space.streams[:rows], weighing, space.expert_mix, *norm, normed, batch.sampled_rows
+        )
         self._head(normed, self._logits.mine[:count])
         return self._logits.gather(count)
 

@@ -5,14 +5,14 @@ from itertools import accumulate
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor
 
 from tf_actor.protocol.deepseek import MIX_COLUMNS, SCORED_ROWS, STREAMS, Record, Records
-from tf_actor.protocol.sharding import column_unit, split, split_columns, split_heads
-from tf_actor.workers.kernels.deepseek import Picks, Shelf
+from tf_actor.protocol.sharding import split, split_heads
+from tf_actor.workers.kernels.deepseek import MIX_TERMS, Picks, Shelf
 from tf_actor.workers.kernels.interface import PagedCache
-from tf_actor.workers.models.builder import Builder, SharedBuffer
+from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.rotary import rotary_table
+from tf_actor.workers.models.sums import Sums
 
 
 class Space:
@@ -26,17 +26,16 @@ class Space:
         self.groups = groups[peers.rank]
 
         self.streams = buffer(STREAMS * spec.hidden_size)
-        self.mix_products = buffer(2 * MIX_COLUMNS, dtype=torch.float32)
+        self.mix_products = buffer(MIX_TERMS * MIX_COLUMNS, dtype=torch.float32)
         self.attention_mix, self.expert_mix = (buffer(MIX_COLUMNS, dtype=torch.float32) for _ in range(2))
         self.normed = buffer(spec.hidden_size)
         """A block's input."""
-        self.update = divided(builder, buffer(spec.hidden_size))
-        """A block's output."""
 
         self.low_queries, self.latent = buffer(shape.query_rank), buffer(spec.head_width)
         self.queries = buffer(len(self.heads) * spec.head_width)
         shares = [range(part.start * shape.output_rank, part.stop * shape.output_rank) for part in groups]
         self.low_outputs = builder.shared(buffer(shape.output_groups * shape.output_rank), shares)
+        self.attention_sums = Sums(builder, self.low_outputs)
         self.pending = buffer(4 * max(spec.head_width, shape.indexer.width), dtype=torch.float32)
 
         turned = replace(spec, head_width=shape.rotary_width)
@@ -79,10 +78,3 @@ class PageLayout:
         stored = caches[group].pages.narrow(1, start, record.page_bytes(self._dtype.itemsize))
         rows = stored.view(torch.float32 if record.is_float32 else self._dtype)
         return Shelf(torch.unflatten(rows, 1, (-1, record.width)), caches[group].table, record.ratio)
-
-
-def divided(builder: Builder, whole: Tensor) -> SharedBuffer:
-    """Between the ranks, at columns where the checkpoint's format allows it."""
-    return builder.shared(
-        whole, split_columns(whole.shape[1], builder.peers.size, column_unit(builder.load.spec))
-    )

@@ -1,0 +1,70 @@
+"""The product that ends a block, whose inputs are spread over the ranks and whose result they all need.
+
+It is always summed in the same parts, each rounded by itself. Where each rank's inputs are whole parts, the rank
+multiplies just those, and one collective shares the results. Otherwise the ranks gather the inputs, multiply every
+part for some of the outputs, and gather those. The bits are the same.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tf_actor.protocol.sharding import column_unit, split, split_columns, summed_parts
+from tf_actor.workers.kernels.interface import in_parts
+from tf_actor.workers.models.builder import ROW_PADDING, Builder, Part, SharedBuffer
+
+
+class Sums:
+    def __init__(self, builder: Builder, source: SharedBuffer) -> None:
+        """`source` holds the inputs."""
+        spec, peers = builder.load.spec, builder.peers
+        self._kernels, self._peers, self._source, self._width = (
+            builder.kernels,
+            peers,
+            source,
+            spec.hidden_size,
+        )
+        self._parts = parts = summed_parts(spec, source.whole.shape[1], builder.load.quantization)
+        self._is_by_part = len(parts) % peers.size == 0 and source.shares == split(parts[-1].stop, peers.size)
+        self._shares = split_columns(self._width, peers.size, column_unit(spec))
+        if self._is_by_part:
+            self._own, self.columns = split(len(parts), peers.size)[peers.rank], range(self._width)
+        else:
+            self._own, self.columns = range(len(parts)), self._shares[peers.rank]
+        self._results = builder.zeros(len(parts) * builder.load.max_rows, self._width + ROW_PADDING)
+
+    @property
+    def own_parts(self) -> tuple[range, ...]:
+        """The inputs of each part that this rank multiplies."""
+        return tuple(self._parts[index] for index in self._own)
+
+    def part(self, name: str) -> Part:
+        """What this rank holds of a stored layer."""
+        return Part(name, self._width, self.columns, self.own_parts)
+
+    def inputs(self, rows: int) -> Tensor:
+        own = self._source.mine[:rows] if self._is_by_part else self._source.gather(rows)
+        return in_parts(own, len(self._own))
+
+    def mine(self, rows: int) -> Tensor:
+        """Where this rank's results go."""
+        return self._packed(rows)[self._own.start : self._own.stop, :, self.columns.start : self.columns.stop]
+
+    def gather(self, rows: int) -> Tensor:
+        """All the results, as [parts, rows, hidden size]."""
+        results, peers = self._packed(rows), self._peers
+        if not self._is_by_part:
+            self._kernels.call(partial(peers.gather_columns, results.flatten(0, 1), self._shares))
+        elif peers.size > 1:
+            self._kernels.call(partial(peers.gather_slabs, results))
+        return results[..., : self._width]
+
+    def room_for_pairs(self, builder: Builder) -> Tensor:
+        """For a product of experts: what `mine` is for rows, with a row for each of the inputs' pairs."""
+        pairs = len(self._source.whole)
+        return torch.unflatten(builder.buffer(len(self.columns), len(self._own) * pairs), 0, (-1, pairs))
+
+    def _packed(self, rows: int) -> Tensor:
+        """With no gap between the parts, so that a collective needs no copy."""
+        return torch.unflatten(self._results[: len(self._parts) * rows], 0, (-1, rows))
