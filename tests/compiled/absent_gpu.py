@@ -1,0 +1,155 @@
+"""Compile what a worker would launch, for a GPU that is not there, and print a `Report` as JSON.
+
+The real runner drives the real back end over tensors without memory. Only layers of a new kind are built.
+"""
+
+import math
+import sys
+from functools import cache, partial
+from types import SimpleNamespace
+from unittest import mock
+
+import msgspec
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from tests.compiled.machine_code import describe_variant
+from tests.compiled.report import Launch, Report, Stage
+from tests.compiled.targets import CHUNK_ROWS, CONTEXT, GPUS, MODELS, SLOTS
+from tf_actor.protocol.configs.reading import describe
+from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Load, Rows, Task
+from tf_actor.workers import peers, runner
+from tf_actor.workers.dummy import weights
+from tf_actor.workers.kernels.cuda.backend import CudaKernels
+from tf_actor.workers.kernels.cuda.executors import WARP_GROUP_GENERATIONS, Executor
+
+_DRAFT_ROWS, _LAYERS_OF_EVERY_KIND = 32, 2
+
+
+class AbsentGpu(Executor):
+    device = torch.device("meta")
+
+    def __init__(self, gpu):
+        self.processors, self.has_warp_groups = gpu.processors, gpu.capability // 10 in WARP_GROUP_GENERATIONS
+
+    def free_bytes(self):
+        return 0
+
+    def enqueue(self, step):
+        step()
+
+    def record(self, calls):
+        return calls
+
+    def download(self, source):
+        return torch.zeros(source.shape, dtype=source.dtype)
+
+
+class Observer:
+    """Stands in for Triton's launch, and for the collective."""
+
+    def __init__(self):
+        self.variants, self.stages = [], [Stage()]
+        self._indexes, self._run = {}, JITFunction.run
+
+    def launch(self, function, *arguments, grid, warmup, **constants):
+        kernel = self._run(function, *arguments, grid=grid, warmup=True, **constants)
+        named = dict(zip(function.arg_names, arguments, strict=False)) | constants
+        if kernel.hash not in self._indexes:
+            self._indexes[kernel.hash] = len(self.variants)
+            self.variants.append(describe_variant(kernel, named))
+        stored = sum(
+            named[name].nbytes for name in ("weight", "words", "scales") if named.get(name) is not None
+        )
+        rows = named["rows"] if kernel.name.startswith("multiply") else 0
+        launch = Launch(self._indexes[kernel.hash], math.prod(grid), rows, (*grid, 1)[1], stored)
+        self.stages[-1].launches.append(launch)
+
+    def gather(self, whole, mine):
+        self.stages[-1].collectives.append(whole.nbytes - mine.nbytes)
+
+    def stages_of(self, worker, rows):
+        def begin_stage(run, *arguments):
+            self.stages.append(Stage())
+            return run(*arguments)
+
+        self.stages, model = [Stage()], worker.model
+        steps = {name: partial(begin_stage, getattr(model, name)) for name in ("run_layer", "logits")}
+        with mock.patch.multiple(model, **steps):
+            worker.run(Task(0, 0, worker.load.spec.layers, [rows]))
+        return self.stages
+
+
+def one_for_each_shape(make):
+    """Making up thousands of experts one by one takes minutes, even without their memory."""
+    made = cache(lambda noise, *shape: make(noise, "", *shape))
+    return lambda noise, name, *shape: made(noise, *shape)
+
+
+def make_runner(model, gpu):
+    spec = (
+        model.spec
+        if model.spec.deepseek
+        else describe(model.config | {"num_hidden_layers": _LAYERS_OF_EVERY_KIND})
+    )
+    sizes = CONTEXT, SLOTS, CHUNK_ROWS, 4 * CHUNK_ROWS
+    load = Load(
+        "", spec, *sizes, 0, draft_rows=_DRAFT_ROWS, quantization=model.quantization, load_format="dummy"
+    )
+    makers = {
+        name: one_for_each_shape(getattr(weights, name))
+        for name in ("random_fp8", "random_mxfp4", "random_trellis")
+    }
+    with mock.patch.multiple(weights, **makers):
+        worker = runner.Runner(
+            CudaKernels(AbsentGpu(gpu)), load, peers=peers.Peers(model.ranks - 1, model.ranks)
+        )
+    if worker.engram:
+        worker.engram.rows_for = lambda layer, groups: worker.model.looked_up[:1]
+    return worker
+
+
+def serve_all_sorts(worker):
+    layers = worker.load.spec.layers
+    for rows in (1, 2, 16, 17, 33, 64, 65, 256, 257, 1000, 1025, CHUNK_ROWS):
+        worker.run(Task(0, 0, layers, [Rows(0, 0, rows, True, scored=min(rows - 1, MAX_SCORED_ROWS))]))
+        worker.run(Task(0, 0, 1, [Rows(0, 100_001, rows, True)]))
+        worker.run(Task(0, 1, layers, [Rows(0, 100_001, rows, True)]))
+    for streams in (1, 3, 17, SLOTS):
+        draft = (1,) * (_DRAFT_ROWS // streams)
+        worker.run(Task(0, 0, layers, [Rows(slot, 7 * slot, 1, True) for slot in range(streams)]))
+        worker.run(Task(0, 0, layers, [Rows.of_round(slot, 9, draft) for slot in range(streams)]))
+        worker.run(
+            Task(0, 0, layers, [Rows(slot, 100_001 * (slot % 2), 3, slot > 0) for slot in range(streams)])
+        )
+
+
+def report_on(model, gpu):
+    observer, target = Observer(), GPUTarget("cuda", gpu.capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+    with (
+        mock.patch.object(
+            JITFunction, "run", lambda *arguments, **named: observer.launch(*arguments, **named)
+        ),
+        mock.patch.object(peers, "_all_gather", observer.gather),
+    ):
+        worker = make_runner(model, gpu)
+        worker.allocate(100)
+        worker.warm_up()
+        warm = len(observer.variants)
+        serve_all_sorts(worker)
+        worker.replays = False
+        stages = [observer.stages_of(worker, Rows(0, 0, rows, True)) for rows in (1, CHUNK_ROWS)]
+    repeats = model.spec.layers // worker.load.spec.layers
+    stages = [[first, *layers * repeats, last] for first, *layers, last in stages]
+    return Report(observer.variants, observer.variants[warm:], *stages)
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(msgspec.json.encode(report_on(MODELS[sys.argv[1]], GPUS[sys.argv[2]])))

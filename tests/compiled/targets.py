@@ -1,0 +1,67 @@
+"""The models and GPUs that kernels are compiled for: the recipes' own, and a few for the other formats."""
+
+from typing import NamedTuple
+
+from tf_actor.protocol.configs.reading import describe
+from tf_actor.recipes.shapes import PUBLISHED
+
+
+class Gpu(NamedTuple):
+    """From NVIDIA's data sheets, but for the link, which is a guess."""
+
+    capability: int
+    processors: int
+    shared_bytes: int
+    """The most that one program may opt in to."""
+    hertz: float
+    bytes_a_second: float
+    products_a_second: float
+    """Dense multiplications in bfloat16, summed in float32."""
+    link_seconds: float
+    link_bytes_a_second: float
+
+
+GPUS = {
+    "H100": Gpu(90, 132, 227 * 1024, 1.75e9, 3.35e12, 495e12, 10e-6, 300e9),
+    "RTX PRO 6000": Gpu(120, 188, 99 * 1024, 2.6e9, 1.79e12, 252e12, 15e-6, 40e9),
+    "DGX Spark": Gpu(121, 48, 99 * 1024, 2.4e9, 273e9, 59e12, 30e-6, 20e9),
+}
+
+
+class Model(NamedTuple):
+    config: dict
+    gpu: str
+    ranks: int = 1
+    quantization: str | None = None
+
+    @property
+    def spec(self):
+        return describe(self.config)
+
+
+_LLAMA = PUBLISHED["meta-llama/Llama-3.3-70B-Instruct"]
+_SMOL = {"vocab_size": 49_152, "hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15}
+_QWEN = {"model_type": "qwen3_moe", "vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144}
+_BLOCKS_OF_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+
+DEEPSEEK = "DeepSeek-V4.1-Flash in EXL3"
+RECIPE_MODELS = {
+    "Llama-3.1-8B": Model(PUBLISHED["meta-llama/Llama-3.1-8B"], "H100"),
+    "Llama-3.3-70B": Model(_LLAMA, "H100", 4),
+    "gpt-oss-120b": Model(PUBLISHED["openai/gpt-oss-120b"], "RTX PRO 6000", 2),
+    DEEPSEEK: Model(PUBLISHED["Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw"], "DGX Spark", 2),
+}
+MODELS = RECIPE_MODELS | {
+    "SmolLM2-360M in int8": Model(
+        _SMOL | {"model_type": "llama", "num_key_value_heads": 5}, "RTX PRO 6000", 1, "int8"
+    ),
+    "Llama-3.3-70B in FP8": Model(
+        _LLAMA | {"quantization_config": {"quant_method": "fbgemm_fp8"}}, "H100", 2
+    ),
+    "Qwen3-30B-A3B in FP8": Model(
+        _QWEN | _BLOCKS_OF_FP8 | {"num_attention_heads": 32, "head_dim": 128, "num_hidden_layers": 48},
+        "H100",
+        2,
+    ),
+}
+SLOTS, CHUNK_ROWS, CONTEXT = 48, 2048, 131_072

@@ -1,0 +1,116 @@
+"""Every Triton kernel compiles in bfloat16 for the GPUs that we serve, at real sizes and within its budget."""
+
+import re
+from collections import defaultdict
+from statistics import mean
+from typing import NamedTuple
+
+import pytest
+
+from tests.compiled.report import Report, compile_model
+from tests.compiled.targets import DEEPSEEK, GPUS, MODELS, Gpu, Model
+from tests.support.interpreter import needs_triton
+from tf_actor.workers.kernels.quantised import Encoding
+
+pytestmark = [pytest.mark.timeout(900), needs_triton]
+
+QUICK = ("gpt-oss-120b", "H100")
+PAIRS = [
+    *((name, model.gpu) for name, model in MODELS.items()),
+    (DEEPSEEK, "H100"),
+    ("Llama-3.1-8B", "DGX Spark"),
+]
+# In a tile of 16 rows, as a round has, and for each 64 rows of any larger one.
+INSTRUCTIONS_A_WEIGHT = {
+    "bfloat16": (2, 3.5),
+    Encoding.INT8: (9, 17),
+    Encoding.FP8: (9, 17),
+    Encoding.MXFP4: (9, 17),
+    "EXL3": (10, 12.5),
+    "EXL3 of over four bits": (10.5, 13),
+}
+TILING = {"ROWS", "COLUMNS", "DEPTH"}
+
+
+class Compiled(NamedTuple):
+    model: Model
+    gpu: Gpu
+    report: Report
+
+
+@pytest.fixture(
+    scope="module",
+    params=[QUICK, *(pytest.param(pair, marks=pytest.mark.thorough) for pair in PAIRS)],
+    ids=" on ".join,
+)
+def compiled(request):
+    model, gpu = request.param
+    return Compiled(MODELS[model], GPUS[gpu], compile_model(model, gpu))
+
+
+def products(compiled):
+    found = [variant for variant in compiled.report.variants if variant.is_product]
+    assert {16, 64} <= {variant.constants["ROWS"] for variant in found}
+    return found
+
+
+def format_of(variant):
+    if variant.name == "multiply_trellis":
+        return "EXL3 of over four bits" if variant.constants["IS_WIDE"] else "EXL3"
+    return variant.constants["ENCODING"] or "bfloat16"
+
+
+def test_the_warm_up_compiles_all_that_serving_needs(compiled):
+    assert compiled.report.late == []
+
+
+def test_shared_memory_fits_and_nothing_is_atomic(compiled):
+    for variant in compiled.report.variants:
+        assert variant.shared_bytes <= compiled.gpu.shared_bytes and not variant.has_atomics, variant
+
+
+def test_no_product_or_attention_loop_spills(compiled):
+    looping = [variant for variant in compiled.report.variants if variant.dots]
+    assert {variant.name for variant in looping} & {"attend", "attend_latents"}
+    for variant in looping:
+        assert variant.loop_products > 0 and variant.loop_spills == 0, variant
+
+
+def test_only_attention_spills_outside_its_loop(compiled):
+    for variant in compiled.report.variants:
+        assert variant.spilled_bytes <= (96 if variant.name.startswith("attend") else 0), variant
+
+
+def test_instructions_a_weight(compiled):
+    for variant in products(compiled):
+        few, many = INSTRUCTIONS_A_WEIGHT[format_of(variant)]
+        rows = variant.constants["ROWS"]
+        assert variant.instructions_a_weight <= (few if rows == 16 else many * rows / 64), variant
+
+
+def test_launches_and_collectives_of_a_layer(compiled):
+    spec, layers = compiled.model.spec, compiled.report.decode[1:-1]
+    assert len(layers) == spec.layers
+    assert mean(layer.count for layer in layers) <= (40 if spec.deepseek else 18 if spec.experts else 13)
+    tabled = spec.engram.layers if spec.engram else ()
+    for index, layer in enumerate(layers):
+        assert len(layer.collectives) == (2 + 2 * (index in tabled)) * (compiled.model.ranks > 1)
+
+
+def test_every_tiling_of_a_product_sums_the_same_inputs_in_one_instruction(compiled):
+    """The rows of a `wgmma` may differ, but nothing else."""
+    ways = defaultdict(set)
+    for variant in products(compiled):
+        matrix = tuple(value for name, value in variant.constants.items() if name not in TILING)
+        ways[matrix] |= {(re.sub(r"m64n\d+", "m64", dot), *variant.input_runs) for dot in variant.dots}
+    for [(instruction, *_)] in ways.values():
+        assert instruction.startswith("wgmma" if compiled.gpu.capability == 90 else "mma.sync")
+
+
+def test_kernels_that_sum_across_threads_do_so_in_one_way_for_every_batch(compiled):
+    report = compiled.report
+    for name in "normalise", "sample", "choose", "normalise_heads":
+        shapes = [tuple(variant.constants.values()) for variant in report.named(name)]
+        assert len(shapes) == len(set(shapes)), name
+    assert len({(*each.dots, *each.input_runs) for each in report.named("attend")}) <= 1
+    assert all(variant.warps_across == [1] for variant in report.named("attend"))
