@@ -1,13 +1,13 @@
 import pytest
 
-from tests.support.checkpoints import REAL_MODEL
+from tests.support.checkpoints import REAL_MODEL, real_checkpoint
 from tests.support.server import running_server
 
 
 @pytest.fixture(scope="package")
 def shared_server():
     """The real model, on which a long prompt or reply lasts long enough to be watched."""
-    with running_server(REAL_MODEL, "--parallel", 2) as server:
+    with running_server(real_checkpoint(), "--served-model-name", REAL_MODEL, "--parallel", 2) as server:
         yield server
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.checkpoints import REAL_MODEL
+from tests.support.checkpoints import real_checkpoint
 from tests.support.server import running_server
 
 VERSE = " The tide came in, the boats went out, and the gulls flew over the harbour wall."
@@ -26,7 +26,7 @@ def replies(server):
 def test_speculation_changes_no_bit(server):
     before, drafted = server.stats()["accepted_drafts"], replies(server)
     assert server.stats()["accepted_drafts"] > before
-    with running_server(REAL_MODEL, "--no-speculate") as plain:
+    with running_server(real_checkpoint(), "--no-speculate") as plain:
         assert replies(plain) == drafted
         assert plain.stats()["drafted_tokens"] == 0
 
@@ -45,7 +45,7 @@ def test_int8_stays_close_and_is_the_same_on_two_ranks(server):
     found = []
     for ranks in 1, 2:
         with running_server(
-            REAL_MODEL, "--quantization", "int8", "--tp", ranks, "--max-gap-ms", 1000
+            real_checkpoint(), "--quantization", "int8", "--tp", ranks, "--max-gap-ms", 1000
         ) as rounded:
             found.append([logprob for _, logprob, _ in rounded.send(**scoring).tokens()[1:]])
     assert found[0] == found[1]

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FILES = "config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config"
 
 
 def real_checkpoint() -> Path:
-    from huggingface_hub import snapshot_download
+    """File by file, which also works through a mirror of the hub that cannot list a commit's files."""
+    from huggingface_hub import hf_hub_download
 
-    return Path(
-        snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"])
-    )
+    for name in _FILES:
+        hf_hub_download(REAL_MODEL, f"{name}.json")
+    return Path(hf_hub_download(REAL_MODEL, "model.safetensors")).parent

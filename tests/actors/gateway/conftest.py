@@ -3,20 +3,18 @@ from pathlib import Path
 
 import pytest
 import pytest_asyncio
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from tests.actors.gateway.harness import listening_gateway
+from tests.support.checkpoints import REAL_MODEL, real_checkpoint
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.gateway import ServedModel
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="session")
 def smol() -> ServedModel:
     """Its vocabulary is padded past the tokenizer's 49,152 tokens, as many models' are."""
-    return ServedModel("smol", MODEL, snapshot_download(MODEL, allow_patterns=["*.json"]), 8192, 49_160)
+    return ServedModel("smol", REAL_MODEL, str(real_checkpoint()), 8192, 49_160)
 
 
 @pytest.fixture(scope="session")
