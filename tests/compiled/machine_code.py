@@ -56,6 +56,8 @@ def _inner_loops(code):
     inner = [
         loop for loop in loops if not any(each[0] in loop and each[-1] in loop for each in loops - {loop})
     ]
+    if products and not inner:  # the assembler has unrolled a short one
+        inner = [range(products[0], products[-1] + 1)]
     return [text for address, text in code.items() if any(address in loop for loop in inner)]
 
 
