@@ -6,7 +6,7 @@ python -m tests.benchmarks.gpu_estimates [--model NAME] [--gpu NAME]
 import argparse
 from statistics import mean
 
-from tests.compiled.estimates import bytes_read, seconds_of
+from tests.compiled.estimates import estimated_seconds, least_seconds
 from tests.compiled.report import compile_model
 from tests.compiled.targets import CHUNK_ROWS, GPUS, MODELS, RECIPE_MODELS
 
@@ -35,9 +35,11 @@ def print_speeds(report, gpu):
     print(f"A layer: {mean(launches):.1f} launches ({min(launches)} to {max(launches)}),", end=" ")
     print(f"of which {mean(collectives):.1f} are collectives.")
     for name, stages, rows in ("One stream", report.decode, 1), ("Prefill", report.prefill, CHUNK_ROWS):
-        estimate = rows / seconds_of(stages, variants, gpu)
-        limit = rows * gpu.bytes_a_second / bytes_read(stages, variants)
-        print(f"{name}: an estimated {estimate:,.0f} tokens/s. Bandwidth allows {limit:,.0f}.")
+        reading, multiplying = (rows / seconds for seconds in least_seconds(stages, variants, gpu))
+        print(
+            f"{name}: an estimated {rows / estimated_seconds(stages, variants, gpu):,.0f} tokens/s.", end=" "
+        )
+        print(f"Bandwidth allows {reading:,.0f}, and the tensor cores {multiplying:,.0f}.")
 
 
 def main():

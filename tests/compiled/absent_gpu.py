@@ -1,6 +1,6 @@
 """Compile what a worker would launch, for a GPU that is not there, and print a `Report` as JSON.
 
-The real runner drives the real back end over tensors without memory. Only layers of a new kind are built.
+The real runner drives the real back end over tensors without memory. A model whose layers repeat gets only two.
 """
 
 import math
@@ -26,6 +26,8 @@ from tf_actor.workers.kernels.cuda.backend import CudaKernels
 from tf_actor.workers.kernels.cuda.executors import WARP_GROUP_GENERATIONS, Executor
 
 _DRAFT_ROWS, _LAYERS_OF_EVERY_KIND = 32, 2
+_WEIGHTS = "weight", "words", "scales"
+_ACTIVATIONS = "x", "out", "qkv", "queries", "parts", "gates", "ups", "rotated", "streams", "update", "pairs"
 
 
 class AbsentGpu(Executor):
@@ -60,11 +62,9 @@ class Observer:
         if kernel.hash not in self._indexes:
             self._indexes[kernel.hash] = len(self.variants)
             self.variants.append(describe_variant(kernel, named))
-        stored = sum(
-            named[name].nbytes for name in ("weight", "words", "scales") if named.get(name) is not None
-        )
         rows = named["rows"] if kernel.name.startswith("multiply") else 0
-        launch = Launch(self._indexes[kernel.hash], math.prod(grid), rows, (*grid, 1)[1], stored)
+        sizes = _bytes_of(named, _WEIGHTS) if rows else 0, _bytes_of(named, _ACTIVATIONS)
+        launch = Launch(self._indexes[kernel.hash], math.prod(grid), rows, (*grid, 1)[1], *sizes)
         self.stages[-1].launches.append(launch)
 
     def gather(self, whole, mine):
@@ -80,6 +80,10 @@ class Observer:
         with mock.patch.multiple(model, **steps):
             worker.run(Task(0, 0, worker.load.spec.layers, [rows]))
         return self.stages
+
+
+def _bytes_of(arguments, names):
+    return sum(arguments[name].nbytes for name in names if isinstance(arguments.get(name), torch.Tensor))
 
 
 def one_for_each_shape(make):

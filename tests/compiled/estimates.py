@@ -1,7 +1,7 @@
 """The time that a task's launches imply, on a GPU that has not run them.
 
-A product takes as long as the slowest of its reads, its multiplications and its instructions. Every other kernel counts
-as its launch alone, so attention is left out, and the figures hold only for short contexts.
+A kernel takes as long as the slowest of its memory traffic, its multiplications and its instructions. The last two are
+counted only for products, and the KV cache not at all, so the figures hold only for short contexts.
 """
 
 from tests.compiled.report import WARP
@@ -14,21 +14,24 @@ MEMORY_SHARE, TENSOR_SHARE, ISSUE_SHARE = 0.9, 0.7, 0.8
 _SCHEDULERS = 4  # in a processor, each of which issues one instruction of a warp in a cycle
 
 
-def seconds_of(stages, variants, gpu):
-    launches = [launch for stage in stages for launch in stage.launches]
-    products = sum(
-        _product_seconds(launch, variants[launch.variant], gpu) for launch in launches if launch.rows
+def estimated_seconds(stages, variants, gpu):
+    kernels = (
+        _seconds(launch, variants[launch.variant], gpu) for stage in stages for launch in stage.launches
     )
-    links = sum(
+    links = (
         gpu.link_seconds + size / gpu.link_bytes_a_second for stage in stages for size in stage.collectives
     )
-    return products + links + LAUNCH_SECONDS * len(launches)
+    return sum(kernels) + sum(links)
 
 
-def bytes_read(stages, variants):
-    """Of weights, each once."""
-    launches = (launch for stage in stages for launch in stage.launches if launch.rows)
-    return sum(_bytes_read(launch, variants[launch.variant]) for launch in launches)
+def least_seconds(stages, variants, gpu):
+    """To read the weights once, and to multiply by them, each at its peak."""
+    products = [
+        (launch, variants[launch.variant]) for stage in stages for launch in stage.launches if launch.rows
+    ]
+    reads = sum(_bytes_read(launch, variant) for launch, variant in products)
+    multiplications = sum(launch.rows * _weights(launch, variant) for launch, variant in products)
+    return reads / gpu.bytes_a_second, multiplications / gpu.products_a_second
 
 
 def _experts_used(launch, variant):
@@ -40,15 +43,22 @@ def _bytes_read(launch, variant):
     return launch.weight_bytes * _experts_used(launch, variant) / variant.constants["EXPERTS"]
 
 
-def _product_seconds(launch, variant, gpu):
-    shape, used = variant.constants, _experts_used(launch, variant)
-    blocks = used * -(-launch.rows // (used * shape["ROWS"]))
-    is_gated = shape.get("ENDING") == GATE.value
-    weights = blocks * launch.parts * shape["OUTPUTS"] * (1 + is_gated) * shape["INPUTS"]
-    busy = min(1, launch.programs / gpu.processors)
-    issued = gpu.processors * _SCHEDULERS * WARP * gpu.hertz * ISSUE_SHARE * busy
-    return max(
-        _bytes_read(launch, variant) / (gpu.bytes_a_second * MEMORY_SHARE),
-        weights * shape["ROWS"] / (gpu.products_a_second * TENSOR_SHARE * busy),
-        weights * variant.instructions_a_weight / issued,
-    )
+def _weights(launch, variant):
+    """Of one expert."""
+    shape = variant.constants
+    return launch.parts * shape["OUTPUTS"] * (1 + (shape.get("ENDING") == GATE.value)) * shape["INPUTS"]
+
+
+def _seconds(launch, variant, gpu):
+    traffic = launch.activation_bytes + (_bytes_read(launch, variant) if launch.rows else 0)
+    working = _working_seconds(launch, variant, gpu) if launch.rows else 0
+    return LAUNCH_SECONDS + max(traffic / (gpu.bytes_a_second * MEMORY_SHARE), working)
+
+
+def _working_seconds(launch, variant, gpu):
+    """Padding is multiplied too, and each block of rows unpacks the weights again."""
+    tile_rows, used = variant.constants["ROWS"], _experts_used(launch, variant)
+    weights = used * -(-launch.rows // (used * tile_rows)) * _weights(launch, variant)
+    issued = gpu.processors * _SCHEDULERS * WARP * gpu.hertz * ISSUE_SHARE
+    each = max(tile_rows / (gpu.products_a_second * TENSOR_SHARE), variant.instructions_a_weight / issued)
+    return weights * each / min(1, launch.programs / gpu.processors)

@@ -50,6 +50,7 @@ class Launch(Struct):
     parts: int
     weight_bytes: int
     """Of all its matrices."""
+    activation_bytes: int
 
 
 class Stage(Struct):

@@ -53,7 +53,10 @@ RECIPE_MODELS = {
 }
 MODELS = RECIPE_MODELS | {
     "SmolLM2-360M in int8": Model(
-        _SMOL | {"model_type": "llama", "num_key_value_heads": 5}, "RTX PRO 6000", 1, "int8"
+        _SMOL | {"model_type": "llama", "num_key_value_heads": 5, "num_hidden_layers": 32},
+        "RTX PRO 6000",
+        1,
+        "int8",
     ),
     "Llama-3.3-70B in FP8": Model(
         _LLAMA | {"quantization_config": {"quant_method": "fbgemm_fp8"}}, "H100", 2

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.compiled.estimates import estimated_seconds, least_seconds
 from tests.compiled.report import Report, compile_model
 from tests.compiled.targets import DEEPSEEK, GPUS, MODELS, Gpu, Model
 from tests.support.interpreter import needs_triton
@@ -95,6 +96,13 @@ def test_launches_and_collectives_of_a_layer(compiled):
     tabled = spec.engram.layers if spec.engram else ()
     for index, layer in enumerate(layers):
         assert len(layer.collectives) == (2 + 2 * (index in tabled)) * (compiled.model.ranks > 1)
+
+
+def test_no_estimate_passes_its_limits(compiled):
+    report = compiled.report
+    for stages in report.decode, report.prefill:
+        limits = least_seconds(stages, report.variants, compiled.gpu)
+        assert 0 < max(limits) < estimated_seconds(stages, report.variants, compiled.gpu)
 
 
 def test_every_tiling_of_a_product_sums_the_same_inputs_in_one_instruction(compiled):
