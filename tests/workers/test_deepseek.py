@@ -19,7 +19,7 @@ from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, 
 from tf_actor.workers.selftest.driver import Driver
 from tf_actor.workers.selftest.lockstep import run_in_lockstep
 from tf_actor.workers.selftest.reference import UNROUNDED_BOUND, read_recorded, without_rounding
-from tf_actor.workers.selftest.scripts import FULL, SHORT, load_for, start_runner
+from tf_actor.workers.selftest.scripts import FULL, SHORT, Scale, load_for, start_runner
 
 RECORDED = read_recorded()
 
@@ -82,7 +82,8 @@ def test_v41_rounds_as_its_reference_does(kernels, tmp_path):
 @pytest.mark.thorough
 def test_triton_agrees_with_the_cpu(kernels, tmp_path, config, format):
     """Kernel by kernel, since at 16 bits a close choice of experts or entries may fall the other way."""
-    scale = affordable(kernels, FULL, SHORT)
+    some_unscored = Scale(MAX_SCORED_ROWS + 3, (MAX_SCORED_ROWS + 2,), (1,))
+    scale = affordable(kernels, FULL, some_unscored if config is SHORT_V4 else SHORT)
     device = start_runner(kernels, load_for(write_deepseek(tmp_path, config, format), scale))
     agreement = run_in_lockstep(device, cpu_kernels(2), scale)
     assert agreement.problem is None and len(agreement.errors) > 10

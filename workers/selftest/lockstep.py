@@ -8,7 +8,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,6 +43,11 @@ class _Call:
     tensors: dict[str, Tensor]
     rounds: bool
     """Whether it rounds to a format of a few bits."""
+
+
+class _Result(NamedTuple):
+    values: Tensor
+    rows_written: Tensor
 
 
 _Observer = Callable[[_Call, dict[str, Change]], None]
@@ -102,24 +107,27 @@ class _Follower:
 
     def __init__(self, agreement: Agreement) -> None:
         self._agreement = agreement
-        self._results: deque[dict[str, Tensor]] = deque()
+        self._on_device: deque[dict[str, _Result]] = deque()
         self._calls: Counter[str] = Counter()
 
     def note_device(self, _: _Call, changes: dict[str, Change]) -> None:
-        """What only the CPU writes may be its scratch. If it is a result, the kernel that reads it will differ."""
-        written = {name: change.after for name, change in changes.items() if other_bits(*change).any()}
-        self._results.append(written or {name: change.after for name, change in changes.items()})
+        results = {
+            name: _Result(change.after, other_bits(*change).any(-1)) for name, change in changes.items()
+        }
+        self._on_device.append(results)
 
     def follow(self, call: _Call, changes: dict[str, Change]) -> None:
+        """The last tensor that the CPU wrote is the result. In others, rows that it alone wrote may be scratch."""
         self._calls[call.kernel] += 1
-        for name, result in reversed(
-            self._results.popleft().items()
-        ):  # a result may overlap an earlier input
+        on_device = self._on_device.popleft()
+        names = [name for name in reversed(changes) if other_bits(*changes[name]).any()]
+        for name in names:
             expected, written = changes[name].after, other_bits(*changes[name])
-            if written.any():
-                actual = result.to(expected.dtype).where(written, expected)
-                self._judge(call, name, expected, actual, written)
-                call.tensors[name].copy_(actual)
+            if name != names[0]:
+                written &= on_device[name].rows_written[..., None]
+            actual = on_device[name].values.to(expected.dtype).where(written, expected)
+            self._judge(call, name, expected, actual, written)
+            call.tensors[name].copy_(actual.where(written, call.tensors[name]))
 
     def _judge(self, call: _Call, name: str, expected: Tensor, actual: Tensor, written: Tensor) -> None:
         errors, agreement = _errors(expected, actual, written), self._agreement
