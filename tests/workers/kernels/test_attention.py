@@ -128,7 +128,6 @@ def test_small_deep_chunks_give_the_same_bits_when_shared_out_in_bands(kernels, 
     sequences = Sequences(kernels, Heads(2, 1, 16), [1100, 3], Sight(window))
     whole = sequences.attend(kernels, sequences.whole())
     if kernels.activation_dtype == torch.bfloat16:
-        monkeypatch.setattr("tf_actor.workers.kernels.cuda.attention_plan._BAND_PARTIALS", 400)
         monkeypatch.setattr(kernels, "_wanted_programs", 16)
     tasks = [[Rows(0, 0, 1000, False)], [Rows(1, 0, 3, False), Rows(0, 1000, 100, False)]]
     assert_same_bits(sequences.attend(kernels, tasks), whole)

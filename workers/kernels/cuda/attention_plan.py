@@ -9,8 +9,6 @@ from tf_actor.workers.kernels.interface import Batch, Heads, Sight
 
 BLOCK_ROWS = 64
 
-_BAND_PARTIALS = 64 * 256
-"""The partials that a query head may have in memory at once, unless one block has more. Blocks go in bands to fit."""
 _SHARE_FOR_ONE_BLOCK = 4
 """One long context among short ones still gets a quarter of the programs that are wanted."""
 
@@ -21,13 +19,12 @@ class AttentionPlan(NamedTuple):
     tiles: int
     """For each block and key head."""
     band_blocks: int
+    """Blocks go in bands of this many, whose partials fit in `room`."""
+    shares: int = 1
     segments: int = 0
     """If programs share a tile's segments, the most that it can have."""
-    shares: int = 1
-
-    @property
-    def partials(self) -> int:
-        return self.band_blocks * self.block_rows * self.segments
+    room: int = 0
+    """The partials of a query head. It is the same for every batch, so that the allocator reuses one block."""
 
 
 def attention_tiling(width: int, has_warp_groups: bool) -> dict[str, int]:
@@ -43,16 +40,17 @@ def attention_tiling(width: int, has_warp_groups: bool) -> dict[str, int]:
 
 
 def plan_attention(
-    heads: Heads, sight: Sight, batch: Batch, reach: int, tile: int, wanted_programs: int
+    heads: Heads, sight: Sight, batch: Batch, context: int, tile: int, wanted_programs: int
 ) -> AttentionPlan:
     """A round is always shared out, since its recording cannot know how uneven its contexts will be."""
-    blocks, segments = len(batch.blocks), cdiv(reach, SEGMENT_TOKENS)
+    blocks, reach = len(batch.blocks), batch.reach or context
     block_rows = 1 if batch.reach is None else min(BLOCK_ROWS, batch.rows - blocks + 1)
     tiles = cdiv(block_rows * heads.queries // heads.keys, tile)
     programs = tiles * heads.keys
     is_short = sight.length or min(reach, sight.window or reach) <= SEGMENT_TOKENS
     if is_short or (block_rows > 1 and 2 * blocks * programs > wanted_programs):
         return AttentionPlan(block_rows, tiles, blocks)
-    band = min(blocks, max(1, _BAND_PARTIALS // (block_rows * segments)))
+    segments, room = cdiv(reach, SEGMENT_TOKENS), BLOCK_ROWS * cdiv(context, SEGMENT_TOKENS)
+    band = min(blocks, room // (block_rows * segments))
     shares = cdiv(wanted_programs, programs * min(band, _SHARE_FOR_ONE_BLOCK))
-    return AttentionPlan(block_rows, tiles, band, segments, max(1, min(segments, shares)))
+    return AttentionPlan(block_rows, tiles, band, max(1, min(segments, shares)), segments, room)

@@ -39,7 +39,7 @@ from tf_actor.workers.kernels.quantised import Matrix, join_outputs
 
 _LARGE_ROUND_STEP = 16
 _STORE_TILE = 16
-_FOLD_TILE = 2
+_FOLD_TILING = {"TILE": 2, "num_warps": 2}
 _HEADS_TILE = 8
 _SAMPLING_BLOCK = 4096
 
@@ -88,6 +88,7 @@ class CudaKernels(Kernels):
         if isinstance(matrix, Tensor):
             return Weight(self._keep(matrix, self.activation_dtype), outputs, inputs, bias)
         codes = self._keep(matrix.codes.view(torch.int8), torch.int8)
+        # A tile reads its scales unmasked, and their stride stays aligned.
         by_group = functional.pad(matrix.scales.T, (0, -outputs % 16 + matmul.WIDEST_TILE))
         scales = self._keep(by_group, by_group.dtype)
         return Weight(
@@ -213,40 +214,26 @@ class CudaKernels(Kernels):
     ) -> None:
         if not sight.length:
             self.store_keys(qkv, heads, rotary, cache, layer, batch)
-        reach = batch.reach or cache.table.shape[1] * PAGE_TOKENS
-        tiling = attention_tiling(heads.width, self._executor.has_warp_groups)
-        plan = plan_attention(heads, sight, batch, reach, tiling["TILE"], self._wanted_programs)
-        padding = widths(heads.width)
-        floats = plan.partials * heads.queries * (padding["PADDED"] + attention.TOTALS_FLOATS)
-        partials = (
-            self._empty(floats, dtype=torch.float32) if floats else None,
-            plan.segments,
-            plan.block_rows,
+        context, tiling = (
+            cache.table.shape[1] * PAGE_TOKENS,
+            attention_tiling(heads.width, self._executor.has_warp_groups),
         )
+        plan = plan_attention(heads, sight, batch, context, tiling["TILE"], self._wanted_programs)
+        floats = plan.room * heads.queries * (widths(heads.width)["PADDED"] + attention.TOTALS_FLOATS)
+        room = self._empty(floats, dtype=torch.float32) if floats else None
+        partials, result = (room, plan.segments, plan.block_rows), (sight.sinks, *strided(out))
+        shared = _attention_arguments(qkv, rotary, cache, layer, batch)
+        attending = _shape(heads) | tiling | {"WINDOW": sight.window, "LENGTH": sight.length}
+        folding = widths(heads.width) | {"QUERIES": heads.queries, "WINDOW": sight.window, **_FOLD_TILING}
         for first in range(0, len(batch.blocks), plan.band_blocks):
             blocks = batch.blocks[first : first + plan.band_blocks]
-            self._launch(
-                attention.attend,
-                (len(blocks) * plan.tiles, heads.keys, plan.shares),
-                *_attention_arguments(qkv, rotary, cache, layer, batch),
-                *(blocks, plan.tiles, *partials, sight.sinks, *strided(out)),
-                **_shape(heads),
-                **tiling,
-                WINDOW=sight.window,
-                LENGTH=sight.length,
-            )
-            if plan.segments:
-                grid = len(blocks) * plan.block_rows, cdiv(heads.queries, _FOLD_TILE)
-                folding = (
-                    *partials,
-                    blocks,
-                    batch.positions,
-                    sight.sinks,
-                    *strided(out),
-                    heads.queries,
-                    sight.window,
+            grid = len(blocks) * plan.tiles, heads.keys, plan.shares
+            self._launch(attention.attend, grid, *shared, blocks, plan.tiles, *partials, *result, **attending)
+            if room is not None:
+                grid = len(blocks) * plan.block_rows, cdiv(heads.queries, _FOLD_TILING["TILE"]), 1
+                self._launch(
+                    attention.fold_segments, grid, *partials, blocks, batch.positions, *result, **folding
                 )
-                self._launch(attention.fold_segments, grid, *folding, **padding, TILE=_FOLD_TILE, num_warps=2)
 
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, out: Draws) -> None:
         rows, vocabulary = logits.shape
