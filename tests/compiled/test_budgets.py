@@ -23,7 +23,7 @@ PAIRS = [
 ]
 # In a tile of 16 rows, as a round has, and for each 64 rows of any larger one.
 INSTRUCTIONS_A_WEIGHT = {
-    "bfloat16": (2, 3.5),
+    "bfloat16": (2, 4),
     Encoding.INT8: (9, 17),
     Encoding.FP8: (9, 17),
     Encoding.MXFP4: (9, 17),

@@ -44,7 +44,7 @@ class Launcher:
         padded = next_power_of_2(max(16, chosen, scores.shape[1]))
         self.launch(chooser, (rows,), *choosing, WIDTH=scores.shape[1], PADDED=padded, num_warps=1)
         arranging = choices, pairs, places, sources, blocks, len(blocks), chosen, block_rows, _ARRANGING_STEP
-        self.launch(experts.arrange, (count,), *arranging)
+        self.launch(experts.arrange, (count,), *arranging, num_warps=8)
         return Routing(places, weights, blocks, block_rows, sources)
 
 

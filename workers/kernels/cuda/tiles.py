@@ -17,6 +17,7 @@ ROW_CLASSES = 16, 64, 256, 1024
 FEW_ROWS, MANY_ROWS = 16, 64
 """The rows of a tile of an expert's pairs, or of any EXL3 product."""
 
+_MOST_REGISTERS = 255
 _BLOCKS_TOGETHER = tl.constexpr(8)
 
 
@@ -30,6 +31,9 @@ class Tiling(NamedTuple):
     @property
     def constants(self) -> dict[str, int]:
         shape = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
+        if self.rows > MANY_ROWS:
+            # Such a tile has a processor to itself. Unless told so, the assembler may spill to make room for a second.
+            shape["maxnreg"] = _MOST_REGISTERS
         return shape | {"num_warps": self.warps, "num_stages": self.stages}
 
 
