@@ -20,12 +20,12 @@ test-all: $(INSTALLED)
 # With TRITON_INTERPRET=1 they are rehearsed without a GPU.
 GPU_PYTHON := $(if $(OFFLINE),HF_HUB_OFFLINE=1 $(PYTHON),$(BIN)/python)
 GPU_TESTS := $(if $(TRITON_INTERPRET),interpreted,cuda)
-# No test starts after this many seconds, so that a report comes within ten minutes.
-GPU_TEST_SECONDS ?= 480
+# No test starts after this many seconds, and each has a limit, so that a report comes within ten minutes.
+GPU_TEST_SECONDS ?= 420
 
 test-gpu: has-gpu
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(GPU_PYTHON) -m pytest -k $(GPU_TESTS) --tb=short \
-		--numprocesses auto --maxprocesses 16 --dist worksteal --session-timeout $(GPU_TEST_SECONDS) $(ARGS)
+		--numprocesses auto --maxprocesses 16 --dist worksteal --timeout 170 --session-timeout $(GPU_TEST_SECONDS) $(ARGS)
 
 bench-gpu: has-gpu
 	$(GPU_PYTHON) -m tests.benchmarks.gpu_speed $(ARGS)

@@ -41,6 +41,9 @@ class _Section(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
+CONNECT_SECONDS = 40
+
+
 class ModelSettings(_Section, frozen=True):
     model: Annotated[_Text, Meta(description="A Hugging Face model id, or a checkpoint's folder.")] = (
         "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -160,6 +163,10 @@ class WorkerSettings(_Section, frozen=True):
     allow_inexact: Annotated[
         bool, Meta(description="Serve even if the check at start-up finds that batching changes the bits.")
     ] = False
+    connect_timeout_s: Annotated[
+        float,
+        Meta(ge=1, le=3600, description="How long the ranks' first collective may take, in seconds."),
+    ] = CONNECT_SECONDS
     load_timeout_s: Annotated[
         float,
         Meta(ge=1, le=86_400, description="How long loading and compiling may show no progress, in seconds."),

@@ -11,7 +11,7 @@ from msgspec import Struct
 from tf_actor.protocol.generation import SampledToken, Sampling
 from tf_actor.protocol.model import ModelSpec
 from tf_actor.protocol.pages import window_pool_pages
-from tf_actor.protocol.settings import LoadFormat, Quantization
+from tf_actor.protocol.settings import CONNECT_SECONDS, LoadFormat, Quantization
 
 MAX_SCORED_ROWS = 64
 """In one task. Each needs room for a row of logits."""
@@ -64,6 +64,8 @@ class Load(Struct, frozen=True, tag=True):
     """Where the Engram tables are, if not in `folder`."""
     enforce_eager: bool = False
     allow_inexact: bool = False
+    connect_seconds: float = CONNECT_SECONDS
+    """For the first collective."""
     load_format: LoadFormat = "auto"
 
     def pool_pages(self, pages: int) -> list[int]:

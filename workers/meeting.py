@@ -13,8 +13,6 @@ from tf_actor.protocol.to_worker import Load
 from tf_actor.workers.entry import LostPeer
 from tf_actor.workers.peers import Peers, losing_peers
 
-FIRST_COLLECTIVE_SECONDS = 40.0
-
 _TIMEOUT = timedelta(minutes=30)  # a last resort: rank 0 notices a stuck group long before
 _ALL_HERE = "all here"
 _LARGE_VALUES = 1 << 21
@@ -31,9 +29,11 @@ def join_peers(load: Load, rank: int, listener: socket.socket | None, device: to
         return Peers()
     peers, store = Peers(rank, load.ranks), _wait_for_all(load, listener)
     try:
-        in_daemon_thread(partial(_connect, peers, store, device)).result(FIRST_COLLECTIVE_SECONDS)
+        in_daemon_thread(partial(_connect, peers, store, device)).result(load.connect_seconds)
     except TimeoutError:
-        raise LostPeer(_explain(f"got no answer within {FIRST_COLLECTIVE_SECONDS:g} s", device)) from None
+        raise LostPeer(
+            _explain(f"got no answer within {load.connect_seconds:g} s (see --connect-timeout-s)", device)
+        ) from None
     except LostPeer as error:
         raise LostPeer(_explain(f"failed ({error})", device)) from error
     return peers

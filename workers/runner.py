@@ -140,8 +140,9 @@ class Runner:
         steps: list[Callable[[], object]] = [
             partial(self.rehearse_round, rows) for rows in self.rehearsed_rounds()
         ]
-        for rows in self._kernels.warm_up_chunks(self._load.max_rows):
-            steps.append(partial(self.run, Task(0, 0, self._load.spec.layers, self._rehearsal_chunk(rows))))
+        if chunks := self._kernels.warm_up_chunks(self._load.max_rows):
+            tasks = (Task(0, 0, self._load.spec.layers, self._rehearsal_chunk(rows)) for rows in chunks)
+            steps += [*(partial(self.run, task) for task in tasks), self._rehearse_eager_round]
         for done, step in enumerate(steps, 1):
             step()
             if on_progress:
@@ -159,6 +160,12 @@ class Runner:
 
     def rehearse_round(self, rows: int) -> None:
         self.run(Task(0, 0, self._load.spec.layers, [self._padding] * rows))
+
+    def _rehearse_eager_round(self) -> None:
+        """It takes the room that a deep chunk's attention needs, which recordings hold only in a pool of their own."""
+        replays, self.replays = self.replays, False
+        self.rehearse_round(1)
+        self.replays = replays
 
     def round_rows(self, used: int) -> int:
         """With its padding."""

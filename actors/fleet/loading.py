@@ -43,11 +43,14 @@ async def load_weights(group: WorkerGroup, settings: Settings, model: LocalModel
             engram_folder=model.tables.folder if model.tables else None,
             enforce_eager=settings.workers.enforce_eager,
             allow_inexact=settings.workers.allow_inexact,
+            connect_seconds=settings.workers.connect_timeout_s,
             load_format=settings.model.load_format,
         )
     )
     await group.expect_from_all(
-        Connected, seconds, "reach its device and the other workers (is a firewall between them?)"
+        Connected,
+        seconds + settings.workers.connect_timeout_s,
+        "reach its device and the other workers (is a firewall between them?)",
     )
     loaded = await group.expect_from_all(Loaded, settings.workers.load_timeout_s, _LOADING)
     return min(each.pages_that_fit for each in loaded)

@@ -15,7 +15,7 @@ from tf_actor.cli.selftest.child import Child, Ended, running_module
 from tf_actor.cli.selftest.stage import Stage
 from tf_actor.protocol.tasks import all_of
 from tf_actor.recipes.network import link_environment
-from tf_actor.workers.selftest.messages import Outcome, Setup
+from tf_actor.workers.selftest.messages import CANNOT_MEET, Outcome, Setup
 
 _LOOPBACK = "127.0.0.1"
 
@@ -56,6 +56,9 @@ class _Progress:
             outcome, is_fit = await asyncio.wait_for(_ask(crew, case), self._deadline - start), True
         except Ended as ending:
             outcome = Outcome(case, "failed", str(ending))
+            if ending.code == CANNOT_MEET:  # every other case would wait as long, to say the same
+                self.outcomes |= {other: replace(outcome, case=other) for other in self._waiting}
+                self._waiting.clear()
         except TimeoutError:
             stacks = await asyncio.gather(*(child.stack() for child in crew))
             outcome = Outcome(case, "failed", "\n".join([self._stage.out_of_time, *stacks]))

@@ -20,6 +20,10 @@ _SETTINGS = {"TF_ACTOR_RECIPE", *(name for option in OPTIONS.values() for name i
 class Ended(Exception):
     """The process ended before it answered. The message says how."""
 
+    def __init__(self, message: str, code: int) -> None:
+        super().__init__(message)
+        self.code = code
+
 
 class Child:
     def __init__(self, name: str, process: asyncio.subprocess.Process) -> None:
@@ -53,7 +57,7 @@ class Child:
     async def _ending(self) -> Ended:
         code = await self._process.wait()
         await asyncio.wait([self._listening], timeout=_LAST_WORDS_SECONDS)
-        return Ended(f"{self._name} {describe_exit(code)}.\n{self.last_words}".strip())
+        return Ended(f"{self._name} {describe_exit(code)}.\n{self.last_words}".strip(), code)
 
     @property
     def last_words(self) -> str:

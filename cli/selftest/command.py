@@ -13,9 +13,8 @@ def register(commands: Commands) -> None:
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), help="the back end (default: cuda if there is a GPU)")
-    add(
-        "--tp", type=count, metavar="N", help="ranks to compare with one, and to serve on (default: 2, and 1)"
-    )
+    add("--tp", type=count, metavar="N", help="ranks (default: two to compare with one, and one to serve on)")
+    add("--stage", nargs="+", metavar="NAME", help="run only these stages (default: all)")
     add("--json", action="store_true", help="print the report as JSON")
 
 

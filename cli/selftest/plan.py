@@ -1,5 +1,7 @@
 """Which stages run on a machine, and how long each may take."""
 
+import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,6 +10,8 @@ from tf_actor.cli.selftest.checks import Checks
 from tf_actor.cli.selftest.machine import Machine
 from tf_actor.cli.selftest.serving import Speed, Stall, Workload
 from tf_actor.cli.selftest.stage import Skipped, Stage
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.gpu_memory import usable_bytes
 from tf_actor.workers.selftest.cases import CASES
 from tf_actor.workers.selftest.messages import Setup
 from tf_actor.workers.selftest.timings import timed_cases
@@ -15,7 +19,9 @@ from tf_actor.workers.speed.sizes import REAL
 from tf_actor.workers.speed.survey import HEADING
 
 _CPU_SECONDS, _GPU_SECONDS, _INTERPRETED_SECONDS = 300, 600, 1800
-_SPEED_BYTES, _STALL_BYTES = 22 * 10**9, 42 * 10**9  # 16 GB of weights, and the KV cache of what is asked
+_SPEED_BYTES, _STALL_BYTES = 20 * 10**9, 42 * 10**9  # 16 GB of weights, and the KV cache of what is asked
+# A DGX Spark takes 55 ms just to read those weights, and has an eighth of an H100's arithmetic.
+_UNIFIED_GAP_MS, _UNIFIED_PROMPT_TOKENS = 150, 32_000
 _ON_ONE_RANK = {
     "values": "every family and format against a reference",
     "batches": "the same bits in any chunk or decode round, beside any neighbour",
@@ -41,6 +47,13 @@ def plan_stages(machine: Machine, tp: int | None, folder: Path) -> list[Stage]:
     return stages
 
 
+def only_named(stages: Sequence[Stage], names: Sequence[str]) -> list[Stage]:
+    known = [stage.name for stage in stages]
+    if unknown := [name for name in names if name not in known]:
+        raise OperatorError(f"--stage {unknown[0]} is not one of this device's stages: {', '.join(known)}.")
+    return [stage for stage in stages if stage.name in names]
+
+
 def _ranks(machine: Machine, setup: Setup, limit: float) -> Stage:
     """Groups of NCCL that share GPUs could wait on each other, so only one runs at a time."""
     if setup.ranks == 1:
@@ -52,15 +65,27 @@ def _ranks(machine: Machine, setup: Setup, limit: float) -> Stage:
 
 
 def _serving(machine: Machine, workload: Workload, limit: float) -> list[Stage]:
-    free = workload.ranks * min(gpu.memory for gpu in machine.gpus[: workload.ranks])
+    gpus = machine.gpus[: workload.ranks]
+    if gpus[0].unified:
+        workload = dataclasses.replace(
+            workload, gap_ms=_UNIFIED_GAP_MS, long_prompt_tokens=_UNIFIED_PROMPT_TOKENS
+        )
+    usable = workload.ranks * min(
+        usable_bytes(
+            machine.memory if gpu.unified else gpu.memory, gpu.total_memory, None, unified=gpu.unified
+        )
+        for gpu in gpus
+    )
     shape, prompt = f"the shape of {workload.model}", f"{workload.long_prompt_tokens:,} tokens"
     needs: dict[Stage, int] = {
         Speed("speed", f"prefill and decode at {shape}", limit, workload): _SPEED_BYTES,
         Stall("stall", f"live streams under a prompt of {prompt}", limit, workload): _STALL_BYTES,
     }
-    return [stage if free >= needed else _too_large(stage, needed, free) for stage, needed in needs.items()]
+    return [
+        stage if usable >= needed else _too_large(stage, needed, usable) for stage, needed in needs.items()
+    ]
 
 
-def _too_large(stage: Stage, needed: int, free: int) -> Stage:
-    reason = f"It needs {needed / 1e9:.0f} GB of GPU memory, and {free / 1e9:.0f} GB are free."
+def _too_large(stage: Stage, needed: int, usable: int) -> Stage:
+    reason = f"It needs {needed / 1e9:.0f} GB of GPU memory, and {max(0, usable) / 1e9:.0f} GB may be used."
     return Skipped(stage.name, stage.summary, stage.limit_seconds, reason)

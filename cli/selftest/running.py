@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import signal
 import sys
 import time
@@ -11,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from tf_actor.cli.printing import print_json, printable
 from tf_actor.cli.selftest.machine import find_machine
-from tf_actor.cli.selftest.plan import plan_stages
+from tf_actor.cli.selftest.plan import only_named, plan_stages
 from tf_actor.cli.selftest.report import (
     Report,
     StageReport,
@@ -37,9 +38,11 @@ def main(args: argparse.Namespace) -> int:
     if (args.tp or 1) > MOST_RANKS:
         raise OperatorError(f"--tp {args.tp} is more than the {MOST_RANKS} ranks that the selftest can run.")
     start, machine = time.monotonic(), find_machine(args.device or "auto", args.tp or 1)
-    show(describe_machine(machine))
     with TemporaryDirectory(prefix="tf-actor-selftest-") as folder:
-        stages = _run_until_stopped(plan_stages(machine, args.tp, Path(folder)), show)
+        planned = plan_stages(machine, args.tp, Path(folder))
+        planned = only_named(planned, args.stage) if args.stage else planned
+        show(describe_machine(machine))
+        stages = _run_until_stopped(planned, show)
     report = Report(
         all(stage.status != "failed" for stage in stages), time.monotonic() - start, machine, stages
     )
@@ -50,21 +53,34 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _run_until_stopped(stages: Sequence[Stage], show: Show) -> list[StageReport]:
-    """SIGTERM does what Ctrl-C does, so that no server is left holding a GPU."""
-    with asyncio.Runner() as runner:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        return runner.run(run_stages(stages, show))
+    """However it is stopped, no server is left holding a GPU, and the stages that ended keep their reports."""
+    reports: list[StageReport] = []
+
+    async def collect() -> None:
+        task = asyncio.current_task()
+        assert task
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        for stage in stages:
+            reports.append(await run_stage(stage, show))
+
+    with contextlib.suppress(asyncio.CancelledError):
+        asyncio.run(collect())
+    stopped = "The selftest was stopped before this stage ended."
+    unfinished = (
+        StageReport.of(stage.name, 0, [Outcome(stage.name, "failed", stopped)])
+        for stage in stages[len(reports) :]
+    )
+    return [*reports, *unfinished]
 
 
-async def run_stages(stages: Sequence[Stage], show: Show) -> list[StageReport]:
-    reports = []
-    for stage in stages:
-        show(["", *f"{stage.name}: {stage.summary}".splitlines()])
-        start = time.monotonic()
-        try:
-            outcomes = await stage.run()
-        except (OSError, OperatorError) as error:
-            outcomes = [Outcome(stage.name, "failed", f"Its processes could not be started: {error}")]
-        reports.append(StageReport.of(stage.name, time.monotonic() - start, outcomes))
-        show(describe_stage(reports[-1]))
-    return reports
+async def run_stage(stage: Stage, show: Show) -> StageReport:
+    show(["", *f"{stage.name}: {stage.summary}".splitlines()])
+    start = time.monotonic()
+    try:
+        outcomes = await stage.run()
+    except (OSError, OperatorError) as error:
+        outcomes = [Outcome(stage.name, "failed", f"Its processes could not be started: {error}")]
+    report = StageReport.of(stage.name, time.monotonic() - start, outcomes)
+    show(describe_stage(report))
+    return report

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.compiled.estimates import estimated_seconds, least_seconds
+from tests.compiled.estimates import least_seconds
 from tests.compiled.report import Report, compile_model
 from tests.compiled.targets import DEEPSEEK, GPUS, MODELS, Gpu, Model
 from tests.support.interpreter import needs_triton
@@ -30,7 +30,6 @@ INSTRUCTIONS_A_WEIGHT = {
     "EXL3": (10, 12.5),
     "EXL3 of over four bits": (10.5, 13),
 }
-TILING = {"ROWS", "COLUMNS", "DEPTH"}
 
 
 class Compiled(NamedTuple):
@@ -98,26 +97,39 @@ def test_launches_and_collectives_of_a_layer(compiled):
         assert len(layer.collectives) == (2 + 2 * (index in tabled)) * (compiled.model.ranks > 1)
 
 
-def test_no_estimate_passes_its_limits(compiled):
-    report = compiled.report
-    for stages in report.decode, report.prefill:
-        limits = least_seconds(stages, report.variants, compiled.gpu)
-        assert 0 < max(limits) < estimated_seconds(stages, report.variants, compiled.gpu)
+@pytest.mark.thorough
+def test_the_limits_count_every_weight_of_an_8b_model_once():
+    gpu, report = GPUS["H100"], compile_model("Llama-3.1-8B", "H100")
+    weights = 8_030_261_248 - 128_256 * 4096  # as published, less the embedding
+    limits = least_seconds(report.decode, report.variants, gpu)
+    assert limits == pytest.approx(
+        (2 * weights / gpu.bytes_a_second, weights / gpu.products_a_second), rel=1e-3
+    )
 
 
-def test_every_tiling_of_a_product_sums_the_same_inputs_in_one_instruction(compiled):
+def test_every_shape_and_tiling_of_a_format_sums_the_same_inputs_in_one_instruction(compiled):
     """The rows of a `wgmma` may differ, but nothing else."""
     ways = defaultdict(set)
     for variant in products(compiled):
-        matrix = tuple(value for name, value in variant.constants.items() if name not in TILING)
-        ways[matrix] |= {(re.sub(r"m64n\d+", "m64", dot), *variant.input_runs) for dot in variant.dots}
+        ways[format_of(variant)] |= {
+            (re.sub(r"m64n\d+", "m64", dot), *variant.input_runs) for dot in variant.dots
+        }
     for [(instruction, *_)] in ways.values():
         assert instruction.startswith("wgmma" if compiled.gpu.capability == 90 else "mma.sync")
 
 
 def test_kernels_that_sum_across_threads_do_so_in_one_way_for_every_batch(compiled):
     report = compiled.report
-    for name in "normalise", "sample", "choose", "normalise_heads":
+    for name in (
+        "normalise",
+        "sample",
+        "choose",
+        "normalise_heads",
+        "enter",
+        "recall",
+        "score",
+        "attend_latents",
+    ):
         shapes = [tuple(variant.constants.values()) for variant in report.named(name)]
         assert len(shapes) == len(set(shapes)), name
     assert len({(*each.dots, *each.input_runs) for each in report.named("attend")}) <= 1

@@ -26,8 +26,8 @@ thorough = pytest.mark.thorough
     ],
 )
 def test_the_start_ends_with_the_cause_within_a_minute(tiny_model, fault, patience, expected):
-    environment = FAULTY | {"FAULT": fault} | ({"PATIENCE": str(patience)} if patience else {})
-    flags = "--tp", 2, "--load-timeout-s", 5
+    environment = FAULTY | {"FAULT": fault}
+    flags = "--tp", 2, "--load-timeout-s", 5, *(("--connect-timeout-s", patience) if patience else ())
     with running_server(tiny_model, *flags, environment=environment, ready=False) as server:
         wait_for(lambda: sum(map(has_loaded_torch, server.processes())) == 2, "the workers to start")
         began = time.monotonic()

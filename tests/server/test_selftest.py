@@ -22,7 +22,7 @@ from tf_actor.cli.bench.stall_report import StallFigures
 from tf_actor.cli.selftest.checks import Checks
 from tf_actor.cli.selftest.machine import Machine
 from tf_actor.cli.selftest.plan import plan_stages
-from tf_actor.cli.selftest.running import run_stages
+from tf_actor.cli.selftest.running import run_stage
 from tf_actor.cli.selftest.serving import Speed, Stall, Workload, judge_stall
 from tf_actor.cli.selftest.stage import Skipped
 from tf_actor.recipes.devices import Gpu
@@ -113,7 +113,7 @@ def test_the_same_stages_pass_in_the_interpreter():
 
 async def reports_of(*stages):
     lines = []
-    return await run_stages(stages, lines.extend), "\n".join(lines)
+    return [await run_stage(stage, lines.extend) for stage in stages], "\n".join(lines)
 
 
 @pytest.mark.thorough
@@ -144,13 +144,39 @@ async def test_a_crash_or_a_hang_fails_its_own_case_and_no_later_stage(monkeypat
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_no_process_outlives_it(tmp_path, number):
     with running(Job, ("selftest", "--device", "cpu"), {"TMPDIR": str(tmp_path)}, None) as job:
         wait_for(lambda: list(tmp_path.glob("tf-actor-selftest-*/*")), "a checkpoint")
         job.process.send_signal(number)
         assert job.wait_until_gone() != 0
     assert number == signal.SIGKILL or not list(tmp_path.glob("tf-actor-selftest-*"))
+
+
+def test_one_that_is_stopped_reports_the_stages_that_ended():
+    command = COMMAND, "selftest", "--json", "--device", "cpu", "--stage", "ranks", "graphs", "batches"
+    environment = os.environ | planted(HERE / "broken_checks")
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as job:
+        next(line for line in job.stderr if line.startswith("graphs:"))
+        job.send_signal(signal.SIGINT)
+        report = json.loads(job.communicate()[0])
+    assert job.returncode == 1 and [stage["name"] for stage in report["stages"]] == [
+        "batches",
+        "graphs",
+        "ranks",
+    ]
+    assert [len(stage["cases"]) for stage in report["stages"]] == [len(CASES), 1, 1]
+
+
+@pytest.mark.thorough
+async def test_ranks_that_cannot_meet_are_tried_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", planted(HERE / "garbled_collective")["PYTHONPATH"])
+    setup = Setup("ranks", "cpu", str(tmp_path), ranks=2)
+    [stage], text = await reports_of(Checks("ranks", "", 240, setup, list(CASES), crews=1))
+    assert stage.status == "failed" and text.count("arrived changed") == 1 and "Traceback" not in text
+    assert [case.seconds > 0 for case in stage.cases] == [True] + [False] * (len(CASES) - 1)
 
 
 @pytest.mark.thorough
@@ -188,8 +214,8 @@ def test_a_gap_past_the_bound_fails(gap_ms, status):
     assert judge_stall(msgspec.convert(figures, StallFigures), 50).status == status
 
 
-def plan_for(count, free, tp=None):
-    machine = Machine("cuda", [Gpu("a GPU", free, free, False)] * count, "", 16, 128 * GB, {})
+def plan_for(count, free, tp=None, total=None, unified=False):
+    machine = Machine("cuda", [Gpu("a GPU", free, total or free, unified)] * count, "", 16, 128 * GB, {})
     return {stage.name: stage for stage in plan_stages(machine, tp, Path())}
 
 
@@ -204,10 +230,23 @@ def test_what_the_gpus_cannot_hold_is_skipped():
     small, pair = plan_for(1, 24 * GB), plan_for(2, 24 * GB, tp=2)
     assert [name for name, stage in small.items() if isinstance(stage, Skipped)] == ["stall"]
     assert pair["stall"].workload.ranks == 2 and not pair["ranks"].setup.shares_gpu
+    assert isinstance(
+        plan_for(1, 24 * GB, total=80 * GB)["speed"], Skipped
+    )  # the reserve is a share of the whole
+
+
+def test_a_spark_is_held_to_a_bound_that_its_bandwidth_allows():
+    workload = plan_for(1, 120 * GB, unified=True)["stall"].workload
+    assert workload.gap_ms / 1000 > 2 * 15 * GB / (273 * GB) and workload.long_prompt_tokens == 32_000
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"), [(("--tp", 9), "more than the 8 ranks"), (("--device", "cuda"), "--device cpu")]
+    ("flags", "message"),
+    [
+        (("--stage", "stal"), "values, batches"),
+        (("--tp", 9), "more than the 8 ranks"),
+        (("--device", "cuda"), "--device cpu"),
+    ],
 )
 def test_what_the_machine_cannot_do_is_refused(tmp_path, flags, message):
     if "cuda" in flags and torch.cuda.is_available():

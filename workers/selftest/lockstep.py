@@ -1,7 +1,7 @@
 """A device's kernels beside the CPU's, one call at a time.
 
 After each call the CPU goes on from the device's result. So every kernel is judged on equal inputs: no error
-is carried forward, and a close choice of experts or entries cannot send the two different ways.
+is carried forward, and both choose their experts and entries from the same scores.
 """
 
 from collections import Counter, deque
@@ -80,10 +80,15 @@ def _observed(runner: Runner, observer: _Observer) -> Iterator[None]:
             return proceed(arguments)
 
         def observe() -> None:
-            observer(call, {name: Change(before.pop(name), now) for name, now in _copies(call).items()})
+            copies = _copies(call)
+            # A routing is new memory, all of which counts as written.
+            before.update({name: -1 - copies[name] for name in routing})
+            observer(call, {name: Change(before.pop(name), now) for name, now in copies.items()})
 
         runner.kernels.call(lambda: before.update(_copies(call)))
         result = proceed(arguments)
+        routing = {"places": result.places, "weights": result.weights} if isinstance(result, Routing) else {}
+        call.tensors |= routing
         runner.kernels.call(observe)
         return result
 

@@ -4,6 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+CANNOT_MEET = 3
+"""The exit status of a rank whose first collective failed."""
+
 Status = Literal["passed", "failed", "skipped"]
 
 

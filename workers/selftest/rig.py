@@ -1,6 +1,8 @@
 """What one process of the selftest keeps from case to case: its kernels and its peers."""
 
+import os
 import socket
+import sys
 from functools import cached_property
 from pathlib import Path
 
@@ -9,12 +11,13 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.process import is_interpreting
 from tf_actor.protocol.to_worker import Load
+from tf_actor.workers.entry import LostPeer
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.meeting import join_peers
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest.cases import CASES, Case, Size
-from tf_actor.workers.selftest.messages import Setup
+from tf_actor.workers.selftest.messages import CANNOT_MEET, Setup
 from tf_actor.workers.selftest.scripts import FULL, SHORT, load_for, start_runner
 
 _THREADS = 2  # the fewest that share out work
@@ -58,4 +61,8 @@ class Rig:
             case.checkpoint(self.folder, self._size)
         listener = None if setup.listener is None else socket.socket(fileno=setup.listener)
         device = torch.device("cpu") if setup.shares_gpu else self.kernels.device
-        return join_peers(load, setup.rank, listener, device)
+        try:
+            return join_peers(load, setup.rank, listener, device)
+        except LostPeer as error:
+            print(f"It cannot reach the other ranks: {error}", file=sys.stderr, flush=True)
+            os._exit(CANNOT_MEET)  # an orderly exit could wait for the thread that hangs in NCCL

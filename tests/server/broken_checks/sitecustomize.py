@@ -1,4 +1,4 @@
-"""On the selftest's PYTHONPATH, this stands in for its checks: a case does what its name says."""
+"""On the selftest's PYTHONPATH, this stands in for its checks: a case does what its name says, and `graphs` hangs."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ if "tf_actor.workers.selftest" in sys.orig_argv:
         if case == "crashes" and '"rank":1' not in sys.orig_argv[-1]:
             print("last words", file=sys.stderr, flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
-        if case in ("crashes", "hangs"):
+        if case in ("crashes", "hangs") or '"stage":"graphs"' in sys.orig_argv[-1]:
             stand_still()
         print(f'{{"case": "{case}", "status": "passed"}}', flush=True)
     os._exit(0)

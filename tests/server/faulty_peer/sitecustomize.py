@@ -1,10 +1,12 @@
-"""On a server's PYTHONPATH, this gives worker 1 the fault that FAULT names. PATIENCE shortens the wait for it."""
+"""On a server's PYTHONPATH, this gives worker 1 the fault that FAULT names."""
 
 import os
 import sys
 import threading
 
 if "--multiprocessing-fork" in sys.orig_argv:
+    from msgspec.structs import replace
+
     from tf_actor.workers import entry
 
     run_worker = entry.run_worker
@@ -13,7 +15,7 @@ if "--multiprocessing-fork" in sys.orig_argv:
         threading.Event().wait()
 
     def run_planted_worker(start):
-        from tf_actor.workers import meeting, runner
+        from tf_actor.workers import loop, meeting, runner
         from tf_actor.workers.peers import Peers
 
         gather = Peers.gather_columns
@@ -23,10 +25,12 @@ if "--multiprocessing-fork" in sys.orig_argv:
             "garbles": (Peers, "gather_columns", lambda self, matrix, shares: gather(self, -matrix, shares)),
             "never loads": (runner, "open_weights", hang),
         }
-        if "PATIENCE" in os.environ:  # the faulty rank waits longer, so that it is its peer that complains
-            meeting.FIRST_COLLECTIVE_SECONDS = float(os.environ["PATIENCE"]) + 100 * start.rank
         if start.rank == 1:
             setattr(*faults[os.environ["FAULT"]])
+            # The faulty rank waits longer, so that it is its peer that complains.
+            loop.join_peers = lambda load, *others: meeting.join_peers(
+                replace(load, connect_seconds=200), *others
+            )
         run_worker(start)
 
     entry.run_worker = run_planted_worker

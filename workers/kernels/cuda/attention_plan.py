@@ -9,8 +9,8 @@ from tf_actor.workers.kernels.interface import Batch, Heads, Sight
 
 BLOCK_ROWS = 64
 
-_SHARE_FOR_ONE_BLOCK = 4
-"""One long context among short ones still gets a quarter of the programs that are wanted."""
+_MOST_BLOCKS_COUNTED = 4
+"""So one long context among short ones still gets a quarter of the programs that are wanted."""
 
 
 class AttentionPlan(NamedTuple):
@@ -52,5 +52,5 @@ def plan_attention(
         return AttentionPlan(block_rows, tiles, blocks)
     segments, room = cdiv(reach, SEGMENT_TOKENS), BLOCK_ROWS * cdiv(context, SEGMENT_TOKENS)
     band = min(blocks, room // (block_rows * segments))
-    shares = cdiv(wanted_programs, programs * min(band, _SHARE_FOR_ONE_BLOCK))
+    shares = cdiv(wanted_programs, programs * min(band, _MOST_BLOCKS_COUNTED))
     return AttentionPlan(block_rows, tiles, band, max(1, min(segments, shares)), segments, room)
