@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-all test-gpu bench-gpu has-gpu lint install
+.PHONY: run test test-promises test-all test-gpu bench-gpu has-gpu lint install
 
 run: $(INSTALLED)
 	$(BIN)/tf-actor up $(ARGS)
@@ -12,6 +12,14 @@ run: $(INSTALLED)
 # Bytecode is kept because the tests start hundreds of processes.
 test: $(INSTALLED)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m "not thorough" $(ARGS)
+
+# The slow tests of the bound and of the bits, and the budgets of the main recipe's kernels.
+PROMISES := tests/actors/scheduler/test_bound.py tests/compiled \
+	$(addprefix tests/server/test_,exact.py scheduling.py tensor_parallel.py faulty_peer.py selftest.py)
+
+test-promises: $(INSTALLED)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m thorough $(PROMISES) \
+		-k "not in_the_interpreter and (not test_budgets or (EXL3 and Spark))" $(ARGS)
 
 test-all: $(INSTALLED)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(ARGS)

@@ -31,8 +31,8 @@ class Tiling(NamedTuple):
     @property
     def constants(self) -> dict[str, int]:
         shape = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
-        if self.rows > MANY_ROWS:
-            # Such a tile has a processor to itself. Unless told so, the assembler may spill to make room for a second.
+        if self.rows >= FEW_ROWS * self.warps:
+            # Shared memory limits how many of these run at once, so the assembler need not spill to fit in more.
             shape["maxnreg"] = _MOST_REGISTERS
         return shape | {"num_warps": self.warps, "num_stages": self.stages}
 
