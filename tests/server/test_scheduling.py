@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.checkpoints import real_checkpoint
 from tests.support.server import endless_reply, is_decoding, run_exact, running_server
 
 
@@ -37,8 +38,9 @@ def test_evicted_streams_go_on_with_the_same_bits(tiny_model, caching):
         assert server.stats()["evictions"] > 0
 
 
-def test_what_cannot_fit_gets_400_and_a_full_queue_gets_429(server):
-    with running_server(server.model, "--kv-cache-tokens", 4096, "--parallel", 1, "--max-queue", 1) as small:
+def test_what_cannot_fit_gets_400_and_a_full_queue_gets_429():
+    flags = "--kv-cache-tokens", 4096, "--parallel", 1, "--max-queue", 1
+    with running_server(real_checkpoint(), *flags) as small:
         status, body = small.send(prompt=[50] * 4096).reply()
         assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
         with small.send(**endless_reply()):
