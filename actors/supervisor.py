@@ -22,6 +22,7 @@ from tf_actor.actors.gateway.gateway import Gateway
 from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.core import Scheduler
+from tf_actor.protocol.configs.generation import read_sampling_defaults
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.identity import checkpoint_fingerprint, output_fingerprint
 from tf_actor.protocol.model import LocalModel
@@ -152,12 +153,13 @@ class Supervisor:
 
     async def _start(self, group: WorkerGroup, model: LocalModel) -> tuple[ServedModel, Machine, Scheduler]:
         names, limits = self._settings.model, self._settings.scheduler
+        sampling = read_sampling_defaults(model.folder) if names.generation_config == "auto" else {}
         that_fit = await load_weights(group, self._settings, model, self._wiring.launcher.store_host)
         machine = size_cache(limits, model, that_fit)
         self._monitor.layers = machine.layers
         bits = self._settings.workers.device, self._wiring.device_kind, names.quantization, names.load_format
         self._monitor.fingerprint = await asyncio.to_thread(
-            output_fingerprint, model.folder, bits, model.tables
+            output_fingerprint, model.folder, (bits, sampling), model.tables
         )
         served = ServedModel(
             name=names.served_model_name or names.model,
@@ -167,6 +169,8 @@ class Supervisor:
             vocab_size=model.spec.vocab_size,
             vision=model.spec.vision,
             load_format=names.load_format,
+            sampling_defaults=sampling,
+            default_max_tokens=names.default_max_tokens,
         )
         await group.send(Allocate(machine.pages))
         await all_of(self._gateway.load(served), wait_until_ready(group, self._settings))

@@ -91,6 +91,8 @@ class StartupDisplay:
 
     def ready(self, port: int, admin_endpoint: str, served: ServedModel, cache_tokens: int) -> None:
         sizes = f"Context: {served.max_model_len:,} tokens. KV cache: {cache_tokens:,} tokens.\n"
+        if defaults := ", ".join(f"{name} {value:g}" for name, value in served.sampling_defaults.items()):
+            sizes += f"Sampling defaults, from generation_config.json: {defaults}.\n"
         self.serving(port, admin_endpoint, served.name, sizes)
 
     def serving(self, port: int, admin_endpoint: str, model: str, sizes: str = "") -> None:

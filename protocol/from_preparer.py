@@ -36,6 +36,22 @@ class Markup(Struct, frozen=True):
     """For a reply in Harmony, where the prompt ends: in a header, in an answer, or after a message."""
     is_deepseek: bool = False
     """Whether the reply is in DeepSeek's format, with or without tools."""
+    thought_markers: tuple[str, str] = ("<think>", "</think>")
+
+
+ToolKind = Literal["function", "custom", "apply_patch", "shell", "local_shell", "tool_search"]
+
+
+class ClientTool(Struct, frozen=True):
+    """A tool as its client declared it. The model sees each as a function with a flat name.
+
+    A custom tool's function has the one string parameter `input`. The arguments of the later kinds are the
+    `operation`, `action`, `action` and `arguments` of their items in Responses.
+    """
+
+    name: str
+    kind: ToolKind = "function"
+    namespace: str | None = None
 
 
 class ReplyOptions(Struct, frozen=True):
@@ -59,6 +75,10 @@ class ReplyOptions(Struct, frozen=True):
     """Whether the client chose the seed."""
     created: int = 0
     """The time to report, if not the present."""
+    client_tools: dict[str, ClientTool] = {}
+    """By the name that the model sees. Plain functions are left out."""
+    is_limited_by_context: bool = False
+    """Whether `max_tokens` is the room left, and less than was asked for."""
 
 
 class Loaded(Struct, frozen=True, tag=True):
@@ -72,6 +92,8 @@ class LoadFailed(Struct, frozen=True, tag=True):
 class Prepared(Struct, frozen=True, tag=True):
     generation: Generation
     options: ReplyOptions
+    further: tuple["Prepared", ...] = ()
+    """For a completion of several prompts, those after the first. Their ids are the first's."""
 
 
 class Answered(Struct, frozen=True, tag=True):

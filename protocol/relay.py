@@ -45,6 +45,8 @@ class Relay(Struct, frozen=True):
     tenant: Tenant
     """The router's. An engine puts it under that of the key that the router came with."""
     resume: Resume | None = None
+    date: Annotated[str, Meta(max_length=32)] = ""
+    """The router's local time when the request came, for `Prepare`."""
 
 
 class Capacity(Struct, frozen=True):

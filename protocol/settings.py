@@ -42,12 +42,17 @@ class _Section(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 CONNECT_SECONDS = 40
+DEFAULT_MAX_TOKENS = 65_536
 
 
 class ModelSettings(_Section, frozen=True):
     model: Annotated[_Text, Meta(description="A Hugging Face model id, or a checkpoint's folder.")] = (
         "HuggingFaceTB/SmolLM2-360M-Instruct"
     )
+    revision: Annotated[
+        _Text | None,
+        Meta(description="The branch, tag or commit of a Hugging Face model. It is fixed at start-up."),
+    ] = None
     served_model_name: Annotated[
         _Text | None, Meta(description="The model's name in the API. By default, the value of `model`.")
     ] = None
@@ -71,6 +76,15 @@ class ModelSettings(_Section, frozen=True):
             description="`dummy` serves random weights in the model's shape and format, and downloads none."
         ),
     ] = "auto"
+    generation_config: Annotated[
+        Literal["auto", "none"],
+        Meta(
+            description="With `auto`, generation_config.json gives the sampling fields that a request omits."
+        ),
+    ] = "auto"
+    default_max_tokens: Annotated[
+        _Count, Meta(description="The most tokens in a reply whose request sets no limit.")
+    ] = DEFAULT_MAX_TOKENS
 
     @property
     def is_dummy(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tf_actor.protocol.model import Vision
-from tf_actor.protocol.settings import LoadFormat
+from tf_actor.protocol.settings import DEFAULT_MAX_TOKENS, LoadFormat
 
 Dialect = Literal["chat", "completions", "messages", "responses"]
 Query = Literal["tokenize", "detokenize", "count_tokens"]
@@ -25,6 +25,9 @@ class ServedModel(Struct, frozen=True):
     vocab_size: int
     vision: Vision | None = None
     load_format: LoadFormat = "auto"
+    sampling_defaults: dict[str, int | float] = {}
+    """For the fields that a request leaves out."""
+    default_max_tokens: int = DEFAULT_MAX_TOKENS
 
 
 class BodyPart(Struct, frozen=True, tag=True):
@@ -40,6 +43,10 @@ class Tenant(Struct, frozen=True):
     """Safe to log."""
     cache_scope: str = ""
     """Only requests of one scope share cached prefixes."""
+    user: str = ""
+    """The end user that a front end names in a header. It stands for the request's `user`."""
+    separates_users: bool = True
+    """Whether each end user has a part of the scope to themselves."""
 
 
 class Prepare(Struct, frozen=True, tag=True):
@@ -50,6 +57,8 @@ class Prepare(Struct, frozen=True, tag=True):
     tenant: Tenant = Tenant()
     defers_grammar: bool = False
     """Whether to answer `Deferred` rather than compile a grammar or decode an image, which can be slow."""
+    date: str = ""
+    """What a template takes for the present, in ISO 8601. By default, this machine's local time."""
 
 
 ToPreparer = BodyPart | Prepare

@@ -78,7 +78,9 @@ def test_no_product_or_attention_loop_spills(compiled):
 
 def test_little_is_spilled_outside_those_loops(compiled):
     for variant in compiled.report.variants:
-        assert variant.spilled_bytes <= (96 if variant.name.startswith("attend") else 16 * variant.is_product), variant
+        assert variant.spilled_bytes <= (
+            96 if variant.name.startswith("attend") else 16 * variant.is_product
+        ), variant
 
 
 def test_instructions_a_weight(compiled):

@@ -79,6 +79,8 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     reply_schema: ReplySchema | None = None
     needs_reasoning: bool = False
     """Whether to refuse the request on a model that cannot reason."""
+    thinking_budget: int | None = None
+    """The most tokens of reasoning, where the model reasons and that is fewer than the reply may have."""
 
     def with_reply_schema(self, schema: ReplySchema | None) -> "ParsedRequest":
         prompt = self.prompt
