@@ -65,7 +65,7 @@ class BodyReader:
                     body.append(data)
                     if body.is_large:
                         self._charge(body)
-                        await asyncio.sleep(0)  # unpacking gzip would otherwise never yield
+                        await asyncio.sleep(0)  # unpacking would otherwise never yield
         except TimeoutError:
             raise ApiError(408, f"The body did not arrive within {limits.BODY_SECONDS:g} s.") from None
         except (web.RequestPayloadError, HttpProcessingError):

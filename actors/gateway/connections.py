@@ -45,6 +45,10 @@ class Connections:
             response = await handler(request)
         finally:
             connection.end_request()
+        if "Content-Encoding" in request.headers and not request.content.is_eof():
+            # aiohttp would unpack the rest only to discard it, without yielding and with no limit on its size.
+            request.protocol.close()
+            response.force_close()
         if connection in self.surplus:
             response.force_close()
         return response
