@@ -145,7 +145,7 @@ def test_page_keys_cover_an_images_content_from_its_position_on(seer):
         ("data:image/png,raw", "in base64"),
         (data_url(b""), "not a whole"),
         (data_url(file_of(PICTURE)[:3000]), "not a whole"),
-        (data_url(file_of(PICTURE, "TIFF")), "not a whole"),
+        (data_url(file_of(PICTURE, "PPM")), "not a whole"),
         (data_url(Image.new("1", (8000, 8000))), "over 52000000 pixels"),
         (
             data_url(file_of(Image.new("P", (1, 1)), "GIF").replace(b"\1\0\1\0", b"\xff" * 4, 1)),
