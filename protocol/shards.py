@@ -1,5 +1,8 @@
-"""Whether a checkpoint's files are all there, told without reading their tensors."""
+"""Which files hold a checkpoint's tensors, and whether they are all there, told from their headers."""
 
+import json
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -9,6 +12,9 @@ from msgspec import Struct
 from tf_actor.protocol.deepseek import Engram
 from tf_actor.protocol.errors import OperatorError
 
+ONLY_SHARD, INDEX, ANY_SHARD = "model.safetensors", "model.safetensors.index.json", "model*.safetensors"
+
+_SHARD_NAME = re.compile(r"[^/\0]+\.safetensors")
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
@@ -31,39 +37,78 @@ class Stored(Struct, frozen=True):
     entry: Entry
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """Those of the checkpoint's files of weights that are there. Leftovers of an earlier save are not among them.
+
+    As in transformers, they are `model.safetensors`, or else the shards that the index names. A folder with
+    neither has its `model*.safetensors`.
+    """
+    index = deciding_index(folder)
+    if index is not None:
+        paths = [folder / name for name in set(index.values())]
+    else:
+        paths = [folder / ONLY_SHARD] if (folder / ONLY_SHARD).exists() else [*folder.glob(ANY_SHARD)]
+    return sorted(path for path in paths if path.is_file())
+
+
+def deciding_index(folder: Path) -> dict[str, str] | None:
+    """Each tensor's shard, unless there is no index, or a `model.safetensors` that it does not name."""
+    if not (folder / INDEX).exists():
+        return None
+    index = read_index(folder)
+    return None if (folder / ONLY_SHARD).exists() and ONLY_SHARD not in index.values() else index
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    try:
+        index = json.loads((folder / INDEX).read_text(encoding="utf-8-sig"))
+        shards = msgspec.convert(index, _Index).weight_map
+    except (OSError, ValueError, RecursionError) as error:
+        raise OperatorError(f"{folder / INDEX} cannot be read: {error}.") from error
+    for name in set(shards.values()):
+        if not _SHARD_NAME.fullmatch(name):
+            raise OperatorError(f"{folder / INDEX} names {name!r}, which is no .safetensors file beside it.")
+    return shards
+
+
 def missing_shards(folder: Path, *, but_tables: bool = False) -> list[str]:
-    """Those that the index names. A whole `model.safetensors` needs none.
+    """Those that the index names.
 
     `but_tables` leaves out those that hold only Engram's tables, which `--engram` may supply.
     """
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists() or not index.exists():
-        return []
-    try:
-        shards = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
-    except (OSError, ValueError, msgspec.MsgspecError):
-        return [f"a readable {index.name}"]
+    shards = deciding_index(folder) or {}
     named = {shard for tensor, shard in shards.items() if not (but_tables and ".engram.embed." in tensor)}
     return sorted(name for name in named if not (folder / name).is_file())
 
 
 def damaged_shards(folder: Path) -> Iterator[str]:
     """Those whose size is not what their header says."""
-    for path in sorted(folder.glob("model*.safetensors")):
-        if _read_header(path) is None:
-            yield path.name
+    return (path.name for path in weight_files(folder) if _read_header(path) is None)
+
+
+def locate_all(folder: Path) -> dict[str, Stored]:
+    """Each tensor that lies in a whole shard. Other shards may be missing."""
+    index, copies = deciding_index(folder) or {}, defaultdict(list)
+    for path in weight_files(folder):
+        start, entries = _read_header(path) or (0, {})
+        for name, entry in entries.items():
+            copies[name].append(Stored(path, start + entry.data_offsets[0], entry))
+    copies.pop("__metadata__", None)
+    return {name: _chosen(name, found, index.get(name)) for name, found in copies.items()}
+
+
+def _chosen(name: str, copies: list[Stored], indexed_shard: str | None) -> Stored:
+    first, *others = [copy for copy in copies if copy.path.name == indexed_shard] or copies
+    if others:
+        raise OperatorError(
+            f"{name} is in both {first.path} and {others[0].path.name}, and no index chooses between them. "
+            "Delete the files of the earlier save."
+        )
+    return first
 
 
 def locate(folder: Path, names: Collection[str]) -> dict[str, Stored]:
-    """Those of the tensors that lie in a whole shard. Other shards may be missing."""
-    found = {}
-    for path in sorted(folder.glob("model*.safetensors"), reverse=True):  # Engram's tables come last
-        start, entries = _read_header(path) or (0, {})
-        for name in entries.keys() & names:
-            found[name] = Stored(path, start + entries[name].data_offsets[0], entries[name])
-        if len(found) == len(names):
-            break
-    return found
+    return {name: stored for name, stored in locate_all(folder).items() if name in names}
 
 
 def locate_tables(folder: Path, engram: Engram) -> dict[str, Stored]:
