@@ -29,6 +29,8 @@ class ToolChoice(Struct, frozen=True):
     name: str | None = None
     """The one tool to call."""
     parallel: bool = True
+    allowed: tuple[str, ...] = ()
+    """The only tools to call, if any are named. The prompt shows the others too, so that the cache holds."""
 
 
 class ReplySchema(Struct, frozen=True):
@@ -66,8 +68,10 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
 
     model: str | None
     prompt: Prompt
+    further_prompts: tuple[Prompt, ...] = ()
+    """For a completion of several prompts, those after the first."""
     max_tokens: int | None
-    """None takes all the room that is left."""
+    """None takes the server's default."""
     sampling: Sampling
     """Without the model's own stop tokens."""
     ignore_eos: bool

@@ -17,6 +17,7 @@ from tf_actor.actors.gateway.preparer.checks import check_model, check_tokens
 from tf_actor.actors.gateway.preparer.deepseek_template import DeepSeekTemplate
 from tf_actor.actors.gateway.preparer.grammars import Grammars, constraint_param
 from tf_actor.actors.gateway.preparer.queries import Queries
+from tf_actor.actors.gateway.preparer.scopes import cache_salt, caller
 from tf_actor.actors.gateway.preparer.tokenizer import PromptTokenizer
 from tf_actor.actors.gateway.preparer.vocabulary import read_vocabulary
 from tf_actor.protocol.from_preparer import Answered, Deferred, Markup, Prepared, Rejected, Vocabulary
@@ -80,17 +81,16 @@ class Preparer:
             options = replace(options, echo=self._tokenizer.decode(tokens))
         may_think = isinstance(request.prompt, Conversation) and self._tokenizer.template.can_reason
         grammar = self._grammars.for_request(request, options.markup, may_think)
-        packed, scope = pack_tokens(tokens), order.tenant.cache_scope
-        salt = scope.encode() + b"\0" + request.cache_salt if scope else request.cache_salt
+        packed = pack_tokens(tokens)
         generation = Generation(
             id=order.id,
             tokens=packed,
             prompt_length=len(tokens),
             max_tokens=max_tokens,
             sampling=replace(self._sampling(request, max_tokens), grammar=grammar),
-            page_keys=page_keys(salt, packed, page_marks(tiles)),
+            page_keys=page_keys(cache_salt(order.tenant, request), packed, page_marks(tiles)),
             priority=request.priority,
-            caller="/".join(filter(None, [order.tenant.name, request.caller])),
+            caller=caller(order.tenant, request),
             tiles=tiles,
         )
         return Prepared(generation, options)

@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import uuid
 
 import msgspec
 import pytest
@@ -197,10 +198,25 @@ def test_keys_part_fairness_and_the_cache(preparer):
 
     first, second = Tenant("one", "scope-1"), Tenant("two", "scope-2")
     assert (generation(first).caller, generation(first, user="u").caller) == ("one", "one/u")
-    assert (
-        generation(first).page_keys == generation(first, user="u").page_keys != generation(second).page_keys
-    )
-    assert generation(Tenant("one")).page_keys == generation(Tenant("two")).page_keys
+    assert generation(Tenant("one", user="header"), user="u").caller == "one/header"
+    apart = [generation(first), generation(second), generation(first, user="u"), generation(first, user="v")]
+    apart += [generation(first, cache_salt="u"), generation(Tenant("one", "scope-1", user="w"), user="u")]
+    assert len({each.page_keys for each in apart}) == len(apart)
+    assert generation(Tenant("one", "scope-1", user="u")).page_keys == generation(first, user="u").page_keys
+    sharing = [generation(Tenant(name, separates_users=False), user=name) for name in ("one", "two")]
+    assert sharing[0].page_keys == sharing[1].page_keys
+
+
+@pytest.mark.parametrize(
+    "user_id",
+    ["user_{user}_account__session_{id}", '{{"device_id":"{user}","account_uuid":"","session_id":"{id}"}}'],
+)
+def test_an_agents_conversations_share_their_users_cache(preparer, user_id):
+    def keys(user, conversation):
+        metadata = {"user_id": user_id.format(user=user, id=uuid.UUID(int=conversation))}
+        return prepare(preparer, "messages", BODIES["messages"] | {"metadata": metadata}).generation.page_keys
+
+    assert keys("ab12", 1) == keys("ab12", 2) != keys("cd34", 1)
 
 
 def test_tokenize_detokenize_and_count_agree_with_generation(preparer, reference):

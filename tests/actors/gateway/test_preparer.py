@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
+from msgspec import msgpack
 
 from tests.actors.gateway.harness import EOS, HELLO
 from tf_actor.actors.gateway.preparer.preparer import Preparer
@@ -124,7 +125,7 @@ def test_fields_reach_the_generation(preparer):
     generation = prepare(preparer, {"prompt": [1] * 70} | shared | others).generation
     assert generation.sampling == Sampling(**shared, seed=-(2**63), top_logprobs=4, stop_tokens=(EOS,))
     assert (generation.priority, generation.caller, generation.prompt_length) == (-2, "ann", 70)
-    assert generation.page_keys == page_keys(b"pepper", generation.tokens)
+    assert generation.page_keys == page_keys(msgpack.encode(("", "ann", b"pepper")), generation.tokens)
 
 
 @pytest.mark.parametrize(
