@@ -13,6 +13,17 @@ from tf_actor.recipes.pools import PoolPlan, plan_pools
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
+class _AppendSecret(argparse.Action):
+    """A stray word must not become a key. It may well be one, so argparse is not left to quote it."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        if len(values) > 1:
+            parser.error(f"{flag} takes one key. Repeat the flag for each.")
+        setattr(args, self.dest, [*(getattr(args, self.dest) or ()), *values])
+
+
 def add_command(commands: Commands, name: str, summary: str) -> argparse.ArgumentParser:
     return commands.add_parser(name, help=summary, description=summary)
 
@@ -31,7 +42,16 @@ def add_settings(parser: argparse.ArgumentParser, sections: Iterable[str] | None
                 group.add_argument(
                     *option.flags, dest=option.name, action=argparse.BooleanOptionalAction, help=text
                 )
-            elif option.is_repeatable:  # one value each, or a stray word would become a key
+            elif option.is_repeatable and option.is_secret:
+                group.add_argument(
+                    *option.flags,
+                    dest=option.name,
+                    action=_AppendSecret,
+                    nargs="+",
+                    metavar=option.placeholder,
+                    help=text,
+                )
+            elif option.is_repeatable:
                 group.add_argument(
                     *option.flags, dest=option.name, action="append", metavar=option.placeholder, help=text
                 )

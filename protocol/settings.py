@@ -125,7 +125,8 @@ class AccessSettings(_Section, frozen=True):
         ),
     ] = ()
     api_key_file: Annotated[
-        _Text | None, Meta(description="A file of more keys: `KEY` or `NAME KEY` on each line.")
+        _Text | None,
+        Meta(description="A file of more keys: `KEY`, `NAME KEY` or `NAME KEY operator` on each line."),
     ] = None
     auth: Annotated[
         bool,
@@ -149,7 +150,9 @@ class AccessSettings(_Section, frozen=True):
     ] = ()
     share_prefix_cache: Annotated[
         bool,
-        Meta(description="Let all keys share cached prefixes. Each can then tell what the others have sent."),
+        Meta(
+            description="Let all keys and end users share cached prefixes. Each can then tell what the others sent."
+        ),
     ] = False
 
 

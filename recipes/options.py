@@ -55,7 +55,10 @@ class Option:
 
     def _listed(self, value: object) -> object:
         if isinstance(self.default, tuple) and isinstance(value, str):
-            return [item.strip() for item in value.split(",") if item.strip()]
+            items = [item.strip() for item in value.split(",") if item.strip()]
+            if self.is_secret and value and not items:  # as "$A,$B" gives when both went missing
+                raise msgspec.ValidationError("it names no key")
+            return items
         if self.is_repeatable and not self.is_secret and isinstance(value, list):
             return self._listed(",".join(value)) if all(isinstance(item, str) for item in value) else value
         return value

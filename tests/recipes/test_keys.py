@@ -5,7 +5,9 @@ import pytest
 from tf_actor.cli.flags import read_settings
 from tf_actor.cli.main import build_parser, main
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.recipes.keys import MAX_KEY_FILE_BYTES, read_keys
+from tf_actor.protocol.keys import attributes_of
+from tf_actor.recipes.key_file import MAX_KEY_FILE_BYTES
+from tf_actor.recipes.keys import read_keys
 from tf_actor.recipes.loading import shipped_recipes
 from tf_actor.recipes.preflight.access import check_access
 
@@ -55,16 +57,71 @@ def test_keys_come_from_flags_or_else_the_variable(variables):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_adds_keys_and_may_name_them(key_file, encoding):
-    path = key_file("ana  k1\r\n\r\n# équipe\r\n k2 \r\nbo\tk3".encode(encoding))
+    path = key_file(f"ana  k1\r\n\r\n# équipe\r\n {KEY} \r\nbo\tk3".encode(encoding))
     keys = keys_of("--api-key", "k0", "--api-key", "k3", "--api-key-file", path)
-    assert keys == {"key-1": "k0", "bo": "k3", "ana": "k1", "key-4": "k2"}
+    assert keys == {"key-1": "k0", "bo": "k3", "ana": "k1", "key-4": KEY}
+
+
+def test_files_of_the_first_release_read_as_before(key_file):
+    named = {
+        "ana": "3f" * 32,
+        "bo.b@example.com": "a#b=c",
+        "continuous-integration": "k1",
+        "service-account-01": "some-words-as-a-key",
+        "0b9f6c1e-52a7-4d10-8c3e-7d41f09a2b65": "sk-" + "aB3" * 16,
+        "operator": "cGFkZGVk==",
+    }
+    lone = [KEY, "k" * 16, "QUJDREVGR0hJSktMTU5PUA=="]
+    lines = [*(f"{name} {key}" for name, key in named.items()), *lone]
+    keys = keys_of("--api-key-file", key_file("\n".join(lines)))
+    assert keys == named | dict(zip(["key-7", "key-8", "key-9"], lone, strict=True))
+    assert not any(attributes_of(key).operator for key in keys.values())
+    words = "correct-horse-battery-staple"
+    assert keys_of("--api-key-file", key_file(words)) == {"key-1": words}
+
+
+def test_a_trailing_comment_is_a_comment(key_file):
+    path = key_file(f"{KEY} #bob\nana {KEY}2 # operator, until May\n#cy {KEY}3")
+    keys = keys_of("--api-key-file", path)
+    assert keys == {"key-1": KEY, "ana": f"{KEY}2"} and not attributes_of(keys["ana"]).operator
+
+
+def test_attributes_follow_a_named_key_wherever_else_it_is_given(key_file):
+    path = key_file(f"ana {KEY} operator # on call\n{KEY}\nbo k2 operator=false\ncy k3 Operator=true")
+    keys = keys_of("--api-key", KEY, "--api-key", "k0", "--api-key-file", path)
+    operators = {name: attributes_of(key).operator for name, key in keys.items()}
+    assert operators == {"ana": True, "key-2": False, "bo": False, "cy": True}
+
+
+def test_keys_that_went_missing_from_the_variable_do_not_open_the_server(variables):
+    variables("TF_ACTOR_API_KEY", ",")
+    with pytest.raises(OperatorError, match=r"^TF_ACTOR_API_KEY cannot be"):
+        settings_of()
+
+
+def test_a_second_key_after_one_flag_is_refused_and_not_shown(capsys):
+    with pytest.raises(SystemExit):
+        settings_of("--api-key", "first", KEY)
+    error = capsys.readouterr().err
+    assert "Repeat the flag" in error and KEY not in error
 
 
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
         ("# none yet\n", "holds no API key"),
-        (f"\nana {KEY} # hers", "line 2: expected KEY or NAME KEY"),
+        (f"bo {KEY}\nana ", "line 2: its one word may be a name"),
+        (f"ana #{KEY}", "line 1: its one word may be a name"),
+        ("alexander.hamilton@example.com", "line 1: its one word may be a name"),
+        (f"bo {KEY}\ncontinuous-integration", "line 2: its one word may be a name"),
+        ("ana operator", "line 1: an attribute stands in the key's place"),
+        (f"{KEY} operator=true", "line 1: an attribute stands in the key's place"),
+        (f"{KEY} bob", "line 1: the key seems to come before the name"),
+        (f"Name Key\nana {KEY}", "line 1: a heading or a placeholder"),
+        ("ana ${ANA_KEY}", "line 1: a heading or a placeholder"),
+        (f"\nAna Lopez {KEY}", "line 2: expected KEY or NAME KEY"),
+        (f"ana k1 operator={KEY}", "line 1: an attribute has a wrong value"),
+        (f"ana {KEY} operator operator=false", "line 1: expected KEY or NAME KEY"),
         (f"ana: {KEY}", "line 1: expected KEY or NAME KEY"),
         (f"{KEY},{KEY}", "no space or comma"),
         (KEY.encode() + b"\xff", "visible ASCII"),

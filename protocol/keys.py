@@ -1,0 +1,27 @@
+"""An API key, and what its line in the key file says about it."""
+
+from typing import Self
+
+from msgspec import Struct
+
+
+class KeyAttributes(Struct, frozen=True, forbid_unknown_fields=True):
+    """In a key file they follow the key, each as `field=value`. A switch may be just `field`."""
+
+    operator: bool = False
+    """Whether the key sees every other key's requests."""
+
+
+class ApiKey(str):
+    """A key with its attributes. A plain string is a key that has the defaults."""
+
+    attributes: KeyAttributes
+
+    def __new__(cls, secret: str, attributes: KeyAttributes) -> Self:
+        key = super().__new__(cls, secret)
+        key.attributes = attributes
+        return key
+
+
+def attributes_of(key: str) -> KeyAttributes:
+    return key.attributes if isinstance(key, ApiKey) else KeyAttributes()

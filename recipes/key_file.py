@@ -1,0 +1,119 @@
+"""Reading a file of API keys. Each line is `KEY` or `NAME KEY [ATTRIBUTE ...]`, and may end in a comment.
+
+Names are logged and keys open the server, so a line on which one may have taken the other's place is refused.
+No error quotes a line, which may hold a key.
+"""
+
+import codecs
+import re
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.keys import ApiKey, KeyAttributes
+from tf_actor.protocol.settings import KEY_PATTERN, KEY_RULE
+
+MAX_KEY_FILE_BYTES = 1024 * 1024
+SHORTEST_LONE_KEY = 16
+
+_ATTRIBUTES = KeyAttributes.__struct_fields__
+_NAME = re.compile(r"[\w.@-]{1,64}", re.ASCII)
+_EMAIL_ADDRESS = re.compile(r"[\w.-]+@[\w.-]+\.[a-zA-Z]+")
+_JOINED_WORDS = re.compile(r"[a-zA-Z]+([._-][a-zA-Z]+)+")
+# A column's heading, or what a script leaves where it had no key to write.
+_PLACEHOLDER = re.compile(r"(?i:(api[_-]?)?keys?|none|null|undefined)|\$\{\w+\}|\$[A-Z_]+|\"\"|''")
+_FORM = (
+    "expected KEY or NAME KEY, where a name is up to 64 ASCII letters, digits and `_.@-`. "
+    f"After them may come {', '.join(f'`{name}`' for name in _ATTRIBUTES)} and a # comment"
+)
+
+
+class Entry(NamedTuple):
+    name: str
+    key: ApiKey
+
+
+class _BadLine(Exception):
+    pass
+
+
+def read_key_file(path: Path) -> list[Entry]:
+    lines = dict(_words_by_line(_read_text(path)))
+    if not lines:
+        raise OperatorError(f"{path} holds no API key. `openssl rand -hex 32` makes one.")
+    has_names, entries = any(len(words) > 1 for words in lines.values()), []
+    for number, words in lines.items():
+        try:
+            entries.append(_named_key(*words) if len(words) > 1 else _lone_key(words[0], has_names))
+        except _BadLine as error:
+            raise OperatorError(f"{path}, line {number}: {error}.") from None
+    return entries
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_KEY_FILE_BYTES + 1)
+    except OSError as error:
+        raise OperatorError(f"Cannot read the API keys from {path}: {error.strerror}.") from error
+    if len(data) > MAX_KEY_FILE_BYTES:
+        raise OperatorError(f"{path} is larger than a file of keys may be ({MAX_KEY_FILE_BYTES:,} bytes).")
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    return data.decode(encoding, errors="replace")
+
+
+def _words_by_line(text: str) -> Iterator[tuple[int, list[str]]]:
+    for number, line in enumerate(text.splitlines(), 1):
+        if words := list(takewhile(lambda word: not word.startswith("#"), line.split())):
+            yield number, words
+
+
+def _lone_key(word: str, among_names: bool) -> Entry:
+    reads_as_name = _EMAIL_ADDRESS.fullmatch(word) or (among_names and _JOINED_WORDS.fullmatch(word))
+    if len(word) < SHORTEST_LONE_KEY or (reads_as_name and _NAME.fullmatch(word)):
+        raise _BadLine(
+            "its one word may be a name whose key is missing. Write NAME KEY, "
+            f"or a random key of {SHORTEST_LONE_KEY} characters or more. A word that begins with # starts a comment"
+        )
+    return Entry("", ApiKey(_checked_key(word), KeyAttributes()))
+
+
+def _named_key(name: str, key: str, *attributes: str) -> Entry:
+    if not _NAME.fullmatch(name):
+        raise _BadLine(_FORM)
+    entry = Entry(name, ApiKey(_checked_key(key), _read_attributes(attributes)))
+    if _looks_random(name) and _NAME.fullmatch(key) and not _looks_random(key):
+        raise _BadLine("the key seems to come before the name. Write NAME KEY")
+    return entry
+
+
+def _checked_key(word: str) -> str:
+    if word.partition("=")[0].lower() in _ATTRIBUTES:
+        raise _BadLine("an attribute stands in the key's place. Write NAME KEY before it")
+    if _PLACEHOLDER.fullmatch(word):
+        raise _BadLine("a heading or a placeholder stands in the key's place. Begin a comment with #")
+    if not re.match(KEY_PATTERN, word):
+        raise _BadLine(f"a key is {KEY_RULE}")
+    return word
+
+
+def _read_attributes(words: tuple[str, ...]) -> KeyAttributes:
+    pairs = [word.partition("=") for word in words]
+    given = {name.lower(): value if sign else True for name, sign, value in pairs}
+    if len(given) < len(words) or not given.keys() <= set(_ATTRIBUTES):
+        raise _BadLine(_FORM)
+    try:
+        return msgspec.convert(given, KeyAttributes, strict=False)
+    except msgspec.ValidationError as error:
+        raise _BadLine(f"an attribute has a wrong value: {error}") from None
+
+
+def _looks_random(word: str) -> bool:
+    """Names have few digits, and are seldom as long as generated keys."""
+    digits = sum(character.isdigit() for character in word)
+    is_long_enough = len(word) >= (SHORTEST_LONE_KEY if digits >= 5 else 2 * SHORTEST_LONE_KEY)
+    return digits > 0 and is_long_enough and not _EMAIL_ADDRESS.fullmatch(word)
