@@ -12,6 +12,8 @@ from tf_actor.protocol.model import MAX_CONTEXT
 from tf_actor.protocol.to_preparer import Tenant
 
 HEADER = "X-Tf-Actor-Relay"
+VIEWER_HEADER = "X-Tf-Actor-Viewer"
+"""The name of the router's key that asks for the dashboard, unless that is an operator's."""
 CAPACITY_PATH = "/v1/capacity"
 
 NO_TOKEN, LAST, LEAVING = -1, -2, -3

@@ -11,7 +11,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tf_actor.actors.gateway.context import context_of
+from tf_actor.actors.gateway.end_users import end_user_of
 from tf_actor.actors.gateway.errors import ApiError
+from tf_actor.protocol.keys import KeyAttributes, attributes_of
 from tf_actor.protocol.settings import AccessSettings
 from tf_actor.protocol.to_preparer import Tenant
 
@@ -23,10 +25,8 @@ _PREFLIGHT_SECONDS = 600
 class Guard:
     def __init__(self, settings: AccessSettings, keys: Mapping[str, str], listening_host: str = "") -> None:
         """`keys` are by name."""
-        self._tenants = [
-            (_digest(key.encode()), Tenant(name, cache_scope="" if settings.share_prefix_cache else name))
-            for name, key in keys.items()
-        ]
+        self._keys = [(_digest(key.encode()), name, attributes_of(key)) for name, key in keys.items()]
+        self._shares_cache = settings.share_prefix_cache
         self._hosts = {_plain_name(host) for host in ("localhost", listening_host, *settings.allowed_hosts)}
         self._origins = {origin.lower().removesuffix("/") for origin in settings.allowed_origins}
 
@@ -35,13 +35,16 @@ class Guard:
         """Every path is closed unless it is named here, so a new route is safe from the start."""
         if request.path == "/health":
             return await handler(request)
-        if not self._tenants:
+        if not self._keys:
             self._check_host(request)
             self._check_origin(request)
         if _is_preflight(request):  # browsers send no key with it
             return self._answer_preflight(request)
-        if self._tenants and request.path != "/metrics":
-            context_of(request).tenant = self._identify(request)
+        if request.path != "/metrics":
+            context = context_of(request)
+            name, context.key = self._identify(request) if self._keys else ("", KeyAttributes())
+            scope = "" if self._shares_cache else name
+            context.tenant = Tenant(name, scope, end_user_of(request), separates_users=not self._shares_cache)
         return await handler(request)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -54,13 +57,13 @@ class Guard:
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = "*"
 
-    def _identify(self, request: web.Request) -> Tenant:
+    def _identify(self, request: web.Request) -> tuple[str, KeyAttributes]:
         """Digests hide a key's length, and comparing with every one hides which of them matched."""
         offered = [_digest(key) for key in _offered_keys(request)]
         matches = [
-            tenant
+            (name, attributes)
             for digest in offered
-            for known, tenant in self._tenants
+            for known, name, attributes in self._keys
             if hmac.compare_digest(digest, known)
         ]
         if matches:

@@ -4,14 +4,16 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from tf_actor.protocol.keys import KeyAttributes
 from tf_actor.protocol.to_preparer import Tenant
 
 
 @dataclass
 class Context:
-    """The guard fills in the tenant, and the handler the rest, as it learns it. No prompt text belongs here."""
+    """The guard fills in whose it is, and the handler the rest, as it learns it. No prompt text belongs here."""
 
     tenant: Tenant = field(default_factory=Tenant)
+    key: KeyAttributes = field(default_factory=KeyAttributes)
     id: str = ""
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -20,6 +22,11 @@ class Context:
     """By `time.monotonic`."""
     outcome: str = ""
     """The finish reason, or the code of an error."""
+
+    @property
+    def viewer(self) -> str:
+        """The name of the key whose requests it may be shown, or nothing if it may see all."""
+        return "" if self.key.operator else self.tenant.name
 
 
 _KEY = web.RequestKey("context", Context)

@@ -1,5 +1,6 @@
 """An engine's side of a router's requests, which `protocol.relay` describes."""
 
+from datetime import datetime
 from hashlib import blake2b
 
 import msgspec
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.errors import ApiError
 from tf_actor.protocol.from_preparer import Prepared
-from tf_actor.protocol.generation import page_marks
+from tf_actor.protocol.generation import fold_seed, page_marks
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, unpack_tokens
 from tf_actor.protocol.relay import HEADER, Relay, Resume, Started
 from tf_actor.protocol.to_preparer import Tenant
@@ -19,33 +20,44 @@ def read_relay(request: web.Request) -> Relay | None:
     if HEADER not in request.headers:
         return None
     try:
-        return msgspec.json.decode(request.headers[HEADER], type=Relay)
+        relay = msgspec.json.decode(request.headers[HEADER], type=Relay)
+        if relay.date:
+            datetime.fromisoformat(relay.date)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise ApiError(400, f"The {HEADER} header is not valid: {error}") from None
+    return relay
 
 
 def tenant_under(own: Tenant, relayed: Tenant) -> Tenant:
     """Anyone may send the header, so it can only divide what their own key gives them."""
     name = "/".join(filter(None, [own.name, relayed.name]))[: limits.MAX_LABEL_CHARS]
-    return Tenant(
-        name, f"{own.cache_scope}/{relayed.cache_scope}" if relayed.cache_scope else own.cache_scope
-    )
+    scope = f"{own.cache_scope}/{relayed.cache_scope}" if relayed.cache_scope else own.cache_scope
+    return Tenant(name, scope, relayed.user[: limits.MAX_LABEL_CHARS] or own.user, relayed.separates_users)
 
 
 def as_relayed(prepared: Prepared, relay: Relay) -> Prepared:
+    """Each prompt takes the seeds after those of the choices before it."""
+    first, *further = (
+        _with_seed(each, fold_seed(relay.seed + index * prepared.options.choices), relay.created)
+        for index, each in enumerate((prepared, *prepared.further))
+    )
+    return replace(first, further=tuple(further))
+
+
+def _with_seed(prepared: Prepared, seed: int, created: int) -> Prepared:
     generation, options = prepared.generation, prepared.options
     if not options.is_seeded:
-        generation = replace(generation, sampling=replace(generation.sampling, seed=relay.seed))
-    return Prepared(generation, replace(options, created=relay.created))
+        generation = replace(generation, sampling=replace(generation.sampling, seed=seed))
+    return Prepared(generation, replace(options, created=created))
 
 
 def describe_start(prepared: Prepared) -> Started:
-    """A prompt can differ between engines, as when a template writes the date into it."""
+    """A prompt can differ between engines, as when their chat templates do."""
     generation, options = prepared.generation, prepared.options
     digest = blake2b(
         generation.tokens[: generation.prompt_length * TOKEN_BYTES], digest_size=KEY_BYTES
     ).hexdigest()
-    is_resumable = options.choices == 1 and options.echo is None
+    is_resumable = options.choices == 1 and options.echo is None and not prepared.further
     return Started(digest, generation.prompt_length, generation.max_tokens, is_resumable)
 
 

@@ -87,16 +87,18 @@ export class Chart {
     this.#rule("gap 0", this.gaps.bottom);
   }
 
-  /** Requests that share a slice share its width, by their rows. */
+  /** Requests that share a slice share its width, by their rows. Those that are not listed are grey. */
   #drawSlice(span) {
     const top = this.layerY(span.end_layer);
     const bottom = Math.max(this.layerY(span.first_layer), top + 2);
-    const secondsPerRow = (span.end - span.start) / span.parts.reduce((sum, part) => sum + part.count, 0);
+    const pieces = span.parts.map((part) => [part.count, colourOf(part.id)]);
+    const unlisted = pieces.reduce((rows, [count]) => rows - count, span.rows);
+    if (unlisted) pieces.push([unlisted, "--muted"]);
     let start = span.start;
-    for (const part of span.parts) {
-      const piece = { start, end: (start += part.count * secondsPerRow) };
-      this.#block(piece, bottom, this.slices.bottom, colourOf(part.id), 0.11);
-      this.#block(piece, top, bottom, colourOf(part.id), 1);
+    for (const [count, colour] of pieces) {
+      const piece = { start, end: (start += (count * (span.end - span.start)) / span.rows) };
+      this.#block(piece, bottom, this.slices.bottom, colour, 0.11);
+      this.#block(piece, top, bottom, colour, 1);
     }
   }
 

@@ -11,10 +11,12 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
+from tf_actor.actors.gateway.context import context_of
 from tf_actor.actors.monitor.listing import foremost
 from tf_actor.actors.monitor.observer import Observer, Totals
 from tf_actor.actors.monitor.timeline import Row, Span, Timeline
 from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.relay import VIEWER_HEADER
 from tf_actor.protocol.to_admin import Stats
 
 MAX_ROWS = 40
@@ -37,6 +39,7 @@ class _Engine(Struct, frozen=True):
     layers: int
     page_tokens: int
     stats: Stats
+    streams: int
     totals: Totals
     rows: list[Row]
     running: Span | None
@@ -82,7 +85,7 @@ class Dashboard:
             seen = -1
         if seen < 0:
             return web.Response(status=400, text="`seen` must be a count of spans.", headers=_HEADERS)
-        now, timeline = self._clock(), self._timeline
+        now, timeline, viewer = self._clock(), self._timeline, _viewer(request)
         timeline.watch(now)
         state = _State(
             server=self._server,
@@ -90,28 +93,35 @@ class Dashboard:
             now=now,
             trouble=self._observer.trouble,
             recorded=timeline.recorded,
-            spans=timeline.since(seen),
-            engine=self._engine(now),
+            spans=timeline.since(seen, viewer),
+            engine=self._engine(now, viewer),
         )
         return web.Response(
             body=msgspec.json.encode(state), content_type="application/json", headers=_HEADERS
         )
 
-    def _engine(self, now: float) -> _Engine | None:
+    def _engine(self, now: float, viewer: str) -> _Engine | None:
         observer, scheduler = self._observer, self._observer.scheduler
         if scheduler is None:
             return None
-        rows = [observer.row(request, now) for request in foremost(scheduler, MAX_ROWS)]
+        rows = [observer.row(request, now) for request in foremost(scheduler, MAX_ROWS, viewer)]
         return _Engine(
             policy=scheduler.policy.name,
             bound=scheduler.policy.bound,
             layers=self._layers(),
             page_tokens=PAGE_TOKENS,
             stats=scheduler.stats(),
+            streams=sum(each.state == "decode" and not each.paused for each in scheduler.requests.values()),
             totals=observer.totals,
-            rows=[*rows, *reversed(self._timeline.ended)],
-            running=observer.running_span(now),
+            rows=[*rows, *self._timeline.last_ended(viewer)],
+            running=observer.running_span(now, viewer),
         )
+
+
+def _viewer(request: web.Request) -> str:
+    """Anyone may send the router's header, so it can only narrow what their own key shows."""
+    context, relayed = context_of(request), request.headers.get(VIEWER_HEADER)
+    return "/".join(filter(None, [context.tenant.name, relayed])) if relayed else context.viewer
 
 
 def _add_file(application: web.Application, path: str, body: bytes, content_type: str) -> None:

@@ -31,11 +31,9 @@ function showGap(engine, spans) {
   show("gap", timeParts(longest), `the bound is ${time(engine.bound)}`, spans.some((span) => span.missed));
 }
 
-function showRates({ layers, rows, stats, totals }, feed) {
-  const streams = rows.filter(({ status }) => status.state === "decode" && !status.paused).length;
-  const atLeast = stats.running > rows.length ? "over " : "";
+function showRates({ layers, streams, totals }, feed) {
   const decoded = rate(feed, (span) => span.tokens ?? 0);
-  show("decode", [count(decoded), "tokens/s"], atLeast + counted(streams, "stream"));
+  show("decode", [count(decoded), "tokens/s"], counted(streams, "stream"));
 
   // A slice takes its rows through only some of the layers.
   const prefilled = rate(feed, (span) => (span.parts ? span.rows * (span.end_layer - span.first_layer) : 0));

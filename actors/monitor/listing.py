@@ -9,13 +9,19 @@ from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.to_admin import RequestStatus
 
 
-def foremost(scheduler: Scheduler, limit: int) -> list[Request]:
+def may_see(viewer: str, caller: str) -> bool:
+    """A caller is a path that begins with its key's name. The empty viewer sees all."""
+    return not viewer or caller == viewer or caller.startswith(f"{viewer}/")
+
+
+def foremost(scheduler: Scheduler, limit: int, viewer: str = "") -> list[Request]:
     """The running requests and then the queued, each in order of arrival."""
     requests = scheduler.requests.values()
     running = (request for request in requests if request.state != "queued")
     queued = (request for request in requests if request.state == "queued")
     # Knowing how many run ends the search early: they are mostly among the oldest.
-    return list(islice(chain(islice(running, scheduler.stats().running), queued), limit))
+    ordered = chain(islice(running, scheduler.stats().running), queued)
+    return list(islice((each for each in ordered if may_see(viewer, each.generation.caller)), limit))
 
 
 def status_of(request: Request, now: float) -> RequestStatus:

@@ -25,7 +25,7 @@ class Monitor:
         monitor.layers = machine.layers  # once the model is known
 
     `add_to` adds GET `/metrics`, `/v1/capacity`, `/dashboard` and paths under `/dashboard/`.
-    They answer in every state of the engine, and check no key: that is the gateway's job.
+    They answer in every state of the engine, and check no key: the gateway says whose a request is.
     """
 
     def __init__(self, model_name: str = "", clock: Callable[[], float] = time.monotonic) -> None:

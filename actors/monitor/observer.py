@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from tf_actor.actors.monitor.listing import status_of
 from tf_actor.actors.monitor.metrics import Metrics
-from tf_actor.actors.monitor.timeline import Row, Span, Timeline, span_of
+from tf_actor.actors.monitor.timeline import Row, Span, Timeline, record_of
 from tf_actor.actors.scheduler.core import Commands, Crash, Event, Scheduler
 from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.actors.scheduler.request import Request
@@ -60,9 +58,9 @@ class Observer:
             case TaskDone():
                 self._note_result(before[0], event, now)
                 if self._timeline.is_watched(now):
-                    span = span_of(before[0], max(self._busy_since, now - event.seconds), now)
+                    start = max(self._busy_since, now - event.seconds)
                     missed = gap is not None and gap > scheduler.policy.bound
-                    self._timeline.add(replace(span, tokens=tokens, gap=gap, missed=missed))
+                    self._timeline.add(record_of(before[0], start, now, tokens, gap, missed))
             case Pause(request_id) if request_id in self._tracks:
                 self._tracks[request_id].last_token_at = None
             case Crash():
@@ -77,9 +75,11 @@ class Observer:
         track = self._tracks[request.generation.id]
         return Row(status_of(request, now), track.first_token, track.longest_gap, ending)
 
-    def running_span(self, now: float) -> Span | None:
+    def running_span(self, now: float, viewer: str) -> Span | None:
         """The task that the workers are on, so far."""
-        return span_of(self._in_flight[0], self._busy_since, now) if self._in_flight else None
+        return (
+            record_of(self._in_flight[0], self._busy_since, now).seen_by(viewer) if self._in_flight else None
+        )
 
     def _note_messages(
         self, scheduler: Scheduler, messages: list[GenerationEvent], now: float
@@ -126,7 +126,7 @@ class Observer:
         request = self._tracks[ending.id].request
         self._metrics.finished.labels(ending.reason).inc()
         if self._timeline.is_watched(now):
-            self._timeline.ended.append(self.row(request, now, ending.reason))
+            self._timeline.add_ended(request.generation.caller, self.row(request, now, ending.reason))
         del self._tracks[ending.id]
         if ending.reason != "cancelled":
             return

@@ -4,7 +4,9 @@ from collections import deque
 from itertools import islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from tf_actor.actors.monitor.listing import may_see
 from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.protocol.to_admin import RequestStatus
 from tf_actor.protocol.to_gateway import FinishReason
@@ -15,6 +17,7 @@ WATCH_SECONDS = 10.0
 """How long recording goes on after a page last asked."""
 
 _MAX_PARTS = 8
+_KEPT_ENDED = 256  # of all keys, so that a busy one does not soon push out another's
 
 
 class Part(Struct, frozen=True, gc=False):
@@ -34,8 +37,8 @@ class Span(Struct, frozen=True, omit_defaults=True):
     end_layer: int
     requests: int
     rows: int
-    parts: tuple[Part, ...] = ()
-    """The first few requests of a prefill slice. A decode round has none."""
+    parts: tuple[Part, ...] | None = None
+    """Of a prefill slice's first few requests, those that the viewer may see. None in a decode round."""
     tokens: int = 0
     gap: float | None = None
     """The longest that its tokens ended."""
@@ -53,29 +56,48 @@ class Row(Struct, frozen=True):
     ending: FinishReason | None = None
 
 
-def span_of(sent: SentTask, start: float, end: float) -> Span:
+class Record(Struct, frozen=True):
+    """A span, and whose each of its parts is."""
+
+    span: Span
+    callers: tuple[str, ...]
+
+    def seen_by(self, viewer: str) -> Span:
+        if not viewer or not self.span.parts:
+            return self.span
+        owned = zip(self.span.parts, self.callers, strict=True)
+        return replace(self.span, parts=tuple(part for part, caller in owned if may_see(viewer, caller)))
+
+
+def record_of(
+    sent: SentTask, start: float, end: float, tokens: int = 0, gap: float | None = None, missed: bool = False
+) -> Record:
     task = sent.task
-    members = () if sent.is_round else islice(zip(sent.runs, task.groups, strict=True), _MAX_PARTS)
+    members = [] if sent.is_round else [*islice(zip(sent.runs, task.groups, strict=True), _MAX_PARTS)]
     parts = tuple(Part(request.generation.id, rows.start, rows.count) for (request, _), rows in members)
     row_count = sum(rows.count for rows in task.groups)
-    return Span(
+    span = Span(
         start,
         end,
         task.first_layer,
         task.end_layer,
         len(task.groups),
         row_count,
-        parts,
+        None if sent.is_round else parts,
+        tokens,
+        gap,
+        missed,
         encoding=task.encoding is not None,
     )
+    return Record(span, tuple(request.generation.caller for (request, _), _ in members))
 
 
 class Timeline:
     def __init__(self) -> None:
         self.recorded = 0
         """Spans so far. A page sends back the last count that it saw, and gets what is new."""
-        self.ended: deque[Row] = deque(maxlen=MAX_ENDED)
-        self._spans: deque[Span] = deque(maxlen=MAX_SPANS)
+        self._ended: deque[tuple[str, Row]] = deque(maxlen=_KEPT_ENDED)
+        self._spans: deque[Record] = deque(maxlen=MAX_SPANS)
         self._watched_until = -float("inf")
 
     def is_watched(self, now: float) -> bool:
@@ -84,12 +106,20 @@ class Timeline:
     def watch(self, now: float) -> None:
         if not self.is_watched(now):  # what is left has a hole after it
             self._spans.clear()
-            self.ended.clear()
+            self._ended.clear()
         self._watched_until = now + WATCH_SECONDS
 
-    def add(self, span: Span) -> None:
-        self._spans.append(span)
+    def add(self, record: Record) -> None:
+        self._spans.append(record)
         self.recorded += 1
 
-    def since(self, count: int) -> list[Span]:
-        return list(islice(reversed(self._spans), max(0, self.recorded - count)))[::-1]
+    def add_ended(self, caller: str, row: Row) -> None:
+        self._ended.append((caller, row))
+
+    def since(self, count: int, viewer: str) -> list[Span]:
+        newest_first = islice(reversed(self._spans), max(0, self.recorded - count))
+        return [record.seen_by(viewer) for record in newest_first][::-1]
+
+    def last_ended(self, viewer: str) -> list[Row]:
+        """The latest first."""
+        return [row for caller, row in reversed(self._ended) if may_see(viewer, caller)][:MAX_ENDED]

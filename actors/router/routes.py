@@ -19,6 +19,7 @@ from tf_actor.actors.gateway.routes import ENDPOINTS, QUERIES, Endpoint
 from tf_actor.actors.router.backends import Backend, Backends, read_at_most
 from tf_actor.actors.router.exchange import Exchange, Measured
 from tf_actor.actors.router.policy import Demand
+from tf_actor.protocol.relay import VIEWER_HEADER
 from tf_actor.protocol.to_preparer import Prepare
 
 _MAX_ANSWER_BYTES = 64 * limits.MIB
@@ -97,14 +98,19 @@ class Routes:
         path = "/dashboard" + request.match_info["rest"]
         if number >= len(backends) or not backends[number].has_reports or not _DASHBOARD_PATH.fullmatch(path):
             raise ApiError(404, "No tf-actor backend has that page.")
-        return await self._ask(backends[number], "GET", f"{path}?{request.rel_url.raw_query_string}", b"")
+        query, viewer = request.rel_url.raw_query_string, context_of(request).viewer
+        return await self._ask(backends[number], "GET", f"{path}?{query}", b"", viewer)
 
-    async def _ask(self, backend: Backend, method: str, path: str, body: bytes) -> web.Response:
+    async def _ask(
+        self, backend: Backend, method: str, path: str, body: bytes, viewer: str = ""
+    ) -> web.Response:
         if ".." in path.replace("%2e", ".").replace(
             "%2E", "."
         ):  # it would lead to another of the backend's routes
             raise ApiError(404, "No such route.")
         headers = {**backend.headers, "Content-Type": "application/json"}
+        if viewer:
+            headers[VIEWER_HEADER] = viewer
         options: dict[str, Any] = {
             "data": body or None,
             "headers": headers,

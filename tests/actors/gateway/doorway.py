@@ -33,11 +33,16 @@ class Doorway:
     def add_routes(self, application):
         Monitor("model").add_to(application)
         application.router.add_route("*", "/tenant", self._tenant)
+        application.router.add_get("/user", self._user)
         application.router.add_get("/stream", self._stream)
 
     async def _tenant(self, request):
         tenant = context_of(request).tenant
         return web.json_response([tenant.name, tenant.cache_scope])
+
+    async def _user(self, request):
+        tenant = context_of(request).tenant
+        return web.json_response([tenant.user, tenant.separates_users])
 
     async def _stream(self, request):
         context = context_of(request)

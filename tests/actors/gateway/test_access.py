@@ -37,6 +37,26 @@ async def test_keys_share_a_cache_only_if_the_operator_says_so():
     assert tenants == [["ana", ""], ["bo", ""]]
 
 
+@pytest.mark.parametrize("keys", [KEYS, None])
+@pytest.mark.parametrize("shares", [False, True])
+async def test_open_webui_names_the_end_user_in_either_header(keys, shares):
+    claims = base64.urlsafe_b64encode(b'{"sub": "u2", "exp": 1}').decode().rstrip("=")
+    sent = {}, {"x-openwebui-user-id": "u1"}, {"X-OpenWebUI-User-Jwt": f"head.{claims}.signature"}
+    async with doorway(keys, share_prefix_cache=shares) as door:
+        users = [await (await door.ask("/user", bearer("bo") | each)).json() for each in sent]
+    assert users == [[user, not shares] for user in ("", "u1", "u2")]
+
+
+async def test_a_users_id_may_be_any_bytes_but_not_too_many():
+    async with doorway() as door:
+        reader, _ = await door.connect(
+            b"GET /user HTTP/1.1\r\nHost: localhost\r\nX-OpenWebUI-User-Id: Jos\xe9\r\n\r\n"
+        )
+        assert (await read_until(reader, b"true]")).endswith(rb'["Jos\\xe9", true]')
+        for headers in {"X-OpenWebUI-User-Id": "u" * 1025}, {"X-OpenWebUI-User-Jwt": "a.b.c"}:
+            assert (await door.ask("/user", headers)).status == 400
+
+
 @pytest.mark.parametrize(
     "headers",
     [

@@ -1,12 +1,18 @@
 """`/dashboard/state`, which the page polls."""
 
+import re
+
 import pytest
 from pytest import approx
 
 from tests.actors.monitor.rig import Rig
 from tests.actors.scheduler.worlds import send, start_streams
+from tf_actor.actors.gateway.access import Guard
 from tf_actor.actors.monitor.dashboard import MAX_ROWS
 from tf_actor.actors.monitor.timeline import MAX_ENDED, MAX_SPANS, WATCH_SECONDS
+from tf_actor.protocol.keys import ApiKey, KeyAttributes
+from tf_actor.protocol.relay import VIEWER_HEADER
+from tf_actor.protocol.settings import AccessSettings
 
 
 @pytest.fixture
@@ -69,3 +75,31 @@ async def test_only_the_pages_own_files_are_served_and_only_read(rig):
     assert (await rig.client.get("/dashboard/")).url.path == "/dashboard"
     assert (await rig.client.get("/dashboard/dashboard.py")).status == 404
     assert (await rig.client.post("/dashboard/state")).status == 405
+
+
+@pytest.mark.parametrize(
+    ("key", "relayed", "visible"),
+    [
+        ("ana", "", ["ana", "ana/u", "ana/u/v"]),
+        ("anabel", "", ["anabel"]),
+        ("root", "", ["ana", "ana/u", "ana/u/v", "anabel"]),
+        ("ana", "u", ["ana/u", "ana/u/v"]),
+        ("anabel", "ana", []),
+        ("root", "ana", []),
+    ],
+)
+async def test_a_key_sees_its_own_requests_and_the_totals(key, relayed, visible):
+    keys = {"ana": "ana", "anabel": "anabel", "root": ApiKey("root", KeyAttributes(operator=True))}
+    headers = {"x-api-key": key, VIEWER_HEADER: relayed}
+    async with Rig().serving(middlewares=[Guard(AccessSettings(), keys).check]) as rig:
+        await rig.client.get("/dashboard/state", headers=headers)
+        for caller in "ana", "ana/u", "ana/u/v", "anabel":
+            send(rig.world, f"<{caller} ended>", 40, 1, caller=caller)
+            send(rig.world, f"<{caller} open>", 3000, 1, caller=caller)
+        rig.run_to(2)
+        answer = await rig.client.get("/dashboard/state", headers=headers)
+        text, state = await answer.text(), await answer.json()
+    own = {f"<{caller} {stage}>" for caller in visible for stage in ("ended", "open")}
+    assert set(re.findall("<.*?>", text)) == {row["status"]["id"] for row in state["engine"]["rows"]} == own
+    assert (state["engine"]["stats"]["running"], state["engine"]["totals"]["prompt_tokens"]) == (4, 160)
+    assert all("parts" in span for span in [*state["spans"], state["engine"]["running"]])
