@@ -76,6 +76,11 @@ class Engram(Struct, frozen=True):
     def tensor_names(self) -> list[str]:
         return list(self.tensors)
 
+    @property
+    def release_marks(self) -> list[str]:
+        """Small tensors that are trained with the tables, and that both a pack and the tables' shards hold."""
+        return [f"layers.{layer}.engram.{side}_weight" for layer in self.layers for side in "qk"]
+
 
 class Record(Struct, frozen=True):
     """What a page holds for one purpose of one layer: a row for every `ratio` tokens."""

@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from itertools import zip_longest
 from pathlib import Path
 
 import msgspec
@@ -16,6 +17,7 @@ ONLY_SHARD, INDEX, ANY_SHARD = "model.safetensors", "model.safetensors.index.jso
 
 _SHARD_NAME = re.compile(r"[^/\0]+\.safetensors")
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_PIECE_BYTES = 1 << 20
 
 
 class _Index(Struct):
@@ -32,38 +34,69 @@ class Entry(Struct):
 
 class Stored(Struct, frozen=True):
     path: Path
+    name: str
     offset: int
     """From the start of the file."""
     entry: Entry
+
+    def pieces(self) -> Iterator[bytes]:
+        start, end = self.entry.data_offsets
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for at in range(start, end, _PIECE_BYTES):
+                yield file.read(min(_PIECE_BYTES, end - at))
 
 
 def weight_files(folder: Path) -> list[Path]:
     """Those of the checkpoint's files of weights that are there. Leftovers of an earlier save are not among them.
 
-    As in transformers, they are `model.safetensors`, or else the shards that the index names. A folder with
-    neither has its `model*.safetensors`.
+    They are the shards that the index names, or else `model.safetensors`, or else every `model*.safetensors`.
+    Engram's tables may have been copied in beside an index that does not name them.
     """
-    index = deciding_index(folder)
-    if index is not None:
-        paths = [folder / name for name in set(index.values())]
+    index, others = deciding_index(folder), {*folder.glob(ANY_SHARD)}
+    if index is None:
+        named = {folder / ONLY_SHARD} if (folder / ONLY_SHARD).exists() else others
     else:
-        paths = [folder / ONLY_SHARD] if (folder / ONLY_SHARD).exists() else [*folder.glob(ANY_SHARD)]
-    return sorted(path for path in paths if path.is_file())
+        named = {folder / name for name in index.values()}
+    if not any(map(is_table, index or ())):
+        named = named | {path for path in others - named if _has_tables(path)}
+    return sorted(path for path in named if path.is_file())
 
 
 def deciding_index(folder: Path) -> dict[str, str] | None:
-    """Each tensor's shard, unless there is no index, or a `model.safetensors` that it does not name."""
+    """Each tensor's shard, unless there is no index.
+
+    Saving one file over shards, transformers deletes them and leaves their index, which then decides nothing.
+    Saving shards over one file, it leaves that file and goes on to load it.
+    """
     if not (folder / INDEX).exists():
         return None
     index = read_index(folder)
-    return None if (folder / ONLY_SHARD).exists() and ONLY_SHARD not in index.values() else index
+    shards = set(index.values())
+    if ONLY_SHARD in shards or not (folder / ONLY_SHARD).exists():
+        return index
+    if shards and all((folder / shard).exists() for shard in shards):
+        raise OperatorError(
+            f"{folder} holds two sets of weights: {ONLY_SHARD}, and the shards that {INDEX} names. "
+            "Delete the one that is left from an earlier save."
+        )
+    return None
+
+
+def is_table(tensor: str) -> bool:
+    return ".engram.embed." in tensor
+
+
+def _has_tables(path: Path) -> bool:
+    _, entries = _read_header(path) or (0, {})
+    return any(map(is_table, entries))
 
 
 def read_index(folder: Path) -> dict[str, str]:
     try:
         index = json.loads((folder / INDEX).read_text(encoding="utf-8-sig"))
         shards = msgspec.convert(index, _Index).weight_map
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise OperatorError(f"{folder / INDEX} cannot be read: {error}.") from error
     for name in set(shards.values()):
         if not _SHARD_NAME.fullmatch(name):
@@ -77,7 +110,7 @@ def missing_shards(folder: Path, *, but_tables: bool = False) -> list[str]:
     `but_tables` leaves out those that hold only Engram's tables, which `--engram` may supply.
     """
     shards = deciding_index(folder) or {}
-    named = {shard for tensor, shard in shards.items() if not (but_tables and ".engram.embed." in tensor)}
+    named = {shard for tensor, shard in shards.items() if not (but_tables and is_table(tensor))}
     return sorted(name for name in named if not (folder / name).is_file())
 
 
@@ -86,22 +119,33 @@ def damaged_shards(folder: Path) -> Iterator[str]:
     return (path.name for path in weight_files(folder) if _read_header(path) is None)
 
 
-def locate_all(folder: Path) -> dict[str, Stored]:
-    """Each tensor that lies in a whole shard. Other shards may be missing."""
-    index, copies = deciding_index(folder) or {}, defaultdict(list)
+def locate_copies(folder: Path) -> dict[str, list[Stored]]:
+    """Each tensor that lies in a whole shard, wherever it does. Other shards may be missing."""
+    copies = defaultdict(list)
     for path in weight_files(folder):
         start, entries = _read_header(path) or (0, {})
         for name, entry in entries.items():
-            copies[name].append(Stored(path, start + entry.data_offsets[0], entry))
+            copies[name].append(Stored(path, name, start + entry.data_offsets[0], entry))
     copies.pop("__metadata__", None)
-    return {name: _chosen(name, found, index.get(name)) for name, found in copies.items()}
+    return dict(copies)
 
 
-def _chosen(name: str, copies: list[Stored], indexed_shard: str | None) -> Stored:
-    first, *others = [copy for copy in copies if copy.path.name == indexed_shard] or copies
+def locate_all(folder: Path) -> dict[str, Stored]:
+    """The copy of each tensor that counts. Shards with Engram's tables repeat a few of a pack's tensors."""
+    index, copies = deciding_index(folder) or {}, locate_copies(folder)
+    with_tables = {copy.path for name in filter(is_table, copies) for copy in copies[name]}
+    return {name: _chosen(found, index.get(name), with_tables) for name, found in copies.items()}
+
+
+def _chosen(copies: list[Stored], indexed_shard: str | None, with_tables: set[Path]) -> Stored:
+    first, *others = (
+        [copy for copy in copies if copy.path.name == indexed_shard]
+        or [copy for copy in copies if copy.path not in with_tables]
+        or copies
+    )
     if others:
         raise OperatorError(
-            f"{name} is in both {first.path} and {others[0].path.name}, and no index chooses between them. "
+            f"{first.name} is in both {first.path} and {others[0].path.name}, and no index chooses between them. "
             "Delete the files of the earlier save."
         )
     return first
@@ -109,6 +153,16 @@ def _chosen(name: str, copies: list[Stored], indexed_shard: str | None) -> Store
 
 def locate(folder: Path, names: Collection[str]) -> dict[str, Stored]:
     return {name: stored for name, stored in locate_all(folder).items() if name in names}
+
+
+def has_own_head(folder: Path) -> bool:
+    """Whether an output head is stored beside the embedding, with other bytes."""
+    found = locate_all(folder)
+    head = found.get("lm_head.weight")
+    embedding = next((found[name] for name in found if name.endswith("embed_tokens.weight")), None)
+    if head is None or embedding is None:
+        return False
+    return any(ours != theirs for ours, theirs in zip_longest(head.pieces(), embedding.pieces()))
 
 
 def locate_tables(folder: Path, engram: Engram) -> dict[str, Stored]:

@@ -60,7 +60,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "candidate_source_layer_id": 20,
         "engram_layer_ids": [1, 14],
         "engram_num_embeddings": [384_006_168, 384_016_682],
-        "quantization_config": {"quant_method": "exl3", "bits": 2.9, "head_bits": 6},
+        "quantization_config": {"quant_method": "exl3", "avg_bits": 2.9, "head_bits": 6},
     },
 }
 """The sizes in some models' configs, where they are not the family's defaults. For plans and random weights."""

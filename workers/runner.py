@@ -30,7 +30,7 @@ from tf_actor.workers.models.qwen3_moe import Qwen3Moe
 from tf_actor.workers.models.tiles import Tiles
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.sampler import Sampler
-from tf_actor.workers.weights import open_weights
+from tf_actor.workers.weights import open_weights, warn_of_unused
 
 FAMILIES: dict[str, Callable[[Builder], Model]] = {
     "llama": Llama,
@@ -87,6 +87,8 @@ class Runner:
         self.engram = Reader(load, builder.peers) if load.spec.engram else None
         self._tiles = Tiles(builder, load.spec.vision) if load.spec.vision else None
         self._model = FAMILIES[load.spec.family](builder)
+        if self.peers.rank == 0:
+            warn_of_unused(builder.checkpoint)
         self._sampler = Sampler(kernels, load.slots + 1, load.context, load.spec.vocab_size)
         self._batches = BatchBuffers(kernels, load.max_rows)
         self._caches: list[PagedCache] = []

@@ -85,10 +85,12 @@ class Mistral(Llama, kw_only=True):
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Count = 131_072
     sliding_window: Count | None = 4096
+    layer_types: _LayerTypes | None = None
 
     def describe(self) -> ModelSpec:
         require("attention_bias", self.attention_bias, False)
-        return _with_window(super().describe(), self.sliding_window, None, range(self.num_hidden_layers))
+        every = range(self.num_hidden_layers)
+        return _with_window(super().describe(), self.sliding_window, self.layer_types, every)
 
 
 class _Qwen(Llama, kw_only=True):

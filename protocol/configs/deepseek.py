@@ -78,7 +78,7 @@ class DeepSeekV4(Struct, kw_only=True):
             norm_eps=self.rms_norm_eps,
             rope_theta=self.compress_rope_theta,
             attention_bias=False,
-            tied_embeddings=False,
+            tied_embeddings=self.tie_word_embeddings,
             rope_scaling=self._scaling(),
             sinks=True,
             window=self.sliding_window,
@@ -93,7 +93,7 @@ class DeepSeekV4(Struct, kw_only=True):
     def _check(self) -> None:
         fixed = {"num_key_value_heads": 1, "hc_mult": STREAMS, "n_shared_experts": 1, "gate_temp": 1}
         named = {"scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "hidden_act": "silu"}
-        absent = dict.fromkeys(("attention_bias", "mlp_bias", "tie_word_embeddings"), False)
+        absent = dict.fromkeys(("attention_bias", "mlp_bias"), False)
         for key, value in (*fixed.items(), *named.items(), *absent.items(), ("norm_topk_prob", True)):
             require(key, getattr(self, key), value)
         if len(self.compress_ratios) < self.num_hidden_layers:

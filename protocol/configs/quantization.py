@@ -43,7 +43,19 @@ class Quantization(Struct):
     # EXL3's own.
     codebook: str = "mul1"
     bits: Amount = 8
+    avg_bits: Amount | None = None
     head_bits: Amount = 8
+
+
+def refuse_foreign_formats(config: dict[str, Any]) -> None:
+    """These give no `quant_method`, or that of the checkpoint that they were made from."""
+    stated = config.get("quantization_config")
+    if isinstance(stated, dict) and (algorithm := stated.get("moe_quant_algo") or stated.get("quant_algo")):
+        raise ValueError(f"ModelOpt's quantisation {algorithm!r} is not supported")
+    if config.get("quantization"):
+        raise ValueError("MLX's quantisation (the key `quantization`) is not supported")
+    if config.get("compression_config") and not stated:
+        raise ValueError("compression_config, the former name of quantization_config, is not supported")
 
 
 def describe_format(config: Quantization, family: str) -> StoredFormat:
@@ -72,7 +84,7 @@ def describe_deepseek_format(config: Quantization, expert_dtype: str | None) -> 
     require("quantization_config.quant_method", config.quant_method, "fp8", "exl3")
     if config.quant_method == "exl3":
         require("quantization_config.codebook", config.codebook, "mul1")
-        return StoredFormat("exl3", bits=(config.bits, config.head_bits))
+        return StoredFormat("exl3", bits=(config.avg_bits or config.bits, config.head_bits))
     experts = config.expert_dtype or expert_dtype
     require("expert_dtype", experts, None, "fp8", "fp4")
     return replace(describe_format(config, "deepseek"), fp4_experts=experts == "fp4")

@@ -1,7 +1,8 @@
 """Choosing a config's family, and noting the keys that it does not read."""
 
+import contextlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,20 @@ import msgspec
 from msgspec.structs import replace
 
 from tf_actor.protocol.configs.decoders import DECODERS
-from tf_actor.protocol.configs.quantization import HARMLESS_KEYS, Quantization
+from tf_actor.protocol.configs.deepseek_resaved import as_published
+from tf_actor.protocol.configs.quantization import HARMLESS_KEYS, Quantization, refuse_foreign_formats
 from tf_actor.protocol.configs.vision import Encoder, Idefics3
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import ModelSpec
+
+MODELOPT_CONFIG = "hf_quant_config.json"
 
 # Training, bookkeeping, and defaults for transformers' own `generate`.
 _HARMLESS_KEY = re.compile(
     r"_.*|.*_token_id|.*_dropout|.*_version|output_.*|return_dict.*|model_type|architectures|auto_map|use_cache"
     r"|initializer_range|pretraining_tp|router_aux_loss_coef|initial_context_length|is_llama_config"
     r"|transformers\.js_config|id2label|label2id|temperature|top_[kp]|typical_p|.*_penalty|max_length|num_beam.*"
-    r"|num_return_sequences|dtype|torch_dtype"
+    r"|num_return_sequences|dtype|torch_dtype|unsloth_fixed"
     r"|num_nextn_predict_layers|dspark_.*"  # DeepSeek's draft layers, which are not loaded
 )
 # What Idefics3's training code left in its configs, and transformers does not read either.
@@ -30,8 +34,23 @@ _IDEFICS3_LEFTOVERS = (
 
 
 def read_config(path: Path) -> ModelSpec:
+    """Older releases of ModelOpt describe their format only in a file beside it."""
+    with _blaming(path):
+        spec = describe(_read(path))
+    if (beside := path.with_name(MODELOPT_CONFIG)).exists():
+        with _blaming(beside):
+            refuse_foreign_formats({"quantization_config": _read(beside).get("quantization")})
+    return spec
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
     try:
-        return describe(msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any]))
+        yield
     except OSError as error:
         raise OperatorError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, msgspec.MsgspecError) as error:
@@ -47,8 +66,11 @@ def describe(config: dict[str, Any]) -> ModelSpec:
             f"model_type {model_type!r} is not supported; these are: {', '.join(DECODERS)}, idefics3"
         )
     _require_architecture(config, "ForCausalLM")
+    refuse_foreign_formats(config)
     if model_type == "deepseek_v41":
         config = _text_part(config)
+    elif model_type == "deepseek_v4":
+        config = as_published(config)
     shape = DECODERS[model_type]
     spec = msgspec.convert(config, shape).describe()
     nested = _unknown(

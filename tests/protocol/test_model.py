@@ -51,6 +51,19 @@ def test_keys_that_are_not_read_are_noted(read):
     assert read(quantization_config=fp8).unknown_keys == ("quantization_config.novel",)
 
 
+def test_a_format_that_only_modelopts_own_file_tells_of_is_refused(read, tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(OperatorError, match=r"hf_quant_config\.json: ModelOpt's .*NVFP4"):
+        read()
+
+
+@pytest.mark.parametrize("stated", [{"avg_bits": 2.9}, {"bits": 2.9}, {"bits": 3, "avg_bits": 2.9}])
+def test_an_exl3_packs_mean_bits_under_either_name(read, stated):
+    pack = {"quant_method": "exl3", "head_bits": 6} | stated
+    spec = read(model_type="deepseek_v4", compress_ratios=[0] * 4, o_groups=2, quantization_config=pack)
+    assert (spec.stored_format.bits, "avg_bits" in str(spec.unknown_keys)) == ((2.9, 6), False)
+
+
 def test_context_is_capped(read):
     assert read(max_position_embeddings=2**40).context == MAX_CONTEXT
 
@@ -89,6 +102,27 @@ def test_context_is_capped(read):
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"model_type": "mistral3"}, "'mistral3' is not supported"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "ModelOpt.*NVFP4"),
+        ({"quantization_config": {"quant_algo": "FP8", "kv_cache_scheme": "FP8"}}, "ModelOpt.*FP8"),
+        (
+            {
+                "quantization_config": {
+                    "quant_method": "fp8",
+                    "quant_algo": "MIXED",
+                    "moe_quant_algo": "NVFP4",
+                }
+            },
+            "ModelOpt.*NVFP4",
+        ),
+        ({"quantization": {"group_size": 64, "bits": 4}}, "MLX"),
+        ({"compression_config": {"format": "float-quantized"}}, "compression_config"),
+        ({"model_type": "deepseek_v4", "mlp_layer_types": ["moe", "hash_moe"]}, "hash_moe after moe"),
+        ({"model_type": "deepseek_v4", "compress_rates": {"compressed_sparse_attention": 8}}, "rates.* = 8"),
+        (
+            {"model_type": "deepseek_v4", "rope_parameters": {"main": {"rope_type": "yarn"}, "compress": {}}},
+            "main's rope_type",
+        ),
     ],
 )
 def test_a_refusal_names_the_file_and_the_key(read, changes, named):

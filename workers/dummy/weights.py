@@ -58,6 +58,12 @@ class RandomWeights:
     def read_mxfp4(self, name: str, experts: int, outputs: int, inputs: int) -> list[Matrix]:
         return [self._fp4(f"{name}.{expert}", outputs, inputs) for expert in range(experts)]
 
+    def tied_layers(self, embedding: str, head: str) -> tuple[str, str]:
+        return embedding, embedding
+
+    def unused(self) -> list[str]:
+        return []
+
     def _fp4(self, layer: str, outputs: int, inputs: int) -> Quantised:
         return random_mxfp4(self._noise, layer, outputs, inputs, layout.spread_of(layer, inputs, self._spec))
 

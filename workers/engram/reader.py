@@ -21,6 +21,7 @@ from tf_actor.protocol.shards import locate_tables
 from tf_actor.protocol.to_worker import READ_AHEAD_CHUNKS, Load, Open, ReadAhead, Rows
 from tf_actor.workers.dummy.tables import RandomTable
 from tf_actor.workers.engram.hashing import Hasher
+from tf_actor.workers.engram.release import check_release
 from tf_actor.workers.engram.tables import Table
 from tf_actor.workers.peers import Peers
 
@@ -48,7 +49,9 @@ def _open_tables(load: Load, engram: Engram) -> tuple[Hasher, dict[int, Table | 
     if load.load_format == "dummy":
         return Hasher(engram, None, vocabulary), {layer: RandomTable(layer) for layer in engram.layers}
     hasher = Hasher(engram, folder / "tokenizer.json", vocabulary)
-    stored = locate_tables(Path(load.engram_folder or folder), engram)
+    source = Path(load.engram_folder or folder)
+    stored = locate_tables(source, engram)
+    check_release(engram, folder, source)
     return hasher, {layer: Table(stored, layer) for layer in engram.layers}
 
 

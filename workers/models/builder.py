@@ -137,6 +137,11 @@ class Builder:
     def _bias(self, part: Part) -> Tensor:
         return self.checkpoint.read(f"{part.name}.bias", part.outputs)[part.rows]
 
+    def end_layers(self, embedding: str, head: str) -> tuple[str, str]:
+        """The stored layers that serve as the embedding and as the output head, which may be one."""
+        is_tied = self.load.spec.tied_embeddings
+        return self.checkpoint.tied_layers(embedding, head) if is_tied else (embedding, head)
+
     def embedding(self, name: str, columns: range) -> Weight:
         """These columns of every token's row."""
         spec = self.load.spec

@@ -14,7 +14,8 @@ from tf_actor.workers.models.layers import Attention, GatedMlp, Workspace
 
 class Llama(Model):
     def __init__(self, builder: Builder, root: str = "model") -> None:
-        spec, embedding = builder.load.spec, f"{root}.embed_tokens"
+        spec = builder.load.spec
+        embedding, head = builder.end_layers(f"{root}.embed_tokens", "lm_head")
         self._kernels, self._eps = builder.kernels, spec.norm_eps
         self._space = space = Workspace(builder)
         self.heads = space.heads
@@ -31,11 +32,10 @@ class Llama(Model):
         self._logits = builder.shared(
             torch.empty(builder.load.slots + MAX_SCORED_ROWS, spec.vocab_size, device=self._kernels.device)
         )
-        if spec.tied_embeddings and builder.peers.size == 1 and not builder.load.quantization:
+        if head == embedding and builder.peers.size == 1 and not builder.load.quantization:
             self._head = self._embedding
         else:
-            head = self._logits.part(embedding if spec.tied_embeddings else "lm_head")
-            self._head = builder.linear([head], spec.hidden_size)
+            self._head = builder.linear([self._logits.part(head)], spec.hidden_size)
 
     def _make_layer(
         self, builder: Builder, index: int, name: str

@@ -62,7 +62,8 @@ class DeepSeekModel(Model):
         self._kernels, self._spec = kernels, spec
         self._space = space = Space(builder)
         self._embedded = builder.shared(space.normed)
-        self._embedding = builder.embedding("embed", self._embedded.columns)
+        embedding, head = builder.end_layers("embed", "head")
+        self._embedding = builder.embedding(embedding, self._embedded.columns)
         self._recalls = self._make_recalls(builder, spec.engram) if spec.engram else {}
         expert_space = ExpertSpace(builder)
         self._layers = [_Layer(builder, space, expert_space, index) for index in range(spec.layers)]
@@ -72,7 +73,7 @@ class DeepSeekModel(Model):
         self._final_gain = builder.gain("norm")
         outputs = builder.load.slots + MAX_SCORED_ROWS
         self._logits = builder.shared(torch.empty(outputs, spec.vocab_size, device=kernels.device))
-        self._head = projection(builder, self._logits.part("head"), spec.hidden_size)
+        self._head = projection(builder, self._logits.part(head), spec.hidden_size)
 
     def _make_recalls(self, builder: Builder, engram: Engram) -> dict[int, Recall]:
         """Each rank reads its share of the lookups from its own disk."""

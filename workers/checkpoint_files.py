@@ -1,0 +1,112 @@
+"""Finding a tensor in a folder of safetensors files, under whichever name its trainer saved it."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.shards import Stored, damaged_shards, locate_all, missing_shards
+
+Renames = Sequence[tuple[str, str]]
+"""Patterns in stored names and their replacements, which are applied in order."""
+
+_PROGRESS_STEPS = 500
+# What PEFT, DistributedDataParallel, torch.compile, FSDP and activation checkpointing add to names.
+_WRAPPERS = re.compile(r"^(module\.)?(base_model\.model\.)?|_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
+_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save)\.")
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
+_HALVES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
+
+
+class TensorFiles:
+    def __init__(
+        self, folder: Path, renames: Renames, on_progress: Callable[[int, int], None] | None, streamed: bool
+    ) -> None:
+        """If `streamed`, no shard is mapped or left in the page cache: for when the weights need that memory."""
+        self._folder, self._is_streamed, self._on_progress = folder, streamed, on_progress
+        self._stored = _by_our_names(_locate_whole(folder), renames)
+        self.unread = set(self._stored)
+        self._open_path: Path | None = None
+        self._open_file: Any = None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def read(self, name: str) -> Tensor:
+        if name in self._stored:
+            return self._open(name).get_tensor(self._stored[name].name)  # type: ignore[no-any-return]
+        if (expert := self._fused_expert(name)) is None:
+            raise OperatorError(f"The checkpoint in {self._folder} has no tensor {name}. Is a shard missing?")
+        return expert
+
+    def _fused_expert(self, name: str) -> Tensor | None:
+        """transformers holds a layer's experts in two tensors, with gates above ups, and may save them so."""
+        if not (parts := _EXPERT.fullmatch(name)):
+            return None
+        expert, half = int(parts[2]), _HALVES.get(parts[3])
+        fused = f"{parts[1]}.{'down_proj' if half is None else 'gate_up_proj'}"
+        shape = self._stored[fused].entry.shape if fused in self._stored else ()
+        if len(shape) != 3 or expert >= shape[0]:
+            return None
+        matrix: Tensor = self._open(fused).get_slice(self._stored[fused].name)[expert]
+        return matrix if half is None else matrix.tensor_split(2)[half]
+
+    def _open(self, name: str) -> Any:
+        self._note_reading(name)
+        path = self._stored[name].path
+        if path != self._open_path:  # opening parses a header, which may name thousands of experts
+            self._leave_page_cache()
+            try:
+                file = safe_open(path, framework="pt", backend="pread" if self._is_streamed else "mmap")
+            except (SafetensorError, OSError) as error:
+                raise OperatorError(f"{path} is damaged or incomplete: {error}.") from error
+            self._open_path, self._open_file = path, file
+        return self._open_file
+
+    def _leave_page_cache(self) -> None:
+        if self._is_streamed and self._open_path:
+            with self._open_path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def _note_reading(self, name: str) -> None:
+        if name not in self.unread:
+            return
+        self.unread.remove(name)
+        total = len(self._stored)
+        done = total - len(self.unread)
+        if self._on_progress and done % (1 + total // _PROGRESS_STEPS) == 0:
+            self._on_progress(done, total)
+
+
+def _locate_whole(folder: Path) -> dict[str, Stored]:
+    if missing := missing_shards(folder, but_tables=True):
+        raise OperatorError(f"The checkpoint in {folder} lacks {', '.join(missing)}.")
+    if damaged := next(damaged_shards(folder), None):
+        raise OperatorError(f"{folder / damaged} is damaged or incomplete.")
+    if not (found := locate_all(folder)):
+        raise OperatorError(f"{folder} holds no model*.safetensors file.")
+    if adapter := next(filter(_ADAPTER.search, found), None):
+        raise OperatorError(
+            f"The checkpoint in {folder} holds an adapter that is not merged ({adapter}). "
+            "Save the model that PEFT's merge_and_unload() returns."
+        )
+    return found
+
+
+def _by_our_names(found: dict[str, Stored], renames: Renames) -> dict[str, Stored]:
+    patterns = [(_WRAPPERS, ""), *((re.compile(old), new) for old, new in renames)]
+    renamed: dict[str, Stored] = {}
+    for stored in found.values():
+        name = stored.name
+        for old, new in patterns:
+            name = old.sub(new, name)
+        if (other := renamed.setdefault(name, stored)) is not stored:
+            raise OperatorError(
+                f"{stored.path.parent} holds one tensor twice: {other.name} and {stored.name}."
+            )
+    return renamed
