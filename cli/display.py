@@ -10,6 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from tf_actor.cli.log_relay import is_terminal
 from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.to_preparer import ServedModel
 from tf_actor.protocol.to_supervisor import Loading
@@ -22,15 +23,19 @@ _RANDOM_WEIGHTS = "The weights are RANDOM (--load-format dummy), so replies are 
 
 
 class _ConsoleHandler(logging.Handler):
-    """Writes above the progress bars, as plain text."""
+    """Writes plain text, above the progress bars while there are any."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, bars: Progress) -> None:
         super().__init__()
-        self._console = console
+        self._bars = bars
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._console.out(self.format(record), highlight=False)
+        console = self._bars.console
+        if self._bars.live.is_started:
+            console.out(self.format(record), highlight=False)
+        else:  # every request's line is written on the event loop, and rendering one is slow
+            console.file.write(f"{self.format(record)}\n")
 
 
 class StartupDisplay:
@@ -38,12 +43,12 @@ class StartupDisplay:
 
     def __init__(self, settings: Settings, subject: str | None = None, bars: bool = True) -> None:
         self._settings, self._subject = settings, subject or settings.model.model
-        self._console = Console(stderr=True)
-        self._handler = _ConsoleHandler(self._console)
+        self._console = Console(stderr=True, force_terminal=is_terminal() or None)
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
         self._bars = Progress(
             *columns, console=self._console, disable=not (bars and self._console.is_terminal)
         )
+        self._handler = _ConsoleHandler(self._bars)
         self._stages: dict[str, TaskID] = {}
         self._logged_at: dict[str, float] = {}
         self._over = False

@@ -1,11 +1,10 @@
 """Ending a command in the middle of a download."""
 
 import contextlib
-import os
-import sys
 from collections.abc import Iterator
 
 from tf_actor.cli.errors import report_error
+from tf_actor.cli.log_relay import exit_at_once
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.recipes.fetching import Downloads
 
@@ -21,5 +20,4 @@ def abandonable_downloads() -> Iterator[Downloads]:
             raise
         status = report_error(error)
     if downloads.are_running or status:
-        sys.stderr.flush()
-        os._exit(status)
+        exit_at_once(status)

@@ -1,6 +1,7 @@
 """The `tf-actor` command. Child processes import this file again, so its imports stay light."""
 
 import argparse
+import contextlib
 import io
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from tf_actor.cli import admin, doctor, recipes, route, simulate, up, worker
 from tf_actor.cli.bench import command as bench
 from tf_actor.cli.errors import report_error
 from tf_actor.cli.exact import command as exact
+from tf_actor.cli.log_relay import relayed_output
 from tf_actor.cli.masking import mask_arguments
 from tf_actor.cli.selftest import command as selftest
 from tf_actor.protocol.errors import OperatorError
@@ -21,7 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="An LLM server with a bounded gap between tokens, prompt cancels and exact output.",
     )
     parser.add_argument("--version", action="version", version=f"tf-actor {version('tf-actor')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     for module in (up, route, worker, doctor, recipes, admin, bench, exact, selftest, simulate):
         module.register(commands)
     return parser
@@ -33,12 +35,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(arguments)
     mask_arguments(_keys_among(args))
-    try:
-        return int(args.run(args))
-    except OperatorError as error:
-        return report_error(error)
-    except KeyboardInterrupt:
-        return 130
+    with relayed_output() if _starts_a_server(args) else contextlib.nullcontext():
+        try:
+            return int(args.run(args))
+        except OperatorError as error:
+            return report_error(error)
+        except KeyboardInterrupt:
+            return 130
+
+
+def _starts_a_server(args: argparse.Namespace) -> bool:
+    return args.subcommand in ("up", "route", "worker") and not getattr(args, "dry_run", False)
 
 
 def _keys_among(args: argparse.Namespace) -> list[str]:

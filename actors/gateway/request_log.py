@@ -3,9 +3,7 @@
 import asyncio
 import json
 import logging
-import queue
 import re
-import threading
 import time
 
 from aiohttp import web
@@ -16,34 +14,19 @@ from tf_actor.actors.gateway.context import context_of
 from tf_actor.actors.gateway.errors import CLIENT_CLOSED_REQUEST
 from tf_actor.protocol.relay import CAPACITY_PATH
 
-MAX_UNWRITTEN_LINES = 4096
 MAX_VALUE_CHARS = 200
 
-_FLUSH_SECONDS = 1.0
 _PLAIN = re.compile(r"[\w./:@-]+", re.ASCII)
 
 log = logging.getLogger(__name__)
 
 
 class RequestLog:
-    """Writes from a thread, so that a paused terminal or a full pipe costs lines and never stops a stream."""
-
     def __init__(self) -> None:
-        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._dropped = 0
-        self._writer = threading.Thread(target=self._write_lines, name="request-log", daemon=True)
         self.http_logger = logging.Logger("aiohttp.server")
         """For aiohttp's own reports."""
         self.http_logger.parent = logging.getLogger()
         self.http_logger.addFilter(self._replace_quotations)
-
-    def start(self) -> None:
-        self._writer.start()
-
-    async def close(self) -> None:
-        if self._writer.is_alive():
-            self._lines.put(None)
-            await asyncio.to_thread(self._writer.join, _FLUSH_SECONDS)
 
     @web.middleware
     async def record(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -58,26 +41,15 @@ class RequestLog:
             raise
         finally:
             if status == 401 or not _is_polled(request.path):
-                self._add(_describe(request, status, started))
+                log.info("%s", _describe(request, status, started))
 
     def _replace_quotations(self, record: logging.LogRecord) -> bool:
         """aiohttp quotes the bytes that it cannot parse, which may be a key or a prompt."""
         if not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)):
             return True
         client = record.args[0] if isinstance(record.args, tuple) and record.args else None
-        self._add(_format({"status": 400, "outcome": "malformed_http", "client": client}))
+        log.info("%s", _format({"status": 400, "outcome": "malformed_http", "client": client}))
         return False
-
-    def _add(self, line: str) -> None:
-        if self._lines.qsize() >= MAX_UNWRITTEN_LINES:
-            self._dropped += 1
-            return
-        self._lines.put(f"{line} dropped_lines={self._dropped}" if self._dropped else line)
-        self._dropped = 0
-
-    def _write_lines(self) -> None:
-        while (line := self._lines.get()) is not None:
-            log.info("%s", line)
 
 
 def _is_polled(path: str) -> bool:

@@ -53,7 +53,6 @@ class HttpServer:
             await runner.cleanup()
             raise OperatorError(f"Cannot listen on {host}:{port}: {_explain(error)}.") from error
         self._runner = runner
-        self._request_log.start()
         return int(self._listener.sockets[0].getsockname()[1])
 
     async def close(self) -> None:
@@ -63,7 +62,6 @@ class HttpServer:
         if runner := self._runner:
             self._runner = None
             await runner.cleanup()
-        await self._request_log.close()
 
 
 def _explain(error: Exception) -> str:

@@ -1,11 +1,9 @@
 import logging
 import re
-import threading
 
 import pytest
 
-from tests.actors.gateway.doorway import KEYS, PATIENCE, bearer, doorway, eventually, read_to_end, read_until
-from tf_actor.actors.gateway import request_log
+from tests.actors.gateway.doorway import KEYS, bearer, doorway, eventually, read_to_end, read_until
 
 
 @pytest.fixture
@@ -62,18 +60,3 @@ async def test_malformed_http_is_logged_without_its_bytes(lines, caplog):
         assert b" 400 " in await read_to_end(reader)
     assert lines() == ["request status=400 outcome=malformed_http client=127.0.0.1"]
     assert KEYS["ana"] not in caplog.text
-
-
-async def test_a_blocked_log_costs_lines_and_no_request(lines, monkeypatch):
-    blocked, unblock = threading.Event(), threading.Event()
-    monkeypatch.setattr(request_log, "MAX_UNWRITTEN_LINES", 2)
-    monkeypatch.setattr(request_log.log, "filters", [lambda _: blocked.set() or unblock.wait(PATIENCE)])
-    async with doorway() as door:
-        await door.ask("/0")
-        await eventually(blocked.is_set)
-        assert [(await door.ask(f"/{number}")).status for number in range(1, 6)] == [404] * 5
-        unblock.set()
-        await eventually(lambda: len(lines()) == 3)
-        await door.ask("/6")
-    assert [line.split()[2] for line in lines()] == ["path=/0", "path=/1", "path=/2", "path=/6"]
-    assert lines()[-1].endswith(" dropped_lines=3")
