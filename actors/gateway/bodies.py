@@ -30,6 +30,14 @@ class Body:
         self.parts[-1] += data
         self.size += len(data)
 
+    def with_insertion(self, at: int, data: bytes) -> list[bytes | bytearray]:
+        """Its parts, with `data` before the byte `at`. Only one of them is copied."""
+        parts: list[bytes | bytearray] = []
+        for part in self.parts:
+            parts += [part[:at], data, part[at:]] if 0 <= at < len(part) else [part]
+            at -= len(part)
+        return parts
+
     def take_tail(self, size: int) -> bytes:
         if size > self.size:
             raise ApiError(400, "The body is shorter than its headers say.")

@@ -1,7 +1,6 @@
 """The engines behind the router, and the checks that tell what each can take."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tf_actor.actors.router.isolation import ADVICE, SCHEMA_PATH, Isolation
 from tf_actor.actors.router.policy import Load
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import MAX_CONTEXT
@@ -24,7 +24,7 @@ CHECK_SECONDS = 0.5
 _ANSWER_SECONDS = 3.0
 _SILENT_CHECKS = 3  # after these, its open requests are taken elsewhere
 _IDLE_CONNECTION_SECONDS = 3.0  # under llama.cpp's and vLLM's 5, so that we are the ones to close
-_MAX_REPORT_BYTES = 1 << 20
+_MAX_REPORT_BYTES = 4 << 20
 
 # Of an engine that reports nothing: only its requests in flight tell it from another, until it has been timed.
 _UNKNOWN = Capacity(
@@ -39,6 +39,7 @@ class _LlamaCppMeta(Struct):
 class _Model(Struct):
     id: str = ""
     root: str | None = None
+    owned_by: str | None = None
     max_model_len: int | None = None
     meta: _LlamaCppMeta | None = None
     load_format: str | None = None
@@ -58,8 +59,11 @@ class _Unfit(Exception):
 
 
 class Backend:
-    def __init__(self, url: str, api_key: str | None, names_in_use: Callable[[], set[str]]) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, names_in_use: Callable[[], set[str]], has_several_scopes: bool
+    ) -> None:
         self.url, self._names_in_use = url, names_in_use
+        self._has_several_scopes = has_several_scopes
         self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.load = Load(_UNKNOWN)
         self.model = _Model()
@@ -70,6 +74,10 @@ class Backend:
         """One for each open request."""
         self.has_reports = False
         """Whether it is a tf-actor engine."""
+        self.isolation: Isolation | None = None
+        """For any other engine."""
+        self.lives = 0
+        """How often it has come up."""
 
     @property
     def state(self) -> BackendState:
@@ -92,7 +100,7 @@ class Backend:
                 await (self._meet(session) if self.trouble else self._hear(session))
         except _Unfit as error:
             self.fail(str(error))
-        except (msgspec.MsgspecError, ValueError):
+        except (msgspec.MsgspecError, ValueError, RecursionError):
             self.fail("its answer is not that of an OpenAI-compatible server")
         except (aiohttp.ClientError, TimeoutError):
             self.fail("it does not answer")
@@ -105,15 +113,26 @@ class Backend:
         models = msgspec.json.decode(await self._get(session, "/v1/models"), type=_Models).data
         model = next(iter(models), _Model())
         self._refuse_another_model(model)
-        self.model = model
+        has_reports = bool(await self._get(session, CAPACITY_PATH, optional=True))
+        self.isolation = None if has_reports else await self._find_isolation(session, model)
+        self.model, self.has_reports = model, has_reports
         context = model.max_model_len or (model.meta.n_ctx if model.meta else None) or MAX_CONTEXT
         self.load.forget_prefixes()
         self.load.note_report(replace(_UNKNOWN, context=context), time.monotonic())
-        self.has_reports = bool(await self._get(session, CAPACITY_PATH, optional=True))
         await self._hear(session)
         self._refuse_another_model(model)  # another backend may have come up meanwhile
-        self.trouble = None
+        self.trouble, self.lives = None, self.lives + 1
         log.info("%s is up, with a context of %s tokens.", self.url, f"{self.load.capacity.context:,}")
+
+    async def _find_isolation(self, session: aiohttp.ClientSession, model: _Model) -> Isolation:
+        try:
+            schema = await self._get(session, SCHEMA_PATH)
+        except _Unfit:
+            schema = b""
+        isolation = Isolation(model.owned_by, schema, self._has_several_scopes)
+        if not isolation.can_serve:
+            raise _Unfit(f"it takes no cache_salt, so all keys would have one prefix cache. {ADVICE}")
+        return isolation
 
     def _refuse_another_model(self, model: _Model) -> None:
         if names := sorted(self._names_in_use() - {model.label}):
@@ -145,7 +164,9 @@ async def read_at_most(response: aiohttp.ClientResponse, size: int) -> bytes:
 
 
 class Backends:
-    def __init__(self) -> None:
+    def __init__(self, has_several_scopes: bool) -> None:
+        """`has_several_scopes` says whether there are keys whose cached prefixes must be kept apart."""
+        self._has_several_scopes = has_several_scopes
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_SECONDS),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_ANSWER_SECONDS),
@@ -156,6 +177,7 @@ class Backends:
         self.own_keys: dict[str, str] = {}
         """By URL, for those that do not take the router's usual one."""
         self._watchers: set[asyncio.Task[None]] = set()
+        self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
 
     def __iter__(self) -> Iterator[Backend]:
         return iter(self._backends.values())
@@ -179,10 +201,12 @@ class Backends:
         if url not in self._backends:
             if len(self._backends) >= MAX_BACKENDS:
                 raise OperatorError(f"A router takes at most {MAX_BACKENDS:,} backends.")
-            self._backends[url] = Backend(url, self.own_keys.get(url, api_key), self._names_in_use)
+            self._backends[url] = Backend(
+                url, self.own_keys.get(url, api_key), self._names_in_use, self._has_several_scopes
+            )
             watcher = asyncio.create_task(self._watch(self._backends[url]))
             self._watchers.add(watcher)
-            watcher.add_done_callback(self._watchers.discard)
+            watcher.add_done_callback(self._note_end)
         self._backends[url].is_draining = False
 
     def drain(self, address: str) -> None:
@@ -190,6 +214,15 @@ class Backends:
         if (backend := self._backends.get(backend_address(address))) is None:
             raise OperatorError(f"{address} is not one of the backends.")
         backend.is_draining = True
+
+    async def supervise(self) -> None:
+        """Raises what a backend's watcher raises, since that backend's state would never change again."""
+        raise await self._failure
+
+    def _note_end(self, watcher: asyncio.Task[None]) -> None:
+        self._watchers.discard(watcher)
+        if not watcher.cancelled() and (error := watcher.exception()) and not self._failure.done():
+            self._failure.set_result(error)
 
     async def _watch(self, backend: Backend) -> None:
         silent = 0
@@ -202,8 +235,7 @@ class Backends:
         log.info("%s has drained.", backend.url)
 
     async def close(self) -> None:
-        for watcher in list(self._watchers):
+        for watcher in self._watchers:
             watcher.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await watcher
+        await asyncio.gather(*self._watchers, return_exceptions=True)
         await self.session.close()

@@ -5,7 +5,6 @@ import secrets
 import time
 from array import array
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 import aiohttp
 import msgspec
@@ -17,18 +16,22 @@ from tf_actor.actors.gateway.errors import ApiError, unavailable
 from tf_actor.actors.gateway.responses import STREAM_HEADERS, limit_socket_buffer
 from tf_actor.actors.gateway.routes import Endpoint
 from tf_actor.actors.router import policy
-from tf_actor.actors.router.backends import Backend, Backends, read_at_most
-from tf_actor.actors.router.policy import Demand, Flight
+from tf_actor.actors.router.attempts import Attempts
+from tf_actor.actors.router.backends import CHECK_SECONDS, Backend, Backends, read_at_most
+from tf_actor.actors.router.isolation import ADVICE
+from tf_actor.actors.router.measured import Measured
+from tf_actor.actors.router.policy import Flight
 from tf_actor.protocol import relay
 from tf_actor.protocol.from_preparer import ReplyOptions, Vocabulary
 from tf_actor.protocol.relay import Relay, Resume, Started
 from tf_actor.protocol.to_admin import RequestStatus
 
-MAX_ATTEMPTS = 4
 MAX_EVENT_BYTES = 4 << 20
 MAX_ERROR_BYTES = 64 << 10
 
+_RELAYED = "relayed"
 _PASSED_HEADERS = ("Content-Type", "Retry-After")
+_PASSING_REFUSALS = (429, 502, 503)
 _SIGNS_OF_TOO_LONG = (b"maximum context length", b"prompt is too long", b"exceed_context_size")
 
 
@@ -40,26 +43,21 @@ class _HungUp(Exception):
     """The client has gone. It stands for errors that could be taken for the backend's."""
 
 
-@dataclass(frozen=True)
-class Measured:
-    demand: Demand
-    is_exact: bool
-    is_streamed: bool
-
-
 class Exchange:
     def __init__(
-        self, request: web.Request, endpoint: Endpoint, body: Body, measured: Measured, backends: Backends
+        self,
+        request: web.Request,
+        endpoint: Endpoint,
+        body: Body,
+        measured: Measured,
+        date: str,
+        backends: Backends,
     ) -> None:
         self._request, self._endpoint, self._body, self._backends = request, endpoint, body, backends
-        self._demand, self._is_exact, self._is_streamed = (
-            measured.demand,
-            measured.is_exact,
-            measured.is_streamed,
-        )
+        self._measured, self._demand = measured, measured.demand
         self._context = context_of(request)
         self._relay = Relay(
-            secrets.token_hex(12), secrets.randbits(63), int(time.time()), self._context.tenant
+            secrets.token_hex(12), secrets.randbits(63), int(time.time()), self._context.tenant, date=date
         )
         self.id = self._context.id = endpoint.id_prefix + self._relay.id
         self._context.prompt_tokens = self._demand.prompt_tokens
@@ -68,7 +66,9 @@ class Exchange:
         """Set while it waits for its client to read."""
         self.resumptions = 0
 
-        self._tried: list[Backend] = []
+        self._attempts = Attempts()
+        self._backend: Backend | None = None
+        """The last one that was asked."""
         self._attempt: asyncio.Task[web.StreamResponse | None] | None = None
         self._flight: Flight | None = None
         self._ending: ApiError | None = None
@@ -81,6 +81,8 @@ class Exchange:
         self._fingerprint = ""
         self._tokens = array("i")
         self._events_numbered = 0
+        self._cramped_ending = b""
+        """From a backend that ran out of context. It is held back while a longer one may go on."""
 
     def status(self) -> RequestStatus:
         prompt, flight = self._demand.prompt_tokens, self._flight
@@ -93,7 +95,7 @@ class Exchange:
         return RequestStatus(
             id=self.id,
             state="decode"
-            if is_decoding or (flight and not flight.remaining and not self._is_streamed)
+            if is_decoding or (flight and not flight.remaining and not self._measured.is_streamed)
             else "prefill",
             prompt_tokens=prompt,
             prefilled_tokens=prompt - int(left),
@@ -103,7 +105,7 @@ class Exchange:
             paused=self.blocked_since is not None,
             age_seconds=time.monotonic() - self._arrived_at,
             max_tokens=self._started.max_tokens if self._started else self._demand.max_tokens or 0,
-            backend=self._tried[-1].url if self._tried else "",
+            backend=self._backend.url if self._backend else "",
         )
 
     def end(self, error: ApiError) -> None:
@@ -115,21 +117,21 @@ class Exchange:
             self._request.transport.abort()
 
     async def run(self, long_prompt_tokens: int) -> web.StreamResponse:
-        while (
-            self._ending is None
-            and len(self._tried) < MAX_ATTEMPTS
-            and (backend := self._choose(long_prompt_tokens))
-        ):
-            if (response := await self._try(backend)) is not None:
-                return response
+        while self._ending is None:
+            if backend := self._choose(long_prompt_tokens):
+                if (response := await self._try(backend)) is not None:
+                    return response
+            elif self._may_be_resumed_later() and self._attempts.start_again(time.monotonic()):
+                await self._pause()
+            else:
+                break
         return await self._give_up()
 
     def _choose(self, long_prompt_tokens: int) -> Backend | None:
         """A prompt that seems to fit nowhere goes to the longest context, which words the refusal or serves it."""
         able = {backend.load: backend for backend in self._backends.up() if self._is_able(backend)}
-        longest = (
-            0 if self._tried else self._backends.longest_context
-        )  # one that has failed over takes what there is
+        # One that has failed over takes what there is.
+        longest = 0 if self._backend else self._backends.longest_context
         load = policy.choose(able, self._demand, time.monotonic(), long_prompt_tokens, longest)
         if (
             load is None and self._response is None
@@ -140,39 +142,73 @@ class Exchange:
         return able[load] if load else None
 
     def _is_able(self, backend: Backend) -> bool:
-        capacity = backend.load.capacity
-        if backend in self._tried or capacity.context < self._least_context:
+        if not self._attempts.allow(backend) or backend.load.capacity.context < self._least_context:
             return False
-        if self._response is None:
-            return True
+        return self._keeps_scope(backend) if self._response is None else self._can_resume(backend)
+
+    def _keeps_scope(self, backend: Backend) -> bool:
+        return not backend.isolation or backend.isolation.allows(self._endpoint.path, self._measured.scope)
+
+    def _can_resume(self, backend: Backend) -> bool:
         return (
-            bool(self._started and self._started.is_resumable) and capacity.fingerprint == self._fingerprint
+            self._is_resumable
+            and backend.load.capacity.fingerprint == self._fingerprint
+            and not self._attempts.is_unable(backend)
         )
+
+    @property
+    def _is_resumable(self) -> bool:
+        return bool(self._started and self._started.is_resumable)
+
+    def _may_be_resumed_later(self) -> bool:
+        """In a rolling restart, one backend can go before the checks have seen the other come back."""
+        return self._is_resumable and any(
+            each.state == "down" or (each.state == "up" and self._can_resume(each)) for each in self._backends
+        )
+
+    async def _pause(self) -> None:
+        self._attempt = pause = asyncio.create_task(asyncio.sleep(CHECK_SECONDS))
+        try:
+            await asyncio.wait([pause])
+        finally:
+            pause.cancel()
 
     async def _try(self, backend: Backend) -> web.StreamResponse | None:
         """The attempt is a task of its own, so that it can be ended without ending the reply."""
-        self._tried.append(backend)
+        self._backend, tokens_before = backend, len(self._tokens)
+        self._attempts.note_start(backend)
+        parts = self._parts_for(backend)
         self._flight = flight = backend.load.start(self._demand, time.monotonic())
-        self._attempt = attempt = asyncio.create_task(self._ask(backend))
+        self._attempt = attempt = asyncio.create_task(self._ask(backend, parts))
         backend.on_silence.add(self._interrupt)
         try:
             await asyncio.wait([attempt])
-            return None if attempt.cancelled() else attempt.result()
+            if not attempt.cancelled():
+                return attempt.result()
         except _HungUp:
             raise ConnectionResetError from None
         except (aiohttp.ClientError, asyncio.IncompleteReadError, TimeoutError, ValueError, _Lost):
-            return None
+            pass
         finally:
             attempt.cancel()  # which closes the connection, and so cancels the request there
             backend.on_silence.discard(self._interrupt)
             backend.load.end(flight)
+        if len(self._tokens) > tokens_before:
+            self._attempts.note_progress(backend)
+        return self._response if self._context.outcome == _RELAYED else None
 
     def _interrupt(self) -> None:
         if self._attempt:
             self._attempt.cancel()
 
-    async def _ask(self, backend: Backend) -> web.StreamResponse | None:
-        headers, tail = {**backend.headers, "Content-Type": "application/json"}, self._tokens.tobytes()
+    def _parts_for(self, backend: Backend) -> list[bytes | bytearray]:
+        if backend.isolation and (brace := self._measured.closing_brace) is not None:
+            fields = backend.isolation.admit(self._endpoint.path, self._measured.scope)
+            return self._body.with_insertion(brace, fields)
+        return [*self._body.parts, self._tokens.tobytes()]
+
+    async def _ask(self, backend: Backend, parts: list[bytes | bytearray]) -> web.StreamResponse | None:
+        headers = {**backend.headers, "Content-Type": "application/json"}
         if backend.has_reports:
             resume = (
                 Resume(self._started, len(self._tokens), self._events_numbered) if self._started else None
@@ -180,8 +216,8 @@ class Exchange:
             headers[relay.HEADER] = msgspec.json.encode(
                 msgspec.structs.replace(self._relay, resume=resume)
             ).decode()
-        headers["Content-Length"] = str(self._body.size + len(tail))
-        data = self._large_body(tail) if self._body.is_large else b"".join([*self._body.parts, tail])
+        headers["Content-Length"] = str(sum(map(len, parts)))
+        data = _one_by_one(parts) if self._body.is_large else b"".join(parts)
         url = backend.url + self._endpoint.path
         async with self._backends.session.post(
             url, data=data, headers=headers, allow_redirects=False
@@ -189,6 +225,7 @@ class Exchange:
             if answer.status != 200:
                 return await self._note_refusal(backend, answer)
             backend.served += 1
+            self._attempts.note_acceptance()
             if relay.HEADER in answer.headers:
                 await self._pass_frames(backend, answer)
             elif self._response is not None:
@@ -197,32 +234,32 @@ class Exchange:
                 await self._pass_events(backend, answer)
             else:
                 await self._pass_whole(answer)
-        self._context.outcome = "relayed"
+        self._context.outcome = _RELAYED
         return self._response
-
-    async def _large_body(self, tail: bytes) -> AsyncIterator[bytes]:
-        for part in *self._body.parts, tail:
-            yield bytes(part)
-            await asyncio.sleep(0)
 
     async def _note_refusal(self, backend: Backend, answer: aiohttp.ClientResponse) -> web.Response | None:
         """Returns it, unless another backend may do better."""
         body = await read_at_most(answer, MAX_ERROR_BYTES)
-        if self._response is not None or answer.status in (
-            401,
-            403,
-        ):  # the router's key is at fault, not the client's
+        if answer.status not in _PASSING_REFUSALS:
+            self._attempts.note_inability(backend)
+        # With 401 and 403, the router's key is at fault, not the client's.
+        if self._response is not None or answer.status in (401, 403):
             return None
         self._refusal = web.Response(status=answer.status, body=body, headers=_passed_headers(answer))
-        if answer.status == 400 and not self._is_exact and any(sign in body for sign in _SIGNS_OF_TOO_LONG):
+        if (
+            answer.status == 400
+            and not self._measured.is_exact
+            and any(sign in body for sign in _SIGNS_OF_TOO_LONG)
+        ):
             self._least_context = backend.load.capacity.context + 1
             return None
-        return None if answer.status in (429, 502, 503) else self._refusal
+        return None if answer.status in _PASSING_REFUSALS else self._refusal
 
     async def _pass_frames(self, backend: Backend, answer: aiohttp.ClientResponse) -> None:
         """Each is passed on whole or not at all, so the tokens kept are exactly those that the client has."""
+        here = msgspec.json.decode(answer.headers[relay.HEADER], type=Started)
         if self._started is None:
-            self._started = msgspec.json.decode(answer.headers[relay.HEADER], type=Started)
+            self._started = here
             self._fingerprint = backend.load.capacity.fingerprint
             await self._begin(web.StreamResponse(headers=STREAM_HEADERS))
         else:
@@ -233,14 +270,20 @@ class Exchange:
             if token == relay.LEAVING or size > MAX_EVENT_BYTES:
                 raise _Lost
             events = await answer.content.readexactly(size)
+            if token == relay.LAST and len(self._tokens) + 1 == here.max_tokens < self._started.max_tokens:
+                self._cramped_ending = events
+                self._attempts.note_inability(backend)
+                raise _Lost
             self._events_numbered = numbered
             if token >= 0:
                 self._tokens.append(token)
+                self._cramped_ending = b""
             if token != relay.NO_TOKEN:
                 self._note_tokens(backend, 1, is_first)
                 is_first = False
+            if token == relay.LAST:
+                self._context.outcome = _RELAYED  # the reply is whole, whatever becomes of the backend now
             await self._write(events)
-        self._started = None  # nothing is left to resume
         await answer.read()  # so that the connection can be used again
 
     async def _pass_events(self, backend: Backend, answer: aiohttp.ClientResponse) -> None:
@@ -296,7 +339,7 @@ class Exchange:
         if self._response is None:
             if self._refusal is not None and self._ending is None:
                 return self._refusal
-            raise self._ending or unavailable("No backend can take this request now.")
+            raise self._ending or self._lack_of_backends()
         error = self._ending or unavailable(
             "The backend failed, and no other can go on with the same tokens."
         )
@@ -304,12 +347,28 @@ class Exchange:
         if self._response.content_type != "text/event-stream":
             self.hang_up()  # half of a JSON body cannot be mended
             return self._response
+        assert self._backend
         reply = self._endpoint.reply_format(
-            self.id, self._tried[-1].model.id, ReplyOptions(), Vocabulary([], frozenset())
+            self.id, self._backend.model.id, ReplyOptions(), Vocabulary([], frozenset())
         )
         reply.events_numbered = self._events_numbered
-        await self._response.write_eof(reply.stream_error(error))
+        is_cramped = self._cramped_ending and self._ending is None
+        await self._response.write_eof(self._cramped_ending if is_cramped else reply.stream_error(error))
         return self._response
+
+    def _lack_of_backends(self) -> ApiError:
+        if all(map(self._keeps_scope, self._backends.up())):
+            return unavailable("No backend can take this request now.")
+        return unavailable(
+            f"The backend takes no cache_salt at {self._endpoint.path}, and has one prefix cache. "
+            f"The router's {ADVICE}."
+        )
+
+
+async def _one_by_one(parts: list[bytes | bytearray]) -> AsyncIterator[bytes]:
+    for part in parts:
+        yield bytes(part)
+        await asyncio.sleep(0)
 
 
 def _passed_headers(answer: aiohttp.ClientResponse) -> dict[str, str]:

@@ -1,32 +1,47 @@
 """Finding a request's `Demand`, in a preparer's process. It refuses nothing: that is left to the backend."""
 
 from hashlib import blake2b
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tf_actor.actors.gateway.dialects.decoding import decode
 from tf_actor.actors.gateway.dialects.request import Conversation, ParsedRequest, Prompt
 from tf_actor.actors.gateway.errors import ApiError, PromptTooLongError
 from tf_actor.actors.gateway.preparer.preparer import PARSERS
+from tf_actor.actors.gateway.preparer.scopes import cache_salt, end_user
 from tf_actor.actors.gateway.preparer.tokenizer import PromptTokenizer
+from tf_actor.actors.router.measured import Measured, Scope
 from tf_actor.actors.router.policy import Demand
 from tf_actor.protocol.from_preparer import Answered, Vocabulary
 from tf_actor.protocol.pages import KEY_BYTES, pack_tokens
-from tf_actor.protocol.to_preparer import Prepare, ServedModel
+from tf_actor.protocol.to_preparer import Prepare, ServedModel, Tenant
 
 _BYTES_PER_TOKEN = 4  # without a tokenizer
 _TOKENS_PER_IMAGE = 1000
 _BLOCK_BYTES = 256
 _MAX_BLOCKS = 4096
+_BLANK_REQUEST = PARSERS["completions"](b'{"prompt": "a"}')
 
 
 class _Anything(Struct):
-    stream: bool | None = None
+    stream: Any = None
+    user: Any = None
+    safety_identifier: Any = None
+    metadata: Any = None
+    cache_salt: Any = None
+
+
+class _Size(NamedTuple):
+    tokens: int
+    is_exact: bool
+    text: bytes
 
 
 class Measurer:
-    """Its answer is msgpack: a `Demand`, whether the count is exact, and whether the request wants a stream."""
+    """Its answer is `Measured`, in msgpack."""
 
     def __init__(self, served: ServedModel) -> None:
         self._tokenizer = PromptTokenizer(served) if served.folder else None
@@ -38,27 +53,32 @@ class Measurer:
         try:
             request = PARSERS[order.dialect](body)
         except ApiError:  # perhaps for a field that only the backend knows
-            return Answered(
-                msgspec.msgpack.encode((Demand(len(body) // _BYTES_PER_TOKEN), False, _is_streamed(body)))
-            )
-        text = _as_bytes(request)
-        count = self._count(request)
-        tokens = (
-            len(text) // _BYTES_PER_TOKEN + _TOKENS_PER_IMAGE * _image_count(request.prompt)
-            if count is None
-            else count
-        )
-        keys = _prefix_keys(order.tenant.cache_scope.encode() + request.cache_salt, text)
+            request, demand, is_exact = _outline(body, order), Demand(len(body) // _BYTES_PER_TOKEN), False
+        else:
+            demand, is_exact = self._demand(order, request)
+        scope = _scope(order.tenant, request)
+        measured = Measured(demand, is_exact, request.options.stream, scope, _closing_brace(body))
+        return Answered(msgspec.msgpack.encode(measured))
+
+    def _demand(self, order: Prepare, request: ParsedRequest) -> tuple[Demand, bool]:
+        """Of several prompts, the longest decides where they fit."""
+        sizes = [self._size(prompt) for prompt in (request.prompt, *request.further_prompts)]
+        tokens, _, text = max(sizes)
         demand = Demand(
             tokens,
             request.max_tokens and min(request.max_tokens, 2**31),
-            keys,
+            _prefix_keys(cache_salt(order.tenant, request), text),
             tokens * _BLOCK_BYTES / max(1, len(text)),
         )
-        return Answered(msgspec.msgpack.encode((demand, count is not None, request.options.stream)))
+        return demand, all(size.is_exact for size in sizes)
 
-    def _count(self, request: ParsedRequest) -> int | None:
-        prompt, tokenizer = request.prompt, self._tokenizer
+    def _size(self, prompt: Prompt) -> _Size:
+        text, count = _as_bytes(prompt), self._count(prompt)
+        estimate = len(text) // _BYTES_PER_TOKEN + _TOKENS_PER_IMAGE * _image_count(prompt)
+        return _Size(estimate if count is None else count, count is not None, text)
+
+    def _count(self, prompt: Prompt) -> int | None:
+        tokenizer = self._tokenizer
         if isinstance(prompt, list):
             return len(prompt)
         if tokenizer is None or _image_count(prompt):
@@ -77,16 +97,37 @@ def _image_count(prompt: Prompt) -> int:
     return len(prompt.images) if isinstance(prompt, Conversation) else 0
 
 
-def _is_streamed(body: bytes) -> bool:
+def _outline(body: bytes, order: Prepare) -> ParsedRequest:
+    """Whose request it is and whether it wants a stream, from a body that our own parsers refuse."""
     try:
-        return bool(decode(body, _Anything).stream)
+        fields = decode(body, _Anything)
     except ApiError:
-        return False
+        return _BLANK_REQUEST
+    metadata = fields.metadata if order.dialect == "messages" and isinstance(fields.metadata, dict) else {}
+    return replace(
+        _BLANK_REQUEST,
+        caller=str(metadata.get("user_id") or fields.user or fields.safety_identifier or ""),
+        cache_salt=str(fields.cache_salt or "").encode(),
+        options=replace(_BLANK_REQUEST.options, stream=bool(fields.stream)),
+    )
 
 
-def _as_bytes(request: ParsedRequest) -> bytes:
+def _scope(tenant: Tenant, request: ParsedRequest) -> Scope:
+    """As digests, since no limit holds for the fields of a body that was not parsed."""
+    user = end_user(tenant, request) if tenant.separates_users else ""
+    if not (user or tenant.cache_scope):
+        return Scope()
+    return Scope(blake2b(cache_salt(tenant, request)).digest(), user and blake2b(user.encode()).hexdigest())
+
+
+def _closing_brace(body: bytes) -> int | None:
+    text = body.rstrip()
+    return len(text) - 1 if text.endswith(b"}") and b'"' in text else None
+
+
+def _as_bytes(prompt: Prompt) -> bytes:
     """In the order of a prompt, so that a conversation's next turn begins as this one does."""
-    match prompt := request.prompt:
+    match prompt:
         case Conversation():
             return b"".join(map(msgspec.json.encode, (*prompt.tools, *prompt.messages)))
         case str():

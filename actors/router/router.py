@@ -53,7 +53,7 @@ class Router(Actor[Ask]):
         super().__init__(Mailbox())
         self._settings, self._wiring = settings, wiring
         self.orders: Mailbox[Shutdown] = Mailbox()
-        self.backends = Backends()
+        self.backends = Backends(len(wiring.api_keys) > 1 and not settings.access.share_prefix_cache)
         self.awaited_backends = 0
         """How many must be up before it serves, if more than one."""
         self._to_admin: Mailbox[ToAdmin] = Mailbox()
@@ -68,7 +68,8 @@ class Router(Actor[Ask]):
         try:
             for url in self._settings.router.backend:
                 self.backends.add(url, self._settings.router.backend_api_key)
-            await first_of(self._await_shutdown(), self._listen(), self.run(), self._admin.run(), *companions)
+            own = self._listen(), self.run(), self._admin.run(), self.backends.supervise()
+            await first_of(self._await_shutdown(), *own, *companions)
         finally:
             self._routes.trouble = SHUTTING_DOWN
             for exchange in self._routes.exchanges.values():

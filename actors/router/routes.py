@@ -2,6 +2,7 @@
 
 import re
 import time
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,8 @@ from tf_actor.actors.gateway.open_requests import OpenRequests
 from tf_actor.actors.gateway.preparers import Preparers
 from tf_actor.actors.gateway.routes import ENDPOINTS, QUERIES, Endpoint
 from tf_actor.actors.router.backends import Backend, Backends, read_at_most
-from tf_actor.actors.router.exchange import Exchange, Measured
-from tf_actor.actors.router.policy import Demand
+from tf_actor.actors.router.exchange import Exchange
+from tf_actor.actors.router.measured import Measured
 from tf_actor.protocol.relay import VIEWER_HEADER
 from tf_actor.protocol.to_preparer import Prepare
 
@@ -75,11 +76,10 @@ class Routes:
         self._ready_backends()
         async with self._bodies.read(request) as body:  # it is kept to the end, for another backend
             assert self.measurers
-            answer = await self.measurers.answer(
-                Prepare("", endpoint.dialect, context_of(request).tenant), body
-            )
-            measured = Measured(*msgspec.msgpack.decode(answer, type=tuple[Demand, bool, bool]))
-            exchange = Exchange(request, endpoint, body, measured, self._backends)
+            date = datetime.now().isoformat(timespec="seconds")
+            order = Prepare("", endpoint.dialect, context_of(request).tenant, date=date)
+            measured = msgspec.msgpack.decode(await self.measurers.answer(order, body), type=Measured)
+            exchange = Exchange(request, endpoint, body, measured, date, self._backends)
             self.exchanges[exchange.id] = exchange
             try:
                 return await exchange.run(self._long_prompt_tokens)
