@@ -28,7 +28,7 @@ def register(commands: Commands) -> None:
             "--admin", metavar="ENDPOINT", help="the admin socket (default: the one server's)"
         )
         parser.add_argument("--port", type=int, help="the server's HTTP port, if several are running")
-        default = os.environ.get("TF_ACTOR_SECRET_FILE")
+        default = None if os.environ.get("TF_ACTOR_SECRET") else os.environ.get("TF_ACTOR_SECRET_FILE")
         parser.add_argument("--secret-file", default=default, metavar="FILE", help="for a tcp:// socket")
         return parser
 

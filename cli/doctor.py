@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from tf_actor.cli.flags import Commands, add_command, add_settings, read_pools, read_settings
+from tf_actor.cli.flags import Commands, add_command, add_settings, print_notes, read_pools, read_settings
 from tf_actor.cli.printing import printable
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
@@ -40,6 +40,7 @@ def _run(args: argparse.Namespace) -> int:
     if args.question is not None:
         return _answer(args.question)
     engines = [pool.settings for pool in read_pools(args)] or [read_settings(args)]
+    print_notes(args)
     findings = list(
         dict.fromkeys(finding for each in engines for finding in preflight(each, available_memory()))
     )

@@ -2,11 +2,13 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from tf_actor.protocol.settings import Settings
-from tf_actor.recipes.loading import DEFAULT_RECIPE, load_recipe, overrides, resolve_settings
+from tf_actor.recipes.layers import Layers
+from tf_actor.recipes.loading import DEFAULT_RECIPE, load_recipe, resolve_settings
 from tf_actor.recipes.options import OPTIONS
 from tf_actor.recipes.pools import PoolPlan, plan_pools
 
@@ -70,7 +72,16 @@ def read_pools(args: argparse.Namespace) -> list[PoolPlan]:
 def explicit_settings(args: argparse.Namespace) -> dict[str, Any]:
     """By setting name, only what the operator gave: by flag, by variable or in a recipe that they named."""
     recipe = _named_recipe(args)
-    return (load_recipe(recipe).values if recipe else {}) | overrides(os.environ, vars(args))
+    return Layers(load_recipe(recipe).values if recipe else {}, os.environ, vars(args)).values()
+
+
+def print_notes(args: argparse.Namespace) -> None:
+    """Say where one setting overrules another or turns the bound off, in any pool."""
+    recipe = load_recipe(_named_recipe(args) or DEFAULT_RECIPE)
+    engines = [recipe.values | pool.values for pool in recipe.pools.values()] or [recipe.values]
+    notes = (note for values in engines for note in Layers(values, os.environ, vars(args)).notes())
+    for note in dict.fromkeys(notes):
+        print(f"warning  settings {note}", file=sys.stderr)
 
 
 def _named_recipe(args: argparse.Namespace) -> str | None:

@@ -4,7 +4,7 @@ import argparse
 
 from tf_actor.cli.doctor import run_preflight
 from tf_actor.cli.dry_run import describe_plan
-from tf_actor.cli.flags import Commands, add_command, add_settings, read_pools, read_settings
+from tf_actor.cli.flags import Commands, add_command, add_settings, print_notes, read_pools, read_settings
 from tf_actor.protocol.errors import OperatorError
 
 
@@ -22,6 +22,7 @@ def register(commands: Commands) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     settings, pools = read_settings(args), read_pools(args)
+    print_notes(args)
     if args.dry_run:
         print(describe_plan(settings, pools))
         return 0

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from tf_actor.cli.flags import Commands, add_command, add_settings
+from tf_actor.cli.flags import Commands, add_command, add_settings, print_notes
 from tf_actor.protocol.errors import OperatorError
 
 # What torchrun, Slurm and Kubernetes' indexed jobs call each option.
@@ -50,6 +50,7 @@ def _run(args: argparse.Namespace) -> int:
     args.local_rank, args.local_size = args.local_rank or 0, args.local_size or 1
     if args.rank == 0:
         args.launch, args.nodes = "manual", args.head
+        print_notes(args)
     from tf_actor.cli import joining
 
     return joining.lead(args) if args.rank == 0 else joining.follow(args)

@@ -104,8 +104,8 @@ class ServerSettings(_Section, frozen=True):
     secret_file: Annotated[
         _Text | None,
         Meta(
-            description="Holds the secret for a tcp:// admin socket and for workers that join by hand, "
-            "unless TF_ACTOR_SECRET does. By default, ~/.config/tf-actor/secret."
+            description="Holds the secret for a tcp:// admin socket and for workers that join by hand. "
+            "TF_ACTOR_SECRET beats it, unless it is a flag. By default, ~/.config/tf-actor/secret."
         ),
     ] = None
 

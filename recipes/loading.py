@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
+from tf_actor.recipes.layers import Layers
 from tf_actor.recipes.options import OPTIONS
 
 FORMAT_VERSION = 1
@@ -97,21 +98,9 @@ def _read_pool(path: Path, name: str, table: dict[str, Any]) -> Pool:
     )
 
 
-def overrides(environment: Mapping[str, str], flags: Mapping[str, object]) -> dict[str, Any]:
-    """What flags and variables set. Both it and `flags` are by setting name, the latter with None if not given."""
-    values: dict[str, Any] = {}
-    for name, option in OPTIONS.items():
-        variable = next((variable for variable in option.variables if environment.get(variable)), None)
-        if flags.get(name) is not None:
-            values[name] = option.convert(flags[name], option.flags[0])
-        elif variable:
-            values[name] = option.convert(environment[variable], variable)
-    return values
-
-
 def resolve_settings(recipe: Recipe, environment: Mapping[str, str], flags: Mapping[str, object]) -> Settings:
     sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
-    for name, value in (recipe.values | overrides(environment, flags)).items():
+    for name, value in Layers(recipe.values, environment, flags).values().items():
         sections[OPTIONS[name].section][name] = value
     try:
         return msgspec.convert(sections, Settings)

@@ -16,8 +16,8 @@ def new_secret() -> str:
 
 
 def read_secret(named_file: str | None, *, create: bool = False) -> str:
-    """From the variable, or else the file. With `create`, a missing file is made."""
-    if text := os.environ.get(VARIABLE):
+    """From the named file, or else the variable, or else the usual file. With `create`, a missing file is made."""
+    if not named_file and (text := os.environ.get(VARIABLE)):
         return _checked(text, VARIABLE)
     path = Path(named_file).expanduser() if named_file else _default_file()
     try:

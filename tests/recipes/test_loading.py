@@ -6,10 +6,11 @@ import msgspec
 import pytest
 
 from tf_actor.cli.flags import explicit_settings, read_settings
-from tf_actor.cli.main import build_parser
+from tf_actor.cli.main import build_parser, main
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.recipes.loading import MAX_RECIPE_BYTES, load_recipe, shipped_recipes
 from tf_actor.recipes.options import OPTIONS
+from tf_actor.recipes.secret import read_secret
 
 VERSION_1 = Path(__file__).with_name("version_1.toml")
 VERSION_1_TEXT = VERSION_1.read_text(encoding="utf-8")
@@ -90,6 +91,57 @@ def test_other_servers_names_work_but_yield_to_ours(settings_of):
     assert settings_of(PREFILL_INTERLEAVE_MS="30").scheduler.chosen_policy == "interleave"
     both = settings_of(PREFILL_INTERLEAVE_MS="30", TF_ACTOR_PREFILL_INTERLEAVE_MS="0")
     assert both.scheduler.chosen_policy == "whole"
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "policy", "note"),
+    [
+        (
+            "--max-gap-ms 200",
+            {"PREFILL_INTERLEAVE_MS": "250"},
+            "deadline",
+            "PREFILL_INTERLEAVE_MS is ignored",
+        ),
+        (
+            "",
+            {"PREFILL_INTERLEAVE_MS": "250"},
+            "interleave",
+            "PREFILL_INTERLEAVE_MS selects the `interleave`",
+        ),
+        ("", {"PREFILL_INTERLEAVE_MS": "0"}, "whole", "PREFILL_INTERLEAVE_MS selects the `whole`"),
+        (
+            "",
+            {"PREFILL_INTERLEAVE_MS": "9", "TF_ACTOR_MAX_GAP_MS": "9"},
+            "deadline",
+            "undo TF_ACTOR_MAX_GAP_MS",
+        ),
+        ("--decode-share 0.5", {"TF_ACTOR_POLICY": "whole"}, "deadline", "TF_ACTOR_POLICY is ignored"),
+        ("--policy interleave", {"PREFILL_INTERLEAVE_MS": "0"}, "interleave", "would undo --policy"),
+        ("--max-gap-ms 9 --policy whole", {}, "whole", "--policy selects the `whole`"),
+        ("--max-gap-ms 9 --prefill-interleave-ms 9", {}, "interleave", "does not bound the gap"),
+        ("--prefill-interleave-ms 9", {"TF_ACTOR_POLICY": "deadline"}, "deadline", "has no effect"),
+    ],
+)
+def test_nothing_weaker_undoes_a_flag(settings_of, monkeypatch, capsys, flags, variables, policy, note):
+    assert settings_of(*flags.split(), **variables).scheduler.chosen_policy == policy
+    monkeypatch.setattr(os, "environ", variables | {"HF_HUB_OFFLINE": "1"})
+    assert main(["up", "--dry-run", *flags.split()]) == 0
+    assert note in capsys.readouterr().err
+
+
+def test_a_flag_for_the_bound_beats_the_recipes_policy(settings_of):
+    assert settings_of("--recipe", VERSION_1, "--max-gap-ms", 9).scheduler.chosen_policy == "deadline"
+
+
+def test_the_secrets_variable_yields_only_to_a_flag(settings_of, monkeypatch, tmp_path):
+    def secret_with(*flags):
+        return read_secret(settings_of(*flags, TF_ACTOR_SECRET="v" * 32).server.secret_file)
+
+    path = tmp_path / "secret"
+    path.write_text("f" * 32)
+    path.chmod(0o600)
+    monkeypatch.setenv("TF_ACTOR_SECRET", "v" * 32)
+    assert (secret_with("--secret-file", path), secret_with("--recipe", VERSION_1)) == ("f" * 32, "v" * 32)
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
