@@ -14,6 +14,20 @@ def fold_seed(seed: int) -> int:
     return (seed + 2**63) % 2**64 - 2**63
 
 
+class ThoughtBudget(Struct, frozen=True):
+    """A limit on a reply's tokens of reasoning, with the text that delimits them."""
+
+    tokens: int
+    opening: str
+    ends: tuple[str, ...]
+    closings: tuple[str, ...]
+    """At the limit, the reply must go on with one of these."""
+    written: str = ""
+    """As much of `opening` as the prompt has written."""
+    is_a_message: bool = False
+    """Whether a thought may open anywhere, and more than once, and its markers count only as special tokens."""
+
+
 class Sampling(Struct, frozen=True, omit_defaults=True):
     """How tokens are drawn. With the tokens so far, this decides the next one completely."""
 
@@ -37,6 +51,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """No stop token can be drawn until this many tokens have been."""
     grammar: str | None = None
     """An llguidance grammar that the whole reply follows. A stop token can be drawn only where it may end."""
+    thought_budget: ThoughtBudget | None = None
+    """It goes with a grammar, if only `grammar.ANY_TOKENS`, since it too makes each draw wait for the last."""
     score_prompt: bool = False
     """Whether to report the logprobs of the prompt's own tokens, from the second on."""
 

@@ -14,9 +14,10 @@ import torch
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
-from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer
+from tf_actor.protocol.grammar import ANY_TOKENS, compile_grammar, load_grammar_tokenizer
 from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
 from tf_actor.protocol.to_worker import Open
+from tf_actor.workers.thoughts import Thought
 
 _MAX_ERROR_CHARS = 200
 
@@ -26,41 +27,65 @@ class GrammarError(Exception):
 
 
 class _Follower:
-    def __init__(self, tokenizer: LLTokenizer, request: Open) -> None:
-        assert request.sampling.grammar is not None
+    def __init__(self, tokenizer: LLTokenizer, vocabulary: int, request: Open) -> None:
+        grammar, budget = request.sampling.grammar, request.sampling.thought_budget
+        assert grammar is not None
         self._tokenizer, self._stop_tokens = tokenizer, request.sampling.stop_tokens
-        self._matcher: LLMatcher = compile_grammar(tokenizer, request.sampling.grammar)
-        self._matcher.consume_tokens(
-            list(unpack_tokens(request.tokens[request.prompt_length * TOKEN_BYTES :]))
-        )
+        self._matcher = None if grammar == ANY_TOKENS else compile_grammar(tokenizer, grammar)
+        self._thought = Thought(tokenizer, budget) if budget else None
+        self._every_token = _bits_of(slice(vocabulary), vocabulary)
+        self._consume(list(unpack_tokens(request.tokens[request.prompt_length * TOKEN_BYTES :])))
         self._mask = self._compute_mask()  # the first is the slowest
         self.last_draw: Callable[[], int] | None = None
 
     def next_mask(self) -> Tensor:
         if self.last_draw:
-            self._matcher.consume_token(self.last_draw())
+            self._consume([self.last_draw()])
             self._mask, self.last_draw = self._compute_mask(), None
-        if self._matcher.is_error():
+        if self._matcher and self._matcher.is_error():
             raise GrammarError(self._matcher.get_error().partition("\n")[0][:_MAX_ERROR_CHARS])
         if not self._mask.any():
             raise GrammarError("no token can come next. Does it need one of the stop tokens?")
         return self._mask
 
+    def _consume(self, tokens: list[int]) -> None:
+        if self._matcher:
+            self._matcher.consume_tokens(tokens)
+        if self._thought:
+            for token in tokens:
+                self._thought.add(token)
+
     def _compute_mask(self) -> Tensor:
+        bits = self._every_token.copy()
+        if self._matcher:
+            bits &= self._allowed_by(self._matcher)[: len(bits)]
+        if self._thought and (due := self._thought.due()) is not None:
+            closing = bits & _bits_of(due, self._tokenizer.vocab_size)[: len(bits)]
+            bits = closing if closing.any() else bits  # The grammar may have taken the thought for an answer.
+        return torch.from_numpy(bits.view(np.int32))
+
+    def _allowed_by(self, matcher: LLMatcher) -> np.ndarray:
         """The request's stop tokens take the place of llguidance's own: they may end only a whole reply."""
-        bits = np.frombuffer(bytearray(self._matcher.compute_bitmask()), dtype=np.uint8)
+        bits = np.frombuffer(bytearray(matcher.compute_bitmask()), dtype=np.uint8)
         for token in (*self._tokenizer.eos_tokens, *self._stop_tokens):
             bits[token // 8] &= 0xFF ^ 1 << token % 8
-        for token in self._stop_tokens if self._matcher.is_accepting() else ():
+        for token in self._stop_tokens if matcher.is_accepting() else ():
             bits[token // 8] |= 1 << token % 8
-        return torch.from_numpy(bits.view(np.int32))
+        return bits
+
+
+def _bits_of(tokens: list[int] | slice, vocabulary: int) -> np.ndarray:
+    """A mask's bytes, in whole words of 32 bits."""
+    flags = np.zeros(-(-vocabulary // 32) * 32, dtype=bool)
+    flags[tokens] = True
+    return np.packbits(flags, bitorder="little")
 
 
 class Grammars:
     def __init__(self, folder: Path, vocabulary: int) -> None:
         self._thread = ThreadPoolExecutor(1, "grammars")
         self._tokenizer = self._thread.submit(load_grammar_tokenizer, folder, vocabulary)
-        self._words = -(-vocabulary // 32)
+        self._vocabulary = vocabulary
         self._followers: dict[int, Future[_Follower]] = {}
         self.compiling: deque[tuple[int, Future[_Follower]]] = deque()
 
@@ -75,7 +100,9 @@ class Grammars:
         if previous := self._followers.pop(request.slot, None):
             previous.cancel()
         if request.sampling.grammar is not None:
-            follower = self._thread.submit(lambda: _Follower(self._tokenizer.result(), request))
+            follower = self._thread.submit(
+                lambda: _Follower(self._tokenizer.result(), self._vocabulary, request)
+            )
             self._followers[request.slot] = follower
             self.compiling.append((request.ticket, follower))
 
@@ -89,7 +116,7 @@ class Grammars:
         follower = self._followers[slot]
         if error := follower.exception():
             raise GrammarError(str(error)[:_MAX_ERROR_CHARS])
-        return follower.result().next_mask()[: self._words]
+        return follower.result().next_mask()
 
     def note_draw(self, slot: int, read_token: Callable[[], int]) -> None:
         self._followers[slot].result().last_draw = read_token

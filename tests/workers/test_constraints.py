@@ -9,7 +9,8 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.generation import Sampling, ThoughtBudget
+from tf_actor.protocol.grammar import ANY_TOKENS
 from tf_actor.protocol.to_worker import Rows, Task
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 from tf_actor.workers.selftest.driver import GREEDY, Driver
@@ -95,6 +96,26 @@ def test_a_grammar_that_fails_is_reported_for_its_slot_alone(driver):
     assert list(done.failures) == [0] and "missing" in done.failures[0]
     assert list(done.tokens[1]) == expected
     assert list(driver.runner.grammars.newly_ready()) == [0]
+
+
+def test_a_thought_is_closed_at_its_budget_however_it_is_scheduled(driver, folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    letters = dict.fromkeys(tokenizer.convert_tokens_to_ids(list("abcdefgh")), 30)
+    free = Sampling(seed=4, top_logprobs=2, logit_bias=letters)
+    budget = ThoughtBudget(5, "<t>", ("</t>",), ("</t>",), written="<t>")
+    sampling = replace(free, grammar=ANY_TOKENS, thought_budget=budget)
+    reply = driver.generate(PROMPT, 12, sampling)
+    tokens = [sampled.token for sampled in reply]
+    assert reply[:5] == driver.generate(PROMPT, 5, free)
+    assert tokenizer.decode(tokens[5:9]) == "</t>"
+    assert reply[9:] == driver.generate(PROMPT, 3, free, generated=tokens[:9])
+    for cut in range(1, 12):
+        assert driver.generate(PROMPT, 12 - cut, sampling, generated=tokens[:cut], chunk=33) == reply[cut:]
+    for slot, each in enumerate([free, sampling]):
+        driver.open(slot, PROMPT, each)
+    rounds = [driver.run([Rows(slot, 0, len(PROMPT), True) for slot in range(2)])]
+    rounds += [driver.run([Rows(slot, len(PROMPT) + at, 1, True) for slot in range(2)]) for at in range(11)]
+    assert [drawn[1] for drawn in rounds] == reply
 
 
 def scores(driver, chunk, sampling):

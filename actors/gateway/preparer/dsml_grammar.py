@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from tf_actor.actors.gateway.dialects.request import ParsedRequest, Tool
 from tf_actor.actors.gateway.markup.dsml import CLOSE, DSML, OPEN
-from tf_actor.actors.gateway.markup.reasoning import THINK_END
 from tf_actor.actors.gateway.preparer.dsml_parameters import Parameters, Value, parameters_of
-from tf_actor.actors.gateway.preparer.grammar_terms import callable_tools, json_rule, literal, text_without
+from tf_actor.actors.gateway.preparer.grammar_terms import callable_tools, literal, text_without
+from tf_actor.actors.gateway.preparer.schemas import reply_rule
 from tf_actor.protocol.from_preparer import Markup
 
 
@@ -30,10 +30,10 @@ def dsml_rules(request: ParsedRequest, markup: Markup, end_of_thought: str) -> l
     rules = [
         f"start: {thought} ({_answers(request)})",
         f"TEXT: {text_without(DSML)}",
-        f"THOUGHT: TEXT & {text_without(THINK_END)}",
+        f"THOUGHT: TEXT & {text_without(markup.thought_markers[1])}",
     ]
     if request.reply_schema and request.tool_choice.mode != "required":
-        rules.append(f"reply: {json_rule(request.reply_schema.schema)}")
+        rules.append(f"reply: {reply_rule(request.reply_schema)}")
     return [*rules, *_CallRules(request, markup).write()] if callable_tools(request) else rules
 
 

@@ -2,54 +2,32 @@
 
 import json
 
+from llguidance import LLMatcher
+
 from tf_actor.actors.gateway.dialects.request import Conversation, Json, ParsedRequest, Tool
 
 ANY_TEXT = "/(?s:.*)/"
 # With free whitespace, a model that dislikes the schema can pad for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_ADDS_PROPERTIES = {"$ref", "allOf", "anyOf", "oneOf", "if", "minProperties", "unevaluatedProperties"}
 
 
 def callable_tools(request: ParsedRequest) -> list[Tool]:
     choice = request.tool_choice
     if not isinstance(request.prompt, Conversation) or choice.mode == "none":
         return []
-    return [tool for tool in request.prompt.tools if choice.name in (None, tool.name)]
+    names = (choice.name,) if choice.name else choice.allowed
+    return [tool for tool in request.prompt.tools if not names or tool.name in names]
 
 
-def arguments_rules(request: ParsedRequest) -> list[str]:
-    """`arguments_0` and so on, one for each callable tool."""
-    must_call = request.tool_choice.mode == "required"
-    tools = callable_tools(request)
-    return [f"arguments_{index}: {_arguments_rule(tool, must_call)}" for index, tool in enumerate(tools)]
+def json_rule(schema: Json) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _ONE_LINE})
 
 
-def _arguments_rule(tool: Tool, must_call: bool) -> str:
-    if not (tool.strict or must_call):
-        return json_rule({"type": "object"})
-    # A tool that is not strict may use keywords that llguidance lacks. They are then left to the model.
-    return json_rule(arguments_schema(tool, must_call), lenient=not tool.strict)
-
-
-def arguments_schema(tool: Tool, must_call: bool) -> Json:
-    if not (tool.strict or must_call):
-        return {"type": "object"}
-    schema = _closed(tool.parameters) if tool.parameters else {"additionalProperties": False}
-    return {"type": "object"} | schema
-
-
-def _closed(schema: Json) -> Json:
-    """Clients leave `additionalProperties` out, yet their functions take only the arguments that they list."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    if not isinstance(properties, dict) or not isinstance(required, list) or _ADDS_PROPERTIES & schema.keys():
-        return schema
-    lists_all = all(isinstance(name, str) and name in properties for name in required)
-    return {"additionalProperties": False} | schema if lists_all else schema
-
-
-def json_rule(schema: Json, lenient: bool = False) -> str:
-    options = _ONE_LINE | {"lenient": lenient, "coerce_one_of": lenient}
-    return "%json " + json.dumps(schema | {"x-guidance": options})
+def problem_with(schema: Json) -> str:
+    """Why llguidance cannot take the schema, or nothing if it can."""
+    first, *rest = LLMatcher.validate_grammar(f"start: {json_rule(schema)}").split("\n")
+    cause = next((line for line in rest if line.startswith("error: ")), first)  # A pattern's comes last.
+    return cause.removeprefix("error: ").rpartition("failed to compile JSON schema: ")[2]
 
 
 def literal(text: str) -> str:

@@ -4,24 +4,20 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from llguidance import LLTokenizer
+from msgspec.structs import replace
 
-from tf_actor.actors.gateway.dialects.request import ParsedRequest, Tool
+from tf_actor.actors.gateway.dialects.request import Conversation, ParsedRequest, Tool
 from tf_actor.actors.gateway.errors import invalid, unsupported
-from tf_actor.actors.gateway.markup.reasoning import THINK_END, THINK_START
 from tf_actor.actors.gateway.markup.tool_calls import ARGS, CALL_END, CALL_ID, CALL_START, TOOL_CALLS
 from tf_actor.actors.gateway.preparer.dsml_grammar import dsml_rules
-from tf_actor.actors.gateway.preparer.grammar_terms import (
-    ANY_TEXT,
-    arguments_rules,
-    callable_tools,
-    json_rule,
-    literal,
-    text_without,
-)
+from tf_actor.actors.gateway.preparer.grammar_terms import ANY_TEXT, callable_tools, literal, text_without
 from tf_actor.actors.gateway.preparer.harmony_grammar import harmony_rules
 from tf_actor.actors.gateway.preparer.mistral_turns import CALL_ID_PATTERN
+from tf_actor.actors.gateway.preparer.schemas import ANY_OBJECT, arguments_rules, reply_rule
+from tf_actor.actors.gateway.preparer.thought_budgets import has_thought, thought_budget
 from tf_actor.protocol.from_preparer import Markup
-from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer
+from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.grammar import ANY_TOKENS, compile_grammar, load_grammar_tokenizer
 from tf_actor.protocol.to_preparer import ServedModel
 
 # Forcing tokenises all the fixed text ahead for each mask. That is slow, and takes "<|im_end|>" for a token.
@@ -36,8 +32,9 @@ def constraint_param(request: ParsedRequest) -> str | None:
         return "tools"
     if request.reply_schema:
         return request.reply_schema.param
-    can_stop_freely = not (request.ignore_eos or request.sampling.min_tokens)
-    return "tools" if can_stop_freely and any(tool.strict for tool in tools) else None
+    if tools and request.tool_choice.allowed:
+        return "tool_choice"
+    return "tools" if any(tool.strict for tool in tools) else None
 
 
 class Grammars:
@@ -45,16 +42,26 @@ class Grammars:
         self._served = served
         self._problem = lru_cache(_CHECKED_GRAMMARS)(self._find_problem)
 
-    def for_request(self, request: ParsedRequest, markup: Markup, may_think: bool) -> str | None:
+    def constrain(
+        self, sampling: Sampling, request: ParsedRequest, markup: Markup, may_think: bool
+    ) -> Sampling:
+        grammar, budget = (
+            self._grammar(request, markup, may_think),
+            thought_budget(request, markup, may_think),
+        )
+        return replace(sampling, grammar=grammar or (ANY_TOKENS if budget else None), thought_budget=budget)
+
+    def _grammar(self, request: ParsedRequest, markup: Markup, may_think: bool) -> str | None:
         if (param := constraint_param(request)) is None:
             return None
         for name, value in ("ignore_eos", request.ignore_eos), ("min_tokens", request.sampling.min_tokens):
             if value:
                 raise invalid(name, f"cannot go with `{param}`, which decides where the reply ends")
-        grammar = "\n".join([_NO_FORCING, *self._rules(request, markup, may_think)])
-        if problem := self._problem(grammar):
-            raise invalid(param, f"cannot be enforced: {problem}")
-        return grammar
+        for attempt in request, _with_strict_schemas_only(request):
+            grammar = "\n".join([_NO_FORCING, *self._rules(attempt, markup, may_think)])
+            if not (problem := self._problem(grammar)):
+                return grammar
+        raise invalid(param, f"cannot be enforced: {problem}")
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
@@ -75,19 +82,20 @@ class Grammars:
         if markup.harmony:
             return harmony_rules(request, markup, self._marker)
         if markup.is_deepseek:
-            return dsml_rules(request, markup, self._marker(THINK_END))
+            return dsml_rules(request, markup, self._marker(markup.thought_markers[1]))
         thought, thought_rules = self._thought(markup, may_think)
         answers, answer_rules = self._answers(request, markup)
         return [f"start: {thought} ({' | '.join(answers)})", *thought_rules, *answer_rules]
 
     def _thought(self, markup: Markup, may_think: bool) -> tuple[str, list[str]]:
         """What may precede the answer, and the rules that it names."""
-        if markup.reasoning == "none" or (markup.reasoning == "optional" and not may_think):
+        if not has_thought(markup, may_think):
             return "", []
-        rules = [*self._text_through("thought", THINK_END), r"GAP: /\n{1,2}/"]
-        if markup.reasoning == "open":
+        start, end = markup.thought_markers
+        rules = [*self._text_through("thought", end), r"GAP: /\n{1,2}/"]
+        if markup.reasoning != "optional":
             return "thought GAP?", rules
-        return f"({self._marker(THINK_START)} thought GAP?)?", rules
+        return f"({self._marker(start)} thought GAP?)?", rules
 
     def _answers(self, request: ParsedRequest, markup: Markup) -> tuple[list[str], list[str]]:
         """The forms that the answer may take, and the rules that they name."""
@@ -96,9 +104,9 @@ class Grammars:
         if must_call:
             return answers, rules
         if request.reply_schema:
-            return [*answers, "reply"], [*rules, f"reply: {json_rule(request.reply_schema.schema)}"]
+            return [*answers, "reply"], [*rules, f"reply: {reply_rule(request.reply_schema)}"]
         if markup.tool_format == "llama3":
-            return [*answers, "TEXT"], [*rules, *_text_unlike_a_bare_call(tools)]
+            return ["TEXT", "text_and_calls"], [*rules, *_bare_calls_after_text(tools, markup)]
         start = _start_of_calls(markup)
         rules += [*self._text_through("opening", start), f"TEXT: {text_without(start)}"]
         return ["TEXT", "opening from_first_call"], rules
@@ -108,7 +116,7 @@ class Grammars:
         calls = (self._call(tool, f"arguments_{index}", request, markup) for index, tool in tools)
         rules = [f"call: {' | '.join(calls)}", *arguments_rules(request)]
         if markup.tool_format == "llama3":
-            return [*rules, "calls: call" + ("" if markup.single_call else ' ("; " call)*')]
+            return [*rules, f"calls: call {_further_bare_calls(markup)}"]
         start = self._marker(_start_of_calls(markup))
         if markup.tool_format == "mistral":
             first, more, last = '" "? "[" call', '", " call', '"]"'
@@ -126,8 +134,7 @@ class Grammars:
             id_marker = self._marker(CALL_ID)
             id = "" if id_marker == literal(CALL_ID) else f"({id_marker} /{CALL_ID_PATTERN}/)?"
             return f"{literal(tool.name)} {id} {self._marker(ARGS)} {arguments}"
-        key = "parameters" if markup.tool_format == "llama3" else "arguments"
-        head = ["{", '"name"', ": ", literal(tool.name), ", ", literal(key), ": "]
+        head = _head_of_call(tool, markup)
         # The lexer never goes back. Beside JSON the head must be cut as JSON is, and beside free text not at all.
         lexemes = head if request.reply_schema else ["".join(head)]
         id = f'(/, "id": "{CALL_ID_PATTERN}"/)?' if markup.tool_format == "mistral" else ""
@@ -147,14 +154,44 @@ class Grammars:
         return f"<[{tokens[0]}]>" if is_special else literal(marker)
 
 
+def _with_strict_schemas_only(request: ParsedRequest) -> ParsedRequest:
+    """Schemas that llguidance takes one by one can pass its limits together."""
+    if not isinstance(prompt := request.prompt, Conversation):
+        return request
+    tools = tuple(tool if tool.strict else replace(tool, parameters=ANY_OBJECT) for tool in prompt.tools)
+    return replace(request, prompt=replace(prompt, tools=tools))
+
+
 def _start_of_calls(markup: Markup) -> str:
     return CALL_START if markup.tool_format == "hermes" else TOOL_CALLS
 
 
-def _text_unlike_a_bare_call(tools: list[Tool]) -> list[str]:
-    names = " | ".join(literal(literal(tool.name)) for tool in tools)
-    other_starts = r"/\x22(arguments|parameters)\x22/ | /\x22type\x22\s*:\s*\x22function\x22/"
+def _head_of_call(tool: Tool, markup: Markup) -> list[str]:
+    key = "parameters" if markup.tool_format == "llama3" else "arguments"
+    return ["{", '"name"', ": ", literal(tool.name), ", ", literal(key), ": "]
+
+
+def _further_bare_calls(markup: Markup) -> str:
+    return "" if markup.single_call else '("; " call)*'
+
+
+def _bare_calls_after_text(tools: list[Tool], markup: Markup) -> list[str]:
+    """The lexer never goes back, so the text and the head of the first call are one terminal."""
+    heads = ["".join(_head_of_call(tool, markup)) for tool in tools]
+    firsts = " | ".join(f"TEXT_AND_HEAD_{index} arguments_{index}" for index in range(len(tools)))
     return [
-        rf"CALL_START: /\s*\{{\s*/ (/\x22name\x22\s*:\s*/ ({names}) | {other_starts})",
-        f"TEXT: {ANY_TEXT} & ~(CALL_START {ANY_TEXT})",
+        f'text_and_calls: ({firsts}) "}}" {_further_bare_calls(markup)}',
+        *(f"TEXT_AND_HEAD_{index}: TEXT {literal(head)}" for index, head in enumerate(heads)),
+        *_text_without_bare_calls(markup.tool_names),
+    ]
+
+
+def _text_without_bare_calls(offered: tuple[str, ...]) -> list[str]:
+    """No marker tells Llama's calls from text, so its text may hold nothing that begins as a call does."""
+    names = " | ".join(literal(literal(name)) for name in offered)
+    return [
+        r"KIND: /\x22type\x22\s*:\s*\x22[^\x22]*\x22\s*,\s*/",
+        r"ARGUMENTS: /\x22(arguments|parameters)\x22/",
+        rf"NAMED: /\x22name\x22\s*:\s*/ ({names} | /\x22[^\x22]*\x22\s*,\s*/ KIND? ARGUMENTS)",
+        rf"TEXT: {ANY_TEXT} & ~({ANY_TEXT} /\{{\s*/ KIND? (NAMED | ARGUMENTS) {ANY_TEXT})",
     ]

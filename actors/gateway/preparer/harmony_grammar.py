@@ -7,13 +7,8 @@ from collections.abc import Callable
 
 from tf_actor.actors.gateway.dialects.request import ParsedRequest
 from tf_actor.actors.gateway.markup.harmony import CHANNEL, CONSTRAIN, END, MESSAGE, START
-from tf_actor.actors.gateway.preparer.grammar_terms import (
-    ANY_TEXT,
-    arguments_rules,
-    callable_tools,
-    json_rule,
-    literal,
-)
+from tf_actor.actors.gateway.preparer.grammar_terms import ANY_TEXT, callable_tools, literal
+from tf_actor.actors.gateway.preparer.schemas import arguments_rules, reply_rule
 from tf_actor.protocol.from_preparer import Markup
 
 
@@ -29,7 +24,7 @@ def harmony_rules(request: ParsedRequest, markup: Markup, spell: Callable[[str],
         'preamble: channel "commentary" body TEXT next',
         'final: channel "final" json_type? body reply',
         'json_type: " "? constrain "json" | " json"',
-        f"reply: {json_rule(schema.schema) if schema and not _must_call(request) else 'TEXT'}",
+        f"reply: {reply_rule(schema) if schema and not _must_call(request) else 'TEXT'}",
         f"TEXT: {ANY_TEXT}",
         *_call_rules(request),
     ]

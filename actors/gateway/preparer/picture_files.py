@@ -158,4 +158,4 @@ def _scaled_to_bytes(samples: np.ndarray) -> np.ndarray:
     low, high = min(0.0, float(samples.min())), float(samples.max())
     white = next((usual for usual in (1, 255, 65_535) if low == 0 and high <= usual), high)
     scale = 255 / ((white - low) or 1)
-    return np.rint(samples * scale - low * scale).astype(np.uint8)
+    return np.asarray(np.rint(samples * scale - low * scale), dtype=np.uint8)

@@ -80,14 +80,14 @@ class Preparer:
         if options.echo == "":
             options = replace(options, echo=self._tokenizer.decode(tokens))
         may_think = isinstance(request.prompt, Conversation) and self._tokenizer.template.can_reason
-        grammar = self._grammars.for_request(request, options.markup, may_think)
+        sampling = self._sampling(request, max_tokens)
         packed = pack_tokens(tokens)
         generation = Generation(
             id=order.id,
             tokens=packed,
             prompt_length=len(tokens),
             max_tokens=max_tokens,
-            sampling=replace(self._sampling(request, max_tokens), grammar=grammar),
+            sampling=self._grammars.constrain(sampling, request, options.markup, may_think),
             page_keys=page_keys(cache_salt(order.tenant, request), packed, page_marks(tiles)),
             priority=request.priority,
             caller=caller(order.tenant, request),

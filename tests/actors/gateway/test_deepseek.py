@@ -171,9 +171,9 @@ def test_refusals(model):
         ({"continue_final_message": True}, "the assistant's"),
         (with_parameters({"anyOf": [SCHEMA]}, strict=True), "`anyOf`"),
         (with_parameters({"properties": {"a": {"uniqueItems": True}}}, strict=True), "uniqueItems"),
-        (with_parameters({"properties": []}), "malformed"),
-        (with_parameters({"properties": {"a": 7}}), "cannot be enforced"),
-        (with_parameters({"properties": {"a": {"$ref": "#/nowhere"}}}), "cannot be enforced"),
+        (with_parameters({"properties": []}, strict=True), "`properties`"),
+        (with_parameters({"properties": {"a": 7}}, strict=True), "cannot be enforced"),
+        (with_parameters({"properties": {"a": {"$ref": "#/nowhere"}}}, strict=True), "cannot be enforced"),
     ]:
         answer = prepare(model.preparer, "chat", {"messages": HELLO} | fields)
         assert answer.status == 400 and message in answer.message
