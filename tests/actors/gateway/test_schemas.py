@@ -127,7 +127,7 @@ def test_a_reply_is_allowed_just_where_pydantic_takes_it(model):
         (pydantic.Base64Str, ["YQ==", "Y"]),
         (decimal.Decimal, [1.5, "1.5", None]),
         (Annotated[int, pydantic.Field(ge=-(2**63), lt=2**63)], [-5, 2**63]),
-        (Branch, [{"next": {"kind": "branch", "next": {"kind": "leaf"}}}, {"next": {}}]),
+        (Branch, [{"kind": "branch", "next": next} for next in ({"kind": "leaf"}, {}, {"kind": "branch"})]),
     ]:
         adapter = pydantic.TypeAdapter(annotation)
         expected = [is_valid(adapter, value) for value in values]
