@@ -27,6 +27,11 @@ _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_CHUNK_HEAD, _PNG_CHECKSUM_BYTES = struct.Struct(">I4s"), 4
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 
+_JPEG_SIGNATURE, _JPEG_SEGMENT_HEAD, _JPEG_MARKER_BYTES = b"\xff\xd8", struct.Struct(">HH"), 2
+_JPEG_TABLES, _JPEG_METADATA = {*range(0xFFC0, 0xFFD0), 0xFFDB, 0xFFDD}, {*range(0xFFE0, 0xFFF0), 0xFFFE}
+_JPEG_NEEDED_METADATA = {0xFFE0: 16, 0xFFE1: 2, 0xFFEE: 14}
+"""JFIF's and Adobe's segments decide the colours, and EXIF's the orientation. These are their least lengths."""
+
 _FIRST_SIDEWAYS_ORIENTATION = 5
 _UPRIGHTING = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -48,6 +53,8 @@ class PictureFile:
         file = _decoded(source)
         if file[4:].startswith(_HEIC_BRANDS):
             raise invalid(self._path, f"is a HEIC image. Send it as {_FORMAT_NAMES}")
+        if file.startswith(_JPEG_SIGNATURE):
+            file = _jpeg_without_metadata(file)
         self._file = _png_without_metadata(file) if file.startswith(_PNG_SIGNATURE) else file
         with self._opened() as image:
             width, height = image.size
@@ -113,6 +120,20 @@ def _png_without_metadata(file: bytes) -> bytes:
             kept += file[start:end]
         start = end
     return bytes(kept)
+
+
+def _jpeg_without_metadata(file: bytes) -> bytes:
+    """Pillow refuses a whole JPEG for a damaged colour profile or a segment that an editor left."""
+    kept, start = bytearray(_JPEG_SIGNATURE), len(_JPEG_SIGNATURE)
+    while start + _JPEG_SEGMENT_HEAD.size <= len(file):
+        marker, length = _JPEG_SEGMENT_HEAD.unpack_from(file, start)
+        if marker not in _JPEG_TABLES and marker not in _JPEG_METADATA:
+            break
+        end = start + _JPEG_MARKER_BYTES + length
+        if marker in _JPEG_TABLES or length >= _JPEG_NEEDED_METADATA.get(marker, math.inf):
+            kept += file[start:end]
+        start = end
+    return bytes(kept) + file[start:]
 
 
 def _orientation_of(file: bytes) -> int:

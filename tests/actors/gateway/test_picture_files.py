@@ -1,6 +1,7 @@
 """A picture gives the same pixels however a phone, a browser or a library encodes and sends it."""
 
 import base64
+import io
 import random
 import struct
 import zlib
@@ -138,6 +139,16 @@ def test_broken_exif_leaves_the_pixels(format):
 )
 def test_a_pngs_metadata_cannot_spoil_it(metadata):
     assert distance(deep_png(DEEP, 0, metadata), Image.fromarray(GREY)) == 0
+
+
+@pytest.mark.parametrize(
+    ("marker", "data"),
+    [(0xE0, b"JFIF\0"), (0xE2, b"ICC_PROFILE\0"), (0xED, b"Photoshop 3.0\x008BIM\4\4"), (0xEE, b"Adobe")],
+)
+def test_a_jpegs_metadata_cannot_spoil_it(marker, data):
+    file = file_of(COLOUR, "JPEG", exif=exif_of(6))
+    damaged = file[:2] + struct.pack(">BBH", 0xFF, marker, len(data) + 2) + data + file[2:]
+    assert distance(damaged, Image.open(io.BytesIO(file)).transpose(Image.Transpose.ROTATE_270)) == 0
 
 
 def test_bytes_after_the_end_are_ignored():
