@@ -37,6 +37,8 @@ class Markup(Struct, frozen=True):
     is_deepseek: bool = False
     """Whether the reply is in DeepSeek's format, with or without tools."""
     thought_markers: tuple[str, str] = ("<think>", "</think>")
+    has_reply_schema: bool = False
+    """Whether the answer is either JSON of the client's choosing, or calls of offered tools."""
 
 
 ToolKind = Literal["function", "custom", "apply_patch", "shell", "local_shell", "tool_search"]

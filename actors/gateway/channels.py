@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from tf_actor.actors.actor import Recipient
 from tf_actor.actors.gateway import limits
+from tf_actor.actors.gateway.allowance import Allowance
 from tf_actor.actors.gateway.errors import ApiError, overloaded
 from tf_actor.protocol.generation import Generation
 from tf_actor.protocol.to_coordinator import Cancel, FromGateway, Pause, Submit
@@ -35,7 +36,8 @@ class Channel:
     ) -> None:
         self.id = id
         self.ids = (id, *others)
-        self.progress: Progress | None = None
+        self.progress: dict[str, Progress] = {}
+        """The latest of each generation."""
         self._post = post
         self._hang_up = hang_up
         self._events: deque[Event] = deque()
@@ -49,8 +51,7 @@ class Channel:
         if event.id not in self._running:
             return
         if isinstance(event, Progress):
-            if event.id == self.id:
-                self.progress = event
+            self.progress[event.id] = event
             return
         self._push(event)
         if isinstance(event, Refused | Finished):
@@ -72,6 +73,10 @@ class Channel:
 
     def put_back(self, events: Sequence[Event]) -> None:
         self._events.extendleft(reversed(events))
+
+    def note_write(self) -> None:
+        """The client is still reading a reply whose events have all been taken."""
+        self._quiet_ticks = 0
 
     def tick(self) -> None:
         """A quiet handler is waiting either for us, or for its client to read."""
@@ -120,7 +125,7 @@ class Switchboard:
         self._channels: dict[str, Channel] = {}
         # Bounded by `submit` rather than by a size, which could lose a cancel.
         self._unsent: asyncio.Queue[FromGateway] = asyncio.Queue()
-        self._tile_bytes = 0
+        self._tile_bytes = Allowance(limits.MAX_HELD_TILE_BYTES, "Too many images are being answered.")
 
     @contextmanager
     def submit(
@@ -129,23 +134,20 @@ class Switchboard:
         """Start a request's generations. However the block is left, none outlives it."""
         if self._unsent.qsize() >= limits.MAX_UNSENT_MESSAGES:
             raise overloaded("The scheduler is behind with its messages.")
-        tile_bytes = sum(len(tile.pixels) for tile in generation.tiles)  # the others share them
-        if self._tile_bytes + tile_bytes > limits.MAX_HELD_TILE_BYTES:
-            raise overloaded("Too many images are being answered.")
-        self._tile_bytes += tile_bytes
-        if any(each.id in self._channels for each in (generation, *others)):  # a router chooses its own ids
-            raise ApiError(409, "A request with this id is running.")
         channel = Channel(generation.id, self._unsent.put_nowait, hang_up, [other.id for other in others])
-        for each in generation, *others:
-            self._channels[each.id] = channel
-            self._unsent.put_nowait(Submit(each))
-        try:
-            yield channel
-        finally:
-            self._tile_bytes -= tile_bytes
-            channel.cancel()
-            for id in channel.ids:
-                del self._channels[id]
+        with self._tile_bytes.share() as take:
+            take(sum(len(tile.pixels) for tile in generation.tiles))  # the others share them
+            if any(id in self._channels for id in channel.ids):  # a router chooses its own ids
+                raise ApiError(409, "A request with this id is running.")
+            for each in generation, *others:
+                self._channels[each.id] = channel
+                self._unsent.put_nowait(Submit(each))
+            try:
+                yield channel
+            finally:
+                channel.cancel()
+                for id in channel.ids:
+                    del self._channels[id]
 
     def deliver(self, event: GenerationEvent) -> None:
         if channel := self._channels.get(event.id):

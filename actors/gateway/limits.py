@@ -49,3 +49,11 @@ PAUSE_AT_EVENTS = 256
 MAX_UNREAD_EVENTS = 8192  # leaves room for a whole mailbox of tokens in flight at the pause
 STALLED_READER_SECONDS = 60.0
 CLOSE_SECONDS = 1.0
+
+# Replies that are not streamed.
+MAX_REPLY_LOGPROBS = 1 << 21  # of all choices, alternatives included; checked before the request runs
+LIKELY_REPLY_TOKENS = 4096  # the most that this check expects of a choice that can stop
+MAX_REPLY_BYTES = 256 * MIB
+SMALL_REPLY_BYTES = 256 * KIB
+MAX_HELD_REPLY_BYTES = 512 * MIB  # beyond that size, of all open requests together
+REPLY_PIECE_BYTES = 256 * KIB

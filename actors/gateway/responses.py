@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 
 import msgspec
@@ -15,8 +15,9 @@ from tf_actor.actors.gateway.context import Context, context_of
 from tf_actor.actors.gateway.dialects.reply import ReplyFormat
 from tf_actor.actors.gateway.errors import SHUTTING_DOWN, ApiError, context_exceeded, overloaded, unavailable
 from tf_actor.actors.gateway.transcript import Ending, Step, Transcript, Usage
+from tf_actor.actors.gateway.whole_replies import send_in_pieces
 from tf_actor.protocol import relay
-from tf_actor.protocol.generation import SampledToken
+from tf_actor.protocol.generation import Generation, SampledToken
 from tf_actor.protocol.to_gateway import Accepted, Finished, Refused, Scores, Token
 
 _STEPS_PER_TURN = 32  # of the event loop: a scored prompt brings thousands at once
@@ -54,30 +55,29 @@ class Responder:
     def __init__(
         self,
         channel: Channel,
-        transcript: Transcript,
+        transcripts: Sequence[Transcript],
         reply: ReplyFormat,
-        prompt_length: int,
-        others: Sequence[Transcript] = (),
+        prompts: Sequence[Generation],
     ) -> None:
+        """`prompts` holds the first choice of each prompt, since usage counts a prompt once."""
         self._channel = channel
-        self._transcripts = transcript, *others
-        self._unfinished = dict(zip(channel.ids, self._transcripts, strict=True))
+        self._transcripts = transcripts
+        self._unfinished = dict(zip(channel.ids, transcripts, strict=True))
         self._reply = reply
-        self._prompt_length = prompt_length
+        self._prompts = prompts
         self._ending = Ending("stop")
+        self._has_streamed_step = False
 
     async def stream(self, request: web.Request) -> web.StreamResponse:
         limit_socket_buffer(request)
         reply, context = self._reply, context_of(request)
         response = web.StreamResponse(headers=STREAM_HEADERS)
         await response.prepare(request)
-        await response.write(reply.stream_start(self._prompt_length))
+        await response.write(reply.stream_start())
         try:
             async with aclosing(self._steps(context)) as steps:
                 async for step in steps:
-                    await response.write(
-                        reply.stream_step(step) if step else reply.heartbeat(self._channel.progress)
-                    )
+                    await response.write(self._events_of(step))
         except ApiError as error:
             context.outcome = error.outcome
             await response.write_eof(reply.stream_error(error))
@@ -111,23 +111,23 @@ class Responder:
         async def send(events: bytes, token: int = relay.NO_TOKEN) -> None:
             await response.write(relay.frame(events, token, reply.events_numbered))
 
-        await send(b"" if resume else reply.stream_start(self._prompt_length))
+        await send(b"" if resume else reply.stream_start())
         lacks_room, last = resume is not None and started.max_tokens < resume.started.max_tokens, b""
         try:
             async with aclosing(self._steps(context)) as steps:
                 async for step in steps:
                     if step is None:
-                        await send(reply.heartbeat(self._channel.progress))
+                        await send(self._events_of(None))
                     elif self._unfinished:
                         await send(
-                            reply.stream_step(step), step.sampled.token if step.sampled else relay.NO_TOKEN
+                            self._events_of(step), step.sampled.token if step.sampled else relay.NO_TOKEN
                         )
-                    elif lacks_room and step.ending == Ending("length"):
+                    elif lacks_room and step.ending and step.ending.reason == "length":
                         raise unavailable(
                             "The backend failed, and the one that took over has too short a context."
                         )
                     else:
-                        last += reply.stream_step(step)
+                        last += self._events_of(step)
         except ApiError as error:
             context.outcome = error.outcome
             await send(
@@ -138,15 +138,20 @@ class Responder:
         await response.write_eof()
         return response
 
-    async def send_whole(self, request: web.Request) -> web.StreamResponse:
-        async for step in self._steps(context_of(request)):
-            if step:
-                self._reply.collect(step)
-        body = self._reply.whole(self._ending, self._usage())
-        response = web.Response(body=body, content_type="application/json")
-        await response.prepare(request)
-        await response.write_eof()
-        return response
+    async def send_whole(self, request: web.Request, hold: Callable[[int], None]) -> web.StreamResponse:
+        """`hold` is told of the bytes that are gathered, and may refuse them."""
+        async with aclosing(self._steps(context_of(request))) as steps:
+            async for step in steps:
+                if step:
+                    hold(self._reply.collect(step))
+        return await send_in_pieces(request, self._reply.whole(self._usage()), self._channel.note_write)
+
+    def _events_of(self, step: Step | None) -> bytes:
+        if step is None:
+            return self._reply.heartbeat(self._channel.progress.get(self._channel.id))
+        opening = b"" if self._has_streamed_step else self._reply.stream_prompt_usage(self._usage())
+        self._has_streamed_step = True
+        return opening + self._reply.stream_step(step)
 
     async def _steps(self, context: Context) -> AsyncGenerator[Step | None]:
         """The steps of every choice as they come, and None after each silence."""
@@ -202,8 +207,12 @@ class Responder:
     def _usage(self) -> Usage:
         progress = self._channel.progress
         return Usage(
-            self._prompt_length,
-            min(progress.cached, self._prompt_length) if progress else 0,
+            sum(prompt.prompt_length for prompt in self._prompts),
+            sum(
+                min(progress[each.id].cached, each.prompt_length)
+                for each in self._prompts
+                if each.id in progress
+            ),
             sum(transcript.token_count for transcript in self._transcripts),
             sum(transcript.reasoning_tokens for transcript in self._transcripts),
         )

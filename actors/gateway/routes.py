@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tf_actor.actors.gateway.bodies import BodyReader
 from tf_actor.actors.gateway.channels import Switchboard
+from tf_actor.actors.gateway.choices import each_choice
 from tf_actor.actors.gateway.context import context_of
 from tf_actor.actors.gateway.dialects import openai_replies
 from tf_actor.actors.gateway.dialects.anthropic_replies import MessagesReply
@@ -30,8 +31,8 @@ from tf_actor.actors.gateway.relaying import (
 )
 from tf_actor.actors.gateway.responses import STREAM_HEADERS, Responder, await_admission
 from tf_actor.actors.gateway.transcript import Transcript
+from tf_actor.actors.gateway.whole_replies import WholeReplies, check_logprobs
 from tf_actor.protocol.from_preparer import Prepared, ReplyOptions, Vocabulary
-from tf_actor.protocol.generation import Generation, fold_seed
 from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
 from tf_actor.protocol.relay import Relay
 from tf_actor.protocol.to_gateway import Availability
@@ -73,6 +74,7 @@ class Routes:
         self._switchboard = switchboard
         self._bodies = BodyReader()
         self._open_requests = OpenRequests()
+        self._whole_replies = WholeReplies()
         self._started = int(time.time())
 
     def application(self) -> web.Application:
@@ -128,39 +130,55 @@ class Routes:
             async with self._bodies.read(request) as body:
                 if relay and relay.resume:
                     tail = body.take_tail(relay.resume.tokens * TOKEN_BYTES)
-                prepared = await model.preparers.prepare(
-                    Prepare(context.id, endpoint.dialect, context.tenant), body
+                order = Prepare(
+                    context.id, endpoint.dialect, context.tenant, date=relay.date if relay else ""
                 )
+                prepared = await model.preparers.prepare(order, body)
         except ApiError as error:
             if error.stream and (refusal := new_reply(ReplyOptions()).stream_refusal(error)):
                 context.outcome = error.outcome
                 return web.Response(body=refusal, headers=STREAM_HEADERS)
             raise
-        context.prompt_tokens = prepared.generation.prompt_length
+        context.prompt_tokens = sum(each.generation.prompt_length for each in (prepared, *prepared.further))
         if relay:
-            prepared = as_relayed(prepared, relay)
+            prepared = replace(as_relayed(prepared, relay), further=prepared.further)
         if relay and relay.resume:
+            if prepared.further:
+                raise cannot_resume()
             prepared = as_resumed(prepared, relay.resume, tail, model.served.vocab_size)
-        return await self._reply(request, prepared, new_reply(prepared.options), relay)
+        return await self._reply(request, prepared, new_reply, relay)
 
     async def _reply(
-        self, request: web.Request, prepared: Prepared, reply: ReplyFormat, relay: Relay | None
+        self,
+        request: web.Request,
+        prepared: Prepared,
+        new_reply: Callable[[ReplyOptions], ReplyFormat],
+        relay: Relay | None,
     ) -> web.StreamResponse:
         model = self._ready_model()  # preparing can outlast the workers
-        generation, choices = prepared.generation, range(prepared.options.choices)
-        others = [_further_choice(generation, choice) for choice in choices[1:]]
-        with self._switchboard.submit(generation, partial(_hang_up, request), others) as channel:
+        choices = each_choice(prepared)
+        options = replace(prepared.options, choices=len(choices))
+        if not options.stream:
+            check_logprobs(choices)
+        first, *others = generations = [choice.generation for choice in choices]
+        with self._switchboard.submit(first, partial(_hang_up, request), others) as channel:
             await await_admission(channel, model.served.max_model_len)
-            first, *further = (Transcript(prepared, model.vocabulary, choice) for choice in choices)
-            responder = Responder(channel, first, reply, generation.prompt_length, further)
-            if not prepared.options.stream:
-                return await responder.send_whole(request)
+            transcripts = [
+                Transcript(choice, model.vocabulary, index) for index, choice in enumerate(choices)
+            ]
+            prompts = generations[:: prepared.options.choices]
+            responder = Responder(channel, transcripts, new_reply(options), prompts)
+            if not options.stream:
+                with self._whole_replies.room() as hold:
+                    return await responder.send_whole(request, hold)
             if relay is None:
                 return await responder.stream(request)
-            drawn = unpack_tokens(generation.tokens[generation.prompt_length * TOKEN_BYTES :])
+            drawn = unpack_tokens(first.tokens[first.prompt_length * TOKEN_BYTES :])
             if relay.resume and not await responder.catch_up(drawn, relay.resume.events):
                 raise cannot_resume()
-            return await responder.stream_frames(request, describe_start(prepared), relay.resume)
+            return await responder.stream_frames(
+                request, describe_start(Prepared(first, options)), relay.resume
+            )
 
     def _loaded_model(self) -> LoadedModel:
         if self.model is None:
@@ -171,12 +189,6 @@ class Routes:
         if not self.availability.ready:
             raise unavailable(self.availability.detail or "The model is not available.")
         return self._loaded_model()
-
-
-def _further_choice(first: Generation, choice: int) -> Generation:
-    """Choice `i` is what a request with the seed `seed + i` would get."""
-    sampling = replace(first.sampling, seed=fold_seed(first.sampling.seed + choice))
-    return replace(first, id=f"{first.id}-{choice}", sampling=sampling)
 
 
 def _hang_up(request: web.Request) -> None:

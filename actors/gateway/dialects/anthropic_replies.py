@@ -1,13 +1,15 @@
 """Replies of Anthropic's Messages API."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from tf_actor.actors.gateway.dialects.anthropic_errors import error_body
 from tf_actor.actors.gateway.dialects.blocks import Block, BlockReply, named_event
-from tf_actor.actors.gateway.dialects.reply import progress_comment
+from tf_actor.actors.gateway.dialects.reply import data_event, progress_comment
 from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.errors import ApiError
-from tf_actor.actors.gateway.transcript import Ending, Usage
+from tf_actor.actors.gateway.transcript import Usage
 from tf_actor.protocol.from_preparer import ReplyOptions, Vocabulary
 from tf_actor.protocol.to_gateway import Progress
 
@@ -19,28 +21,36 @@ _DELTAS = {
 # Anthropic's schema requires these, and lets them be null.
 _UNUSED_STOP: Json = {"stop_details": None, "container": None}
 _UNUSED_USAGE: Json = {"cache_creation": None, "inference_geo": None, "service_tier": None}
+# An engine that resumes a stream has another cache. Nulls leave the counts of `message_start` standing.
+_AS_AT_START: Json = dict.fromkeys(("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens"))
 
 
 class MessagesReply(BlockReply):
     def __init__(self, id: str, model: str, options: ReplyOptions, vocabulary: Vocabulary) -> None:
         super().__init__(id)
         self._envelope: Json = {"id": id, "type": "message", "role": "assistant", "model": model}
+        self._is_resumed = False
 
-    def stream_start(self, prompt_length: int) -> bytes:
-        return named_event("message_start", {"message": self._message(Usage(prompt_length, 0, 0))})
+    def stream_prompt_usage(self, usage: Usage) -> bytes:
+        """`message_start` waits for this: gateways bill by its counts, and add those of `message_delta`."""
+        self._is_resumed = self._has_token
+        if self._is_resumed:
+            return b""
+        return named_event("message_start", {"message": self._message(Usage(usage.prompt, usage.cached, 0))})
 
     def stream_end(self, usage: Usage) -> bytes:
-        delta = named_event("message_delta", {"delta": self._stop(), "usage": _usage(usage)})
+        counts = _usage(usage) | (_AS_AT_START if self._is_resumed else {})
+        delta = named_event("message_delta", {"delta": self._stop(), "usage": counts})
         return delta + named_event("message_stop", {})
 
     def stream_error(self, error: ApiError) -> bytes:
-        return b"event: error\ndata: %b\n\n" % error_body(error)
+        return b"event: error\n" + data_event(error_body(error))
 
     def heartbeat(self, progress: Progress | None) -> bytes:
         return progress_comment(None if self._has_token else progress) + named_event("ping", {})
 
-    def whole(self, ending: Ending, usage: Usage) -> bytes:
-        return msgspec.json.encode(self._message(usage))
+    def whole(self, usage: Usage) -> Iterator[bytes]:
+        yield msgspec.json.encode(self._message(usage))
 
     def _opening(self, block: Block) -> bytes:
         return named_event("content_block_start", {"index": block.index, "content_block": _describe(block)})
@@ -63,7 +73,7 @@ class MessagesReply(BlockReply):
         if ending is None:
             return {"stop_reason": None, "stop_sequence": None, **_UNUSED_STOP}
         if ending.reason == "length":
-            reason = "max_tokens"
+            reason = "model_context_window_exceeded" if ending.fills_context else "max_tokens"
         elif ending.stop_string is not None:
             reason = "stop_sequence"
         elif ending.reason == "stop" and any(block.kind == "call" for block in self._blocks):

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec.json import encode
 
-from tf_actor.actors.gateway.dialects.reply import ReplyFormat, id_within
+from tf_actor.actors.gateway.dialects.reply import ReplyFormat, data_event, id_within
 from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.markup.parts import Part
 from tf_actor.actors.gateway.transcript import Ending, Step
@@ -52,8 +52,9 @@ class BlockReply(ReplyFormat):
             events.append(self._closing(self._blocks[-1]))
         return b"".join(events)
 
-    def collect(self, step: Step) -> None:
+    def collect(self, step: Step) -> int:
         self.stream_step(step)
+        return sum(len(part.text) for part in step.parts)
 
     def _add(self, part: Part) -> bytes:
         blocks, events = self._blocks, b""
@@ -69,4 +70,4 @@ class BlockReply(ReplyFormat):
 
 
 def named_event(type: str, fields: Json) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (type.encode(), encode({"type": type, **fields}))
+    return b"event: %b\n%b" % (type.encode(), data_event(encode({"type": type, **fields})))

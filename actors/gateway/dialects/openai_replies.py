@@ -3,27 +3,30 @@
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from io import StringIO
 from itertools import groupby
 from operator import attrgetter
 from typing import ClassVar
 
-from msgspec import Raw
 from msgspec.json import encode
 
-from tf_actor.actors.gateway.dialects.reply import ReplyFormat, id_within, progress_comment
+from tf_actor.actors.gateway.dialects.json_pieces import EncodedList, json_pieces
+from tf_actor.actors.gateway.dialects.reply import ReplyFormat, data_event, id_within, progress_comment
 from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.errors import ApiError
-from tf_actor.actors.gateway.markup.parts import Part
+from tf_actor.actors.gateway.markup.parts import Kind, Part
 from tf_actor.actors.gateway.transcript import UNSCORED, Ending, Step, Usage
-from tf_actor.protocol.from_preparer import ReplyOptions, Vocabulary
+from tf_actor.protocol.from_preparer import ClientTool, ReplyOptions, Vocabulary
 from tf_actor.protocol.generation import SampledToken
 from tf_actor.protocol.to_gateway import Progress
 from tf_actor.protocol.to_preparer import ServedModel
 
 _DONE = b"data: [DONE]\n\n"
 _IMPOSSIBLE_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_FUNCTION, _CUSTOM = ("function", "arguments"), ("custom", "input")
 
 
 def error_body(error: ApiError) -> bytes:
@@ -58,11 +61,22 @@ class _Choice:
     response_id: str
     index: int
     has_started: bool = False
-    text_offset: int = 0
     calls: int = 0
     ending: Ending | None = None
-    parts: list[Part] = field(default_factory=list)
-    logprobs: dict[str, list[Raw]] = field(default_factory=dict)
+    call_field: tuple[str, str] = _FUNCTION
+    """Where the text of the latest call goes."""
+    runs: list[tuple[Kind, StringIO]] = field(default_factory=list)
+    """Neighbouring parts of one kind are joined, since an object for each token would outweigh its text."""
+    logprobs: dict[str, EncodedList] = field(default_factory=lambda: defaultdict(EncodedList))
+
+    @property
+    def parts(self) -> Iterator[Part]:
+        return (Part(kind, text.getvalue()) for kind, text in self.runs)
+
+    def keep(self, part: Part) -> int:
+        if part.kind == "call" or not self.runs or self.runs[-1][0] != part.kind:
+            self.runs.append((part.kind, StringIO()))
+        return self.runs[-1][1].write(part.text)
 
     def describe(self, text: Json, logprobs: object) -> Json:
         choice: Json = {"index": self.index, **text, "logprobs": logprobs or None, "finish_reason": None}
@@ -94,48 +108,46 @@ class _OpenAIReply(ReplyFormat):
     def _whole_text(self, choice: _Choice) -> Json: ...
 
     @abstractmethod
-    def _logprob_columns(self, choice: _Choice, sampled: SampledToken) -> Json:
+    def _logprob_columns(self, sampled: SampledToken, offset: int) -> Json:
         """One token's entry for each of the lists in a choice's `logprobs`."""
 
     def stream_step(self, step: Step) -> bytes:
         choice = self._choices[step.choice]
-        logprobs = {name: [entry] for name, entry in self._step_logprobs(choice, step).items()}
+        logprobs = {name: [entry] for name, entry in self._step_logprobs(step).items()}
         text = self._streamed_text(choice, step)
         choice.has_started, choice.ending = True, step.ending
         chunk = {**self._envelope, "object": self._CHUNK_OBJECT, "choices": [choice.describe(text, logprobs)]}
-        return _event(encode(chunk))
+        return data_event(encode(chunk))
 
     def stream_end(self, usage: Usage) -> bytes:
         if not self._options.include_usage:
             return _DONE
         chunk = {**self._envelope, "object": self._CHUNK_OBJECT, "choices": [], "usage": _usage(usage)}
-        return _event(encode(chunk)) + _DONE
+        return data_event(encode(chunk)) + _DONE
 
     def stream_error(self, error: ApiError) -> bytes:
-        return _event(error_body(error)) + _DONE
+        return data_event(error_body(error)) + _DONE
 
     def heartbeat(self, progress: Progress | None) -> bytes:
         return progress_comment(None if self._choices[0].has_started else progress) + b"\n"
 
-    def collect(self, step: Step) -> None:
+    def collect(self, step: Step) -> int:
         choice = self._choices[step.choice]
-        choice.parts += self._parts(step)
         choice.ending = step.ending
-        for name, entry in self._step_logprobs(choice, step).items():
-            choice.logprobs.setdefault(name, []).append(Raw(encode(entry)))
+        columns = self._step_logprobs(step).items()
+        size = sum(choice.logprobs[name].append(entry) for name, entry in columns)
+        return size + sum(map(choice.keep, self._parts(step)))
 
-    def whole(self, ending: Ending, usage: Usage) -> bytes:
-        choices = [choice.describe(self._whole_text(choice), choice.logprobs) for choice in self._choices]
-        return encode(
+    def whole(self, usage: Usage) -> Iterator[bytes]:
+        choices = (choice.describe(self._whole_text(choice), choice.logprobs) for choice in self._choices)
+        return json_pieces(
             {**self._envelope, "object": self._WHOLE_OBJECT, "choices": choices, "usage": _usage(usage)}
         )
 
-    def _step_logprobs(self, choice: _Choice, step: Step) -> Json:
+    def _step_logprobs(self, step: Step) -> Json:
         if not self._options.logprobs or step.sampled is None:
             return {}
-        columns = self._logprob_columns(choice, step.sampled)
-        choice.text_offset += len(step.text)
-        return columns
+        return self._logprob_columns(step.sampled, step.offset)
 
     def _token_name(self, token: int) -> str:
         if self._options.tokens_as_ids:
@@ -154,11 +166,11 @@ class ChatReply(_OpenAIReply):
         return step.parts
 
     def _streamed_text(self, choice: _Choice, step: Step) -> Json:
-        delta = _message_fields(choice, step.parts) or {"content": ""}
+        delta = _message_fields(choice, step.parts, self._options.client_tools) or {"content": ""}
         return {"delta": delta if choice.has_started else {"role": "assistant", **delta}}
 
     def _whole_text(self, choice: _Choice) -> Json:
-        fields = _message_fields(choice, choice.parts)
+        fields = _message_fields(choice, choice.parts, self._options.client_tools)
         for call in fields.get("tool_calls", ()):
             del call["index"]
         return {
@@ -171,7 +183,7 @@ class ChatReply(_OpenAIReply):
             }
         }
 
-    def _logprob_columns(self, choice: _Choice, sampled: SampledToken) -> Json:
+    def _logprob_columns(self, sampled: SampledToken, offset: int) -> Json:
         entry = self._describe(sampled.token, sampled.logprob)
         entry["top_logprobs"] = [self._describe(*alternative) for alternative in sampled.alternatives]
         return {"content": entry}
@@ -196,7 +208,7 @@ class CompletionReply(_OpenAIReply):
     def _whole_text(self, choice: _Choice) -> Json:
         return {"text": "".join(part.text for part in choice.parts)}
 
-    def _logprob_columns(self, choice: _Choice, sampled: SampledToken) -> Json:
+    def _logprob_columns(self, sampled: SampledToken, offset: int) -> Json:
         candidates = (*sampled.alternatives, (sampled.token, sampled.logprob))
         alternatives = {self._token_name(token): _finite(logprob) for token, logprob in candidates}
         is_scored = sampled.logprob is not UNSCORED
@@ -204,34 +216,37 @@ class CompletionReply(_OpenAIReply):
             "tokens": self._token_name(sampled.token),
             "token_logprobs": _finite(sampled.logprob) if is_scored else None,
             "top_logprobs": alternatives if is_scored else None,
-            "text_offset": choice.text_offset,
+            "text_offset": offset,
         }
 
 
-def _message_fields(choice: _Choice, parts: Iterable[Part]) -> Json:
+def _message_fields(choice: _Choice, parts: Iterable[Part], tools: Mapping[str, ClientTool]) -> Json:
     """The next parts of a choice, as a delta holds them."""
     fields: Json = {}
     for kind, run in groupby(parts, attrgetter("kind")):
         texts = [part.text for part in run]
         if kind == "call":
-            fields.setdefault("tool_calls", []).extend(_new_call(choice, name) for name in texts)
+            fields.setdefault("tool_calls", []).extend(
+                _new_call(choice, tools.get(name) or ClientTool(name)) for name in texts
+            )
         elif kind == "arguments":
-            calls = fields.setdefault("tool_calls", [{"index": choice.calls - 1, "function": {}}])
-            calls[-1]["function"]["arguments"] = "".join(texts)
+            type, key = choice.call_field
+            calls = fields.setdefault("tool_calls", [{"index": choice.calls - 1, type: {}}])
+            calls[-1][type][key] = "".join(texts)
         else:
             name = "reasoning_content" if kind == "reasoning" else "content"
             fields[name] = fields.get(name, "") + "".join(texts)
     return fields
 
 
-def _new_call(choice: _Choice, name: str) -> Json:
+def _new_call(choice: _Choice, tool: ClientTool) -> Json:
     choice.calls += 1
-    function = {"name": name, "arguments": ""}
+    type, key = choice.call_field = _CUSTOM if tool.kind == "custom" else _FUNCTION
     return {
         "index": choice.calls - 1,
         "id": "call_" + id_within(choice.response_id, choice.index, choice.calls),
-        "type": "function",
-        "function": function,
+        "type": type,
+        type: {"name": tool.name, key: ""},
     }
 
 
@@ -243,10 +258,6 @@ def _usage(usage: Usage) -> Json:
         "prompt_tokens_details": {"cached_tokens": usage.cached},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
     }
-
-
-def _event(data: bytes) -> bytes:
-    return b"data: %b\n\n" % data
 
 
 def _finite(logprob: float) -> float:

@@ -2,12 +2,16 @@
 
 import secrets
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from hashlib import blake2b
 
 from tf_actor.actors.gateway.errors import ApiError
-from tf_actor.actors.gateway.transcript import Ending, Step, Usage
+from tf_actor.actors.gateway.transcript import Step, Usage
 from tf_actor.protocol.from_preparer import ReplyOptions, Vocabulary
 from tf_actor.protocol.to_gateway import Progress
+
+# JSON allows these raw, but clients that split lines as Python does would end an event at them.
+_LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\u0085\u2028\u2029"}
 
 
 class ReplyFormat(ABC):
@@ -19,7 +23,11 @@ class ReplyFormat(ABC):
     @abstractmethod
     def __init__(self, id: str, model: str, options: ReplyOptions, vocabulary: Vocabulary) -> None: ...
 
-    def stream_start(self, prompt_length: int) -> bytes:
+    def stream_start(self) -> bytes:
+        return b""
+
+    def stream_prompt_usage(self, usage: Usage) -> bytes:
+        """Goes ahead of the first step that this engine sends. Only then are the cached tokens known."""
         return b""
 
     def stream_refusal(self, error: ApiError) -> bytes | None:
@@ -41,11 +49,18 @@ class ReplyFormat(ABC):
         """Keeps proxies from closing a silent stream."""
 
     @abstractmethod
-    def collect(self, step: Step) -> None:
-        """Do a step's share of the encoding now, so that `whole` does not hold up other streams."""
+    def collect(self, step: Step) -> int:
+        """Do a step's share of the encoding now. Returns about how many bytes that adds to the reply."""
 
     @abstractmethod
-    def whole(self, ending: Ending, usage: Usage) -> bytes: ...
+    def whole(self, usage: Usage) -> Iterator[bytes]:
+        """In pieces that are each quick to make."""
+
+
+def data_event(json: bytes) -> bytes:
+    for line_break, escape in _LINE_BREAKS.items():
+        json = json.replace(line_break, escape)
+    return b"data: %b\n\n" % json
 
 
 def progress_comment(progress: Progress | None) -> bytes:

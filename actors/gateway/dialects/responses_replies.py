@@ -1,19 +1,22 @@
 """Replies of OpenAI's Responses API."""
 
 import time
+from collections.abc import Iterator
 
 import msgspec
 
 from tf_actor.actors.gateway.dialects.blocks import Block, BlockReply, named_event
+from tf_actor.actors.gateway.dialects.call_items import call_item, is_built_in
 from tf_actor.actors.gateway.dialects.reply import progress_comment
 from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.errors import ApiError
-from tf_actor.actors.gateway.transcript import Ending, Usage
-from tf_actor.protocol.from_preparer import ReplyOptions, Vocabulary
+from tf_actor.actors.gateway.transcript import Usage
+from tf_actor.protocol.from_preparer import ClientTool, ReplyOptions, Vocabulary
 from tf_actor.protocol.to_gateway import Progress
 
-_ID_PREFIXES = {"reasoning": "rs_", "content": "msg_", "call": "fc_"}
-_TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
+_ID_PREFIXES = {"reasoning": "rs_", "content": "msg_"}
+_TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text"}
+_CALL_EVENTS = {"function_call": "function_call_arguments", "custom_tool_call": "custom_tool_call_input"}
 _DEFAULT_FIELDS: Json = {
     "object": "response",
     "background": False,
@@ -37,6 +40,7 @@ _DEFAULT_FIELDS: Json = {
 class ResponsesReply(BlockReply):
     def __init__(self, id: str, model: str, options: ReplyOptions, vocabulary: Vocabulary) -> None:
         super().__init__(id)
+        self._client_tools = options.client_tools
         reflected = msgspec.json.decode(options.reflected, type=dict[str, msgspec.Raw])
         self._envelope = {
             "id": id,
@@ -46,7 +50,7 @@ class ResponsesReply(BlockReply):
             **reflected,
         }
 
-    def stream_start(self, prompt_length: int) -> bytes:
+    def stream_start(self) -> bytes:
         return self._status_event("created") + self._status_event("in_progress")
 
     def stream_refusal(self, error: ApiError) -> bytes | None:
@@ -66,44 +70,63 @@ class ResponsesReply(BlockReply):
     def heartbeat(self, progress: Progress | None) -> bytes:
         return progress_comment(None if self._has_token else progress) + self._status_event("in_progress")
 
-    def whole(self, ending: Ending, usage: Usage) -> bytes:
-        return msgspec.json.encode(self._finished(usage))
+    def whole(self, usage: Usage) -> Iterator[bytes]:
+        yield msgspec.json.encode(self._finished(usage))
 
     def _opening(self, block: Block) -> bytes:
-        added = self._event(
-            "output_item.added", {"output_index": block.index, "item": _item(block, "in_progress")}
-        )
+        if self._waits_for_end(block):
+            return b""
+        added = self._item_event("added", block, "in_progress")
         if block.kind == "call":
             return added
         return added + self._event("content_part.added", {**_address(block), "part": _content_part(block)})
 
     def _delta(self, block: Block, text: str) -> bytes:
-        return self._text_event(block, "delta", {"delta": text})
+        if block.kind != "call":
+            return self._text_event(block, "delta", {"delta": text})
+        return b"" if self._waits_for_end(block) else self._call_event(block, "delta", {"delta": text})
 
     def _closing(self, block: Block) -> bytes:
-        if block.kind == "call":
-            events = self._text_event(block, "done", {"name": block.name, "arguments": block.text})
+        if self._waits_for_end(block):
+            events = self._item_event("added", block, "in_progress")
+        elif block.kind == "call":
+            tool = self._tool(block)
+            fields: Json = {"name": tool.name, "arguments": block.text}
+            events = self._call_event(
+                block, "done", {"input": block.text} if tool.kind == "custom" else fields
+            )
         else:
             events = self._text_event(block, "done", {"text": block.text})
             events += self._event("content_part.done", {**_address(block), "part": _content_part(block)})
-        item = _item(block, self._status_of(block))
-        return events + self._event("output_item.done", {"output_index": block.index, "item": item})
+        return events + self._item_event("done", block, self._status_of(block))
+
+    def _tool(self, block: Block) -> ClientTool:
+        return self._client_tools.get(block.name) or ClientTool(block.name)
+
+    def _waits_for_end(self, block: Block) -> bool:
+        """Only whole arguments show whether they fit a built-in tool's item."""
+        return block.kind == "call" and is_built_in(self._tool(block))
+
+    def _item(self, block: Block, status: str) -> Json:
+        if block.kind == "call":
+            return call_item(self._tool(block), block.id, block.text, status)
+        return _text_item(block, status)
 
     def _status_of(self, block: Block) -> str:
         is_cut = self._ending is not None and self._ending.reason != "stop" and block is self._blocks[-1]
         return "incomplete" if is_cut else "completed"
 
     def _finished(self, usage: Usage) -> Json:
-        output = [_item(block, self._status_of(block)) for block in self._blocks]
+        output = [self._item(block, self._status_of(block)) for block in self._blocks]
         response = {
             **self._envelope,
-            "status": output[-1]["status"],
+            "status": self._status_of(self._blocks[-1]),
             "output": output,
             "usage": _usage(usage),
         }
         if response["status"] == "completed":
             return response | {"completed_at": int(time.time())}
-        is_out_of_tokens = self._ending == Ending("length")
+        is_out_of_tokens = self._ending is not None and self._ending.reason == "length"
         return response | {
             "incomplete_details": {"reason": "max_output_tokens" if is_out_of_tokens else None}
         }
@@ -112,6 +135,16 @@ class ResponsesReply(BlockReply):
         return self._event(
             name, {"response": {**self._envelope, "status": "in_progress", "output": [], **fields}}
         )
+
+    def _item_event(self, phase: str, block: Block, status: str) -> bytes:
+        return self._event(
+            f"output_item.{phase}", {"output_index": block.index, "item": self._item(block, status)}
+        )
+
+    def _call_event(self, block: Block, phase: str, fields: Json) -> bytes:
+        item = call_item(self._tool(block), block.id, "", "in_progress")
+        address = {"item_id": item["id"], "output_index": block.index}
+        return self._event(f"{_CALL_EVENTS[item['type']]}.{phase}", address | fields)
 
     def _text_event(self, block: Block, phase: str, fields: Json) -> bytes:
         logprobs: Json = {"logprobs": []} if block.kind == "content" else {}
@@ -123,15 +156,11 @@ class ResponsesReply(BlockReply):
 
 
 def _address(block: Block) -> Json:
-    address: Json = {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index}
-    return address if block.kind == "call" else address | {"content_index": 0}
+    return {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index, "content_index": 0}
 
 
-def _item(block: Block, status: str) -> Json:
+def _text_item(block: Block, status: str) -> Json:
     item: Json = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
-    if block.kind == "call":
-        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-        return item | {"type": "function_call", **call}
     content = [] if status == "in_progress" else [_content_part(block)]
     if block.kind == "reasoning":
         return item | {"type": "reasoning", "summary": [], "content": content}

@@ -9,6 +9,7 @@ from functools import partial
 
 import msgspec
 
+from tf_actor.actors.gateway.markup.parts import is_tool_name
 from tf_actor.actors.gateway.markup.reader import Reader, Reading
 from tf_actor.actors.gateway.markup.reasoning import THINK_END
 from tf_actor.protocol.from_preparer import Markup
@@ -19,41 +20,40 @@ CLOSE = f"</{DSML}"
 _BLOCK_TAGS = ("tool_calls", "calls")
 
 
-def read_deepseek_reply(reader: Reader, markup: Markup) -> Reading[None]:
-    starts = (OPEN,) if markup.tool_names else ()
-    found, newlines = yield from _read_thought(reader, markup, starts)
-    has_called = False
+def read_deepseek_thought(reader: Reader, markup: Markup) -> Reading[None]:
+    """Leaves the reader at the start of the answer. The model may call without closing its thought."""
+    if markup.reasoning != "continued":
+        yield from _skip_newlines(reader)
+    write = partial(reader.emit, "reasoning")
+    found, newlines = yield from reader.copy_until_any((THINK_END, *_starts_of_calls(markup)), write, "\n")
+    if found == THINK_END:
+        yield from _skip_newlines(reader)
+    elif found:
+        reader.put_back(newlines + found)
+    else:
+        write(newlines)
+
+
+def read_deepseek_answer(reader: Reader, markup: Markup) -> Reading[None]:
+    write, has_called = partial(reader.emit, "content"), False
     while True:
-        if found != OPEN:
-            found, newlines = yield from reader.copy_until_any(starts, partial(reader.emit, "content"), "\n")
+        found, newlines = yield from reader.copy_until_any(_starts_of_calls(markup), write, "\n")
         if not found:
-            reader.emit("content", "" if has_called else newlines)
+            write("" if has_called else newlines)
             return
         if (yield from _read_call(reader, markup, newlines + OPEN)):
             if markup.single_call and not reader.has_cut_call:
                 return
             has_called = True
             yield from _skip_end_of_block(reader)
-        found = ""
 
 
-def _read_thought(reader: Reader, markup: Markup, starts: tuple[str, ...]) -> Reading[tuple[str, str]]:
-    """Returns the marker that ended it, and the newlines before that. The model may call without closing it."""
-    if markup.reasoning == "none":
-        return "", ""
-    if markup.reasoning != "continued":
-        yield from _skip_newlines(reader)
-    write = partial(reader.emit, "reasoning")
-    found, newlines = yield from reader.copy_until_any((THINK_END, *starts), write, "\n")
-    if found == THINK_END:
-        yield from _skip_newlines(reader)
-    elif not found:
-        write(newlines)
-    return found, newlines
+def _starts_of_calls(markup: Markup) -> tuple[str, ...]:
+    return (OPEN,) if markup.tool_names else ()
 
 
 def _read_call(reader: Reader, markup: Markup, opening: str) -> Reading[bool]:
-    """If this is no call of an offered tool, the text that opened it and all that was read become content."""
+    """If this is no call, the text that opened it and all that was read become content."""
     taken = reader.taken = [opening]
     name = yield from _read_name(reader, markup)
     reader.taken = None
@@ -72,10 +72,13 @@ def _read_name(reader: Reader, markup: Markup) -> Reading[str | None]:
     if tag in _BLOCK_TAGS and (yield from reader.skip(">")):
         yield from reader.space()
         tag = (yield from _read_tag(reader)) if (yield from reader.skip(OPEN)) else ""
-    for name in markup.tool_names if tag == "invoke" else ():
-        if (yield from reader.skip(f' name="{name}">')):
+    if tag != "invoke" or not (yield from reader.skip(' name="')):
+        return None
+    for name in markup.tool_names:
+        if (yield from reader.skip(f'{name}">')):
             return name
-    return None
+    name = yield from reader.name()
+    return name if is_tool_name(name) and (yield from reader.skip('">')) else None
 
 
 def _read_parameters(reader: Reader) -> Reading[bool]:

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tf_actor.actors.gateway import limits
+
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
 
@@ -12,3 +14,8 @@ class Part(Struct, frozen=True, gc=False):
 
     kind: Kind
     text: str
+
+
+def is_tool_name(name: str) -> bool:
+    """It need not be an offered tool's: the client can then answer the call, or correct the model."""
+    return 0 < len(name) <= limits.MAX_LABEL_CHARS

@@ -16,6 +16,7 @@ Reading = Generator[None, None, Result]
 
 _SPACE = re.compile(r"\s*")
 _SCALAR = re.compile(r"[\w.+-]*")
+_NAME = re.compile(r'[^\s"<>{}\[\]]*')
 _INSIDE_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]*')
 
@@ -25,6 +26,7 @@ class Reader:
         self.parts: list[Part] = []
         self.is_complete = False
         """Whether all the text has come."""
+        self.has_content = False
         self.has_cut_call = False
         """Whether it ended inside a call's arguments."""
         self.taken: list[str] | None = None
@@ -34,9 +36,16 @@ class Reader:
     def add(self, text: str) -> None:
         self._text += text
 
+    def put_back(self, text: str) -> None:
+        self._text = text + self._text
+
+    def take_unread(self) -> str:
+        return self._take(len(self._text))
+
     def emit(self, kind: Kind, text: str) -> None:
         if text:
             self.parts.append(Part(kind, text))
+            self.has_content |= kind == "content"
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""
@@ -44,24 +53,31 @@ class Reader:
             yield
         return self._text[:1]
 
-    def skip(self, literal: str) -> Reading[bool]:
+    def character(self) -> Reading[str]:
+        yield from self.peek()
+        return self._take(1)
+
+    def comes(self, literal: str) -> Reading[bool]:
         while len(self._text) < len(literal) and literal.startswith(self._text) and not self.is_complete:
             yield
-        return self._text.startswith(literal) and bool(self._take(len(literal)))
+        return self._text.startswith(literal)
+
+    def skip(self, literal: str) -> Reading[bool]:
+        return (yield from self.comes(literal)) and bool(self._take(len(literal)))
 
     def space(self) -> Reading[str]:
-        pieces: list[str] = []
-        yield from self._copy_run(_SPACE, pieces.append)
-        return "".join(pieces)
+        return self._run(_SPACE)
 
     def word(self) -> Reading[str]:
-        pieces: list[str] = []
-        yield from self._copy_run(_SCALAR, pieces.append)
-        return "".join(pieces)
+        return self._run(_SCALAR)
+
+    def name(self) -> Reading[str]:
+        """What a tool's name may be where no quotes surround it."""
+        return self._run(_NAME)
 
     def copy_rest(self, kind: Kind) -> Reading[None]:
         while (yield from self.peek()):
-            self.emit(kind, self._take(len(self._text)))
+            self.emit(kind, self.take_unread())
 
     def copy_until(self, marker: str, kind: Kind, space: str = "") -> Reading[tuple[bool, str]]:
         """Returns whether the marker came, and the whitespace before it or the end, which is not copied.
@@ -118,8 +134,12 @@ class Reader:
             write(character := self._take(1))
             if character != "\\":
                 return bool(character)
-            yield from self.peek()
-            write(self._take(1))
+            write((yield from self.character()))
+
+    def _run(self, run: re.Pattern[str]) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self._copy_run(run, pieces.append)
+        return "".join(pieces)
 
     def _copy_run(self, run: re.Pattern[str], write: Callable[[str], None]) -> Reading[None]:
         while (yield from self.peek()):
@@ -145,3 +165,23 @@ class Reader:
         if self.taken is not None:
             self.taken.append(text)
         return text
+
+
+class Parse:
+    """A parser at work, with its reader."""
+
+    def __init__(self, read: Callable[[Reader], Reading[None]]) -> None:
+        self.reader = Reader()
+        self.is_done = False
+        self._reading = read(self.reader)
+
+    def feed(self, text: str, is_last: bool = False) -> list[Part]:
+        reader = self.reader
+        reader.add(text)
+        reader.is_complete = is_last
+        try:
+            next(self._reading)
+        except StopIteration:
+            self.is_done = True
+        parts, reader.parts = reader.parts, []
+        return parts

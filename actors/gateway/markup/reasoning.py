@@ -1,20 +1,21 @@
-"""The `<think>` block that may open a reply."""
+"""The thought that may open a reply."""
+
+from functools import partial
 
 from tf_actor.actors.gateway.markup.reader import Reader, Reading
 from tf_actor.protocol.from_preparer import Markup
 
-THINK_START = "<think>"
-THINK_END = "</think>"
+THINK_START, THINK_END = Markup().thought_markers
 
 
-def read_reasoning(reader: Reader, markup: Markup) -> Reading[str]:
-    """Returns whitespace that it has read, and that belongs to the answer."""
-    if markup.reasoning == "none":
-        return ""
-    space = yield from reader.space()
-    if not (yield from reader.skip(THINK_START)) and markup.reasoning == "optional":
-        return space
+def read_reasoning(reader: Reader, markup: Markup) -> Reading[None]:
+    """Leaves the reader at the start of the answer."""
+    start, end = markup.thought_markers
+    if markup.reasoning != "continued":
+        space = yield from reader.space()
+        if not (yield from reader.skip(start)) and markup.reasoning == "optional":
+            reader.put_back(space)
+            return
+        yield from reader.space()
+    yield from reader.copy_until_any((end,), partial(reader.emit, "reasoning"), trim=None)
     yield from reader.space()
-    yield from reader.copy_until(THINK_END, "reasoning")
-    yield from reader.space()
-    return ""

@@ -7,6 +7,7 @@ import time
 from itertools import accumulate, product
 
 import pytest
+from msgspec.structs import replace
 
 from tf_actor.actors.gateway.markup import harmony
 from tf_actor.actors.gateway.markup.dsml import CLOSE, OPEN
@@ -39,7 +40,11 @@ STRING, NO_STRING = (f'{OPEN} parameter name="a" string="{flag}">' for flag in (
 VALUE_END = f"{CLOSE} parameter>\n"
 F = '{"name": "f", "arguments": {"a": "}</tool_call>\\""}}'
 F_PARTS = [("call", "f"), ("arguments", '{"a": "}</tool_call>\\""}')]
+NO_ARGUMENTS = ("arguments", "{}")
+UNOFFERED = '{"name": "h", "parameters": {}}'
+MINISTRAL = Markup("optional", "mistral_args", ("f",), thought_markers=("[THINK]", "[/THINK]"))
 FRAGMENTS = [
+    *("```", UNOFFERED, " to=a.b", "to=functions.h"),
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<tool", "</", F),
     *('{"name": "f"', '{"name": "h"', ', "arguments": ', '"parameters":', '"name":"g"', '"type": 1', "null"),
     *'{}[]"\\:,; \n<aé',
@@ -47,7 +52,16 @@ FRAGMENTS = [
     *(*harmony.MARKERS, "<|channel|>analysis", "final", "assistant", " to=functions.f", "to", " json"),
     *(OPEN, CLOSE, OPEN[:3], INVOKE, INVOKED, STRING, NO_STRING, VALUE_END, f"{CLOSE}tool_calls>", '">'),
 ]
-OPENINGS = ["", "<tool_call>", '{"name": "f"', "[TOOL_CALLS]", " to=f<|message|>", INVOKE, INVOKE + STRING]
+OPENINGS = [
+    "",
+    "<think>",
+    "<tool_call>",
+    '{"name": "f"',
+    "[TOOL_CALLS]",
+    " to=f<|message|>",
+    INVOKE,
+    INVOKE + STRING,
+]
 NEXT = "<|end|><|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>a{NEXT}"
 ARGUMENTS = F_PARTS[1][1]
@@ -91,7 +105,7 @@ def check_any_split(markup, text, cuts):
     assert all(
         index and kinds[index - 1] == "call" for index, kind in enumerate(kinds) if kind == "arguments"
     )
-    assert all(name in markup.tool_names for kind, name in whole if kind == "call")
+    assert all(name and markup.tool_names for kind, name in whole if kind == "call")
     assert kinds.count("call") < 2 or not markup.single_call
     may_lose_text = "call" in kinds or "<think>" in text or "<|" in text or (markup.harmony and "to=" in text)
     if markup.reasoning not in ("open", "continued") and not may_lose_text:
@@ -131,18 +145,43 @@ def call(text):
             [("call", "g"), ("arguments", '{"a": "b')],
         ),
         (HERMES, call('{"name": "g", "arguments": {"a": 1}'), [("call", "g"), ("arguments", '{"a": 1}')]),
-        (HERMES, "a " + call('{"name": "other"}'), [("content", "a " + call('{"name": "other"}'))]),
+        (HERMES, "a " + call('{"name": "other"}'), [("content", "a"), ("call", "other"), NO_ARGUMENTS]),
+        (HERMES, call('{"name": ""}'), [("content", call('{"name": ""}'))]),
         (HERMES, call("no") + call(F), [("content", call("no")), *F_PARTS]),
         (MARKUPS[4], call(F) + call(F), F_PARTS),
         (LLAMA, f"<|python_tag|>{F}; {F}\n{F}", F_PARTS * 3),
         (LLAMA, '{"type": "function", "name": "g", "parameters": {}}', [("call", "g"), ("arguments", "{}")]),
         (LLAMA, ' {"name": "Paris", "size": 2}', [("content", ' {"name": "Paris", "size": 2}')]),
-        (LLAMA, f"Like {F}", [("content", f"Like {F}")]),
+        (LLAMA, f"I will look.\n\n{F}", [("content", "I will look."), *F_PARTS]),
+        (LLAMA, f"A {{b}} {{ <|python_tag|>{F} c", [("content", "A {b} { "), *F_PARTS, ("content", "c")]),
+        (LLAMA, f"So: {UNOFFERED}", [("content", "So:"), ("call", "h"), NO_ARGUMENTS]),
+        (LLAMA, '{"name": "f"}', [("call", "f"), NO_ARGUMENTS]),
+        (replace(LLAMA, has_reply_schema=True), UNOFFERED, [("content", UNOFFERED)]),
+        *(
+            (LLAMA, text, [("content", text)])
+            for text in (
+                f"Like:\n```json\n{F}\n```\n",
+                f'Here: {{"steps": [{F}]}} ',
+                f" [{F}]",
+                'Use {"name": "f"}.',
+                '{"name": "Paris"}',
+                '{"name": "h", "parameters": 3}',
+                '{"name": "h", "parameters": {}, "size": 2}',
+            )
+        ),
+        (MINISTRAL, "[THINK]a[/THINK]b", [("reasoning", "a"), ("content", "b")]),
+        (
+            MINISTRAL,
+            "[THINK]a[/THINK][TOOL_CALLS]f[ARGS]{}",
+            [("reasoning", "a"), ("call", "f"), NO_ARGUMENTS],
+        ),
+        (Markup("continued"), " a</think>b", [("reasoning", " a"), ("content", "b")]),
         (MISTRAL, f'Sure. [TOOL_CALLS] [{F[:-1]}, "id": "a"}}, {F}]', [("content", "Sure."), *F_PARTS * 2]),
         (MISTRAL, f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]f[CALL_ID]a1[ARGS]{ARGUMENTS}", F_PARTS * 2),
         (MISTRAL, '[TOOL_CALLS]fg[ARGS]{"a', [("call", "fg"), ("arguments", '{"a')]),
-        (MISTRAL, "a [TOOL_CALLS]h[ARGS]{}", [("content", "a [TOOL_CALLS]h[ARGS]{}")]),
-        (MISTRAL, '[TOOL_CALLS][{"name": "h"}]', [("content", '[TOOL_CALLS][{"name": "h"}]')]),
+        (MISTRAL, "a [TOOL_CALLS]h[ARGS]{}", [("content", "a"), ("call", "h"), NO_ARGUMENTS]),
+        (MISTRAL, "[TOOL_CALLS]no call[ARGS]{}", [("content", "[TOOL_CALLS]no call[ARGS]{}")]),
+        (MISTRAL, '[TOOL_CALLS][{"name": "h"}]', [("call", "h"), NO_ARGUMENTS]),
         (MARKUPS[7], f"[TOOL_CALLS][{F}, {F}]", F_PARTS),
         (HARMONY, f"{THOUGHT}<|channel|>final<|message|> b\n", [("reasoning", "a"), ("content", " b\n")]),
         (HARMONY, THOUGHT * 2 + "<|channel|>fin", [("reasoning", "a\n\na")]),
@@ -154,7 +193,13 @@ def call(text):
             f"<|channel|>commentary<|message|>Plan{NEXT} to=functions.f g<|channel|>commentary<|message|>",
             [("content", "Plan"), ("call", "f g"), ("arguments", "{}")],
         ),
-        (HARMONY, "<|channel|>commentary to=functions.fg<|message|>{}", [("content", "{}")]),
+        (HARMONY, "<|channel|>commentary to=functions.fg<|message|>{}", [("call", "fg"), NO_ARGUMENTS]),
+        (
+            HARMONY,
+            "<|channel|>analysis to=browser.open<|message|> {}",
+            [("call", "browser.open"), NO_ARGUMENTS],
+        ),
+        (HARMONY, "<|channel|>final to=user<|message|>{}", [("content", "{}")]),
         (HARMONY, "<|channel|>analysis to=python code<|message|>1 + 1", [("reasoning", "1 + 1")]),
         (HARMONY, f"{THOUGHT}<|channel|>commentary to=functions.f json", [("reasoning", "a")]),
         (HARMONY, "<|channel|>final No marker", [("content", "No marker")]),
@@ -164,7 +209,12 @@ def call(text):
         (DEEPSEEK, "\n a \n</think>\n\n b\n", [("reasoning", " a "), ("content", " b\n")]),
         (MARKUPS[-1], f"\na</think>{INVOKE}", [("reasoning", "\na"), ("content", INVOKE)]),
         (DEEPSEEK, f"a\n\n{INVOKE}{INVOKED}", [("reasoning", "a"), ("call", "f"), ("arguments", "{}")]),
-        (DEEPSEEK, f'</think>a\n{OPEN} invoke name="h">', [("content", f'a\n{OPEN} invoke name="h">')]),
+        (
+            DEEPSEEK,
+            f'</think>a\n{OPEN} invoke name="h">{INVOKED}',
+            [("content", "a"), ("call", "h"), NO_ARGUMENTS],
+        ),
+        (DEEPSEEK, f'</think>a\n{OPEN} invoke name="">', [("content", f'a\n{OPEN} invoke name="">')]),
         (DEEPSEEK, f'{INVOKE}{STRING}"\n', [("call", "f"), ("arguments", '{"a": "\\"\\n')]),
         (DEEPSEEK, f"{INVOKE}{NO_STRING}1{VALUE_END}{OPEN} para", [("call", "f"), ("arguments", '{"a": 1')]),
         (

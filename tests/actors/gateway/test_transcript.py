@@ -1,13 +1,15 @@
 """Stop strings and detokenising: any split of the text gives the same result."""
 
 import random
+from collections import defaultdict
 
 import pytest
 
+from tf_actor.actors.gateway.markup import harmony
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.actors.gateway.stop_strings import StopStrings
 from tf_actor.actors.gateway.transcript import Ending, Transcript
-from tf_actor.protocol.from_preparer import Prepared, ReplyOptions, Vocabulary
+from tf_actor.protocol.from_preparer import Markup, Prepared, ReplyOptions, Vocabulary
 from tf_actor.protocol.generation import Generation, SampledToken, Sampling
 
 ALPHABET = "ab é日😀\n"
@@ -56,6 +58,84 @@ def test_stop_strings_wait_for_min_tokens():
     vocabulary = Vocabulary([b"a", b"."], frozenset())
     result = transcribe(vocabulary, [1, 1, 0, 1, 0], min_tokens=3, stop_strings=(".",))
     assert result == ("..a", Ending("stop", "."))
+
+
+THINKS = Markup("optional")
+SPECIAL = ("<|im_start|>", "<|pad|>", "[THINK]", "[/THINK]", *harmony.MARKERS)
+
+
+def divide(pieces, *stops, markup=THINKS, min_tokens=0, **options):
+    """The reasoning, the content and the stop string that ended the reply. Each piece is a token."""
+    special = frozenset(token for token, piece in enumerate(pieces) if piece in SPECIAL)
+    generation = Generation("id", b"", 1, len(pieces), Sampling(min_tokens=min_tokens), b"")
+    prepared = Prepared(generation, ReplyOptions(stop_strings=stops, markup=markup, **options))
+    transcript, texts = (
+        Transcript(prepared, Vocabulary([*map(str.encode, pieces)], special)),
+        defaultdict(str),
+    )
+    for token in range(len(pieces)):
+        step = transcript.add(SampledToken(token, 0.0))
+        for part in step.parts:
+            texts[part.kind] += part.text
+        if step.ending:
+            break
+    return texts["reasoning"], texts["content"], step.ending.stop_string
+
+
+@pytest.mark.parametrize(
+    ("markup", "opening", "closing"),
+    [
+        (THINKS, "\n<think>\n", "\n</think>\n\n"),
+        (Markup("open"), "", "</think>"),
+        (Markup("open", is_deepseek=True), "", "\n</think>\n\n"),
+    ],
+)
+def test_stop_strings_see_only_the_answer_however_it_is_split(markup, opening, closing):
+    rng = random.Random(0)
+    for _ in range(300):
+        thought, answer = ("a" + "".join(rng.choices("ab\n", k=8)) + "b" for _ in range(2))
+        stops = ["".join(rng.choices("ab\n>", k=rng.randint(1, 3))) for _ in range(2)]
+        text = opening + thought + closing + answer
+        cuts = sorted(rng.choices(range(len(text)), k=rng.randint(0, 30)))
+        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+        content, ending = cut_at_first_stop(answer, stops)
+        assert divide(pieces, *stops, markup=markup) == (thought, content, ending.stop_string)
+
+
+def test_stop_strings_pass_over_thoughts_between_special_tokens():
+    ministral = Markup("optional", thought_markers=("[THINK]", "[/THINK]"))
+    assert divide(["[THINK]", "a.", "[/THINK]", "b.c"], ".", markup=ministral) == ("a.", "b", ".")
+    thought = ["<|channel|>", "analysis", "<|message|>", "a.", "<|end|>", "<|start|>", "assistant"]
+    reply, markup = [*thought, "<|channel|>", "final", "<|message|>", "b.c"], Markup(harmony="new_turn")
+    assert divide(reply, ".", "<|end|>", markup=markup) == ("a.", "b", ".")
+    assert divide([*reply, "<|end|>", "d"], "<|end|>", markup=markup) == ("a.", "b.c", "<|end|>")
+
+
+def test_whitespace_that_opens_no_thought_is_the_answers():
+    assert divide(["\n", "a"], "\n") == ("", "", "\n")
+    assert divide(["\n", "a", "\n", "b"], "\n", min_tokens=2) == ("", "\na", "\n")
+
+
+@pytest.mark.parametrize("skip_special_tokens", [True, False])
+@pytest.mark.parametrize("stop", ["<|im_start|>", "\n<|im_start|>", "<|im_start|>user"])
+def test_a_stop_string_may_name_a_special_token(stop, skip_special_tokens):
+    result = divide(["a", "\n", "<|im_start|>", "user", "b"], stop, skip_special_tokens=skip_special_tokens)
+    assert result == ("", "a" if stop[0] == "\n" else "a\n", stop)
+
+
+def test_a_special_token_that_stops_nothing_stays_hidden():
+    assert divide(["a", "<|im_start|>", "us", "<|im_", "start|>"], "<|im_start|>user") == (
+        "",
+        "aus<|im_start|>",
+        None,
+    )
+    assert divide(["a", "<|pad|>", "b"], "pad") == ("", "ab", None)
+    assert divide(["a", "<|pad|>", "b"], "<|pad|>", min_tokens=3) == ("", "ab", None)
+
+
+@pytest.mark.parametrize("stop", ["<|im_start|>", "</think>"])
+def test_a_stop_string_that_is_one_control_token_ends_a_thought_too(stop):
+    assert divide(["<think>", "a", stop, "b"], stop) == ("a", "", stop)
 
 
 def test_a_character_cut_short_by_the_end_is_dropped():
