@@ -1,5 +1,6 @@
 """Finding a request's `Demand`, in a preparer's process. It refuses nothing: that is left to the backend."""
 
+import json
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ _BYTES_PER_TOKEN = 4  # without a tokenizer
 _TOKENS_PER_IMAGE = 1000
 _BLOCK_BYTES = 256
 _MAX_BLOCKS = 4096
-_BLANK_REQUEST = PARSERS["completions"](b'{"prompt": "a"}')
+_BLANK_REQUEST = PARSERS["completions"](b'{"prompt": "a"}', {})
 
 
 class _Anything(Struct):
@@ -51,7 +52,7 @@ class Measurer:
 
     def prepare(self, order: Prepare, body: bytes) -> Answered:
         try:
-            request = PARSERS[order.dialect](body)
+            request = PARSERS[order.dialect](body, {})
         except ApiError:  # perhaps for a field that only the backend knows
             request, demand, is_exact = _outline(body, order), Demand(len(body) // _BYTES_PER_TOKEN), False
         else:
@@ -129,7 +130,8 @@ def _as_bytes(prompt: Prompt) -> bytes:
     """In the order of a prompt, so that a conversation's next turn begins as this one does."""
     match prompt:
         case Conversation():
-            return b"".join(map(msgspec.json.encode, (*prompt.tools, *prompt.messages)))
+            shown = (*(tool.for_template() for tool in prompt.tools), *prompt.messages)
+            return "".join(json.dumps(each, ensure_ascii=False) for each in shown).encode(errors="replace")
         case str():
             return prompt.encode()
         case _:

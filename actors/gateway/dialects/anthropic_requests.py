@@ -10,42 +10,39 @@ from tf_actor.actors.gateway.dialects.decoding import NULL, decode
 from tf_actor.actors.gateway.dialects.fields import (
     OPENAI_FIELDS,
     Label,
-    Positive,
+    SamplingDefaults,
     SharedFields,
     StopStrings,
+    Thinking,
+    TokenLimit,
+    token_limit,
     unsupported_fields,
 )
-from tf_actor.actors.gateway.dialects.request import Conversation, Json, ParsedRequest
-from tf_actor.actors.gateway.dialects.tools import ChoiceField, parse_format, parse_tool_choice, parse_tools
-from tf_actor.actors.gateway.dialects.turns import Part, Turns, part_text, text_of
-from tf_actor.actors.gateway.errors import invalid
+from tf_actor.actors.gateway.dialects.request import Conversation, Json, ParsedRequest, Tool
+from tf_actor.actors.gateway.dialects.tools import (
+    ChoiceField,
+    parse_format,
+    parse_tool_choice,
+    parse_tools,
+    with_added_tools,
+)
+from tf_actor.actors.gateway.dialects.turns import Turns
 
-_UNSUPPORTED = unsupported_fields(**OPENAI_FIELDS, container=(), mcp_servers=([],))
-# One agent opens its system prompt with this block, which differs in each request and would defeat the cache.
-_BILLING_BLOCK = "x-anthropic-billing-header:"
-
-
-class _Block(Part, gc=False):
-    thinking: str | None = None
-    id: str | None = None
-    name: Label | None = None
-    input: Json | None = None
-    tool_use_id: str | None = None
-    content: str | list[Part] | None = None
-
-
-class _Message(Struct, gc=False):
-    role: Literal["system", "user", "assistant"]
-    content: str | list[_Block] | None = None
-
-
-class _Thinking(Struct):
-    type: Label
+_UNSUPPORTED = unsupported_fields(
+    **OPENAI_FIELDS, container=(), mcp_servers=([],), thread=(), compaction=(), resumption=()
+)
 
 
 class _OutputConfig(Struct):
     effort: Label | None = None
     format: Raw = NULL
+
+
+class _Message(Struct, gc=False):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[Json] | None = None
+    clear_at: Label | None = None
+    output_config: _OutputConfig | None = None
 
 
 class _Metadata(Struct):
@@ -54,46 +51,38 @@ class _Metadata(Struct):
 
 class _Request(SharedFields, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
-    system: str | list[Part] | None = None
-    max_tokens: Positive | None = None
+    system: str | list[Json] | None = None
+    max_tokens: TokenLimit | None = None
     stop_sequences: StopStrings | None = None
     tools: Raw = NULL
     tool_choice: ChoiceField = None
-    thinking: _Thinking | None = None
+    thinking: Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: Raw = NULL
     metadata: _Metadata | None = None
 
 
-def parse_messages(body: bytes) -> ParsedRequest:
+def parse_messages(body: bytes, defaults: SamplingDefaults) -> ParsedRequest:
     _UNSUPPORTED.refuse(body)
     request = decode(body, _Request)
+    request.fill_in(defaults)
     request.stop = request.stop_sequences or request.stop
     request.user = (request.metadata and request.metadata.user_id) or request.user
-    output = request.output_config or _OutputConfig()
-    conversation = _conversation(request, output.effort)
+    conversation = _conversation(request)
     parsed = replace(
-        request.parsed(conversation, request.max_tokens),
+        request.parsed(conversation, token_limit(max_tokens=request.max_tokens)),
         tool_choice=parse_tool_choice(request.tool_choice, conversation.tools, None),
+        thinking_budget=request.thinking.budget if request.thinking else None,
     )
     return parsed.with_reply_schema(
-        parse_format(output.format, "output_config.format")
+        parse_format((request.output_config or _OutputConfig()).format, "output_config.format")
         or parse_format(request.output_format, "output_format")
     )
 
 
-def _conversation(request: _Request, effort: str | None) -> Conversation:
-    turns = Turns()
-    if system := _system_prompt(request.system):
-        turns.add("system", system)
-    for index, message in enumerate(request.messages):
-        _add_message(turns, message, f"messages[{index}].content")
-    options = request.template_options(
-        effort, request.thinking.type != "disabled" if request.thinking else None
-    )
-    conversation = Conversation(
-        turns.finish(), parse_tools(request.tools, skip_hosted=True), options, images=turns.images
-    )
+def _conversation(request: _Request) -> Conversation:
+    options = request.template_options(_effort(request), request.thinking.is_on if request.thinking else None)
+    conversation = _turns(request).finish(_tools(request), options)
     *earlier, last = conversation.messages
     if last["role"] != "assistant" or "tool_calls" in last:
         return conversation
@@ -102,45 +91,38 @@ def _conversation(request: _Request, effort: str | None) -> Conversation:
     return replace(conversation, messages=earlier) if earlier else conversation
 
 
-def _system_prompt(system: str | list[Part] | None) -> str:
-    if isinstance(system, list):
-        system = [part for part in system if not (part.text or "").startswith(_BILLING_BLOCK)]
-    return text_of(system, "system")
+def _turns(request: _Request) -> Turns:
+    turns = Turns()
+    if request.system:
+        turns.add_message("system", request.system, "system")
+    last_user = max((at for at, message in enumerate(request.messages) if message.role == "user"), default=0)
+    for index, message in enumerate(request.messages):
+        is_cleared = message.clear_at == "next_user_message" and index < last_user
+        if message.role != "system" or (message.content and not is_cleared):
+            turns.add_message(message.role, message.content, f"messages[{index}].content")
+    return turns
 
 
-def _add_message(turns: Turns, message: _Message, path: str) -> None:
-    if not isinstance(message.content, list):
-        turns.add(message.role, message.content or "")
-    elif message.role == "assistant":
-        _add_assistant_blocks(turns, message.content, path)
-    else:
-        _add_user_blocks(turns, message.role, message.content, path)
+def _effort(request: _Request) -> str | None:
+    """A system message may change it."""
+    configs = [request.output_config, *(message.output_config for message in request.messages)]
+    return next((config.effort for config in reversed(configs) if config and config.effort), None)
 
 
-def _add_user_blocks(turns: Turns, role: str, blocks: list[_Block], path: str) -> None:
-    texts = []
-    for index, block in enumerate(blocks):
-        if block.type == "tool_result":
-            turns.add_result(
-                block.tool_use_id or "", turns.read("tool", block.content, f"{path}[{index}].content")
-            )
-        else:
-            texts.append(turns.read_part(role, block, f"{path}[{index}]"))
-    if texts or not blocks:
-        turns.add(role, "".join(texts))
-
-
-def _add_assistant_blocks(turns: Turns, blocks: list[_Block], path: str) -> None:
-    texts = (
-        part_text(block, f"{path}[{index}]")
-        for index, block in enumerate(blocks)
-        if block.type not in ("tool_use", "thinking", "redacted_thinking")
+def _tools(request: _Request) -> tuple[Tool, ...]:
+    tools = parse_tools(request.tools, skip_hosted=True)
+    blocks = (
+        block
+        for message in request.messages
+        if isinstance(message.content, list)
+        for block in message.content
     )
-    turns.add("assistant", "".join(texts))
-    turns.add_reasoning("".join(block.thinking or "" for block in blocks))
-    for index, block in enumerate(blocks):
-        if block.type != "tool_use":
-            continue
-        if not block.name:
-            raise invalid(f"{path}[{index}].name", "must be a string")
-        turns.add_call(block.id or "", block.name, block.input)
+    added = [definition for block in blocks if (definition := _added_definition(block))]
+    return with_added_tools(tools, [*{str(tool.get("name")): tool for tool in added}.values()], "messages")
+
+
+def _added_definition(block: Json) -> Json | None:
+    match block:
+        case {"type": "tool_addition", "tool": {"definition": dict(definition)}}:
+            return definition
+    return None

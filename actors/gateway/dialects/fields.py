@@ -1,6 +1,7 @@
 """The fields that every dialect takes: OpenAI's sampling fields and vLLM's. Null is as good as absent."""
 
 import secrets
+from collections.abc import Mapping
 from typing import Annotated, TypeVar
 
 from msgspec import Meta, Raw, Struct
@@ -8,19 +9,22 @@ from msgspec import Meta, Raw, Struct
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.dialects.decoding import NULL, UnsupportedFields, decode_field
 from tf_actor.actors.gateway.dialects.request import Json, ParsedRequest, Prompt
+from tf_actor.actors.gateway.errors import invalid
+from tf_actor.protocol.configs.generation import SamplingFields
 from tf_actor.protocol.from_preparer import ReplyOptions
 from tf_actor.protocol.generation import Sampling, fold_seed
 
 Value = TypeVar("Value")
 
 Label = Annotated[str, Meta(max_length=limits.MAX_LABEL_CHARS)]
-Positive = Annotated[int, Meta(ge=1)]
-Probability = Annotated[float, Meta(ge=0, le=1)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TokenLimit = Annotated[int, Meta(ge=-1)]
+SamplingDefaults = Mapping[str, float]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 StopString = Annotated[str, Meta(max_length=limits.MAX_STOP_STRING_CHARS)]
 StopStrings = Annotated[list[StopString], Meta(max_length=limits.MAX_STOP_STRINGS)]
 
+UNSET = -1
+"""What clients of llama.cpp send for no seed, or no limit."""
 _GREEDY_BELOW = 1e-5
 
 # vLLM's and llama.cpp's own.
@@ -52,17 +56,25 @@ def unsupported_fields(**neutral_values: tuple[object, ...]) -> UnsupportedField
     return UnsupportedFields(neutral_values | _OTHER_SERVERS_FIELDS)
 
 
-class SharedFields(Struct, kw_only=True):
+class Thinking(Struct):
+    """Anthropic's switch, which DeepSeek's clients and proxies send in chat too."""
+
+    type: Label = "enabled"
+    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.type != "disabled"
+
+    @property
+    def budget(self) -> int | None:
+        return self.budget_tokens if self.is_on else None
+
+
+class SharedFields(SamplingFields, kw_only=True):
     model: Label | None = None
     min_tokens: Annotated[int, Meta(ge=0)] | None = None
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_p: Probability | None = None
-    top_k: Annotated[int, Meta(ge=-1)] | None = None
-    min_p: Probability | None = None
     seed: int | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     logit_bias: Annotated[dict[int, Bias], Meta(max_length=limits.MAX_LOGIT_BIASES)] | None = None
     stop: StopString | StopStrings | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=limits.MAX_STOP_TOKENS)] | None = None
@@ -73,6 +85,12 @@ class SharedFields(Struct, kw_only=True):
     user: Label | None = None
     cache_salt: Label | None = None
     chat_template_kwargs: Raw = NULL
+
+    def fill_in(self, defaults: SamplingDefaults) -> None:
+        for name, value in {**defaults, **self.given()}.items():
+            setattr(self, name, value)
+        if self.seed == UNSET:
+            self.seed = None
 
     def parsed(self, prompt: Prompt, max_tokens: int | None) -> ParsedRequest:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -119,6 +137,14 @@ class SharedFields(Struct, kw_only=True):
             stop_tokens=tuple(self.stop_token_ids or ()),
             min_tokens=self.min_tokens or 0,
         )
+
+
+def token_limit(**fields: int | None) -> int | None:
+    """The first of these fields that is set."""
+    for name, value in fields.items():
+        if value == 0:
+            raise invalid(name, "must be at least 1")
+    return next((value for value in fields.values() if value not in (None, UNSET)), None)
 
 
 def given(value: Value | None, default: Value) -> Value:

@@ -1,32 +1,33 @@
-"""Images in a conversation, before anything is decoded.
+"""Images in a conversation, before anything is decoded."""
 
-Turns are plain text until they reach the template, so an image stands in its turn as one character: a lone
-surrogate, which no decoded request can hold.
-"""
-
+import base64
 import re
-from collections.abc import Iterator, Sequence
+from urllib.parse import unquote_to_bytes
 
 from tf_actor.actors.gateway.dialects.request import InlineImage, Json
 
-_FIRST_STAND_IN = 0xD800
-_STAND_IN = re.compile("([\ud800-\udbff])")
+IMAGE_NOTE = "[An image was here. It cannot be shown.]"
+
+_DATA_URL_HEAD = re.compile(r"\s*data:([^,]{0,256}),", re.IGNORECASE)
+_BARE_BASE64 = re.compile(r"[\w+/=\s-]{64,}+", re.ASCII)
 
 
-def stand_in(index: int) -> str:
-    return chr(_FIRST_STAND_IN + index)
+def image_in(part: Json, path: str) -> InlineImage:
+    """It is empty if the part holds an address or a file's id instead."""
+    image = part.get("image_url") or part.get("source")
+    if not isinstance(image, dict):
+        return InlineImage(base64_of(image), path)
+    if isinstance(data := image.get("data"), str) and not _DATA_URL_HEAD.match(data):
+        return InlineImage(data, path)
+    return InlineImage(base64_of(data or image.get("url")), path)
 
 
-def in_order_shown(turns: Sequence[Json], images: Sequence[InlineImage]) -> Iterator[InlineImage]:
-    for turn in turns:
-        yield from (images[ord(found) - _FIRST_STAND_IN] for found in _STAND_IN.findall(turn["content"]))
-
-
-def as_parts(text: str) -> list[Json]:
-    """A turn's content, as the templates of models that see read it."""
-    parts = [
-        {"type": "image"} if index % 2 else {"type": "text", "text": piece}
-        for index, piece in enumerate(_STAND_IN.split(text))
-        if piece
-    ]
-    return parts or [{"type": "text", "text": ""}]
+def base64_of(address: object) -> str:
+    """The file in a data URL, or in base64 without one. Nothing for any other address, which is never fetched."""
+    if not isinstance(address, str):
+        return ""
+    if not (head := _DATA_URL_HEAD.match(address)):
+        return address if _BARE_BASE64.fullmatch(address) else ""
+    data = address[head.end() :]
+    is_base64 = "base64" in map(str.strip, head[1].lower().split(";"))
+    return data if is_base64 else base64.b64encode(unquote_to_bytes(data)).decode()

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tf_actor.protocol.from_preparer import ReplyOptions
+from tf_actor.protocol.from_preparer import ClientTool, ReplyOptions
 from tf_actor.protocol.generation import Sampling
 
 Json = dict[str, Any]
@@ -17,6 +17,8 @@ class Tool(Struct, frozen=True):
     parameters: Json | None = None
     strict: bool = False
     """Whether its arguments follow `parameters` even in a call that the model chose to make."""
+    client: ClientTool | None = None
+    """What the client declared, if not a plain function of this name."""
 
     def for_template(self) -> Json:
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -39,25 +41,31 @@ class ReplySchema(Struct, frozen=True):
     """The field to name in an error."""
     is_given: bool = True
     """False where the client asked only for a JSON object."""
+    name: str | None = None
+    description: str | None = None
 
 
 class InlineImage(Struct, frozen=True):
     base64: str
     path: str
     """The field to name in an error."""
+    is_new: bool = True
+    """Whether it is in the user's newest turn. An older one is never refused, since clients resend their history."""
 
 
 class Conversation(Struct, frozen=True):
     messages: list[Json]
-    """As chat templates read them."""
+    """As chat templates read them, but for the marks that `content` defines."""
     tools: tuple[Tool, ...] = ()
     template_options: Json = {}
     ending: Literal["new_turn", "open_turn", "closed_turn"] = "new_turn"
     """Whether the reply starts a turn, continues the last one, or follows it with no header."""
     images: tuple[InlineImage, ...] = ()
-    """Those that `images.stand_in` marks in the messages."""
+    """Those that the messages mark, in order."""
     reply_schema: ReplySchema | None = None
     """For a format that shows it to the model."""
+    date: str = ""
+    """What a template takes for the present, in ISO 8601."""
 
 
 Prompt = Conversation | str | list[int]

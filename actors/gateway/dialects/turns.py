@@ -1,138 +1,155 @@
 """Builds the turns that a chat template reads, so that a conversation is the same in every dialect."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from tf_actor.actors.gateway import limits
+from tf_actor.actors.gateway.dialects.content import BREAK, IMAGE
 from tf_actor.actors.gateway.dialects.decoding import decode, is_too_deep
-from tf_actor.actors.gateway.dialects.images import stand_in
-from tf_actor.actors.gateway.dialects.request import InlineImage, Json
+from tf_actor.actors.gateway.dialects.images import IMAGE_NOTE
+from tf_actor.actors.gateway.dialects.parts import Piece, read_content, string_in
+from tf_actor.actors.gateway.dialects.request import Conversation, InlineImage, Json, Tool
+from tf_actor.actors.gateway.dialects.results import with_results_in_place
 from tf_actor.actors.gateway.errors import ApiError, invalid, unsupported
 
-_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
-_IMAGE_TYPES = ("image_url", "input_image", "image")
-_ROLES_WITH_IMAGES = ("user", "tool")
-
-
-class _ImageAddress(Struct, gc=False):
-    url: str | None = None
-    data: str | None = None
-
-
-class Part(Struct, gc=False):
-    """One part of a message's content, in any dialect."""
-
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    image_url: str | _ImageAddress | None = None
-    source: str | _ImageAddress | None = None
-
-
-def text_of(content: str | Sequence[Part] | None, path: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    return "".join(part_text(part, f"{path}[{index}]") for index, part in enumerate(content))
-
-
-def part_text(part: Part, path: str) -> str:
-    if part.type in _TEXT_TYPES:
-        if part.text is None:
-            raise invalid(f"{path}.text", "must be a string")
-        return part.text
-    if part.type == "refusal":
-        return part.refusal or ""
-    if part.type in _IMAGE_TYPES:
-        raise unsupported(path, "is an image, which only a user's message or a tool's result may hold")
-    raise unsupported(path, f"must be text: parts of type `{part.type}` are not supported")
-
-
-def _inline_image(part: Part, path: str) -> InlineImage:
-    image = part.image_url or part.source
-    if isinstance(image, _ImageAddress) and image.data is not None:
-        return InlineImage(image.data, path)
-    address = image.url if isinstance(image, _ImageAddress) else image
-    if not address or not address.startswith("data:"):
-        raise unsupported(path, "must hold a data URL: this server fetches no address")
-    header, _, data = address.partition(",")
-    if not header.endswith(";base64"):
-        raise invalid(path, "must hold a data URL in base64")
-    return InlineImage(data, path)
+# One agent opens its system prompt with this line, which differs in each request and would defeat the cache.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?: *\w+=[^;\s]*;?)*\s*", re.MULTILINE)
 
 
 class Turns:
+    """Until `finish`, a turn's content is a list of pieces."""
+
     def __init__(self) -> None:
         self._turns: list[Json] = []
-        self._leading_system: list[Json] = []
-        self._tool_of_call: dict[str, str] = {}
-        self.images: tuple[InlineImage, ...] = ()
 
-    def read(self, role: str, content: str | Sequence[Part] | None, path: str) -> str:
-        """The content's text, with a stand-in for each image."""
-        if content is None or isinstance(content, str):
-            return content or ""
-        return "".join(self.read_part(role, part, f"{path}[{index}]") for index, part in enumerate(content))
+    def add_message(self, role: str, content: object, path: str, name: str | None = None) -> None:
+        """Calls, results and reasoning may come as blocks: proxies pass Anthropic's on in other dialects too."""
+        if role == "assistant":
+            self.add(role, [], name)
+        blocks = content if isinstance(content, list) else [content]
+        turns_before = len(self._turns)
+        pieces = [
+            piece
+            for index, block in enumerate(blocks)
+            for piece in self._read_block(role, block, f"{path}[{index}]")
+        ]
+        if role == "assistant":
+            self._turns[-1]["content"] = pieces
+        elif pieces or len(self._turns) == turns_before:
+            self.add(role, pieces, name)
 
-    def read_part(self, role: str, part: Part, path: str) -> str:
-        if part.type not in _IMAGE_TYPES or role not in _ROLES_WITH_IMAGES:
-            return part_text(part, path)
-        if len(self.images) == limits.MAX_IMAGES:
-            raise invalid(path, f"is one image too many: a request may hold {limits.MAX_IMAGES}")
-        self.images += (_inline_image(part, path),)
-        return stand_in(len(self.images) - 1)
-
-    def add(self, role: str, text: str, name: str | None = None) -> None:
-        """Leading system messages become one. Later ones stay in place: moving them would defeat the cache."""
-        turn = {"role": "system" if role == "developer" else role, "content": text}
+    def add(self, role: str, pieces: Iterable[Piece], name: str | None = None) -> None:
+        turn: Json = {"role": "system" if role == "developer" else role, "content": [*pieces]}
         if name:
             turn["name"] = name
-        is_leading = turn["role"] == "system" and not self._turns
-        (self._leading_system if is_leading else self._turns).append(turn)
+        if turn["role"] == "system" and any(turn["content"]):
+            turn["content"] = [*filter(None, map(_without_billing_line, turn["content"]))]
+            if not turn["content"]:
+                return
+        self._turns.append(turn)
 
-    def add_reasoning(self, reasoning: str) -> None:
-        if reasoning:
-            self._assistant_turn()["reasoning_content"] = reasoning
+    def add_reasoning(self, pieces: Iterable[Piece]) -> None:
+        if texts := [piece for piece in pieces if piece and isinstance(piece, str)]:
+            turn = self._assistant_turn()
+            turn["reasoning_content"] = "\n".join(filter(None, [turn.get("reasoning_content"), *texts]))
 
-    def add_call(self, id: str, name: str, arguments: str | Json | None) -> None:
-        self._tool_of_call[id] = name
+    def add_call(self, id: str, name: str, arguments: object) -> None:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": _as_object(arguments)}}
         self._assistant_turn().setdefault("tool_calls", []).append(call)
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self.add("tool", text, self._tool_of_call.get(call_id))
+    def add_result(self, call_id: str, pieces: Iterable[Piece], name: str | None = None) -> None:
+        self.add("tool", pieces, name)
         self._turns[-1]["tool_call_id"] = call_id
 
-    def add_assistant_text(self, text: str) -> None:
+    def add_to_assistants_turn(self, pieces: Iterable[Piece]) -> None:
         """For a dialect in which one turn is several items: its reasoning, its text and its calls."""
-        if self._is_assistants_turn() and not self._turns[-1]["content"]:
-            self._turns[-1]["content"] = text
-        else:
-            self.add("assistant", text)
+        self._assistant_turn()["content"] += pieces
 
-    def finish(self) -> list[Json]:
-        if len(self._leading_system) < 2:
-            return self._leading_system + self._turns
-        system_prompt = "\n\n".join(turn["content"] for turn in self._leading_system)
-        return [{"role": "system", "content": system_prompt}, *self._turns]
+    def finish(self, tools: tuple[Tool, ...] = (), template_options: Json | None = None) -> Conversation:
+        turns = with_results_in_place(_with_one_system_prompt(self._turns))
+        newest = _newest_question(turns)
+        shown = [[_shown(piece, turn, turn is newest) for piece in turn["content"]] for turn in turns]
+        images = tuple(piece for pieces in shown for piece in pieces if isinstance(piece, InlineImage))
+        messages = [turn | {"content": _joined(pieces)} for turn, pieces in zip(turns, shown, strict=True)]
+        return Conversation(
+            messages or [{"role": "user", "content": ""}], tools, template_options or {}, images=images
+        )
 
-    def _is_assistants_turn(self) -> bool:
-        return bool(self._turns) and self._turns[-1]["role"] == "assistant"
+    def _read_block(self, role: str, block: object, path: str) -> Iterable[Piece]:
+        """The pieces that belong to the message's own text."""
+        fields: Json = block if isinstance(block, dict) else {}
+        match role, fields.get("type"):
+            case "assistant", "thinking" | "redacted_thinking" | "reasoning":
+                self.add_reasoning(read_content(fields.get("thinking") or fields.get("text"), path))
+            case "assistant", "tool_use":
+                self.add_call(string_in(fields, "id", path), name_in(fields, path), fields.get("input"))
+            case "user", "tool_result":
+                failure = ["[The call failed.]"] if fields.get("is_error") else []
+                pieces = read_content(fields.get("content"), f"{path}.content")
+                self.add_result(string_in(fields, "tool_use_id", path), [*failure, *pieces])
+            case _:
+                return read_content(block, path)
+        return ()
 
     def _assistant_turn(self) -> Json:
-        if not self._is_assistants_turn():
-            self.add("assistant", "")
+        if not self._turns or self._turns[-1]["role"] != "assistant":
+            self.add("assistant", [])
         return self._turns[-1]
 
 
-def _as_object(arguments: str | Json | None) -> Json | str:
+def name_in(call: Json, path: str) -> str:
+    name = string_in(call, "name", path)
+    if not 0 < len(name) <= limits.MAX_LABEL_CHARS:
+        raise invalid(f"{path}.name", f"must be a string of 1 to {limits.MAX_LABEL_CHARS} characters")
+    return name
+
+
+def _without_billing_line(piece: Piece) -> Piece:
+    return _BILLING_LINE.sub("", piece) if isinstance(piece, str) else piece
+
+
+def _with_one_system_prompt(turns: list[Json]) -> list[Json]:
+    """Leading system messages become one. Later ones stay in place: moving them would defeat the cache."""
+    leading = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    if leading < 2:
+        return turns
+    texts = (_joined(_shown(piece, turn, False) for piece in turn["content"]) for turn in turns[:leading])
+    return [{"role": "system", "content": ["\n\n".join(texts)]}, *turns[leading:]]
+
+
+def _newest_question(turns: list[Json]) -> Json | None:
+    """The user's last turn, unless the model has gone on from it. A reply's first words do not count as that."""
+    for turn in reversed(turns):
+        if turn["role"] == "user":
+            return None if "tool_call_id" in turn else turn
+        if turn["role"] == "assistant" and (turn is not turns[-1] or "tool_calls" in turn):
+            break
+    return None
+
+
+def _shown(piece: Piece, turn: Json, is_newest: bool) -> Piece:
+    if isinstance(piece, str):
+        return piece
+    if is_newest and not piece.base64:
+        raise unsupported(piece.path, "must hold an image in a data URL: this server fetches no address")
+    can_be_shown = piece.base64 and turn["role"] in ("user", "tool")
+    return replace(piece, is_new=is_newest) if can_be_shown else IMAGE_NOTE
+
+
+def _joined(pieces: Iterable[Piece]) -> str:
+    return BREAK.join(piece if isinstance(piece, str) else IMAGE for piece in pieces if piece)
+
+
+def _as_object(arguments: object) -> object:
     """Templates expect an object. A call that was cut short is none, but must not end the conversation."""
-    if isinstance(arguments, dict):
-        if is_too_deep(arguments):
-            raise invalid(
-                "messages", f"holds a call whose arguments are nested over {limits.MAX_NESTING} levels deep"
-            )
-        return arguments
+    if is_too_deep(arguments):
+        raise invalid(
+            "messages", f"holds a call whose arguments are nested over {limits.MAX_NESTING} levels deep"
+        )
+    if not isinstance(arguments, str):
+        return {} if arguments is None else arguments
     if not arguments or arguments.isspace():
         return {}
     try:

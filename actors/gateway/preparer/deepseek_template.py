@@ -7,8 +7,10 @@ from typing import Any, Literal, TypeVar
 
 import deepseek_recipe as recipe
 
+from tf_actor.actors.gateway.dialects.content import BREAK
 from tf_actor.actors.gateway.dialects.request import Conversation, Json
 from tf_actor.actors.gateway.errors import ApiError, invalid
+from tf_actor.actors.gateway.preparer.tool_turns import stray_results_as_user
 from tf_actor.protocol.from_preparer import Reasoning, ToolFormat
 
 Result = TypeVar("Result")
@@ -18,6 +20,8 @@ DEEPSEEK_FORMATS: dict[str, ToolFormat] = {"deepseek_v4": "dsml_v4", "deepseek_v
 _EFFORTS: dict[str, Literal["low", "high", "xhigh", "max"]] = {
     "minimal": "low",
     "low": "low",
+    "medium": "high",
+    "high": "high",
     "xhigh": "xhigh",
     "max": "max",
     "ultra": "max",
@@ -28,6 +32,8 @@ _HEADER_TOKENS = 2  # the assistant's, then `<think>` or `</think>`
 
 class DeepSeekTemplate:
     can_reason = True
+    thought_markers = "<think>", "</think>"
+    stop_strings: tuple[str, ...] = ()
 
     def __init__(self, folder: Path, tool_format: ToolFormat, added_tokens: dict[str, int]) -> None:
         """A tokenizer that lacks the format's control tokens raises now, not at the first request."""
@@ -37,7 +43,7 @@ class DeepSeekTemplate:
         self._encoding = encoding.with_special_tokens(_special_tokens(added_tokens)).with_tokenizer(tokenizer)
         answered = [recipe.UserMessage("Hello"), recipe.AssistantMessage("Hello")]
         self._encoding.encode(recipe.Conversation(answered, tools=[recipe.ToolDefinition("probe")]))
-        self.stop_tokens = {added_tokens[recipe.SpecialToken.Eos.default_str()]}
+        self.stop_tokens = self.end_of_turn = {added_tokens[recipe.SpecialToken.Eos.default_str()]}
 
     def render(self, conversation: Conversation) -> str:
         return _through(self._encoding.render_conversation, conversation).prompt
@@ -75,12 +81,12 @@ def _through(write: Callable[[recipe.Conversation], Result], conversation: Conve
 
 
 def _for_recipe(conversation: Conversation) -> recipe.Conversation:
-    *earlier, last = conversation.messages
+    *earlier, last = map(_with_plain_content, stray_results_as_user(conversation.messages))
     is_open = conversation.ending == "open_turn"
     if is_open and (last["role"] != "assistant" or "tool_calls" in last):
         raise invalid("continue_final_message", "needs the last message to be the assistant's, without calls")
     options = conversation.template_options
-    thinks, effort = _thinks(options), _EFFORTS.get(str(options.get("reasoning_effort")), "high")
+    thinks, effort = _thinks(options), _EFFORTS.get(str(options.get("reasoning_effort")))
     return recipe.Conversation(
         [*(_message(turn, thinks) for turn in earlier), _message(last, thinks, is_open)],
         thinking_mode=thinks,
@@ -91,6 +97,11 @@ def _for_recipe(conversation: Conversation) -> recipe.Conversation:
         ],
         **_reply_format(conversation),
     )
+
+
+def _with_plain_content(turn: Json) -> Json:
+    """DeepSeek's API puts a blank line between parts."""
+    return turn | {"content": turn["content"].replace(BREAK, "\n\n")}
 
 
 def _thinks(options: Json) -> bool:

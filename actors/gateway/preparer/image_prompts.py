@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tf_actor.actors.gateway.dialects.images import as_parts, in_order_shown
-from tf_actor.actors.gateway.dialects.request import Conversation
-from tf_actor.actors.gateway.errors import ApiError
+from tf_actor.actors.gateway import limits
+from tf_actor.actors.gateway.dialects.content import as_parts, keeping_images
+from tf_actor.actors.gateway.dialects.request import Conversation, InlineImage
+from tf_actor.actors.gateway.errors import ApiError, invalid
 from tf_actor.actors.gateway.preparer.pictures import Picture
 from tf_actor.actors.gateway.preparer.template import ChatTemplate
 from tf_actor.protocol.configs.image_processing import read_image_processing
@@ -39,7 +40,10 @@ class TemplateOfParts(ChatTemplate):
     """One that reads each turn's content as a list of texts and images."""
 
     def _apply(self, conversation: Conversation, **options: bool) -> Any:
-        turns = [turn | {"content": as_parts(turn["content"])} for turn in conversation.messages]
+        turns = [
+            turn | {"content": as_parts(turn["content"])} if isinstance(turn["content"], str) else turn
+            for turn in conversation.messages
+        ]
         return super()._apply(replace(conversation, messages=turns), **options)
 
 
@@ -67,11 +71,31 @@ class ImagePrompts:
         if self._encode(_IMAGE) != [vision.image_token]:
             raise OperatorError(f"{_IMAGE} is not token {vision.image_token}, as config.json says it is.")
 
-    def expand(self, conversation: Conversation, templated: list[int]) -> ImagePrompt:
+    def pictures_of(self, conversation: Conversation) -> tuple[Conversation, list[Picture]]:
+        """The newest that a request may hold. Older ones, and old ones that cannot be read, become notes."""
+        newest_first: list[Picture | None] = []
+        room = limits.MAX_IMAGES
+        for image in reversed(conversation.images):
+            if not room and image.is_new:
+                raise invalid(image.path, f"is one image too many: a turn may hold {limits.MAX_IMAGES}")
+            newest_first.append(self._picture(image) if room else None)
+            room -= newest_first[-1] is not None
+        pictures = newest_first[::-1]
+        return keeping_images(conversation, [*map(bool, pictures)]), [*filter(None, pictures)]
+
+    def _picture(self, image: InlineImage) -> Picture | None:
+        if image.is_new:
+            return Picture(image, self._processing)
+        try:
+            picture = Picture(image, self._processing)
+            picture.check()
+        except ApiError:
+            return None
+        return picture
+
+    def expand(self, pictures: list[Picture], templated: list[int]) -> ImagePrompt:
         """`templated` has one image token for each image."""
         image_token, length = self._vision.image_token, self._vision.tile_tokens
-        shown = in_order_shown(conversation.messages, conversation.images)
-        pictures = [Picture(image, self._processing) for image in shown]
         if templated.count(image_token) != len(pictures):
             raise ApiError(400, "The model's chat template does not show each image once.", "messages")
         tokens: list[int] = []

@@ -2,18 +2,15 @@
 
 import hashlib
 import re
-from itertools import groupby
 
 from tf_actor.actors.gateway.dialects.request import Json
-from tf_actor.actors.gateway.preparer.tool_turns import later_system_as_user
 
 CALL_ID_PATTERN = "[a-zA-Z0-9]{9}"
-_BLANK = " "  # newer templates refuse an empty turn
 
 
 def for_mistral(turns: list[Json], keeps_system: bool) -> list[Json]:
     """`keeps_system` is whether the template shows the system prompt even when no user's turn is last."""
-    turns = _alternating([*map(_with_short_ids, later_system_as_user(turns))])
+    turns = [*map(_with_short_ids, turns)]
     if not keeps_system:
         turns = _system_in_last_question(turns)
     # The tools are listed before every turn that equals the user's last.
@@ -31,26 +28,6 @@ def _with_short_ids(turn: Json) -> Json:
 def _short_id(id: str) -> str:
     """A function of the id alone, so that a call and its result agree, and the cache holds."""
     return id if re.fullmatch(CALL_ID_PATTERN, id) else hashlib.sha256(id.encode()).hexdigest()[:9]
-
-
-def _alternating(turns: list[Json]) -> list[Json]:
-    """Calls and results aside, the user must speak first and then take turns with the assistant."""
-    alternating: list[Json] = []
-    due = "user"
-    for speaker, group in groupby(turns, _speaker):
-        if speaker is None:
-            alternating += group
-            continue
-        if speaker != due:
-            alternating.append({"role": due, "content": _BLANK})
-        content = "\n\n".join(turn["content"] for turn in group)
-        alternating.append({"role": speaker, "content": content or _BLANK})
-        due = "assistant" if speaker == "user" else "user"
-    return alternating
-
-
-def _speaker(turn: Json) -> str | None:
-    return turn["role"] if turn["role"] in ("user", "assistant") and "tool_calls" not in turn else None
 
 
 def _system_in_last_question(turns: list[Json]) -> list[Json]:

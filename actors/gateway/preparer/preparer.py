@@ -1,31 +1,40 @@
 """Turns a request's body into a generation that the workers can run without further checks."""
 
 from collections.abc import Callable
-from typing import Literal
+from datetime import datetime
 
 from msgspec.structs import replace
 
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.dialects.anthropic_errors import too_long_message
 from tf_actor.actors.gateway.dialects.anthropic_requests import parse_messages
+from tf_actor.actors.gateway.dialects.fields import SamplingDefaults
 from tf_actor.actors.gateway.dialects.openai_requests import parse_chat, parse_completion
 from tf_actor.actors.gateway.dialects.request import Conversation, ParsedRequest, Prompt
 from tf_actor.actors.gateway.dialects.responses_requests import parse_response
 from tf_actor.actors.gateway.errors import ApiError, PromptTooLongError, invalid, unsupported
-from tf_actor.actors.gateway.markup.reasoning import THINK_END, THINK_START
 from tf_actor.actors.gateway.preparer.checks import check_model, check_tokens
 from tf_actor.actors.gateway.preparer.deepseek_template import DeepSeekTemplate
 from tf_actor.actors.gateway.preparer.grammars import Grammars, constraint_param
 from tf_actor.actors.gateway.preparer.queries import Queries
 from tf_actor.actors.gateway.preparer.scopes import cache_salt, caller
+from tf_actor.actors.gateway.preparer.thoughts import reasoning_state
 from tf_actor.actors.gateway.preparer.tokenizer import PromptTokenizer
 from tf_actor.actors.gateway.preparer.vocabulary import read_vocabulary
-from tf_actor.protocol.from_preparer import Answered, Deferred, Markup, Prepared, Rejected, Vocabulary
+from tf_actor.protocol.from_preparer import (
+    Answered,
+    Deferred,
+    Markup,
+    Prepared,
+    Rejected,
+    ReplyOptions,
+    Vocabulary,
+)
 from tf_actor.protocol.generation import Generation, Sampling, Tile, page_marks
 from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.to_preparer import Prepare, ServedModel
 
-PARSERS: dict[str, Callable[[bytes], ParsedRequest]] = {
+PARSERS: dict[str, Callable[[bytes, SamplingDefaults], ParsedRequest]] = {
     "chat": parse_chat,
     "completions": parse_completion,
     "messages": parse_messages,
@@ -58,13 +67,17 @@ class Preparer:
         try:
             if order.dialect in _QUERIES:
                 return Answered(_QUERIES[order.dialect](self._queries, body))
-            request = PARSERS[order.dialect](body)
+            request = self._parsed(order, body)
             check_model(self._served, request.model)
             if order.defers_grammar and (
                 constraint_param(request) or (self._served.vision and _has_images(request.prompt))
             ):
                 return Deferred()
-            return self._prepared(order, request)
+            first, *further = (
+                self._prepared(order, replace(request, prompt=prompt))
+                for prompt in (request.prompt, *request.further_prompts)
+            )
+            return replace(first, further=tuple(further))
         except ApiError as error:
             message = error.message
             if isinstance(error, PromptTooLongError) and order.dialect in ("messages", "count_tokens"):
@@ -72,13 +85,24 @@ class Preparer:
             stream = request is not None and request.options.stream
             return Rejected(error.status, message, error.param, error.code, stream)
 
+    def _parsed(self, order: Prepare, body: bytes) -> ParsedRequest:
+        request = PARSERS[order.dialect](body, self._served.sampling_defaults)
+        if not isinstance(request.prompt, Conversation):
+            return request
+        return replace(
+            request,
+            prompt=replace(request.prompt, date=order.date or datetime.now().isoformat()),
+            thinking_budget=request.thinking_budget if self._tokenizer.template.can_reason else None,
+        )
+
     def _prepared(self, order: Prepare, request: ParsedRequest) -> Prepared:
         tokens, tiles = self._tokens_and_tiles(request.prompt)
         room = self._served.max_model_len - len(tokens)
-        max_tokens = min(request.max_tokens or room, room)
-        options = replace(request.options, markup=self._markup(request, tokens))
-        if options.echo == "":
-            options = replace(options, echo=self._tokenizer.decode(tokens))
+        wanted = request.max_tokens or max(self._served.default_max_tokens, request.sampling.min_tokens)
+        max_tokens = min(wanted, room)
+        if (request.thinking_budget or 0) >= max_tokens:
+            request = replace(request, thinking_budget=None)
+        options = replace(self._options(request, tokens), is_limited_by_context=room < wanted)
         may_think = isinstance(request.prompt, Conversation) and self._tokenizer.template.can_reason
         sampling = self._sampling(request, max_tokens)
         packed = pack_tokens(tokens)
@@ -95,9 +119,21 @@ class Preparer:
         )
         return Prepared(generation, options)
 
-    def _markup(self, request: ParsedRequest, tokens: list[int]) -> Markup:
-        if not isinstance(conversation := request.prompt, Conversation):
-            return Markup()
+    def _options(self, request: ParsedRequest, tokens: list[int]) -> ReplyOptions:
+        options, prompt = request.options, request.prompt
+        if isinstance(prompt, Conversation):
+            ends = () if request.ignore_eos else self._tokenizer.template.stop_strings
+            return replace(
+                options,
+                markup=self._markup(request, prompt, tokens),
+                stop_strings=options.stop_strings + ends,
+                client_tools={tool.name: tool.client for tool in prompt.tools if tool.client},
+            )
+        if options.echo is None:
+            return options
+        return replace(options, echo=prompt if isinstance(prompt, str) else self._tokenizer.decode(tokens))
+
+    def _markup(self, request: ParsedRequest, conversation: Conversation, tokens: list[int]) -> Markup:
         template, choice = self._tokenizer.template, request.tool_choice
         if request.needs_reasoning and not template.can_reason:
             raise unsupported("reasoning_effort", "is not supported: this model does not reason")
@@ -115,16 +151,8 @@ class Preparer:
             return Markup(template.reasoning_state(conversation), is_deepseek=True)
         if template.tool_format == "harmony":
             return Markup(harmony=conversation.ending)
-        return Markup(self._reasoning_state(conversation, tokens))
-
-    def _reasoning_state(
-        self, conversation: Conversation, tokens: list[int]
-    ) -> Literal["none", "optional", "open"]:
-        """Some templates open the thought for the model, and some close it to keep the model from thinking."""
-        tail = self._tokenizer.decode(tokens[-_TAIL_TOKENS:]).rstrip()
-        if tail.endswith(THINK_START):
-            return "open"
-        return "none" if tail.endswith(THINK_END) or conversation.ending == "open_turn" else "optional"
+        prompts_end, markers = self._tokenizer.decode(tokens[-_TAIL_TOKENS:]), template.thought_markers
+        return Markup(reasoning_state(conversation, prompts_end, markers), thought_markers=markers)
 
     def _tokens_and_tiles(self, prompt: Prompt) -> tuple[list[int], tuple[Tile, ...]]:
         if not (isinstance(prompt, Conversation) and prompt.images):
@@ -154,7 +182,8 @@ class Preparer:
         sampling = request.sampling
         check_tokens(self._served, "logit_bias", sampling.logit_bias)
         check_tokens(self._served, "stop_token_ids", sampling.stop_tokens)
-        stop_tokens = {*sampling.stop_tokens, *(() if request.ignore_eos else self._tokenizer.eos_tokens)}
+        ends = self._tokenizer.eos_tokens_of(request.prompt)
+        stop_tokens = {*sampling.stop_tokens, *(() if request.ignore_eos else ends)}
         if len(stop_tokens) > limits.MAX_STOP_TOKENS:
             problem = (
                 f"may hold at most {limits.MAX_STOP_TOKENS} tokens, the model's own stop tokens included"

@@ -39,7 +39,7 @@ class Queries:
         request = decode(body, _Tokenize)
         check_model(self._served, request.model)
         if request.messages != NULL:
-            tokens = self._chat_tokens(parse_chat(body))
+            tokens = self._chat_tokens(parse_chat(body, {}))
         elif request.prompt is not None:
             tokens = self._tokenizer.encode_text(
                 request.prompt, self._limit, request.add_special_tokens is not False
@@ -65,7 +65,7 @@ class Queries:
         return encode({"prompt": self._tokenizer.decode(request.tokens)})
 
     def count_tokens(self, body: bytes) -> bytes:
-        return encode({"input_tokens": len(self._chat_tokens(parse_messages(body)))})
+        return encode({"input_tokens": len(self._chat_tokens(parse_messages(body, {})))})
 
     def _chat_tokens(self, request: ParsedRequest) -> list[int]:
         check_model(self._served, request.model)

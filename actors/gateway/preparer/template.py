@@ -1,4 +1,4 @@
-"""A model's chat template: what it can do, and conversations through it.
+"""A model's chat template, and conversations through it.
 
 transformers runs templates in Jinja's immutable sandbox.
 """
@@ -8,87 +8,142 @@ import re
 from typing import Any
 
 from msgspec.structs import replace
-from transformers.utils.chat_template_utils import mark_control_tokens, render_jinja_template
+from transformers.utils.chat_template_utils import (
+    encode_marked_chat,
+    mark_control_tokens,
+    render_jinja_template,
+)
 
-from tf_actor.actors.gateway.dialects.request import Conversation, Json, Tool
-from tf_actor.actors.gateway.dialects.turns import Turns
+from tf_actor.actors.gateway.dialects.content import BREAK, as_parts, as_text
+from tf_actor.actors.gateway.dialects.request import Conversation, Json
 from tf_actor.actors.gateway.errors import ApiError, invalid
 from tf_actor.actors.gateway.markup.harmony import REPLY_ENDS
-from tf_actor.actors.gateway.markup.reasoning import THINK_END, THINK_START
-from tf_actor.actors.gateway.preparer.harmony_turns import for_harmony, with_plain_results
-from tf_actor.actors.gateway.preparer.mistral_turns import for_mistral
-from tf_actor.actors.gateway.preparer.tool_turns import one_call_per_turn, tools_as_text
+from tf_actor.actors.gateway.preparer.adapting import adapted
+from tf_actor.actors.gateway.preparer.template_source import DATES, date_formats, dates_by_format, mended
+from tf_actor.actors.gateway.preparer.thoughts import begun_thought, markers_of, with_reasoning_apart
+from tf_actor.actors.gateway.preparer.tool_turns import with_schema_in_description
+from tf_actor.actors.gateway.preparer.traits import Traits
 from tf_actor.protocol.from_preparer import ToolFormat
 
-_PROBE_CALL: dict[ToolFormat, re.Pattern[str]] = {
-    "hermes": re.compile(r'<tool_call>\s*\{"name": "probe", "arguments": \{"key"'),
-    "llama3": re.compile(r'\{"name": "probe", "parameters": \{"key"'),
-    "harmony": re.compile(r"to=functions\.probe.*<\|call\|>"),
-    "mistral": re.compile(r'\[TOOL_CALLS\]\s*\[\{"name": "probe", "arguments": \{"key"'),
-    "mistral_args": re.compile(r'\[TOOL_CALLS\]probe(\[CALL_ID\]probecall)?\[ARGS\]\{"key"'),
-}
-_PROBE_SYSTEM = "A probe's system prompt."
 _NOTHING = re.compile("(?!)")
-_SIGNS_OF_REASONING = ("think>", "enable_thinking", "reasoning_effort")
+_SIGNS_OF_REASONING = ("think>", "THINK]", "enable_thinking", "reasoning_effort")
+_SPELLED_MARKER = re.compile(r"<[|/][\w|]+>|<\w+_of_\w+>")
+_HEADER_TOKENS = 16  # enough to spell an empty thought
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         """A broken template raises now, not at the first request."""
         self._tokenizer = tokenizer
-        source = str(tokenizer.chat_template)
+        given = tokenizer.chat_template  # Some checkpoints have a second one for requests with tools.
+        named = given if isinstance(given, dict) else {"default": given}
+        tokenizer.chat_template = {name: mended(each) for name, each in named.items()}
+        source = "".join(named.values())
+        self._date_formats = date_formats(source)
         self.can_reason = any(sign in source for sign in _SIGNS_OF_REASONING)
-        self._reads_reasoning = "reasoning_content" in source
+        self.thought_markers = markers_of(source)
+        self._added_tokens: dict[str, int] = tokenizer.get_added_vocab()
         self._control_token = _control_token_pattern(tokenizer, source)
         self._reserved_options = {
             "messages",
+            DATES,
             *tokenizer.special_tokens_map,
             *inspect.signature(tokenizer.apply_chat_template).parameters,
             *inspect.signature(render_jinja_template).parameters,
         }
-        self._apply(Conversation([{"role": "user", "content": "Hello"}]), tokenize=False)
-        probe = Tool("probe", "A probe.", {"type": "object", "properties": {"key": {"type": "string"}}})
-        self._own_format = self._format_of_calls((probe,))
-        self._shows_calls_without_tools = self._format_of_calls(()) is not None
-        self._keeps_system = _PROBE_SYSTEM in self._render_probe((probe,), _PROBE_SYSTEM)
+        self._render_as_it_is(Conversation([{"role": "user", "content": "Hello"}]))
+        self._traits = Traits(self._render_as_it_is)
         self.stop_tokens: set[int] = set()
         """Those that end a reply in this format, whatever the checkpoint's files list."""
-        if self._own_format == "harmony":
-            tokenizer.chat_template = with_plain_results(source)
-            added = tokenizer.get_added_vocab()
-            self.stop_tokens = {added[marker] for marker in REPLY_ENDS if marker in added}
+        self.end_of_turn: set[int] = set()
+        """The token that ends an answer in a chat."""
+        self.stop_strings: tuple[str, ...] = ()
+        """The end of a turn, where the model has to spell it."""
+        if self._traits.tool_format == "harmony":
+            self.stop_tokens = {self._added_tokens[end] for end in REPLY_ENDS if end in self._added_tokens}
+        else:
+            self._find_end_of_turn(self._traits.after_answer.lstrip())
+        self._reads_reasoning = "reasoning_content" in source or self._traits.takes_thinking_parts
 
     @property
     def tool_format(self) -> ToolFormat:
-        return self._own_format or "hermes"
+        return self._traits.tool_format or "hermes"
 
     def render(self, conversation: Conversation) -> str:
-        adapted = self._adapt(conversation)
-        if self._own_format != "harmony":
-            return str(self._apply(adapted, tokenize=False))
-        # This template refuses a turn that quotes its markers, unless they are marked as text.
-        marked = replace(adapted, messages=mark_control_tokens(adapted.messages, self._control_token))
-        return str(mark_control_tokens(self._apply(marked, tokenize=False), _NOTHING))  # drops the marks
+        earlier, thought = self._without_begun_thought(conversation)
+        shown = self._adapt(earlier)
+        # A template may refuse a turn that quotes its markers, unless they are marked as text.
+        marked = replace(shown, messages=mark_control_tokens(shown.messages, self._control_token))
+        return str(mark_control_tokens(self._apply_leniently(marked, tokenize=False), _NOTHING)) + thought
 
     def encode(self, conversation: Conversation) -> list[int]:
         """Only the template makes control tokens, BOS among them; those typed in a message stay text."""
-        adapted = self._adapt(conversation)
-        return list(self._apply(adapted, sanitize_control_tokens=True, return_dict=False))
+        earlier, thought = self._without_begun_thought(conversation)
+        tokens = list(
+            self._apply_leniently(self._adapt(earlier), sanitize_control_tokens=True, return_dict=False)
+        )
+        return self._without_own_thought(tokens) + self._encode_thought(thought) if thought else tokens
+
+    def _find_end_of_turn(self, after_answer: str) -> None:
+        """A base model that was tuned on chats often has configs that still name only the end of a text."""
+        markers = [name for name in self._added_tokens if name.strip() and after_answer.startswith(name)]
+        if markers:
+            self.end_of_turn = {self._added_tokens[max(markers, key=len)]}
+        elif spelled := _SPELLED_MARKER.match(after_answer):
+            self.stop_strings = (spelled[0],)
+
+    def _without_begun_thought(self, conversation: Conversation) -> tuple[Conversation, str]:
+        """Templates drop or rewrite a thought in a turn, so one that the reply continues goes around them."""
+        thought = begun_thought(conversation, self.thought_markers)
+        if not thought or self.thought_markers[0] not in self._added_tokens:
+            return conversation, ""
+        earlier = conversation.messages[:-1] or [{"role": "user", "content": ""}]
+        return replace(conversation, messages=earlier, ending="new_turn"), thought
+
+    def _without_own_thought(self, tokens: list[int]) -> list[int]:
+        """The template may have opened one for the reply, or put an empty one."""
+        start, end = self.thought_markers
+        for position in range(max(len(tokens) - _HEADER_TOKENS, 0), len(tokens)):
+            rest = self._tokenizer.decode(tokens[position + 1 :]).strip()
+            if tokens[position] == self._added_tokens[start] and rest in ("", end):
+                return tokens[:position]
+        return tokens
+
+    def _encode_thought(self, thought: str) -> list[int]:
+        start, end = self.thought_markers
+        inside, closing, after = thought.removeprefix(start).partition(end)
+        inside, after = mark_control_tokens([inside, after], self._control_token)
+        return list(encode_marked_chat(self._tokenizer, start + inside + closing + after))
 
     def _adapt(self, conversation: Conversation) -> Conversation:
         if reserved := self._reserved_options.intersection(conversation.template_options):
             raise invalid("chat_template_kwargs", f"cannot set `{min(reserved)}`")
         if self._reads_reasoning:
-            conversation = replace(
-                conversation, messages=[*map(_with_reasoning_apart, conversation.messages)]
-            )
-        if self._own_format is None or not (conversation.tools or self._shows_calls_without_tools):
-            return tools_as_text(conversation)
-        if self._own_format == "llama3":
-            return replace(conversation, messages=one_call_per_turn(conversation.messages))
-        if self._own_format in ("mistral", "mistral_args"):
-            return replace(conversation, messages=for_mistral(conversation.messages, self._keeps_system))
-        return for_harmony(conversation) if self._own_format == "harmony" else conversation
+            turns = [with_reasoning_apart(turn, self.thought_markers) for turn in conversation.messages]
+            conversation = replace(conversation, messages=turns)
+        shown = adapted(conversation, self._traits)
+        return replace(shown, messages=[turn | {"content": self._content(turn)} for turn in shown.messages])
+
+    def _content(self, turn: Json) -> str | list[Json]:
+        content, thought = turn["content"], turn.get("reasoning_content")
+        if thought and self._traits.takes_thinking_parts:
+            return [{"type": "thinking", "thinking": thought}, *as_parts(content)]
+        if BREAK in content and turn["role"] in self._traits.roles_that_take_parts:
+            return as_parts(content)
+        return as_text(content)
+
+    def _render_as_it_is(self, conversation: Conversation) -> str:
+        return str(self._apply(conversation, tokenize=False))
+
+    def _apply_leniently(self, conversation: Conversation, **options: bool) -> Any:
+        """Templates that restate schemas know only the plainest, and agents cannot change their tools."""
+        try:
+            return self._apply(conversation, **options)
+        except ApiError:
+            if not conversation.tools:
+                raise
+        tools = tuple(map(with_schema_in_description, conversation.tools))
+        return self._apply(replace(conversation, tools=tools), **options)
 
     def _apply(self, conversation: Conversation, **options: bool) -> Any:
         inputs: Json = {
@@ -99,6 +154,7 @@ class ChatTemplate:
         if options.get("sanitize_control_tokens"):
             inputs = {name: self._mark_keys(value) for name, value in inputs.items()}
         try:
+            inputs[DATES] = dates_by_format(self._date_formats, conversation.date)
             return self._tokenizer.apply_chat_template(
                 add_generation_prompt=conversation.ending == "new_turn",
                 continue_final_message=conversation.ending == "open_turn",
@@ -118,35 +174,6 @@ class ChatTemplate:
                 for key, member in value.items()
             }
         return value
-
-    def _format_of_calls(self, tools: tuple[Tool, ...]) -> ToolFormat | None:
-        """A model calls tools in the way that its template shows it earlier calls."""
-        text = self._render_probe(tools)
-        return next((format for format, call in _PROBE_CALL.items() if call.search(text)), None)
-
-    def _render_probe(self, tools: tuple[Tool, ...], system_prompt: str = "") -> str:
-        """A call and its result, or nothing if the template refuses them."""
-        turns = Turns()
-        if system_prompt:
-            turns.add("system", system_prompt)
-        turns.add("user", "Hello")
-        turns.add_call("probecall", "probe", {"key": "value"})
-        turns.add_result("probecall", "Done")
-        try:
-            return str(self._apply(Conversation(turns.finish(), tools), tokenize=False))
-        except ApiError:
-            return ""
-
-
-def _with_reasoning_apart(turn: Json) -> Json:
-    """A template could not part them itself: markers in a message reach it as text."""
-    if turn["role"] != "assistant" or "reasoning_content" in turn or THINK_END not in turn["content"]:
-        return turn
-    thought, _, answer = turn["content"].partition(THINK_END)
-    return turn | {
-        "reasoning_content": thought.rpartition(THINK_START)[2].strip("\n"),
-        "content": answer.lstrip("\n"),
-    }
 
 
 def _control_token_pattern(tokenizer: Any, template_source: str) -> re.Pattern[str]:

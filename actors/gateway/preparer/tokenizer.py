@@ -9,7 +9,8 @@ from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tf_actor.actors.gateway.dialects.request import Conversation, Json
+from tf_actor.actors.gateway.dialects.content import keeping_images
+from tf_actor.actors.gateway.dialects.request import Conversation, Json, Prompt
 from tf_actor.actors.gateway.errors import ApiError, PromptTooLongError, unsupported
 from tf_actor.actors.gateway.preparer.deepseek_template import DEEPSEEK_FORMATS, DeepSeekTemplate
 from tf_actor.actors.gateway.preparer.image_prompts import (
@@ -32,7 +33,7 @@ class PromptTokenizer:
         folder = Path(served.folder)
         if not (folder / "tokenizer.json").is_file():
             raise OperatorError(f"{folder} has no tokenizer.json.")
-        self._max_model_len = served.max_model_len
+        self._max_model_len, self._vocab_size = served.max_model_len, served.vocab_size
         dsml = DEEPSEEK_FORMATS.get(str(_read_json(folder / "config.json").get("model_type")))
         loader = (
             PreTrainedTokenizerFast if dsml else AutoTokenizer
@@ -40,7 +41,7 @@ class PromptTokenizer:
         self._tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         self.backend = self._tokenizer.backend_tokenizer
         self._adds_bos = self._tokenizer.encode("")[:1] == [self._tokenizer.bos_token_id]
-        self.eos_tokens = {
+        self._eos_tokens = {
             token
             for token in (self._tokenizer.eos_token_id, *_configured_eos_tokens(folder))
             if isinstance(token, int) and 0 <= token < served.vocab_size
@@ -49,7 +50,7 @@ class PromptTokenizer:
         self._template = (
             DeepSeekTemplate(folder, dsml, self._tokenizer.get_added_vocab()) if dsml else self._jinja(folder)
         )
-        self.eos_tokens |= self._template.stop_tokens if self._template else set()
+        self._eos_tokens |= self._template.stop_tokens if self._template else set()
 
     def _jinja(self, folder: Path) -> ChatTemplate | None:
         if self._images:
@@ -62,6 +63,10 @@ class PromptTokenizer:
         if self._template is None:
             raise ApiError(400, "This model has no chat template. Use /v1/completions.", "messages")
         return self._template
+
+    def eos_tokens_of(self, prompt: Prompt) -> set[int]:
+        ends = self.template.end_of_turn if isinstance(prompt, Conversation) else set()
+        return self._eos_tokens | {token for token in ends if token < self._vocab_size}
 
     def encode_text(self, text: str, limit: int | None = None, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt. Its control tokens count as such, since the client applied its own template."""
@@ -77,9 +82,13 @@ class PromptTokenizer:
         return self._through_template(conversation, limit)
 
     def encode_with_images(self, conversation: Conversation, limit: int | None = None) -> ImagePrompt:
-        if self._images is None:
-            raise unsupported(conversation.images[0].path, "is an image, and this model reads only text")
-        return self._images.expand(conversation, self._through_template(conversation, limit))
+        if self._images:
+            shown, pictures = self._images.pictures_of(conversation)
+            return self._images.expand(pictures, self._through_template(shown, limit))
+        if new := next((image for image in conversation.images if image.is_new), None):
+            raise unsupported(new.path, "is an image, and this model reads only text")
+        with_notes = keeping_images(conversation, [False] * len(conversation.images))
+        return ImagePrompt(self._through_template(with_notes, limit), [], [], 0)
 
     def _through_template(self, conversation: Conversation, limit: int | None) -> list[int]:
         self._refuse_hopeless(self.template.render(conversation), limit or self._max_model_len)

@@ -35,7 +35,7 @@ def preparer(smol):
 def tiny(tmp_path):
     """Makes a checkpoint in Llama 2's style: byte fallback, and a tokenizer that adds BOS."""
 
-    def make(template: str | None = None, added: tuple[str, ...] = ()) -> ServedModel:
+    def make(template: str | None = None, added: tuple[str, ...] = (), context: int = 2048) -> ServedModel:
         names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a"]
         vocab = {name: token for token, name in enumerate(names)}
         tokenizer = Tokenizer(models.BPE(vocab, [("▁", "a")], unk_token="<unk>", byte_fallback=True))
@@ -49,7 +49,7 @@ def tiny(tmp_path):
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
         if template:
             Path(tmp_path, "chat_template.jinja").write_text(template)
-        return ServedModel("tiny", "tiny", str(tmp_path), 2048, len(names) + len(added))
+        return ServedModel("tiny", "tiny", str(tmp_path), context, len(names) + len(added))
 
     return make
 

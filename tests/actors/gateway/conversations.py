@@ -78,7 +78,7 @@ BODIES = {
         ],
     },
     "responses": {
-        "tools": [*TOOLS["responses"], {"type": "web_search"}, {"type": "custom", "name": "patch"}],
+        "tools": [*TOOLS["responses"], {"type": "web_search"}],
         "instructions": "Be brief.",
         "input": [
             {"role": "user", "content": [{"type": "input_text", "text": "Where is it warm?"}]},
@@ -164,6 +164,20 @@ MISTRAL_TEMPLATES = {
     ),
 }
 MISTRAL_MARKERS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+ALTERNATING_TEMPLATE = (
+    "{% for m in messages %}{% if m.role != ['assistant', 'user'][loop.index % 2] %}"
+    "{{ raise_exception('Alternate') }}{% endif %}<s>{{ m.role }} {{ m.content + '</s>' }}{% endfor %}<s>assistant"
+)
+LAST_SYSTEM_TEMPLATE = (
+    "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}"
+    "{% for m in messages if m.role != 'system' %}<s>{{ m.role }} {{ m.content.split('</think>')[-1] }}</s>"
+    "{% endfor %}{% if add_generation_prompt %}<s>assistant {{ '<think>\\n' if enable_thinking }}{% endif %}"
+)
+PARTS_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }} {% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ '[THINK]' + p.thinking + '[/THINK]' if p.type == 'thinking' else p.text }}"
+    "{% endfor %}{% endif %}</s>{% endfor %}{{ '<s>assistant ' if add_generation_prompt }}"
+)
 
 
 def with_special_markers(served):

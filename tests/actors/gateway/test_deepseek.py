@@ -286,3 +286,20 @@ def test_a_string_with_a_pattern_is_written_as_json(model):
 def test_which_parameters_a_call_takes(model, schema, expected):
     calls = [{}, {"city": "Rome"}, {"city": "Rome", "day": 1}, {"day": "a"}]
     assert model.allows(with_parameters(schema), [model.written(("f", each)) for each in calls]) == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": HELLO, "thinking": {"type": "disabled"}},
+        {"messages": HELLO, "thinking": {"type": "enabled"}, "reasoning_effort": "max"},
+        {"messages": [*HELLO, ANSWER | {"prefix": True}]},
+        {
+            "messages": [
+                {"role": "user", "content": [{"type": "text", "text": text} for text in ("12", "34")]}
+            ]
+        },
+    ],
+)
+def test_fields_of_deepseeks_own_api(model, body):
+    assert tokens(model.preparer, "chat", body) == model.expected(body)

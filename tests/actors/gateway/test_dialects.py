@@ -123,8 +123,8 @@ def test_where_the_prompt_leaves_the_thought(hermes, dialect, fields, state, tai
         ("chat", {"reasoning_effort": "high"}, "reasoning_effort"),
         ("chat", {"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs"),
         ("chat", {"chat_template_kwargs": {"eos_token": "a"}}, "chat_template_kwargs"),
-        ("chat", {"tools": [{"type": "custom"}]}, "tools[0].type"),
-        ("chat", {"tools": TOOLS["chat"] * 2}, "tools[1]"),
+        ("chat", {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ("chat", {"tools": [*TOOLS["chat"], {"name": "weather"}]}, "tools[1]"),
         ("chat", {"tools": [{"name": "f", "description": "d" * 2**20}]}, "tools"),
         ("chat", {"tools": [{"name": "f", "parameters": nested(64)}]}, "tools"),
         ("chat", {"tools": [], "tool_choice": "required"}, "tool_choice"),
@@ -149,7 +149,7 @@ def test_where_the_prompt_leaves_the_thought(hermes, dialect, fields, state, tai
         ("messages", {"mcp_servers": [{}]}, "mcp_servers"),
         ("responses", {"text": {"format": {"schema": {"$ref": "http://127.0.0.1:9/a"}}}}, "text.format"),
         ("responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
-        ("responses", {"input": [{"type": "item_reference"}]}, "input[0].type"),
+        ("responses", {"input": [{"content": "Hello"}]}, "input[0].role"),
     ],
 )
 def test_bad_fields_are_named(preparer, dialect, fields, param):
@@ -180,8 +180,9 @@ def test_a_whole_number_may_have_a_point(preparer):
 
 
 def test_a_template_cannot_reach_python(tiny):
-    template = "{% if messages | length == 2 %}{{ messages.__class__.__mro__ }}{% endif %}a"
-    assert "unsafe" in prepare(Preparer(tiny(template)), "chat", {"messages": HELLO * 2}).message
+    template = "{% if prying %}{{ messages.__class__.__mro__ }}{% endif %}a"
+    body = {"messages": HELLO, "chat_template_kwargs": {"prying": True}}
+    assert "unsafe" in prepare(Preparer(tiny(template)), "chat", body).message
 
 
 def test_a_checkpoints_own_tokenizer_code_never_runs(tiny, tmp_path):

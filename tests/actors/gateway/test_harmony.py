@@ -56,7 +56,8 @@ def test_each_call_is_shown_before_its_plain_result_in_each_dialect(harmony):
     call = "<|start|>assistant to=functions.weather<|channel|>commentary json<|message|>"
     result = "<|call|><|start|>functions.weather<|message|>"
     expected = (
-        f'analysis<|message|>Two cities.\n\nLooking.<|end|>{call}{{"city": "Paris"}}{result}Warm a<|end|>'
+        f"analysis<|message|>Two cities.{NEXT}<|channel|>commentary<|message|>Looking.<|end|>"
+        f'{call}{{"city": "Paris"}}{result}Warm a<|end|>'
         f'{call}{{"city": "Rome"}}{result}Warm b<|end|><|start|>user<|message|>So?{NEXT}'
     )
     for dialect, body in BODIES.items():
@@ -69,6 +70,13 @@ def test_results_find_their_calls_by_id_or_else_by_position(harmony):
     without_ids = json.loads(json.dumps(BODIES["chat"]).replace('"a"', '""').replace('"b"', '""'))
     for body in swapped, without_ids:
         assert tokens(harmony, "chat", body) == tokens(harmony, "chat", BODIES["chat"])
+
+
+def test_a_replys_schema_is_shown_in_the_developers_message(harmony):
+    format = {"name": "list", "description": "Of things.", "schema": {"type": "array"}}
+    body = BODIES["chat"] | {"response_format": {"type": "json_schema", "json_schema": format}}
+    section = '# Response Formats\n\n## list\n\n// Of things.\n{"type": "array"}'
+    assert f"Be brief.\n\n{section}" in prompt_text(harmony, "chat", body)
 
 
 def test_what_the_template_would_drop_or_refuse_is_shown(harmony):

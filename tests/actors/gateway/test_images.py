@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from urllib.parse import quote_from_bytes
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from tests.support.pictures import (
 )
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.channels import Switchboard
+from tf_actor.actors.gateway.dialects.images import IMAGE_NOTE
 from tf_actor.actors.gateway.errors import ApiError
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.protocol.from_preparer import Deferred
@@ -142,8 +144,8 @@ def test_page_keys_cover_an_images_content_from_its_position_on(seer):
     [
         ("data:image/png;base64,@@@@", "not valid base64"),
         ("data:image/png;base64,é", "not valid base64"),
-        ("data:image/png,raw", "in base64"),
-        (data_url(b""), "not a whole"),
+        ("data:image/png,raw", "not a whole"),
+        (data_url(b""), "must hold an image"),
         (data_url(file_of(PICTURE)[:3000]), "not a whole"),
         (data_url(file_of(PICTURE, "PPM")), "not a whole"),
         (data_url(Image.new("1", (8000, 8000))), "over 52000000 pixels"),
@@ -160,16 +162,44 @@ def test_a_bad_image_is_named(seer, url, problem):
 
 
 def test_limits_on_count_bytes_and_context(seer, monkeypatch):
-    assert prepare(seer, messages=question(*[PICTURE] * 17)).param == "messages[0].content[16]"
+    assert prepare(seer, messages=question(*[PICTURE] * 17)).param == PATH
     damaged = file_of(PICTURE)[:3000]  # so it cannot have been decoded
     assert prepare(seer, messages=question(*[damaged] * 16)).code == "context_length_exceeded"
     monkeypatch.setattr(limits, "MAX_IMAGE_BYTES", 999)
     assert "over 999 bytes" in prepare(seer, messages=question(PICTURE)).message
 
 
-def test_only_users_and_tools_show_images(seer):
-    answer = prepare(seer, messages=[question(PICTURE)[0] | {"role": "system"}])
-    assert (answer.status, answer.param) == (400, PATH)
+def asking(*urls):
+    return [{"role": "user", "content": [{"type": "image_url", "image_url": url} for url in urls]}]
+
+
+def test_a_data_url_may_be_written_in_any_usual_way(seer):
+    file = file_of(PICTURE)
+    text = base64.b64encode(file).decode()
+    urls = [
+        f"data:image/png;base64,{text}",
+        f" DATA:image/jpeg;name=a.png; BASE64,{text}",
+        f"data:;base64,{text}",
+    ]
+    urls += [text, f"data:image/png,{quote_from_bytes(file)}"]
+    assert len({prepare(seer, messages=asking(url)).generation.tiles for url in urls}) == 1
+
+
+@pytest.mark.parametrize(
+    "url", [data_url(file_of(PICTURE)[:3000]), "data:;base64,@", "http://127.0.0.1:9/a.png"], ids=range(3)
+)
+def test_an_old_image_that_cannot_be_shown_becomes_a_note(seer, preparer, url):
+    later = [{"role": "assistant", "content": "Hm"}, {"role": "user", "content": "So?"}]
+    for model in seer, preparer:
+        expected = prepare(model, messages=[{"role": "user", "content": IMAGE_NOTE}, *later], seed=0)
+        assert prepare(model, messages=asking(url) + later, seed=0) == expected
+
+
+def test_a_long_history_keeps_its_newest_images(seer, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_IMAGES", 1)
+    old, new = (asking(data_url(noise(9, side))) for side in (9, 20))
+    expected = prepare(seer, messages=[{"role": "user", "content": IMAGE_NOTE}, *new], seed=0)
+    assert prepare(seer, messages=old + new, seed=0) == expected and expected.generation.tiles
 
 
 def test_a_text_model_refuses_an_image(preparer):

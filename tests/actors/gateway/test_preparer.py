@@ -48,7 +48,10 @@ def test_prompts_equal_the_reference(preparer, reference, text):
 @pytest.mark.parametrize(
     ("sent", "plain"),
     [
-        (chat(("user", [{"type": "text", "text": t} for t in ("a ", "b")])), chat(("user", "a b"))),
+        (
+            chat(("user", [{"type": "text", "text": t} for t in ("Page 12", "", "34")])),
+            chat(("user", "Page 12\n34")),
+        ),
         (
             chat(("developer", "a"), ("system", "b"), ("user", "c"), ("developer", "d")),
             chat(("system", "a\n\nb"), ("user", "c"), ("system", "d")),
@@ -93,10 +96,10 @@ def test_a_model_without_a_template_only_completes(tiny):
 
 
 def test_a_template_may_refuse_a_conversation(tiny):
-    template = "{% if messages[0].role != 'user' %}{{ raise_exception('User first') }}{% endif %}a"
-    answer = prepare(Preparer(tiny(template)), chat(("assistant", "a")))
+    template = "{% if messages[0].content == 'b' %}{{ raise_exception('Not b') }}{% endif %}a"
+    answer = prepare(Preparer(tiny(template)), chat(("user", "b")))
     assert answer.status == 400
-    assert "User first" in answer.message
+    assert "Not b" in answer.message
 
 
 def test_stop_tokens_come_from_every_file(tiny):
@@ -166,7 +169,10 @@ def test_max_tokens_defaults_and_clamping(preparer):
         ("prompt", [49_160]),
         ("prompt", [-1]),
         ("prompt", [2**70]),
-        ("prompt", ["a", "b"]),
+        ("prompt", ["a", 1]),
+        ("prompt", ["a", ""]),
+        ("prompt", ["a"] * 129),
+        ("max_tokens", -2),
         ("temperature", float("nan")),
         ("top_p", float("-inf")),
         ("repetition_penalty", 0),
@@ -185,7 +191,7 @@ def test_max_tokens_defaults_and_clamping(preparer):
         ("tools", [{"type": "function"}]),
         ("response_format", {"type": "json_schema"}),
         ("messages", []),
-        ("messages", [{"role": "function", "content": "4"}]),
+        ("messages", [{"role": "narrator", "content": "4"}]),
         ("messages", [{"role": "assistant", "tool_calls": [{"id": "1"}]}]),
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]),
     ],

@@ -1,0 +1,231 @@
+"""Every kind of block, item and tool that the vendors' APIs allow in a history is taken, and its text is shown."""
+
+import base64
+import json
+import typing
+from collections.abc import Iterable, Sequence
+
+import pytest
+from anthropic.types.beta import BetaContentBlockParam
+from openai.types.responses import ResponseInputItemParam
+from typing_extensions import get_type_hints, is_typeddict
+
+from tests.actors.gateway.conversations import BODIES, TOOLS, prepare, prompt_text, tokens
+from tests.actors.gateway.harness import HELLO
+from tf_actor.protocol.from_preparer import ClientTool
+
+ANSWER = {"role": "assistant", "content": "Hi"}
+PDF = base64.b64encode(b"%PDF-1.7 " + bytes(range(256)) * 8).decode()
+NOTES = base64.b64encode("\ufeffCafé notes".encode()).decode()
+
+
+def examples(shape, name="", depth=0):
+    """One value for each member of a union, with all of its fields. A string is its field's name."""
+    origin, members = typing.get_origin(shape), typing.get_args(shape)
+    if is_typeddict(shape):
+        fields = {
+            key: examples(each, key, depth + 1) for key, each in get_type_hints(shape).items() if depth < 5
+        }
+        most = max(map(len, fields.values()), default=1)
+        return [
+            {key: values[i % len(values)] for key, values in fields.items() if values} for i in range(most)
+        ]
+    if origin is typing.Literal:
+        return [members[0]]
+    if origin in (list, Iterable, Sequence):
+        return [[value] for value in examples(members[0], name, depth)]
+    if origin is dict or shape is object:
+        return [{"key": "value"}]
+    if members:
+        return [value for member in members for value in examples(member, name, depth)]
+    return {str: [f"<{name}>"], int: [1], float: [0.5], bool: [False]}.get(shape, [])
+
+
+def test_every_block_of_anthropics_package_is_taken(preparer):
+    blocks = examples(BetaContentBlockParam)
+    assert len({block["type"] for block in blocks}) > 20
+    for block in blocks:
+        for role in "user", "assistant":
+            messages = [*HELLO, {"role": role, "content": [block]}, ANSWER, *HELLO]
+            assert "generation" in dir(answer := prepare(preparer, "messages", {"messages": messages})), (
+                answer,
+                block,
+            )
+            if '"text": "<text>"' in json.dumps(block):
+                assert "<text>" in prompt_text(preparer, "messages", {"messages": messages}), block
+
+
+def test_every_item_of_openais_package_is_taken(preparer):
+    items = examples(ResponseInputItemParam)
+    assert len({item["type"] for item in items}) > 30
+    for item in items:
+        body = {"input": [*HELLO, item, ANSWER, *HELLO]}
+        assert "generation" in dir(answer := prepare(preparer, "responses", body)), (answer, item)
+        for field in "output", "stdout", "diff", "input":
+            if f'"{field}": "<{field}>"' in json.dumps(item):
+                assert f"<{field}>" in prompt_text(preparer, "responses", body), item
+
+
+@pytest.mark.parametrize(
+    ("block", "shown"),
+    [
+        ({"type": "tool_reference", "tool_name": "grep"}, "[The tool `grep` can be called.]"),
+        (
+            {"type": "document", "title": "A", "source": {"type": "text", "data": "One\nTwo"}},
+            "[File: A]\nOne\nTwo",
+        ),
+        (
+            {"type": "document", "source": {"type": "base64", "data": PDF}},
+            "[File]\n[Its content cannot be shown.]",
+        ),
+        (
+            {"type": "image", "source": {"type": "base64", "data": "AAAA"}},
+            "[An image was here. It cannot be shown.]",
+        ),
+        (
+            {"type": "search_result", "title": "T", "content": [{"type": "text", "text": "Found"}]},
+            "[search_result]\ntitle: T\ncontent:\nFound",
+        ),
+        (
+            {"type": "input_file", "filename": "n", "file_data": f"data:text/plain;base64,{NOTES}"},
+            "[File: n]\nCafé notes",
+        ),
+        ({"type": "file", "file": {"file_data": NOTES}}, "[File]\nCafé notes"),
+        (
+            {"type": "input_audio", "input_audio": {"data": PDF}},
+            "[A recording was here. It cannot be played.]",
+        ),
+        (
+            {"type": "novel", "id": "x", "blob": PDF, "size": 3},
+            "[novel]\nblob: [It cannot be shown.]\nsize: 3",
+        ),
+    ],
+)
+@pytest.mark.parametrize("dialect", BODIES)
+def test_a_tools_result_is_shown_as_text_or_a_note(preparer, dialect, block, shown):
+    body = json.loads(json.dumps(BODIES[dialect]).replace('"Warm a"', json.dumps([block])))
+    assert f"<tool_response>\n{shown}\n</tool_response>" in prompt_text(preparer, dialect, body)
+
+
+def result(id, text):
+    return {"role": "tool", "tool_call_id": id, "content": text}
+
+
+def calling(*ids):
+    return {"role": "assistant", "tool_calls": [{"id": id, "function": {"name": f"tool_{id}"}} for id in ids]}
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        (
+            [calling("a", "b"), result("b", "B")],
+            [calling("a", "b"), result("a", "[This call has no result.]"), result("b", "B")],
+        ),
+        (
+            [calling("a", "b"), result("b", "B"), *HELLO, result("a", "A")],
+            [calling("a", "b"), result("a", "A"), result("b", "B"), *HELLO],
+        ),
+        (
+            [calling("a"), calling("b"), result("b", "B"), result("a", "A")],
+            [calling("a"), result("a", "A"), calling("b"), result("b", "B")],
+        ),
+        (
+            [calling("a"), *HELLO, calling("b"), result("a", "A")],
+            [
+                calling("a"),
+                *HELLO,
+                calling("b"),
+                {"role": "user", "content": "[The result of an earlier call of `tool_a`:]\nA"},
+            ],
+        ),
+        (
+            [calling("a", "a"), result("a", "A"), result("a", "B")],
+            [calling("a", "a"), result("", "A"), result("", "B")],
+        ),
+        (
+            [
+                {"role": "assistant", "function_call": {"name": "tool_a"}},
+                {"role": "function", "content": "A"},
+            ],
+            [calling("a"), result("a", "A")],
+        ),
+        ([{"role": "assistant", "refusal": "No"}], [{"role": "assistant", "content": "No"}]),
+    ],
+)
+def test_histories_that_mean_the_same(preparer, sent, meant):
+    first, second = (prompt_text(preparer, "chat", {"messages": HELLO + turns}) for turns in (sent, meant))
+    assert first == second
+
+
+def test_a_failed_call_is_shown_as_one(preparer):
+    failed = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "is_error": True}]}
+    body = {"messages": [*BODIES["messages"]["messages"][:2], failed]}
+    assert "<tool_response>\n[The call failed.]\n" in prompt_text(preparer, "messages", body)
+
+
+@pytest.mark.parametrize("joint", ["", "\n", "\n\n", None])
+def test_the_billing_line_is_dropped_in_every_dialect(preparer, joint):
+    texts = "x-anthropic-billing-header: cc_version=2.1.3; cch=9f;", "Be brief."
+    content = [{"type": "text", "text": text} for text in texts] if joint is None else joint.join(texts)
+    turns = [{"role": "system", "content": content}, *HELLO]
+    expected = tokens(preparer, "chat", {"messages": [{"role": "system", "content": "Be brief."}, *HELLO]})
+    for dialect in BODIES:
+        assert tokens(preparer, dialect, {"messages": turns, "input": turns}) == expected
+
+
+PATCH = {
+    "type": "custom",
+    "name": "patch",
+    "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"},
+}
+MCP = {"type": "namespace", "name": "mcp__sky", "description": "The sky.", "tools": TOOLS["responses"]}
+
+
+def test_a_clients_own_kinds_of_tool_are_shown_as_functions(preparer):
+    calls = [
+        {"type": "custom_tool_call", "call_id": "a", "name": "patch", "input": "*** Begin"},
+        {
+            "type": "function_call",
+            "call_id": "b",
+            "namespace": "mcp__sky",
+            "name": "weather",
+            "arguments": "{}",
+        },
+    ]
+    body = {"input": HELLO + calls, "tools": [PATCH, MCP, {"type": "shell"}, {"type": "web_search"}]}
+    options, text = prepare(preparer, "responses", body).options, prompt_text(preparer, "responses", body)
+    assert options.markup.tool_names == ("patch", "mcp__sky__weather", "shell")
+    assert options.client_tools == {
+        "patch": ClientTool("patch", "custom"),
+        "mcp__sky__weather": ClientTool("weather", namespace="mcp__sky"),
+        "shell": ClientTool("shell", "shell"),
+    }
+    shown = (
+        "start: X",
+        "The sky.",
+        '"patch", "arguments": {"input": "*** Begin"}',
+        '"mcp__sky__weather", "arguments"',
+    )
+    assert all(piece in text for piece in shown)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "turn"),
+    [
+        ("responses", {"type": "additional_tools", "role": "developer", "tools": TOOLS["responses"]}),
+        ("responses", {"type": "tool_search_output", "call_id": "a", "tools": TOOLS["responses"]}),
+        ("responses", {"type": "configuration_update", "tools": {"add": TOOLS["responses"]}}),
+        (
+            "messages",
+            {
+                "role": "system",
+                "content": [{"type": "tool_addition", "tool": {"definition": TOOLS["messages"][0]}}],
+            },
+        ),
+    ],
+)
+def test_a_history_may_bring_tools(preparer, dialect, turn):
+    turns, own = [*HELLO, turn], [{"type": "bash_20250124", "name": "bash"}]
+    prepared = prepare(preparer, dialect, {"messages": turns, "input": turns, "tools": own})
+    assert prepared.options.markup.tool_names == ("bash", "weather")

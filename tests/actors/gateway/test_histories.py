@@ -1,0 +1,73 @@
+"""What holds for any history, in every dialect and chat format."""
+
+import itertools
+import random
+
+import pytest
+
+from tests.actors.gateway import conversations
+from tests.actors.gateway.conversations import MARKERS, MISTRAL_MARKERS, prompt_text, tokens
+from tests.actors.gateway.histories import bodies, random_history, texts_of
+from tests.actors.gateway.test_deepseek import ENCODINGS, Model
+from tf_actor.actors.gateway.markup import harmony
+from tf_actor.actors.gateway.preparer.preparer import Preparer
+
+HISTORIES = 25
+TEMPLATES = {
+    "hermes": (conversations.HERMES_TEMPLATE, MARKERS),
+    "llama3": (conversations.LLAMA_TEMPLATE, ()),
+    "harmony": (conversations.HARMONY_TEMPLATE, harmony.MARKERS),
+    "alternating": (conversations.ALTERNATING_TEMPLATE, ()),
+    "last system only": (conversations.LAST_SYSTEM_TEMPLATE, MARKERS),
+    "parts": (conversations.PARTS_TEMPLATE, ("[THINK]", "[/THINK]")),
+} | {name: (template, MISTRAL_MARKERS) for name, template in conversations.MISTRAL_TEMPLATES.items()}
+# Mistral's older templates move the tools and the system prompt to the user's last turn.
+KEEP_PREFIXES = [name for name in (*TEMPLATES, *ENCODINGS) if name not in conversations.MISTRAL_TEMPLATES]
+
+
+@pytest.fixture(params=[*TEMPLATES, *ENCODINGS])
+def format(request, tiny, tmp_path):
+    if request.param in ENCODINGS:
+        return Model(tmp_path, request.param).preparer
+    return Preparer(tiny(*TEMPLATES[request.param], context=16_384))
+
+
+def check_nothing_is_lost_or_misplaced(preparer, history, rng):
+    shuffled = bodies(history, rng)
+    text = prompt_text(preparer, "chat", bodies(history)["chat"])
+    assert prompt_text(preparer, "chat", shuffled["chat"]) == text
+    assert prompt_text(preparer, "messages", shuffled["messages"]) == text
+    # In Responses nothing marks the end of an assistant's turn, so two in a row may be read as one.
+    from_items = prompt_text(preparer, "responses", shuffled["responses"])
+    pairs = itertools.pairwise(history)
+    assert from_items == text or any(a.role == b.role == "assistant" and not a.calls for a, b in pairs)
+    for shown in text, from_items:
+        assert [word for word in texts_of(history) if shown.count(word) != 1] == []
+        calls = [call for turn in history for call in turn.calls]
+        asked, answered = ([shown.index(word) for word in words] for words in _words_of(calls))
+        assert asked == sorted(asked) and answered == sorted(answered)
+        assert all(call < result for call, result in zip(asked, answered, strict=True))
+
+
+def _words_of(calls):
+    return [call.argument for call in calls], [call.result[0] for call in calls]
+
+
+def test_no_text_is_lost_and_each_result_follows_its_own_call(format):
+    for seed in range(HISTORIES):
+        rng = random.Random(seed)
+        check_nothing_is_lost_or_misplaced(format, random_history(rng), rng)
+
+
+@pytest.mark.parametrize("format", KEEP_PREFIXES, indirect=True)
+@pytest.mark.parametrize("dialect", ["chat", "messages", "responses"])
+def test_a_longer_history_begins_with_the_shorter_ones_tokens(format, dialect):
+    compared = 0
+    for seed in range(HISTORIES):
+        history = random_history(random.Random(seed), orderly=True)
+        whole = tokens(format, dialect, bodies(history)[dialect])
+        for length in (index for index, turn in enumerate(history) if turn.role == "assistant"):
+            shorter = tokens(format, dialect, bodies(history[:length])[dialect])
+            assert whole[: len(shorter)] == shorter
+            compared += 1
+    assert compared > HISTORIES
