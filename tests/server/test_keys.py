@@ -1,4 +1,5 @@
 import json
+from urllib.request import Request, urlopen
 
 import openai
 import pytest
@@ -15,14 +16,32 @@ def keyed(tiny_model):
         yield server
 
 
-def complete(server, key):
-    with server.openai().with_options(api_key=key) as client:
+def complete(server, key, user=""):
+    headers = {"X-OpenWebUI-User-Id": user} if user else {}
+    with server.openai().with_options(api_key=key, default_headers=headers) as client:
         return client.completions.create(model=server.model, prompt=PROMPT, max_tokens=1)
+
+
+def dashboard_ids(server, key):
+    request = Request(f"http://127.0.0.1:{server.port}/dashboard/state", headers={"x-api-key": key})
+    with urlopen(request) as response:
+        return [row["status"]["id"] for row in json.load(response)["engine"]["rows"]]
 
 
 def test_each_key_has_a_cache_of_its_own(keyed):
     cached = [complete(keyed, key).usage.prompt_tokens_details.cached_tokens for key in (ANA, ANA, BO)]
     assert cached == [0, 128, 0]
+
+
+def test_each_user_of_open_webui_has_a_cache_of_their_own(keyed):
+    cached = [complete(keyed, ANA, user).usage.prompt_tokens_details.cached_tokens for user in "uuv"]
+    assert cached == [0, 128, 0]
+
+
+def test_the_dashboard_lists_a_keys_own_requests(keyed):
+    dashboard_ids(keyed, ANA)  # recording starts with the first poll
+    hers, his = complete(keyed, ANA, "u"), complete(keyed, BO)
+    assert (dashboard_ids(keyed, ANA), dashboard_ids(keyed, BO)) == ([hers.id], [his.id])
 
 
 def test_the_log_names_the_key_and_holds_neither_it_nor_the_prompt(keyed):

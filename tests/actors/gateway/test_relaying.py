@@ -51,4 +51,7 @@ async def test_what_cannot_be_resumed_is_refused(server):
     await response.read()
     for tokens, fields in ([5], {"prompt": "b"}), ([10**6], {}), ([5] * 16, {}), ([5], {"n": 2}):
         assert (await error_of(await post(server, tokens, started, **fields), 409))["code"] == "cannot_resume"
-    await error_of(await server.post_bytes(COMPLETIONS, b"{}", **{relay.HEADER: "{"}), 400)
+    for header in "{", json.dumps(RELAY | {"date": "tomorrow"}):
+        await error_of(
+            await server.post_bytes(COMPLETIONS, b'{"prompt": "a"}', **{relay.HEADER: header}), 400
+        )

@@ -9,7 +9,9 @@ from playwright.async_api import async_playwright, expect
 
 from tests.actors.monitor.rig import MODEL, Rig
 from tests.actors.scheduler.worlds import longest_gap, send, start_streams
+from tf_actor.actors.gateway.access import Guard
 from tf_actor.actors.monitor.dashboard import MAX_ROWS
+from tf_actor.protocol.settings import AccessSettings
 from tf_actor.protocol.to_coordinator import Cancel
 
 CHROMIUM = Path("/usr/bin/chromium")
@@ -107,6 +109,24 @@ async def test_a_frozen_timeline_names_the_slice_under_the_pointer(page):
         await expect(page.locator("#tip")).to_contain_text(f"layers {ran.task.first_layer + 1}")
         await expect(page.locator("#tip")).to_contain_text(f"{ran.task.end_layer}\ntokens")
         await expect(page.locator("#tip")).to_contain_text("of long")
+
+
+async def test_another_keys_prefill_is_grey_and_unlisted(page):
+    async with Rig().serving(middlewares=[Guard(AccessSettings(), {"ana": "key"}).check]) as rig:
+        await page.set_extra_http_headers({"x-api-key": "key"})
+        await visit(page, rig)
+        send(rig.world, "hers", 32, 1000, caller="ana")
+        send(rig.world, "stream", 32, 1000, caller="bo")
+        rig.run_to(0.5)
+        await expect(page.locator("#decode .note")).to_have_text("2 streams")
+        await page.evaluate(TWO_FRAMES)
+        labels = await page.evaluate(COUNT_PIXELS, "--muted")
+        send(rig.world, "long", 3000, at=rig.world.now, caller="bo")
+        rig.run_to(3)
+        await expect(page.locator("#unlisted")).to_have_text("and 2 more")
+        await expect(page.locator(".id")).to_have_text(["hers"])
+        await page.evaluate(TWO_FRAMES)
+        assert await page.evaluate(COUNT_PIXELS, "--muted") > labels + 1000
 
 
 async def test_a_missed_bound_stands_out(page):
