@@ -48,7 +48,7 @@ def string_in(part: Json, key: str, path: str) -> str:
 
 def tool_change_note(tool: object, is_offered: bool) -> str:
     """A tool that is withdrawn stays in the list, so that the cache holds."""
-    fields = tool.get("definition", tool) if isinstance(tool, dict) else None
+    fields = (tool.get("definition") or tool.get("reference") or tool) if isinstance(tool, dict) else None
     names = (fields.get(key) for key in ("tool_name", "name", "type")) if isinstance(fields, dict) else ()
     return (
         f"[The tool `{next(filter(None, names), '')}` can {'be' if is_offered else 'no longer be'} called.]"

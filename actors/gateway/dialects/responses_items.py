@@ -95,9 +95,11 @@ class History:
             self._change_tools(change, f"{path}.tools")
 
     def _change_tools(self, change: Json, path: str) -> None:
-        if change.get("replace") is not None:
-            self.tools = with_added_tools((), change["replace"], f"{path}.replace")
-        self._add_tools(change.get("add"), f"{path}.add")
-        for key in "remove", "add":
-            if isinstance(entries := change.get(key), list) and entries:
-                self.turns.add("system", [tool_change_note(entry, key == "add") for entry in entries])
+        notes = [] if change.get("replace") is None else ["[The earlier tools are withdrawn.]"]
+        for key in "remove", "replace", "add":
+            entries = change[key] if isinstance(change.get(key), list) else []
+            definitions = [entry.get("definition") for entry in entries if isinstance(entry, dict)]
+            self._add_tools([*filter(None, definitions)], f"{path}.{key}")
+            notes += (tool_change_note(entry, key != "remove") for entry in entries)
+        if notes:
+            self.turns.add("system", notes)

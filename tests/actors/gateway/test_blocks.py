@@ -215,7 +215,10 @@ def test_a_clients_own_kinds_of_tool_are_shown_as_functions(preparer):
     [
         ("responses", {"type": "additional_tools", "role": "developer", "tools": TOOLS["responses"]}),
         ("responses", {"type": "tool_search_output", "call_id": "a", "tools": TOOLS["responses"]}),
-        ("responses", {"type": "configuration_update", "tools": {"add": TOOLS["responses"]}}),
+        (
+            "responses",
+            {"type": "configuration_update", "tools": {"add": [{"definition": TOOLS["responses"][0]}]}},
+        ),
         (
             "messages",
             {

@@ -279,4 +279,5 @@ async def test_each_sdk_streams_a_harmony_reply_and_sends_it_back(server, tiny, 
         ("responses", {"input": [*HELLO, *response["output"]]}),
     ]:
         text = prompt_text(harmony, dialect, body)
-        assert f"Hmm\n\nPlan{NEXT} to=functions.weather" in text and '{"city": "Rome"}<|call|>' in text
+        assert f"Hmm{NEXT}<|channel|>commentary<|message|>Plan{NEXT} to=functions.weather" in text
+        assert '{"city": "Rome"}<|call|>' in text
