@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.recipes.engram import holds_tables
 from tf_actor.recipes.preflight.findings import describe_size
@@ -15,10 +14,7 @@ def describe_disk(settings: ModelSettings, nodes: Sequence[str]) -> Iterator[str
     if settings.is_dummy:
         yield "# The weights are random, so no node needs any disk for them."
         return
-    try:
-        stored, known = stored_weights(settings.model), known_shape(settings.model)
-    except OperatorError:
-        return  # the lines on memory have said why
+    stored, known = stored_weights(settings.model, settings.revision), known_shape(settings)
     is_here = stored.complete or is_folder_name(settings.model)
     weights = stored.size if is_here else PUBLISHED_BYTES.get(settings.model)
     if known is None or weights is None:

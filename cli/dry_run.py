@@ -7,15 +7,16 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict, replace
 
 from tf_actor.cli.disk_plan import describe_disk
-from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.gpu_memory import usable_bytes
 from tf_actor.protocol.settings import ClusterSettings, Settings
+from tf_actor.recipes.contents import files_in, refuse_other_formats
 from tf_actor.recipes.keys import refuse_open_server
 from tf_actor.recipes.loading import FORMAT_VERSION
 from tf_actor.recipes.options import OPTIONS
 from tf_actor.recipes.placement import Placement, host_of, place_workers, ssh_command, worker_arguments
 from tf_actor.recipes.pools import PoolPlan
 from tf_actor.recipes.preflight.findings import describe_size
+from tf_actor.recipes.preflight.weights import is_folder_name, stored_folder
 from tf_actor.recipes.shapes import known_shape, rank_needs
 
 
@@ -65,15 +66,15 @@ def _describe_pool(pool: PoolPlan, shared: Settings) -> Iterator[str]:
 
 
 def _describe_memory(settings: Settings) -> Iterator[str]:
-    try:
-        if (known := known_shape(settings.model.model)) is None:
-            yield "# Memory is unknown until the model's config is here. `tf-actor doctor` fetches it."
-            return
-        spec, source = known
-        needs = rank_needs(spec, settings)
-    except OperatorError as error:
-        yield f"# Memory is unknown: {' '.join(str(error).split())}"
+    """Raises OperatorError for a model that cannot be served, as far as this machine's files tell."""
+    model = settings.model
+    if is_folder_name(model.model) and not model.is_dummy and (folder := stored_folder(model.model)):
+        refuse_other_formats(model.model, files_in(folder))
+    if (known := known_shape(model)) is None:
+        yield "# Memory is unknown until the model's config is here. `tf-actor doctor` fetches it."
         return
+    spec, source = known
+    needs = rank_needs(spec, settings)
     context = settings.model.max_model_len or spec.context
     yield f"# Memory on GPUs, from {source}, with the KV of one sequence of {context:,} tokens:"
     for rank, need in enumerate(needs):

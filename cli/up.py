@@ -6,6 +6,7 @@ from tf_actor.cli.doctor import run_preflight
 from tf_actor.cli.dry_run import describe_plan
 from tf_actor.cli.flags import Commands, add_command, add_settings, print_notes, read_pools, read_settings
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.recipes.pools import pin_pools
 
 
 def register(commands: Commands) -> None:
@@ -29,7 +30,7 @@ def _run(args: argparse.Namespace) -> int:
     if pools:
         from tf_actor.cli.router_process import route
 
-        route(settings, pools)
+        route(settings, pin_pools(pools))
         return 0
     if settings.router.backend:
         raise OperatorError("--backend is for `tf-actor route`, or for a recipe with pools.")

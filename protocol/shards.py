@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import zip_longest
 from pathlib import Path
 
@@ -64,23 +64,27 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def deciding_index(folder: Path) -> dict[str, str] | None:
-    """Each tensor's shard, unless there is no index.
-
-    Saving one file over shards, transformers deletes them and leaves their index, which then decides nothing.
-    Saving shards over one file, it leaves that file and goes on to load it.
-    """
+    """Each tensor's shard, unless there is no index, or it is left from an earlier save."""
     if not (folder / INDEX).exists():
         return None
     index = read_index(folder)
+    return index if is_current(index, lambda name: (folder / name).exists(), str(folder)) else None
+
+
+def is_current(index: dict[str, str], has_file: Callable[[str], bool], checkpoint: str) -> bool:
+    """Saving one file over shards, transformers deletes them and leaves their index.
+
+    Saving shards over one file, it leaves that file and goes on to load it, while other servers load the shards.
+    """
     shards = set(index.values())
-    if ONLY_SHARD in shards or not (folder / ONLY_SHARD).exists():
-        return index
-    if shards and all((folder / shard).exists() for shard in shards):
+    if ONLY_SHARD in shards or not has_file(ONLY_SHARD):
+        return True
+    if shards and all(map(has_file, shards)):
         raise OperatorError(
-            f"{folder} holds two sets of weights: {ONLY_SHARD}, and the shards that {INDEX} names. "
-            "Delete the one that is left from an earlier save."
+            f"{checkpoint} holds two sets of weights: {ONLY_SHARD}, and the shards that {INDEX} names. "
+            "Give --model a folder with only the one that you mean."
         )
-    return None
+    return False
 
 
 def is_table(tensor: str) -> bool:
@@ -109,9 +113,19 @@ def missing_shards(folder: Path, *, but_tables: bool = False) -> list[str]:
 
     `but_tables` leaves out those that hold only Engram's tables, which `--engram` may supply.
     """
-    shards = deciding_index(folder) or {}
-    named = {shard for tensor, shard in shards.items() if not (but_tables and is_table(tensor))}
+    named = named_shards(deciding_index(folder) or {}, but_tables=but_tables)
     return sorted(name for name in named if not (folder / name).is_file())
+
+
+def named_shards(index: dict[str, str], *, but_tables: bool = False) -> set[str]:
+    return {shard for tensor, shard in index.items() if not (but_tables and is_table(tensor))}
+
+
+def has_all_weights(folder: Path, *, but_tables: bool = False) -> bool:
+    """Without an index, nothing says that several shards are all there."""
+    if deciding_index(folder) is None:
+        return (folder / ONLY_SHARD).is_file()
+    return not missing_shards(folder, but_tables=but_tables)
 
 
 def damaged_shards(folder: Path) -> Iterator[str]:

@@ -10,15 +10,15 @@ from tf_actor.protocol.model import LocalModel, ModelSpec, Vision
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.recipes.byte_tokenizer import byte_tokenizer_files
 from tf_actor.recipes.fetching import BESIDE_WEIGHTS, chosen_context
-from tf_actor.recipes.preflight.weights import stored_weights
+from tf_actor.recipes.preflight.weights import stored_folder
 from tf_actor.recipes.shapes import PUBLISHED, fetch_shape
 
 _TILES_ALONG_AN_IMAGE, _LONGEST_EDGE = 4, 4096
 
 
 def describe_dummy(settings: ModelSettings, runtime_dir: Path) -> LocalModel:
-    spec = fetch_shape(settings.model)
-    context, files = chosen_context(settings, spec), _files(settings.model, spec)
+    spec = fetch_shape(settings)
+    context, files = chosen_context(settings, spec), _files(settings, spec)
     return LocalModel(write_stand_in(files, runtime_dir), spec, context, stand_in=files)
 
 
@@ -33,8 +33,8 @@ def write_stand_in(files: Mapping[str, bytes], runtime_dir: Path) -> Path:
     return folder
 
 
-def _files(model: str, spec: ModelSpec) -> dict[str, bytes]:
-    files = _files_here(model) or {"config.json": msgspec.json.encode(PUBLISHED[model])}
+def _files(settings: ModelSettings, spec: ModelSpec) -> dict[str, bytes]:
+    files = _files_here(settings) or {"config.json": msgspec.json.encode(PUBLISHED[settings.model])}
     if "tokenizer.json" not in files:  # a template for another tokenizer would be of no use
         files = {name: files[name] for name in files if "token" not in name and "template" not in name}
         files |= byte_tokenizer_files(spec)
@@ -43,10 +43,10 @@ def _files(model: str, spec: ModelSpec) -> dict[str, bytes]:
     return files
 
 
-def _files_here(model: str) -> dict[str, bytes]:
-    if (folder := stored_weights(model).folder) is None:
+def _files_here(settings: ModelSettings) -> dict[str, bytes]:
+    if (folder := stored_folder(settings.model, settings.revision)) is None:
         return {}
-    paths = {path for pattern in BESIDE_WEIGHTS for path in Path(folder).glob(pattern) if path.is_file()}
+    paths = {path for pattern in BESIDE_WEIGHTS for path in folder.glob(pattern) if path.is_file()}
     try:
         return {path.name: path.read_bytes() for path in sorted(paths)}
     except OSError as error:

@@ -1,5 +1,6 @@
 """Finding and fetching the Engram tables of a model whose checkpoint lacks them."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,14 @@ from tf_actor.protocol.deepseek import Engram
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import LocalModel
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.protocol.shards import locate, locate_tables
+from tf_actor.protocol.shards import INDEX, ONLY_SHARD, locate, locate_tables
 from tf_actor.protocol.table_source import TableSource
-from tf_actor.recipes.fetching import (
-    OnProgress,
-    describe_model,
-    download,
-    explaining_hub_errors,
-    listed_files,
-    own_folder,
-)
+from tf_actor.recipes.fetching import describe_model, fetch_index, own_folder
+from tf_actor.recipes.hub import OnProgress, Snapshot, explaining_hub_errors, look_up
 
 DOWNLOADING_TABLES = "Downloading the Engram tables (MB)"
 
-_CONFIG, _INDEX, _ONLY_SHARD = "config.json", "model.safetensors.index.json", "model.safetensors"
+_CONFIG = "config.json"
 
 
 def describe_with_tables(settings: ModelSettings) -> LocalModel:
@@ -47,17 +42,18 @@ def find_tables(settings: ModelSettings, model: LocalModel) -> TableSource | Non
             _check_config(settings.engram, folder, model)
         shards = tuple(sorted({stored.path.name for stored in locate_tables(folder, engram).values()}))
         return TableSource(str(folder), None, shards, str(folder))
-    folder = download(settings.engram, None, [_CONFIG, _INDEX])
-    _check_config(settings.engram, folder, model)
-    shards = _shards_on_hub(settings.engram, folder, engram)
-    return TableSource(settings.engram, folder.name, shards, str(folder))
+    source = look_up(settings.engram, None, partial(holds_tables, engram=engram))
+    _check_config(settings.engram, source.fetch_small([_CONFIG]), model)
+    return TableSource(settings.engram, source.commit, _shards_on_hub(source, engram), str(source.folder))
 
 
 def fetch_tables(source: TableSource, on_progress: OnProgress) -> Path:
     """Their folder on this node. Every node asks for the revision that rank 0 saw."""
     if source.revision is None:
         return own_folder(source.name, "--engram") or Path(source.name)
-    return download(source.name, source.revision, [_CONFIG, _INDEX, *source.shards], on_progress)
+    snapshot = look_up(source.name, source.revision)
+    snapshot.fetch_small([_CONFIG, INDEX])
+    return snapshot.fetch_shards(source.shards, on_progress)
 
 
 def holds_tables(folder: Path, engram: Engram) -> bool:
@@ -71,15 +67,13 @@ def _will_bring_tables(name: str, model: LocalModel) -> bool:
     if model.revision is None or model.spec.engram is None:
         return False
     tensors = model.spec.engram.tensor_names
-    folder = download(name, model.revision, [_INDEX])
-    listed = listed_files(name, model.revision)
-    if (folder / _INDEX).exists():
-        index = _read_index(name, folder)
-        return all(index.get(tensor) in listed for tensor in tensors)
-    if _ONLY_SHARD not in listed or (folder / _ONLY_SHARD).exists():
+    snapshot = look_up(name, model.revision)
+    if (index := fetch_index(snapshot)) is not None:
+        return all(index.get(tensor) in snapshot.files for tensor in tensors)
+    if ONLY_SHARD not in snapshot.files or (snapshot.folder / ONLY_SHARD).exists():
         return False
     with explaining_hub_errors(name):
-        header = HfApi().parse_safetensors_file_metadata(name, _ONLY_SHARD, revision=model.revision)
+        header = HfApi().parse_safetensors_file_metadata(name, ONLY_SHARD, revision=model.revision)
     return header.tensors.keys() >= set(tensors)
 
 
@@ -109,20 +103,15 @@ def _flat_config(folder: Path) -> dict[str, Any]:
     return config | text_part
 
 
-def _read_index(name: str, folder: Path) -> dict[str, str]:
-    try:
-        index = msgspec.json.decode((folder / _INDEX).read_bytes(), type=dict[str, Any])
-        return msgspec.convert(index.get("weight_map"), dict[str, str])
-    except (OSError, ValueError, msgspec.MsgspecError) as error:
-        raise OperatorError(f"{name} has no readable {_INDEX} to say where the Engram tables are.") from error
-
-
-def _shards_on_hub(name: str, folder: Path, engram: Engram) -> tuple[str, ...]:
-    index = _read_index(name, folder)
+def _shards_on_hub(source: Snapshot, engram: Engram) -> tuple[str, ...]:
+    """Those with the tables, and with the tensors that tell their release."""
+    name, index = source.model, fetch_index(source)
+    if index is None:
+        raise OperatorError(f"{name} has no {INDEX} to say where the Engram tables are.")
     if missing := [tensor for tensor in engram.tensor_names if tensor not in index]:
-        raise OperatorError(f"--engram {name}: its {_INDEX} lacks {', '.join(missing)}.")
-    shards = tuple(sorted({index[tensor] for tensor in engram.tensor_names}))
-    listed = listed_files(name, folder.name)
-    if absent := [shard for shard in shards if shard not in listed]:
-        raise OperatorError(f"--engram {name} lacks {', '.join(absent)}, which its {_INDEX} names.")
-    return shards
+        raise OperatorError(f"--engram {name}: its {INDEX} lacks {', '.join(missing)}.")
+    shards = {index[tensor] for tensor in engram.tensor_names}
+    if absent := sorted(shards - source.files.keys()):
+        raise OperatorError(f"--engram {name} lacks {', '.join(absent)}, which its {INDEX} names.")
+    with_marks = {index[tensor] for tensor in engram.release_marks if tensor in index}
+    return tuple(sorted(shards | (with_marks & source.files.keys())))

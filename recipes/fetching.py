@@ -1,27 +1,44 @@
 """Finding a model on disk, downloading it if need be. Its config is checked before its weights are fetched."""
 
 import asyncio
-import contextlib
+import logging
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
+from tf_actor.protocol.configs.reading import MODELOPT_CONFIG
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import LocalModel, ModelSpec, read_model_spec
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.recipes.resuming import download_shards
+from tf_actor.protocol.shards import (
+    ANY_SHARD,
+    INDEX,
+    ONLY_SHARD,
+    has_all_weights,
+    is_current,
+    named_shards,
+    read_index,
+)
+from tf_actor.recipes.contents import (
+    ADAPTER_CONFIG,
+    TOKENIZER,
+    check_config_is_there,
+    check_contents,
+    files_in,
+)
+from tf_actor.recipes.hub import OnProgress, Snapshot, look_up, matching
+from tf_actor.recipes.hub_cache import files_listed_earlier
 
-_DESCRIPTION = ["config.json"]
+log = logging.getLogger(__name__)
+
+_DESCRIPTION = ["config.json", MODELOPT_CONFIG, ADAPTER_CONFIG]
 BESIDE_WEIGHTS = ["*config.json", "tokenizer*", "*tokens*.json", "chat_template.*"]
-_EVERYTHING = [*BESIDE_WEIGHTS, "model*.safetensors*"]
-_SHARDS = "*.safetensors"
-
-OnProgress = Callable[[int, int], None]
-"""Given the bytes downloaded and the bytes expected, on any thread. Cached files count for neither."""
 
 DOWNLOADING = "Downloading the model (MB)"
 
@@ -58,10 +75,43 @@ class Downloads:
 
 
 def describe_model(settings: ModelSettings) -> LocalModel:
-    """The model's shape, context and revision. Its folder may hold only the config."""
-    folder = fetch_config(settings.model)
-    spec, revision = read_model_spec(folder), None if own_folder(settings.model) else folder.name
-    return LocalModel(folder, spec, chosen_context(settings, spec), revision)
+    """The model's shape, context and commit. Its folder may hold only the config."""
+    name, commit = settings.model, None
+    if folder := model_folder(settings):
+        files = files_in(folder)
+    else:
+        snapshot = look_up_model(name, settings.revision)
+        folder, files, commit = snapshot.fetch_small(_DESCRIPTION), [*snapshot.files], snapshot.commit
+        _tell_commit(snapshot)
+    check_config_is_there(name, files)
+    spec = read_model_spec(folder)
+    check_contents(name, files)
+    return LocalModel(folder, spec, chosen_context(settings, spec), commit)
+
+
+def _tell_commit(snapshot: Snapshot) -> None:
+    if snapshot.hub_fault:
+        log.info("Starting from the cache. %s", snapshot.hub_fault)
+    log.info("%s is at commit %s.", snapshot.model, snapshot.commit)
+
+
+def look_up_model(model: str, revision: str | None) -> Snapshot:
+    """Without the hub, the last snapshot that was fetched to the end."""
+    return look_up(model, revision, partial(_is_whole, model))
+
+
+def _is_whole(model: str, folder: Path) -> bool:
+    """We fetch the shards last. `hf download` keeps no order, but it keeps a list."""
+    listed = [name for name in files_listed_earlier(model, folder.name) if "/" not in name]
+    small = TOKENIZER, *matching(listed, BESIDE_WEIGHTS)
+    return has_all_weights(folder, but_tables=True) and all((folder / name).is_file() for name in small)
+
+
+def pin_revision(settings: ModelSettings) -> ModelSettings:
+    """With the commit that its branch or tag names now."""
+    if settings.is_dummy or model_folder(settings):
+        return settings
+    return replace(settings, revision=look_up_model(settings.model, settings.revision).commit)
 
 
 def chosen_context(settings: ModelSettings, spec: ModelSpec) -> int:
@@ -73,19 +123,52 @@ def chosen_context(settings: ModelSettings, spec: ModelSpec) -> int:
     return settings.max_model_len or spec.context
 
 
-def fetch_config(model: str) -> Path:
+def fetch_config(settings: ModelSettings) -> Path:
     """A folder with at least config.json."""
-    return own_folder(model) or download(model, None, _DESCRIPTION)
+    return model_folder(settings) or look_up(settings.model, settings.revision).fetch_small(_DESCRIPTION)
 
 
 def fetch_checkpoint(model: str, revision: str | None, on_progress: OnProgress) -> Path:
-    """The folder with all of it. Every node asks for the revision that rank 0 saw."""
-    return own_folder(model) or download(model, revision, _EVERYTHING, on_progress)
+    """The folder with all of it. Every node asks for the commit that rank 0 saw."""
+    if folder := own_folder(model):
+        return folder
+    snapshot = look_up_model(model, revision)
+    shards = shards_to_fetch(snapshot)
+    snapshot.fetch_small(BESIDE_WEIGHTS)
+    return snapshot.fetch_shards(shards, on_progress)
 
 
-def fetch_tokenizer(model: str) -> Path:
+def shards_to_fetch(snapshot: Snapshot) -> list[str]:
+    """An upload seldom deletes the shards of the one before, so the index decides."""
+    files, index = snapshot.files, fetch_index(snapshot)
+    if index is None:
+        return [ONLY_SHARD] if ONLY_SHARD in files else matching(files, [ANY_SHARD])
+    if absent := sorted(named_shards(index, but_tables=True) - files.keys()):
+        raise OperatorError(f"{snapshot.model} lacks {', '.join(absent)}, which its {INDEX} names.")
+    return sorted(named_shards(index) & files.keys())
+
+
+def fetch_index(snapshot: Snapshot) -> dict[str, str] | None:
+    """Each tensor's shard, unless there is no index, or it is left from an earlier save."""
+    if INDEX not in snapshot.files:
+        return None
+    index = read_index(snapshot.fetch_small([INDEX]))
+    return index if is_current(index, snapshot.files.__contains__, snapshot.model) else None
+
+
+def fetch_tokenizer(model: str, revision: str | None = None) -> Path:
     """A folder with all but the weights."""
-    return own_folder(model) or download(model, None, BESIDE_WEIGHTS)
+    if folder := own_folder(model):
+        return folder
+    return look_up(model, revision, lambda cached: (cached / TOKENIZER).is_file()).fetch_small(BESIDE_WEIGHTS)
+
+
+def model_folder(settings: ModelSettings) -> Path | None:
+    """None for a model on the hub."""
+    folder = own_folder(settings.model)
+    if folder and settings.revision:
+        raise OperatorError(f"--revision is for a Hugging Face id, and {settings.model} is a folder.")
+    return folder
 
 
 def own_folder(model: str, flag: str = "--model") -> Path | None:
@@ -97,83 +180,3 @@ def own_folder(model: str, flag: str = "--model") -> Path | None:
             f"{model} is not a folder. {flag} takes a checkpoint's folder or a Hugging Face id."
         )
     return None
-
-
-def _reporting_bar(on_progress: OnProgress) -> Any:
-    """A class to stand in for the hub's progress bars, which it draws even when it downloads nothing."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    byte_bars: list[tqdm] = []
-
-    class ReportingBar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
-            self._counts_bytes = options.get("unit") == "B"
-            if self._counts_bytes:
-                byte_bars.append(self)
-
-        def update(self, n: float | None = 1) -> None:
-            if self._counts_bytes and self.total:
-                self.n += n or 0
-                # The hub counts bytes received and bytes written apart, and either may be ahead.
-                on_progress(int(min(max(bar.n for bar in byte_bars), self.total)), int(self.total))
-
-    return ReportingBar
-
-
-def download(
-    model: str, revision: str | None, patterns: list[str], on_progress: OnProgress = lambda done, total: None
-) -> Path:
-    """The revision's folder in the cache, once it has the files that match. Shards resume if interrupted."""
-    from huggingface_hub import snapshot_download
-
-    with explaining_hub_errors(model):
-        bar, skipped = _reporting_bar(on_progress), ["*/*", _SHARDS]
-        folder = Path(
-            snapshot_download(
-                model, revision=revision, allow_patterns=patterns, ignore_patterns=skipped, tqdm_class=bar
-            )
-        )
-        if any("safetensors" in pattern for pattern in patterns):
-            download_shards(model, folder, _absent_shards(model, folder, patterns), on_progress)
-    return folder
-
-
-def _absent_shards(model: str, snapshot: Path, patterns: list[str]) -> list[str]:
-    return [
-        name
-        for name in listed_files(model, snapshot.name)
-        if fnmatch(name, _SHARDS)
-        and any(fnmatch(name, pattern) for pattern in patterns)
-        and not (snapshot / name).exists()
-    ]
-
-
-def listed_files(model: str, revision: str) -> list[str]:
-    """Those at the top of a revision that `download` has seen. Asks no hub."""
-    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
-
-    try:
-        return [file.path for file in get_cached_repo_tree(model, revision=revision) if "/" not in file.path]
-    except errors.CachedRepoTreeNotFoundError:  # a cache that was copied here, with no hub in reach
-        snapshot = snapshot_download(model, revision=revision, local_files_only=True)
-        return [path.name for path in Path(snapshot).iterdir()]
-
-
-@contextlib.contextmanager
-def explaining_hub_errors(model: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise OperatorError(
-            f"{model} is gated. Accept its licence on huggingface.co, then set HF_TOKEN or run `hf auth login`."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise OperatorError(
-            f"{model} is neither a folder nor a model that huggingface.co shows you."
-        ) from error
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise OperatorError(f"Cannot download {model}: {reason}") from error

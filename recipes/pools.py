@@ -1,13 +1,14 @@
 """A recipe's pools: engines that each take some of this machine's devices, behind one router."""
 
 import os
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
+from tf_actor.recipes.fetching import pin_revision
 from tf_actor.recipes.loading import Recipe, resolve_settings
 
 
@@ -48,3 +49,16 @@ def plan_pools(recipe: Recipe, environment: Mapping[str, str], flags: Mapping[st
         )
         for name, pool in recipe.pools.items()
     ]
+
+
+def pin_pools(pools: Sequence[PoolPlan]) -> list[PoolPlan]:
+    """Pools of one model then serve one commit, also when they are started again after its branch has moved."""
+    commits: dict[tuple[str, str | None, bool], str | None] = {}
+    pinned = []
+    for pool in pools:
+        model = pool.settings.model
+        if (asked := (model.model, model.revision, model.is_dummy)) not in commits:
+            commits[asked] = pin_revision(model).revision
+        settings = replace(pool.settings, model=replace(model, revision=commits[asked]))
+        pinned.append(replace(pool, settings=settings))
+    return pinned

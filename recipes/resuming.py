@@ -69,7 +69,7 @@ class _Shard:
         # The library's own lock, so that other ranks on this node and `hf download` take turns with us.
         repository = self._blob.parents[1]
         lock = repository.parent / ".locks" / repository.name / f"{self._blob.name}.lock"
-        for folder in (lock.parent, self._blob.parent):
+        for folder in (lock.parent, self._blob.parent, self._path.parent):
             folder.mkdir(parents=True, exist_ok=True)
         with WeakFileLock(lock):
             if not self._path.exists():

@@ -1,15 +1,17 @@
 """A model's shape without a network: from its folder, the hub's cache, or what its publisher states."""
 
-from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from tf_actor.protocol.configs.reading import describe
 from tf_actor.protocol.deepseek_footprint import DeepSeekShare
 from tf_actor.protocol.footprint import Footprint, Share
 from tf_actor.protocol.model import ModelSpec, read_model_spec
-from tf_actor.protocol.settings import Settings
+from tf_actor.protocol.settings import ModelSettings, Settings
+from tf_actor.protocol.shards import has_own_head
 from tf_actor.recipes.fetching import fetch_config
-from tf_actor.recipes.preflight.weights import stored_weights
+from tf_actor.recipes.preflight.weights import stored_folder
 
 _LLAMA_3: dict[str, Any] = {
     "model_type": "llama",
@@ -69,11 +71,16 @@ PUBLISHED_BYTES = {"Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": 196
 """Of their weights' files. For plans only."""
 
 
-def known_shape(model: str) -> tuple[ModelSpec, str] | None:
+def known_shape(model: ModelSettings) -> tuple[ModelSpec, str] | None:
     """Also where it came from. Raises OperatorError for a config that cannot be served."""
-    if (folder := stored_weights(model).folder) is not None:
-        return read_model_spec(Path(folder)), "its config.json"
-    return (describe(PUBLISHED[model]), "its published config") if model in PUBLISHED else None
+    if (folder := stored_folder(model.model, model.revision)) is None:
+        return (
+            (describe(PUBLISHED[model.model]), "its published config") if model.model in PUBLISHED else None
+        )
+    spec = read_model_spec(folder)
+    if spec.tied_embeddings and not model.is_dummy and has_own_head(folder):
+        spec = replace(spec, tied_embeddings=False)
+    return spec, "its config.json"
 
 
 def rank_needs(spec: ModelSpec, settings: Settings) -> list[Footprint]:
@@ -81,7 +88,7 @@ def rank_needs(spec: ModelSpec, settings: Settings) -> list[Footprint]:
     return [share(spec, settings, rank).footprint() for rank in range(settings.workers.tp)]
 
 
-def fetch_shape(model: str) -> ModelSpec:
+def fetch_shape(model: ModelSettings) -> ModelSpec:
     """Asks the hub only for a config that `known_shape` lacks."""
     known = known_shape(model)
     return known[0] if known else read_model_spec(fetch_config(model))

@@ -23,6 +23,7 @@ class Question(Struct, frozen=True):
     is_dummy: bool = False
     """If so, no node looks for weights."""
     uses_nccl: bool = False
+    revision: str | None = None
 
 
 class NodeFacts(Struct, frozen=True):
@@ -44,7 +45,7 @@ class NodeFacts(Struct, frozen=True):
 
 
 def gather_facts(question: Question, free_memory: int) -> NodeFacts:
-    weights = StoredWeights() if question.is_dummy else stored_weights(question.model)
+    weights = StoredWeights() if question.is_dummy else stored_weights(question.model, question.revision)
     link = _find_link(question.head) if question.head else None
     variables = link_variables(link) if isinstance(link, Link) else {}
     has_weights = question.is_dummy or weights.complete or is_folder_name(question.model)

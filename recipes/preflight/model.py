@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import ModelSpec
-from tf_actor.protocol.settings import Settings
+from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.protocol.sharding import split_heads
 from tf_actor.protocol.shards import damaged_shards, missing_shards
+from tf_actor.recipes.contents import ADAPTER_CONFIG, files_in
 from tf_actor.recipes.fetching import chosen_context, describe_model
 from tf_actor.recipes.preflight.findings import Finding
 from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, size_on_hub
@@ -18,25 +19,27 @@ from tf_actor.recipes.shapes import fetch_shape
 def check_model(settings: Settings, stored: StoredWeights) -> Finding:
     name = settings.model.model
     # A model that is all here is read from its folder, which spares the call to the hub.
-    source = stored.folder if stored.folder and stored.complete else name
+    cached = stored.folder if stored.complete and not is_folder_name(name) else None
+    source = replace(settings.model, model=cached, revision=None) if cached else settings.model
     try:
-        model = describe_model(replace(settings.model, model=source))
+        model = describe_model(source)
         split_heads(model.spec, settings.workers.tp)
     except OperatorError as error:
-        return Finding("problem", "model", _with_cure(str(error).replace(source, name)))
-    if is_folder_name(name) and not stored.size:
-        return Finding(
-            "problem", "model", f"{name} holds no model*.safetensors file. Copy the weights there."
-        )
+        return Finding("problem", "model", _with_cure(str(error).replace(source.model, name)))
     if is_folder_name(name) and (fault := _shard_fault(model.folder)):
         return Finding("problem", "model", f"{name} {fault}. Copy or download it again.")
+    if ADAPTER_CONFIG in files_in(model.folder):
+        text = (
+            f"{name} has an adapter beside its weights, which are served as they are. Is it merged into them?"
+        )
+        return Finding("warning", "model", text)
     return _describe_support(name, model.spec, model.context)
 
 
 def check_dummy_model(settings: Settings) -> Finding:
     """Only its config matters."""
     try:
-        spec = fetch_shape(settings.model.model)
+        spec = fetch_shape(settings.model)
         split_heads(spec, settings.workers.tp)
         return _describe_support(settings.model.model, spec, chosen_context(settings.model, spec))
     except OperatorError as error:
@@ -57,8 +60,8 @@ def _shard_fault(folder: Path) -> str | None:
     return f"has a damaged or incomplete {damaged}" if damaged else None
 
 
-def weights_size(model: str, stored: StoredWeights) -> int:
-    return stored.size if stored.complete or is_folder_name(model) else size_on_hub(model)
+def weights_size(settings: ModelSettings, stored: StoredWeights) -> int:
+    return stored.size if stored.complete or is_folder_name(settings.model) else size_on_hub(settings)
 
 
 def _with_cure(message: str) -> str:

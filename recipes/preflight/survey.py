@@ -7,15 +7,17 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.footprint import Footprint
 from tf_actor.protocol.model import read_model_spec
 from tf_actor.protocol.process import is_interpreting
-from tf_actor.protocol.settings import Settings
+from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.protocol.sharding import split
 from tf_actor.protocol.tasks import in_daemon_thread
 from tf_actor.recipes.devices import resolve_device
+from tf_actor.recipes.fetching import pin_revision
 from tf_actor.recipes.placement import place_workers
 from tf_actor.recipes.preflight.access import check_access
 from tf_actor.recipes.preflight.capacity import check_disk, check_gpu_memory, check_gpus, check_host_memory
@@ -27,7 +29,7 @@ from tf_actor.recipes.preflight.nccl import check_nccl
 from tf_actor.recipes.preflight.ports import check_ports
 from tf_actor.recipes.preflight.remote import ask_node
 from tf_actor.recipes.preflight.tables import Tables, check_tables
-from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, stored_weights
+from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, stored_folder, stored_weights
 from tf_actor.recipes.shapes import fetch_shape, known_shape, rank_needs
 
 HUB_SECONDS = 8
@@ -38,7 +40,8 @@ _INT8_SHARE = 8.5 / 16
 def preflight(settings: Settings, free_memory: int | None = None) -> list[Finding]:
     """`free_memory` is this node's, for a caller that knows of a container's limit."""
     head, findings = _check_nodes(settings)
-    stored, question = stored_weights(settings.model.model), _question(settings, head)
+    settings = replace(settings, model=_as_it_will_start(settings.model))
+    stored, question = _stored_weights(settings.model), _question(settings, head)
     others = settings.cluster.nodes[1:] if settings.cluster.launch == "ssh" else ()
     answers = [in_daemon_thread(partial(ask_node, settings.cluster, node, question)) for node in others]
 
@@ -60,12 +63,31 @@ def preflight(settings: Settings, free_memory: int | None = None) -> list[Findin
     return findings
 
 
+def _as_it_will_start(model: ModelSettings) -> ModelSettings:
+    """An update that was cut short goes on, or without a network gives way to an earlier commit.
+
+    Other nodes are only ever told commits, so they are asked about one too.
+    """
+    stored = _stored_weights(model)
+    if stored.folder is None or is_folder_name(model.model):
+        return model
+    if stored.complete:
+        return replace(model, revision=Path(stored.folder).name) if model.revision else model
+    try:
+        return in_daemon_thread(partial(pin_revision, model)).result(TABLES_SECONDS)
+    except (OperatorError, TimeoutError):
+        return model  # the finding on the model will say why
+
+
+def _stored_weights(model: ModelSettings) -> StoredWeights:
+    return StoredWeights() if model.is_dummy else stored_weights(model.model, model.revision)
+
+
 def _question(settings: Settings, head: str | None) -> Question:
     cuda, model = resolve_device(settings.workers.device) == "cuda" and not is_interpreting(), settings.model
     engram = _full_name(model.engram) if model.engram and not model.is_dummy else None
-    return Question(
-        _full_name(model.model), cuda, head, engram, model.is_dummy, cuda and settings.workers.tp > 1
-    )
+    uses_nccl = cuda and settings.workers.tp > 1
+    return Question(_full_name(model.model), cuda, head, engram, model.is_dummy, uses_nccl, model.revision)
 
 
 def _full_name(source: str) -> str:
@@ -112,7 +134,7 @@ def _check_model(settings: Settings, stored: StoredWeights) -> tuple[int, list[F
         return 0, [Finding("warning", "model", text)]
     if is_dummy:
         return 0 if finding.level == "problem" else _planned_weights(settings), [finding]
-    measured = in_daemon_thread(partial(weights_size, model, stored))
+    measured = in_daemon_thread(partial(weights_size, settings.model, stored))
     try:
         return measured.result(max(1, deadline - time.monotonic())), [finding]
     except (OperatorError, TimeoutError) as error:
@@ -128,7 +150,7 @@ def _check_model(settings: Settings, stored: StoredWeights) -> tuple[int, list[F
 
 
 def _planned_weights(settings: Settings) -> int:
-    return sum(need.weights for need in rank_needs(fetch_shape(settings.model.model), settings))
+    return sum(need.weights for need in rank_needs(fetch_shape(settings.model), settings))
 
 
 def _check_tables(settings: Settings, about_model: list[Finding]) -> tuple[Tables, list[Finding]]:
@@ -144,14 +166,14 @@ def _check_tables(settings: Settings, about_model: list[Finding]) -> tuple[Table
 def rank_share(settings: Settings) -> float:
     """Of the weights' size on disk. int8 rounds only a checkpoint that is not quantised, taken to be at 16 bits."""
     model = settings.model
-    is_rounded = model.quantization and not model.is_dummy and not _is_quantised(model.model)
+    is_rounded = model.quantization and not model.is_dummy and not _is_quantised(model)
     return (_INT8_SHARE if is_rounded else 1) / settings.workers.tp
 
 
-def _is_quantised(model: str) -> bool:
+def _is_quantised(model: ModelSettings) -> bool:
     try:
-        folder = stored_weights(model).folder
-        return folder is not None and read_model_spec(Path(folder)).stored_format is not None
+        folder = stored_folder(model.model, model.revision)
+        return folder is not None and read_model_spec(folder).stored_format is not None
     except OperatorError:
         return False  # the finding on the model has said why
 
@@ -191,7 +213,7 @@ def _check_memory(
 def _largest_need(settings: Settings) -> Footprint | None:
     """The dry run's plan, unlike the files' size, leaves out the tensors that are never loaded."""
     try:
-        known = known_shape(settings.model.model)
+        known = known_shape(settings.model)
         return max(rank_needs(known[0], settings), key=lambda need: need.total) if known else None
     except OperatorError:
         return None  # the finding on the model has said why

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import LocalModel, read_model_spec
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.protocol.shards import damaged_shards
+from tf_actor.protocol.shards import damaged_shards, weight_files
 from tf_actor.recipes.engram import find_tables, holds_tables
+from tf_actor.recipes.hub_cache import cached_repository
 from tf_actor.recipes.preflight.findings import Finding, describe_size
-from tf_actor.recipes.preflight.weights import WEIGHTS, cached_repository, is_folder_name, stored_weights
+from tf_actor.recipes.preflight.weights import is_folder_name, stored_folder, stored_weights
 from tf_actor.recipes.resuming import partial_bytes
 
 
@@ -31,13 +32,13 @@ class StoredTables(Struct, frozen=True):
 def check_tables(settings: ModelSettings) -> tuple[Tables, list[Finding]]:
     """Call it once the model's config is here."""
     try:
-        model = _stored_model(settings.model)
+        model = _stored_model(settings)
         if model is None or (engram := model.spec.engram) is None:
             return Tables(), []
-        cached = stored_weights(settings.engram).folder if settings.engram else None
+        cached = stored_folder(settings.engram) if settings.engram else None
         # Tables that are all here are read from their folder, which spares the call to the hub.
-        is_here = cached and holds_tables(Path(cached), engram)
-        source = find_tables(replace(settings, engram=cached) if is_here else settings, model)
+        is_here = cached and holds_tables(cached, engram)
+        source = find_tables(replace(settings, engram=str(cached)) if is_here else settings, model)
     except OperatorError as error:
         return Tables(), [Finding("problem", "model", str(error))]
     if source is None:
@@ -46,8 +47,8 @@ def check_tables(settings: ModelSettings) -> tuple[Tables, list[Finding]]:
     return Tables(engram.table_bytes, settings.engram, source.shards), [Finding("ok", "model", text)]
 
 
-def _stored_model(name: str) -> LocalModel | None:
-    stored = stored_weights(name)
+def _stored_model(settings: ModelSettings) -> LocalModel | None:
+    name, stored = settings.model, stored_weights(settings.model, settings.revision)
     if stored.folder is None:
         return None
     folder = Path(stored.folder)
@@ -66,10 +67,10 @@ def stored_tables(source: str) -> StoredTables:
         snapshots = map(_whole_shards, repository.glob("snapshots/*"))
         shards = {name: size for snapshot in snapshots for name, size in snapshot.items()}
         return StoredTables(shards, partial_bytes(repository))
-    except (OSError, RuntimeError):  # the latter for an unknown ~user
+    except (OperatorError, OSError, RuntimeError):  # the last for an unknown ~user
         return StoredTables()
 
 
 def _whole_shards(folder: Path) -> dict[str, int]:
     damaged = set(damaged_shards(folder))
-    return {path.name: path.stat().st_size for path in folder.glob(WEIGHTS) if path.name not in damaged}
+    return {path.name: path.stat().st_size for path in weight_files(folder) if path.name not in damaged}

@@ -1,17 +1,18 @@
 """How large a model's weights are, and how much of them this machine has."""
 
+import contextlib
 import shutil
-from fnmatch import fnmatch
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import Struct
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.shards import missing_shards
+from tf_actor.protocol.settings import ModelSettings
+from tf_actor.protocol.shards import has_all_weights, weight_files
+from tf_actor.recipes.fetching import look_up_model, shards_to_fetch
+from tf_actor.recipes.hub_cache import cached_repository, cached_snapshots
 from tf_actor.recipes.resuming import partial_bytes
-
-WEIGHTS = "model*.safetensors"
-_HUB_SECONDS = 5
 
 
 class StoredWeights(Struct, frozen=True):
@@ -26,38 +27,38 @@ def is_folder_name(model: str) -> bool:
     return model.startswith(("/", ".", "~")) or Path(model).exists()
 
 
-def stored_weights(model: str) -> StoredWeights:
+def stored_folder(model: str, revision: str | None = None) -> Path | None:
+    """The model's own, or its snapshot in the cache. Asks no hub."""
+    with _looking_for(model):
+        if not is_folder_name(model):
+            return next(cached_snapshots(model, revision), None)
+        folder = Path(model).expanduser()
+        return folder.resolve() if folder.is_dir() else None
+
+
+def stored_weights(model: str, revision: str | None = None) -> StoredWeights:
     """Asks no hub."""
+    if (folder := stored_folder(model, revision)) is None:
+        return StoredWeights()
+    with _looking_for(model):
+        size = sum(path.stat().st_size for path in weight_files(folder))
+        partial = 0 if is_folder_name(model) else partial_bytes(cached_repository(model))
+        return StoredWeights(str(folder), size, has_all_weights(folder), partial)
+
+
+@contextlib.contextmanager
+def _looking_for(model: str) -> Iterator[None]:
     try:
-        return _measure(model)
+        yield
     except (OSError, RuntimeError) as error:  # the latter for an unknown ~user
         raise OperatorError(f"Cannot look for {model}: {error}.") from error
 
 
-def _measure(model: str) -> StoredWeights:
-    folder = Path(model).expanduser() if is_folder_name(model) else _cached_folder(model)
-    if folder is None or not folder.is_dir():
-        return StoredWeights()
-    sizes = {path.name: path.stat().st_size for path in folder.glob(WEIGHTS) if path.is_file()}
-    has_index = (
-        folder / "model.safetensors.index.json"
-    ).exists()  # or nothing says that the shards are all there
-    complete = "model.safetensors" in sizes or (has_index and not missing_shards(folder))
-    partial = 0 if is_folder_name(model) else partial_bytes(cached_repository(model))
-    return StoredWeights(str(folder.resolve()), sum(sizes.values()), complete, partial)
-
-
-def size_on_hub(model: str) -> int:
-    from huggingface_hub import HfApi
-
-    try:
-        files = HfApi().model_info(model, files_metadata=True, timeout=_HUB_SECONDS).siblings or []
-    except Exception as error:  # the hub's client raises its HTTP library's errors too
-        raise OperatorError(str(error).strip().partition("\n")[0] or type(error).__name__) from error
-    weights = [file for file in files if fnmatch(file.rfilename, WEIGHTS) and "/" not in file.rfilename]
-    if size := sum(file.size or 0 for file in weights):
+def size_on_hub(settings: ModelSettings) -> int:
+    snapshot = look_up_model(settings.model, settings.revision)
+    if size := sum(snapshot.files[shard] or 0 for shard in shards_to_fetch(snapshot)):
         return size
-    raise OperatorError(f"it lists no size for {WEIGHTS}")
+    raise OperatorError("it lists no size for the weights")
 
 
 def download_space() -> tuple[str, int]:
@@ -67,15 +68,3 @@ def download_space() -> tuple[str, int]:
     cache = Path(constants.HF_HUB_CACHE).absolute()
     existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
     return str(cache), shutil.disk_usage(existing).free
-
-
-def cached_repository(model: str) -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
-
-
-def _cached_folder(model: str) -> Path | None:
-    """The newest snapshot. A node that only ever fetched rank 0's revision has no record of `main`."""
-    folders = [config.parent for config in cached_repository(model).glob("snapshots/*/config.json")]
-    return max(folders, key=lambda folder: folder.stat().st_mtime, default=None)

@@ -6,7 +6,10 @@ import subprocess
 import tomllib
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
+from tests.recipes.machines import write_hollow_model
 from tf_actor.cli.main import build_parser, main
 
 
@@ -101,3 +104,29 @@ def test_the_deepseek_pack_fits_two_sparks(capsys):
         len(weights) == 2 and 0.95 * 196 < sum(weights) < 196
     )  # the pack also has draft layers and a vision tower
     assert "That fits in" in printed and "HEAD: weights 196.0 GiB + Engram tables" in printed
+
+
+@pytest.mark.parametrize(
+    ("config", "tokenizer", "named"),
+    [
+        ({"model_type": "mistral3"}, "tokenizer.json", "'mistral3' is not supported"),
+        ({"quantization_config": {"quant_algo": "NVFP4"}}, "tokenizer.json", "'NVFP4' is not supported"),
+        ({}, "tekken.json", "has only tekken.json"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused_by_name(capsys, tmp_path, config, tokenizer, named):
+    (write_hollow_model(tmp_path, **config) / "tokenizer.json").rename(tmp_path / tokenizer)
+    assert main(["up", "--dry-run", "--model", str(tmp_path)]) == 1
+    assert named in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("last_value", "planned"), [(0, "4 MiB"), (1, "8 MiB")])
+def test_a_head_that_differs_from_its_tied_embedding_is_planned_for(capsys, tmp_path, last_value, planned):
+    write_hollow_model(tmp_path, vocab_size=1 << 15, tie_word_embeddings=True)
+    embedding, head = (torch.zeros(1 << 15, 64, dtype=torch.bfloat16) for _ in range(2))
+    head[-1, -1] = last_value
+    save_file(
+        {"model.embed_tokens.weight": embedding, "lm_head.weight": head}, tmp_path / "model.safetensors"
+    )
+    assert main(["up", "--dry-run", "--model", str(tmp_path)]) == 0
+    assert f"rank 0: weights {planned} +" in capsys.readouterr().out

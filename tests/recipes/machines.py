@@ -26,10 +26,11 @@ def install_nvidia_smi(monkeypatch, folder: Path, *rows: str, status: int = 0) -
 
 
 def write_hollow_model(folder: Path, size: int = 1 << 20, name: str = "model.safetensors", **config) -> Path:
-    """A config, and a sparse file in place of the weights."""
+    """A config, an empty tokenizer, and a sparse file in place of the weights."""
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 9} | shape | config))
+    (folder / "tokenizer.json").write_text("{}")
     with (folder / name).open("wb") as weights:
         header = json.dumps({"hollow": {"data_offsets": [0, size - 128]}}).ljust(120).encode()
         weights.write(len(header).to_bytes(8, "little") + header)

@@ -12,7 +12,9 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.revisions, self.main = {}, {}
+        self.revisions, self.refs = {}, {}
+        self.sizes = {}
+        """By file name: the size to list, if not its own."""
         self.paths = []
         """Of every request."""
         self.sent = []
@@ -20,11 +22,11 @@ class MockHub(ThreadingHTTPServer):
         self.cuts = {}
         """By file name: the byte at which its next transfer breaks off."""
         self.status_after_cut = self.refusal = None
-        self.sends_ranges, self.garbles = True, False
+        self.sends_ranges, self.garbles, self.lists_trees = True, False, True
 
-    def publish(self, model, folder):
+    def publish(self, model, folder, branch="main"):
         files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
-        revision = self.main[model] = hashlib.sha1(repr(files).encode()).hexdigest()
+        revision = self.refs[model, branch] = hashlib.sha1(repr(files).encode()).hexdigest()
         self.revisions[model, revision] = files
         return revision
 
@@ -50,15 +52,20 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.partition("?")[0]
         hub.paths.append(path)
         route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(\w+)/(\w+)(?:/(.+))?)?", path)
-        if not route or route[1] not in hub.main:
+        if not route or (route[1], "main") not in hub.refs:
             return self._answer(404, {"X-Error-Code": "RepoNotFound"})
         model, kind, revision, name = route.groups()
-        revision = hub.main[model] if revision in (None, "main") else revision
-        files = hub.revisions[model, revision]
+        revision = hub.refs.get((model, revision or "main"), revision)
+        if (files := hub.revisions.get((model, revision))) is None:
+            return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
         if kind == "resolve":
             return self._send_file(revision, name, files[name])
+        if kind == "tree" and not hub.lists_trees:
+            return self._answer(404, {})
         tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files.items()]
-        siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+        siblings = [
+            {"rfilename": name, "size": hub.sizes.get(name, len(data))} for name, data in files.items()
+        ]
         about = {"id": model, "sha": revision, "siblings": siblings}
         return self._answer(200, {}, json.dumps(tree if kind == "tree" else about).encode())
 

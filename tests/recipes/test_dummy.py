@@ -31,5 +31,6 @@ def test_a_models_own_tokenizer_is_kept_and_its_weights_are_not(tiny_model, tmp_
 
 
 def test_a_vocabulary_too_small_for_bytes_is_refused(tmp_path):
+    (write_hollow_model(tmp_path / "model") / "tokenizer.json").unlink()
     with pytest.raises(OperatorError, match="its 9 tokens are too few"):
-        describe_dummy(ModelSettings(str(write_hollow_model(tmp_path / "model"))), tmp_path)
+        describe_dummy(ModelSettings(str(tmp_path / "model")), tmp_path)

@@ -24,7 +24,7 @@ from tf_actor.protocol.to_supervisor import Join
 from tf_actor.protocol.to_worker import Start
 from tf_actor.recipes.agent import Agent
 from tf_actor.recipes.engram import describe_with_tables, fetch_tables
-from tf_actor.recipes.fetching import Downloads
+from tf_actor.recipes.fetching import Downloads, fetch_checkpoint
 from tf_actor.recipes.loading import load_recipe, resolve_settings
 from tf_actor.recipes.preflight.survey import preflight, rank_share
 from tf_actor.recipes.shapes import PUBLISHED
@@ -53,6 +53,7 @@ def write_checkpoint(folder, with_tables, fill=0, rows=ROWS, **config):
     weight_map = {name: shard for shard, tensors in shards.items() for name in tensors}
     (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps(CONFIG | config))
+    (folder / "tokenizer.json").write_text("{}")
     return folder
 
 
@@ -79,8 +80,17 @@ def test_only_the_tables_shards_are_fetched_and_then_no_hub_is_needed(hub, monke
     assert hub.shards_sent() == []
     assert str(fetch(model)) == model.tables.folder
     assert tuple(name for name, *_ in hub.shards_sent()) == TABLE_SHARDS
+    fetch_checkpoint(PACK, model.revision, lambda done, total: None)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert str(fetch(describe(PACK, SOURCE))) == model.tables.folder
+
+
+def test_the_shard_that_tells_the_tables_release_is_fetched_too(hub):
+    index = json.loads((hub.source / INDEX).read_text())
+    index["weight_map"]["layers.1.engram.q_weight"] = "model-01.safetensors"
+    (hub.source / INDEX).write_text(json.dumps(index))
+    hub.publish(SOURCE, hub.source)
+    assert describe(PACK, SOURCE).tables.shards == ("model-01.safetensors", *TABLE_SHARDS)
 
 
 def test_a_folder_that_needs_no_tables_touches_no_network(hub, tmp_path):

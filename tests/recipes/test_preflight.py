@@ -9,9 +9,8 @@ import time
 from functools import partial
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
 from tests.recipes.machines import (
     GIB,
@@ -26,6 +25,7 @@ from tests.recipes.machines import (
 )
 from tests.support.server import planted
 from tf_actor.recipes import network
+from tf_actor.recipes.fetching import fetch_checkpoint
 from tf_actor.recipes.loading import load_recipe, resolve_settings
 from tf_actor.recipes.preflight import facts, remote, survey
 from tf_actor.recipes.preflight.survey import preflight
@@ -35,27 +35,19 @@ TWO_NODES = {"nodes": "127.0.0.1,127.0.0.2", "tp": 2}
 
 
 @pytest.fixture(autouse=True)
-def hub(monkeypatch, tmp_path):
-    """Has one model, whose config alone can be downloaded. Each call is noted."""
-    hub = SimpleNamespace(calls=[], size=GIB, cache=tmp_path / "hub")
-    hub.snapshot = hub.cache / "models--someone--stubbed/snapshots/abc"
+def hub(mock_hub, tmp_path):
+    """Has one model, whose weights it lists as larger than they are."""
+    mock_hub.folder = write_hollow_model(tmp_path / "published")
+    mock_hub.sizes = {"model.safetensors": GIB}
+    mock_hub.publish(HUB_MODEL, mock_hub.folder)
+    return mock_hub
 
-    def download(model, allow_patterns, **_):
-        hub.calls.append(allow_patterns)
-        return write_hollow_model(tmp_path / "described")
 
-    def list_files(self, model, **_):
-        hub.calls.append("sizes")
-        if hub.size is None:
-            raise ConnectionError("no network")
-        names = "model.safetensors", "original/model.safetensors", "pytorch_model.bin"
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name, size=hub.size) for name in names])
-
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # for the other nodes
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub.HfApi, "model_info", list_files)
-    return hub
+def cache(hub):
+    """Returns the model's snapshot, with all its files."""
+    folder = fetch_checkpoint(HUB_MODEL, None, lambda done, total: None)
+    hub.paths.clear()
+    return folder
 
 
 @pytest.fixture
@@ -171,7 +163,7 @@ def test_more_ranks_than_heads_are_refused(check):
 
 @pytest.mark.parametrize(("free", "levels"), [(7, ["problem"]), (9, ["warning"]), (10, [])])
 def test_ranks_on_one_cpu_share_its_memory(check, hub, free, levels):
-    hub.size = 8 * GIB
+    hub.sizes["model.safetensors"] = 8 * GIB
     lines = [line for line in check(model=HUB_MODEL, tp=2, free_memory=free * GIB) if " memory:" in line]
     assert [line.split()[0] for line in lines] == levels
     assert all("8.0 GiB (4.0 GiB a rank)" in line for line in lines)
@@ -207,11 +199,14 @@ def test_a_sparks_system_and_reserve_both_come_out_of_its_memory(
     assert [line.split()[0] for line in lines if " memory:" in line] == levels
 
 
+@pytest.mark.filterwarnings("ignore:Not enough free disk space")
 def test_random_weights_need_neither_the_hub_nor_any_disk(check, hub, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=0))
-    assert (check(model="meta-llama/Llama-3.1-8B", load_format="dummy"), hub.calls) == ([], [])
-    assert (check(model=HUB_MODEL, load_format="dummy"), hub.calls[0]) == ([], ["config.json"])
-    assert "sizes" not in hub.calls
+    assert (check(model="meta-llama/Llama-3.1-8B", load_format="dummy"), hub.paths) == ([], [])
+    assert (check(model=HUB_MODEL, load_format="dummy"), [name for name, *_ in hub.sent]) == (
+        [],
+        ["config.json"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -259,31 +254,61 @@ def test_another_nodes_faults_bear_its_name(check, with_gpus, tmp_path):
 
 
 def test_a_cached_model_needs_no_hub(check, hub):
-    write_hollow_model(hub.snapshot)
-    assert (check(model=HUB_MODEL), hub.calls) == ([], [])
+    commit = cache(hub).name
+    assert (check(model=HUB_MODEL), check(model=HUB_MODEL, revision=commit), hub.paths) == ([], [], [])
 
 
-def test_disk_is_needed_only_for_the_missing_shards(check, hub, monkeypatch):
-    hub.size = 3 * GIB
-    write_hollow_model(hub.snapshot, GIB, "model-1.safetensors")
+def test_the_revision_that_is_asked_for_is_checked(check, hub):
+    cache(hub)
+    hub.publish(HUB_MODEL, write_hollow_model(hub.folder, model_type="mamba"), "next")
+    assert "'mamba' is not supported" in check(model=HUB_MODEL, revision="next")[0]
+    assert check(model=HUB_MODEL) == []
+
+
+def test_another_node_finds_a_tags_weights_by_their_commit(check, hub, monkeypatch, tmp_path):
+    hub.publish(HUB_MODEL, write_hollow_model(hub.folder, 2 << 20), "v2")
+    fetch_checkpoint(HUB_MODEL, "v2", lambda done, total: None)
+    theirs = shutil.copytree(hub.cache, tmp_path / "theirs", True, shutil.ignore_patterns("refs"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(theirs))
+    flags = TWO_NODES | {"model": HUB_MODEL, "revision": "v2", "port": 0, "control_port": 0, "device": "cpu"}
+    flags["ssh_command"] = write_script(tmp_path / "ssh", RUN_HERE)
+    findings = preflight(resolve_settings(load_recipe("local"), {}, flags), 64 * GIB)
+    assert "The weights are on 127.0.0.2 already." in [each.text for each in findings]
+
+
+def test_disk_is_needed_only_for_the_missing_shards_and_for_none_without_a_network(check, hub, monkeypatch):
+    cache(hub)
+    (hub.folder / "model.safetensors").unlink()
+    for name, size in ("model-1", 1 << 20), ("model-2", 2 << 20), ("model-stale", 3 << 20):
+        write_hollow_model(hub.folder, size, f"{name}.safetensors")
     index = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
-    (hub.snapshot / "model.safetensors.index.json").write_text(json.dumps(index))
-    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=GIB))
+    (hub.folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    hub.publish(HUB_MODEL, hub.folder)
+    shard = cache(hub) / "model-2.safetensors"
+    shard.resolve().unlink()
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=0))
     [line] = check(model=HUB_MODEL)
-    assert line.startswith(f"problem disk: 2.0 GiB must be downloaded to {hub.cache}")
-    assert sorted(hub.calls, key=str) == [["config.json"], "sizes"]
+    assert line.startswith(f"problem disk: 2 MiB must be downloaded to {hub.cache}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert check(model=HUB_MODEL) == []
+
+
+def test_an_adapter_beside_whole_weights_is_pointed_out(check, tmp_path):
+    (write_hollow_model(tmp_path / "model") / "adapter_config.json").write_text("{}")
+    [line] = check()
+    assert line.startswith("warning model") and "Is it merged" in line
 
 
 def test_a_hub_without_sizes_is_only_a_warning(check, hub):
-    hub.size = None
+    hub.sizes["model.safetensors"] = None
     [line] = check(model=HUB_MODEL)
-    assert line.startswith("warning model: Memory and disk are unchecked") and "no network" in line
+    assert line.startswith("warning model: Memory and disk are unchecked") and "lists no size" in line
 
 
 def test_a_silent_hub_is_not_waited_for(check, hub, monkeypatch, tmp_path):
     released = threading.Event()
     monkeypatch.setattr(survey, "HUB_SECONDS", 0.2)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: released.wait(60))
+    monkeypatch.setattr(HfApi, "model_info", lambda *_, **__: released.wait(60))
     [line] = [line for line in check(model=HUB_MODEL) if " model:" in line]
     released.set()
     assert line.startswith(f"warning model: {HUB_MODEL} is unchecked")

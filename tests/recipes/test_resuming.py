@@ -18,7 +18,8 @@ SIZE, HALF = len(DATA), len(DATA) // 2
 def hub(mock_hub, tmp_path):
     mock_hub.folder = tmp_path / "published"
     mock_hub.folder.mkdir()
-    (mock_hub.folder / "config.json").write_text("{}")
+    for name in "config.json", "tokenizer.json":
+        (mock_hub.folder / name).write_text("{}")
     (mock_hub.folder / SHARD).write_bytes(DATA)
     mock_hub.publish(MODEL, mock_hub.folder)
     return mock_hub

@@ -1,5 +1,7 @@
 """The families whose state or sharding is new, on the real server."""
 
+import json
+
 import pytest
 
 from tests.support.server import running_server
@@ -56,3 +58,14 @@ def test_cache_hits_batches_small_chunks_and_two_ranks_change_no_bit(tmp_path, f
         assert pair.send(**REQUESTS[0]).tokens() == alone[0]
         usage = pair.send(**REQUESTS[0] | {"stream": False}).reply()[1]["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] == 672
+
+
+@pytest.mark.thorough
+def test_two_ranks_use_a_trained_head_that_the_config_ties(tmp_path):
+    model = write_family(tmp_path, "llama3", num_hidden_layers=2)
+    with running_server(model, "--max-model-len", 1024) as server:
+        untied = server.send(**REQUESTS[1]).tokens()
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    with running_server(model, "--tp", 2, "--max-gap-ms", 500, "--max-model-len", 1024) as pair:
+        assert pair.send(**REQUESTS[1]).tokens() == untied
