@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,9 @@ from tf_actor.recipes.dummy import describe_dummy
 from tf_actor.recipes.fetching import fetch_tokenizer
 from tf_actor.recipes.keys import read_keys, refuse_open_server
 from tf_actor.recipes.pools import PoolPlan
+from tf_actor.recipes.preflight.access import check_access
+
+log = logging.getLogger(__name__)
 
 
 def route(settings: Settings, pools: Sequence[PoolPlan] = ()) -> None:
@@ -27,6 +31,9 @@ def route(settings: Settings, pools: Sequence[PoolPlan] = ()) -> None:
     with abandonable_downloads() as downloads, contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(runtime.server_folder())
         display = cleanup.enter_context(StartupDisplay(settings, "the router"))
+        for finding in check_access(settings):
+            if finding.level == "warning":
+                log.warning("%s", finding.text)
         wiring = Wiring(
             runtime_dir=folder,
             claim_admin_socket=partial(claim_admin_socket, settings.server, cleanup),

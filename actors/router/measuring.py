@@ -63,7 +63,7 @@ class Measurer:
 
     def _demand(self, order: Prepare, request: ParsedRequest) -> tuple[Demand, bool]:
         """Of several prompts, the longest decides where they fit."""
-        sizes = [self._size(prompt) for prompt in (request.prompt, *request.further_prompts)]
+        sizes = [self._size(prompt, order.date) for prompt in (request.prompt, *request.further_prompts)]
         tokens, _, text = max(sizes)
         demand = Demand(
             tokens,
@@ -73,7 +73,9 @@ class Measurer:
         )
         return demand, all(size.is_exact for size in sizes)
 
-    def _size(self, prompt: Prompt) -> _Size:
+    def _size(self, prompt: Prompt, date: str) -> _Size:
+        if isinstance(prompt, Conversation):
+            prompt = replace(prompt, date=date)
         text, count = _as_bytes(prompt), self._count(prompt)
         estimate = len(text) // _BYTES_PER_TOKEN + _TOKENS_PER_IMAGE * _image_count(prompt)
         return _Size(estimate if count is None else count, count is not None, text)

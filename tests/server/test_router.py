@@ -86,6 +86,18 @@ def test_every_route_is_served_and_length_decides_the_pool(router):
     assert "tf-actor" in router.command("backends").stdout
 
 
+def test_several_prompts_go_where_the_longest_fits_and_equal_single_requests(router):
+    prompts, options = [[50, 51], [60] * 4100], {"max_tokens": 4, "ignore_eos": True, "seed": 1, "n": 2}
+    alone = [router.send(prompt=prompt, **options).reply()[1]["choices"] for prompt in prompts]
+    expected = [choice["text"] for choices in alone for choice in choices]
+    choices = router.send(prompt=prompts, **options).reply()[1]["choices"]
+    assert [(choice["index"], choice["text"]) for choice in choices] == [*enumerate(expected)]
+    streamed = [""] * len(expected)
+    for event in router.send(prompt=prompts, stream=True, **options).events()[:-1]:
+        streamed[event["choices"][0]["index"]] += event["choices"][0]["text"]
+    assert streamed == expected
+
+
 def test_killing_an_engine_loses_and_repeats_no_token(router):
     """Each request is sent twice, so that both engines hold some of each kind."""
     expected = [comparable(router.send(path, **body).events()) for path, body in STREAMS]

@@ -5,8 +5,10 @@ import json
 import pytest
 
 from tests.actors.gateway.harness import COMPLETIONS, EOS, error_of
+from tf_actor.actors.gateway.preparers import Preparers
 from tf_actor.protocol import relay
 from tf_actor.protocol.pages import pack_tokens
+from tf_actor.protocol.to_preparer import Tenant
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -43,6 +45,21 @@ async def test_a_stream_without_a_seed_goes_on_as_it_would_have(server, referenc
     await server.coordinator.emit(second.id, tokens[2:], "stop")
     assert await frames(await posted) == whole[2:]  # with " two", which the stop string held back
     assert (second.sampling, second.tokens) == (first.sampling, first.tokens + pack_tokens(tokens[:2]))
+
+
+async def test_the_preparer_gets_the_routers_date_and_end_user(server, monkeypatch):
+    orders, prepare = [], Preparers.prepare
+
+    def noted(preparers, order, body):
+        orders.append(order)
+        return prepare(preparers, order, body)
+
+    monkeypatch.setattr(Preparers, "prepare", noted)
+    tenant = RELAY["tenant"] | {"user": "u", "separates_users": False}
+    header = json.dumps(RELAY | {"date": "2030-01-01T23:59:59", "tenant": tenant})
+    await server.serve(server.post_bytes(COMPLETIONS, b'{"prompt": "a"}', **{relay.HEADER: header}))
+    [order] = orders
+    assert (order.date, order.tenant) == ("2030-01-01T23:59:59", Tenant("team", "/team", "u", False))
 
 
 async def test_what_cannot_be_resumed_is_refused(server):
