@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from tf_actor.actors.gateway.dialects.request import Json, Tool
 from tf_actor.actors.gateway.errors import invalid
 from tf_actor.actors.gateway.markup.dsml import DSML
-from tf_actor.actors.gateway.preparer.grammar_terms import json_rule, literal, text_without
+from tf_actor.actors.gateway.preparer.grammar_terms import json_rule, literal, problem_with, text_without
 from tf_actor.actors.gateway.preparer.schema_references import target_of
 from tf_actor.actors.gateway.preparer.schemas import arguments_schema, can_stand_alone, standing_alone
 
@@ -45,14 +45,19 @@ def parameters_of(tool: Tool, must_call: bool) -> Parameters:
             raise invalid("tools", f"cannot be enforced: `{tool.name}` has too many references")
         listed = dict.fromkeys(listed, True)
     return Parameters(
-        {key: _value(each, root) for key, each in listed.items() if key in required or not _is_barred(each)},
+        {
+            key: _value(each, root)
+            for key, each in listed.items()
+            if key in required or not _is_barred(each, root)
+        },
         set(required),
-        None if _is_barred(others) else _value(others, root),
+        None if _is_barred(others, root) else _value(others, root),
     )
 
 
-def _is_barred(schema: Any) -> bool:
-    return schema is False or (isinstance(schema, dict) and schema.get("enum") == [])
+def _is_barred(schema: Json | bool, root: Json) -> bool:
+    """llguidance has taken the whole, so it refuses a part only if no value follows that."""
+    return not schema if isinstance(schema, bool) else bool(problem_with(standing_alone(schema, root)))
 
 
 def _value(schema: Json | bool, root: Json) -> Value:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from tf_actor.actors.gateway.dialects.request import Conversation, ParsedRequest, Tool
 from tf_actor.actors.gateway.errors import invalid, unsupported
 from tf_actor.actors.gateway.markup.tool_calls import ARGS, CALL_END, CALL_ID, CALL_START, TOOL_CALLS
+from tf_actor.actors.gateway.preparer.bare_call_grammar import further_bare_calls, text_and_bare_calls
 from tf_actor.actors.gateway.preparer.dsml_grammar import dsml_rules
 from tf_actor.actors.gateway.preparer.grammar_terms import ANY_TEXT, callable_tools, literal, text_without
 from tf_actor.actors.gateway.preparer.harmony_grammar import harmony_rules
@@ -106,7 +107,7 @@ class Grammars:
         if request.reply_schema:
             return [*answers, "reply"], [*rules, f"reply: {reply_rule(request.reply_schema)}"]
         if markup.tool_format == "llama3":
-            return ["TEXT", "text_and_calls"], [*rules, *_bare_calls_after_text(tools, markup)]
+            return ["text_and_calls"], [*rules, *text_and_bare_calls(tools, markup)]
         start = _start_of_calls(markup)
         rules += [*self._text_through("opening", start), f"TEXT: {text_without(start)}"]
         return ["TEXT", "opening from_first_call"], rules
@@ -116,7 +117,7 @@ class Grammars:
         calls = (self._call(tool, f"arguments_{index}", request, markup) for index, tool in tools)
         rules = [f"call: {' | '.join(calls)}", *arguments_rules(request)]
         if markup.tool_format == "llama3":
-            return [*rules, f"calls: call {_further_bare_calls(markup)}"]
+            return [*rules, f"calls: call {further_bare_calls(markup)}"]
         start = self._marker(_start_of_calls(markup))
         if markup.tool_format == "mistral":
             first, more, last = '" "? "[" call', '", " call', '"]"'
@@ -134,7 +135,8 @@ class Grammars:
             id_marker = self._marker(CALL_ID)
             id = "" if id_marker == literal(CALL_ID) else f"({id_marker} /{CALL_ID_PATTERN}/)?"
             return f"{literal(tool.name)} {id} {self._marker(ARGS)} {arguments}"
-        head = _head_of_call(tool, markup)
+        key = "parameters" if markup.tool_format == "llama3" else "arguments"
+        head = ["{", '"name"', ": ", literal(tool.name), ", ", literal(key), ": "]
         # The lexer never goes back. Beside JSON the head must be cut as JSON is, and beside free text not at all.
         lexemes = head if request.reply_schema else ["".join(head)]
         id = f'(/, "id": "{CALL_ID_PATTERN}"/)?' if markup.tool_format == "mistral" else ""
@@ -164,34 +166,3 @@ def _with_strict_schemas_only(request: ParsedRequest) -> ParsedRequest:
 
 def _start_of_calls(markup: Markup) -> str:
     return CALL_START if markup.tool_format == "hermes" else TOOL_CALLS
-
-
-def _head_of_call(tool: Tool, markup: Markup) -> list[str]:
-    key = "parameters" if markup.tool_format == "llama3" else "arguments"
-    return ["{", '"name"', ": ", literal(tool.name), ", ", literal(key), ": "]
-
-
-def _further_bare_calls(markup: Markup) -> str:
-    return "" if markup.single_call else '("; " call)*'
-
-
-def _bare_calls_after_text(tools: list[Tool], markup: Markup) -> list[str]:
-    """The lexer never goes back, so the text and the head of the first call are one terminal."""
-    heads = ["".join(_head_of_call(tool, markup)) for tool in tools]
-    firsts = " | ".join(f"TEXT_AND_HEAD_{index} arguments_{index}" for index in range(len(tools)))
-    return [
-        f'text_and_calls: ({firsts}) "}}" {_further_bare_calls(markup)}',
-        *(f"TEXT_AND_HEAD_{index}: TEXT {literal(head)}" for index, head in enumerate(heads)),
-        *_text_without_bare_calls(markup.tool_names),
-    ]
-
-
-def _text_without_bare_calls(offered: tuple[str, ...]) -> list[str]:
-    """No marker tells Llama's calls from text, so its text may hold nothing that begins as a call does."""
-    names = " | ".join(literal(literal(name)) for name in offered)
-    return [
-        r"KIND: /\x22type\x22\s*:\s*\x22[^\x22]*\x22\s*,\s*/",
-        r"ARGUMENTS: /\x22(arguments|parameters)\x22/",
-        rf"NAMED: /\x22name\x22\s*:\s*/ ({names} | /\x22[^\x22]*\x22\s*,\s*/ KIND? ARGUMENTS)",
-        rf"TEXT: {ANY_TEXT} & ~({ANY_TEXT} /\{{\s*/ KIND? (NAMED | ARGUMENTS) {ANY_TEXT})",
-    ]

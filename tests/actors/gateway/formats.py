@@ -104,4 +104,4 @@ def checkpoint_in(format: str, tiny, folder: Path) -> Checkpoint:
         served = with_special_markers(tiny(HARMONY_TEMPLATE, harmony.MARKERS))
     else:
         served = with_special_markers(tiny(MISTRAL_TEMPLATES[format], MISTRAL_MARKERS))
-    return Checkpoint(replace(served, max_model_len=8192), format)
+    return Checkpoint(replace(served, max_model_len=1 << 16), format)

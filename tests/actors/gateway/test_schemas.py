@@ -194,6 +194,21 @@ def test_every_format_takes_a_lookahead_a_record_and_a_step(each):
     assert each.allows(replying(schema), [each.answer(json.dumps(value)) for value in values]) == [1, 0, 0, 0]
 
 
+def test_an_optional_parameter_that_nothing_follows_is_left_out(each):
+    schema = {"properties": {"a": {"not": {}}, "b": TEXT | {"const": 1}, "c": NUMBER}}
+    calls = map(each.call, [{"c": 1}, {"c": ""}, {"a": 1}, {"b": 1}])
+    assert each.allows(forcing(schema), calls) == [1, 0, 0, 0]
+
+
+def test_tools_that_are_too_much_together_can_still_be_called(model):
+    def tool(number):
+        properties = {f"p{at}": TEXT | {"maxLength": 400 * number + at + 1} for at in range(400)}
+        return {"name": f"t{number}", "parameters": {"properties": properties}}
+
+    fields = {"tools": [*map(tool, range(40)), *STRICT["tools"]], "tool_choice": "required"}
+    assert model.allows(fields, [hermes('{"p0": 1}', "t0"), hermes(ROME), hermes("{}")]) == [1, 1, 0]
+
+
 def test_a_refusal_names_the_tool_the_keyword_and_the_cause(model):
     message = model.prepare(forcing(holding(a=TEXT | {"pattern": "a(?!b)"}), strict=True)).message
     assert '`pattern` in `weather` is "a(?!b)" (look-around' in message
@@ -210,12 +225,14 @@ def test_llama_3_may_write_a_sentence_and_then_only_a_valid_call(tiny, tmp_path)
     model = checkpoint_in("llama3", tiny, tmp_path)
     replies = [
         f"So: {llama(ROME)}",
-        'So: {"name": "Bob", "age": 3}',
+        f'{{"name": "Bob", "age": 3}} {{"name": "Ann"}} {llama(ROME)}; {llama(ROME)}',
         f"So: {llama('{}')}",
         f"So: {llama('{}', 'other')}",
         'So: {"type": "tool", "name": "weather"}',
     ]
     assert model.allows(STRICT, replies) == [1, 1, 0, 0, 0]
+    many = [*STRICT["tools"], *({"name": f"tool_{number}"} for number in range(300))]
+    assert model.allows({"tools": many}, replies) == [1, 1, 0, 0, 0]
 
 
 def saved_by_a_trainer(served, change):
