@@ -7,12 +7,13 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.shards import ANY_SHARD, INDEX
 from tf_actor.recipes.hub import matching
 
-ADAPTER_CONFIG, TOKENIZER = "adapter_config.json", "tokenizer.json"
+TOKENIZER = "tokenizer.json"
 
+_ADAPTER_CONFIG = "adapter_config.json"
 _MERGE = "Merge it into its base model with PEFT's merge_and_unload(), and save that."
 _RESAVE = "Load it with transformers, and save it with save_pretrained()."
 _OTHER_MODELS = {
-    ADAPTER_CONFIG: f"is an adapter, which is not supported. {_MERGE}",
+    _ADAPTER_CONFIG: f"is an adapter, which is not supported. {_MERGE}",
     "*.gguf": "is in GGUF, which is not supported.",
     "consolidated*": "has only its publisher's own format (consolidated*), which is not supported.",
     "pytorch_model*.bin": f"has its weights only in pickles (pytorch_model*.bin), which are not read. {_RESAVE}",
@@ -48,6 +49,11 @@ def refuse_other_formats(model: str, files: Collection[str]) -> None:
     """Files that are merely absent pass, so that a config alone can be planned for."""
     if not matching(files, (ANY_SHARD, INDEX)) and (fault := _instead(files, _OTHER_MODELS)):
         raise OperatorError(f"{model} {fault}")
+    if _ADAPTER_CONFIG in files and matching(files, ["adapter_model.*"]):
+        raise OperatorError(
+            f"{model} has an adapter beside its weights, and nothing tells whether they include it. "
+            f"If they do, give --model a folder without {_ADAPTER_CONFIG}. If not: {_MERGE}"
+        )
     if TOKENIZER not in files and (fault := _instead(files, _OTHER_TOKENIZERS)):
         raise OperatorError(f"{model} needs a {TOKENIZER}, and {fault}")
 

@@ -25,19 +25,13 @@ from tf_actor.protocol.shards import (
     named_shards,
     read_index,
 )
-from tf_actor.recipes.contents import (
-    ADAPTER_CONFIG,
-    TOKENIZER,
-    check_config_is_there,
-    check_contents,
-    files_in,
-)
+from tf_actor.recipes.contents import TOKENIZER, check_config_is_there, check_contents, files_in
 from tf_actor.recipes.hub import OnProgress, Snapshot, look_up, matching
 from tf_actor.recipes.hub_cache import files_listed_earlier
 
 log = logging.getLogger(__name__)
 
-_DESCRIPTION = ["config.json", MODELOPT_CONFIG, ADAPTER_CONFIG]
+_DESCRIPTION = ["config.json", MODELOPT_CONFIG]
 BESIDE_WEIGHTS = ["*config.json", "tokenizer*", "*tokens*.json", "chat_template.*"]
 
 DOWNLOADING = "Downloading the model (MB)"

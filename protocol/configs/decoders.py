@@ -30,7 +30,9 @@ class Llama(Struct, kw_only=True):
     rope_theta: Amount = 10000.0
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
+    original_max_position_embeddings: Count | None = None
     rope_interleaved: bool = False
+    is_causal: bool = True
     partial_rotary_factor: float | None = None
     hidden_act: str = "silu"
     attention_bias: bool = False
@@ -41,10 +43,13 @@ class Llama(Struct, kw_only=True):
     def describe(self) -> ModelSpec:
         require("partial_rotary_factor", self.partial_rotary_factor, None, 1)
         require("rope_interleaved", self.rope_interleaved, False)
+        require("is_causal", self.is_causal, True)
         require("hidden_act", self.hidden_act, "silu")
         require("mlp_bias", self.mlp_bias, False)
         stated = (rope for rope in (self.rope_scaling, self.rope_parameters) if rope and rope != Rope())
         rope, context = next(stated, self.default_rope), self.max_position_embeddings
+        if original := self.original_max_position_embeddings:  # transformers prefers it to the rope's own
+            rope = replace(rope, original_max_position_embeddings=original)
         scaling = describe_scaling(rope, context)
         if isinstance(
             scaling, YarnScaling

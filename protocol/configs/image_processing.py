@@ -51,4 +51,4 @@ def read_image_processing(folder: Path, vision: Vision) -> ImageProcessing:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    return msgspec.json.decode(path.read_bytes(), type=dict[str, Any]) if path.is_file() else {}
+    return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any]) if path.is_file() else {}

@@ -9,7 +9,6 @@ from tf_actor.protocol.model import ModelSpec
 from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.protocol.sharding import split_heads
 from tf_actor.protocol.shards import damaged_shards, missing_shards
-from tf_actor.recipes.contents import ADAPTER_CONFIG, files_in
 from tf_actor.recipes.fetching import chosen_context, describe_model
 from tf_actor.recipes.preflight.findings import Finding
 from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, size_on_hub
@@ -28,11 +27,6 @@ def check_model(settings: Settings, stored: StoredWeights) -> Finding:
         return Finding("problem", "model", _with_cure(str(error).replace(source.model, name)))
     if is_folder_name(name) and (fault := _shard_fault(model.folder)):
         return Finding("problem", "model", f"{name} {fault}. Copy or download it again.")
-    if ADAPTER_CONFIG in files_in(model.folder):
-        text = (
-            f"{name} has an adapter beside its weights, which are served as they are. Is it merged into them?"
-        )
-        return Finding("warning", "model", text)
     return _describe_support(name, model.spec, model.context)
 
 

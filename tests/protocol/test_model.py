@@ -100,6 +100,7 @@ def test_context_is_capped(read):
         ),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "'linear' is not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
+        ({"is_causal": False}, "is_causal"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "mistral3"}, "'mistral3' is not supported"),

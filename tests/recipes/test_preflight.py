@@ -293,10 +293,19 @@ def test_disk_is_needed_only_for_the_missing_shards_and_for_none_without_a_netwo
     assert check(model=HUB_MODEL) == []
 
 
-def test_an_adapter_beside_whole_weights_is_pointed_out(check, tmp_path):
-    (write_hollow_model(tmp_path / "model") / "adapter_config.json").write_text("{}")
+def test_an_adapter_beside_whole_weights_is_refused(check, tmp_path):
+    for name in "adapter_config.json", "adapter_model.safetensors":
+        (write_hollow_model(tmp_path / "model") / name).write_text("{}")
     [line] = check()
-    assert line.startswith("warning model") and "Is it merged" in line
+    assert line.startswith("problem model") and "has an adapter beside its weights" in line
+
+
+def test_shards_of_an_earlier_save_are_neither_checked_nor_counted(check, tmp_path):
+    model = write_hollow_model(tmp_path / "sharded", name="model-1.safetensors")
+    (model / "model.safetensors.index.json").write_text('{"weight_map": {"hollow": "model-1.safetensors"}}')
+    write_hollow_model(model, 90 * GIB, "model-large.safetensors")
+    (model / "model-cut.safetensors").write_text("cut short")
+    assert check(model=str(model)) == []
 
 
 def test_a_hub_without_sizes_is_only_a_warning(check, hub):

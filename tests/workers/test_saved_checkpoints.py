@@ -173,9 +173,15 @@ def test_experts_may_be_stored_as_transformers_holds_them(tmp_path, warnings):
     assert (reply(fused), warnings()) == (reply(apart), [])
 
 
-def test_a_mistral_may_have_windows_in_only_some_layers(tmp_path):
-    kinds = ["full_attention", "sliding_attention"] * 2
-    folder = configure(write_family(tmp_path, "mistral"), layer_types=kinds)
+@pytest.mark.parametrize(
+    ("family", "added"),
+    [
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"] * 2}),
+        ("llama3", {"original_max_position_embeddings": 512}),
+    ],
+)
+def test_keys_that_transformers_heeds_beyond_a_familys_own(tmp_path, family, added):
+    folder = configure(write_family(tmp_path, family), **added)
     assert_agrees(folder, PROMPT, reply(folder), torch.float32)
 
 
