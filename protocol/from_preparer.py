@@ -62,6 +62,8 @@ class ReplyOptions(Struct, frozen=True):
     stream: bool = False
     include_usage: bool = False
     stop_strings: tuple[str, ...] = ()
+    turn_ends: tuple[str, ...] = ()
+    """Text that ends a reply as an EOS token does, for a template whose end of turn is no single token."""
     skip_special_tokens: bool = True
     logprobs: bool = False
     tokens_as_ids: bool = False

@@ -141,10 +141,8 @@ class Routes:
             raise
         context.prompt_tokens = sum(each.generation.prompt_length for each in (prepared, *prepared.further))
         if relay:
-            prepared = replace(as_relayed(prepared, relay), further=prepared.further)
+            prepared = as_relayed(prepared, relay)
         if relay and relay.resume:
-            if prepared.further:
-                raise cannot_resume()
             prepared = as_resumed(prepared, relay.resume, tail, model.served.vocab_size)
         return await self._reply(request, prepared, new_reply, relay)
 

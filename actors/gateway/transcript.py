@@ -63,6 +63,7 @@ class Transcript:
         self._hidden = vocabulary.special if options.skip_special_tokens else frozenset()
         self._markers = markers_of(options.markup)
         self._stop_strings = StopStrings(options.stop_strings)
+        self._turn_ends = StopStrings(options.turn_ends)
         self._harmony = harmony.HarmonyParser(options.markup) if options.markup.harmony else None
         self._parser = self._harmony or MarkupParser(options.markup)
         self._custom_inputs = CustomInputs(options.client_tools)
@@ -149,6 +150,7 @@ class Transcript:
     ) -> Step:
         offset = self._length
         self._length += len(text)
+        text, ending = self._text_of_turn(text, ending)
         self._stoppable_length += len(text) if self._may_stop else 0
         answer, stop_string = self._answer_before_stop(text, hidden, is_last=ending is not None)
         if stop_string is not None:
@@ -164,6 +166,12 @@ class Transcript:
             self.reasoning_tokens = self.token_count
         parts = self._custom_inputs.convert(parts, is_last=ending is not None)
         return Step(answer, sampled, ending, parts, self._choice, offset)
+
+    def _text_of_turn(self, text: str, ending: Ending | None) -> tuple[str, Ending | None]:
+        text, turn_end = self._turn_ends.feed(text, 0 if self._may_stop else len(text))
+        if turn_end is not None:
+            return text, Ending("stop")
+        return text + self._turn_ends.flush() if ending else text, ending
 
     def _answer_before_stop(self, text: str, hidden: str, is_last: bool) -> tuple[str, str | None]:
         """Stop strings see only the answer: a thought goes past them, to the parser."""

@@ -53,7 +53,9 @@ class MessagesReply(BlockReply):
         yield msgspec.json.encode(self._message(usage))
 
     def _opening(self, block: Block) -> bytes:
-        return named_event("content_block_start", {"index": block.index, "content_block": _describe(block)})
+        return named_event(
+            "content_block_start", {"index": block.index, "content_block": _describe(block, is_whole=False)}
+        )
 
     def _delta(self, block: Block, text: str) -> bytes:
         type, field = _DELTAS[block.kind]
@@ -65,7 +67,7 @@ class MessagesReply(BlockReply):
         return named_event("content_block_stop", {"index": block.index})
 
     def _message(self, usage: Usage) -> Json:
-        content = [_describe(block) for block in self._blocks]
+        content = [_describe(block, is_whole=not self._is_cut(block)) for block in self._blocks]
         return {**self._envelope, "content": content, **self._stop(), "usage": _usage(usage) | _UNUSED_USAGE}
 
     def _stop(self) -> Json:
@@ -74,28 +76,29 @@ class MessagesReply(BlockReply):
             return {"stop_reason": None, "stop_sequence": None, **_UNUSED_STOP}
         if ending.reason == "length":
             reason = "model_context_window_exceeded" if ending.fills_context else "max_tokens"
-        elif ending.stop_string is not None:
-            reason = "stop_sequence"
         elif ending.reason == "stop" and any(block.kind == "call" for block in self._blocks):
             reason = "tool_use"
-        return {"stop_reason": reason, "stop_sequence": ending.stop_string, **_UNUSED_STOP}
+        elif ending.stop_string is not None:
+            reason = "stop_sequence"
+        stop_sequence = ending.stop_string if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": stop_sequence, **_UNUSED_STOP}
 
 
-def _describe(block: Block) -> Json:
+def _describe(block: Block, is_whole: bool) -> Json:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     if block.kind == "content":
         return {"type": "text", "text": block.text, "citations": None}
-    call = {"id": f"toolu_{block.id}", "name": block.name, "input": _input(block.text)}
+    call = {"id": f"toolu_{block.id}", "name": block.name, "input": _input(block.text, is_whole)}
     return {"type": "tool_use", **call, "caller": {"type": "direct"}}
 
 
-def _input(arguments: str) -> object:
-    """This API has no place for arguments that are cut short or malformed."""
+def _input(arguments: str, is_whole: bool) -> object:
+    """This API takes only an object. Malformed arguments are wrapped, so that they do not pass for none."""
     try:
         return msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, RecursionError):
-        return {}
+        return {"INVALID_JSON": arguments} if is_whole else {}
 
 
 def _usage(usage: Usage) -> Json:

@@ -56,6 +56,9 @@ class BlockReply(ReplyFormat):
         self.stream_step(step)
         return sum(len(part.text) for part in step.parts)
 
+    def _is_cut(self, block: Block) -> bool:
+        return self._ending is not None and self._ending.reason != "stop" and block is self._blocks[-1]
+
     def _add(self, part: Part) -> bytes:
         blocks, events = self._blocks, b""
         if part.kind != "arguments" and (part.kind == "call" or not blocks or blocks[-1].kind != part.kind):

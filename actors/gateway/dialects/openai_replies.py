@@ -81,7 +81,7 @@ class _Choice:
     def describe(self, text: Json, logprobs: object) -> Json:
         choice: Json = {"index": self.index, **text, "logprobs": logprobs or None, "finish_reason": None}
         if ending := self.ending:
-            stop = "tool_calls" if self.calls and ending == Ending("stop") else "stop"
+            stop = "tool_calls" if self.calls and ending.reason == "stop" else "stop"
             choice["finish_reason"] = "length" if ending.reason == "length" else stop
             # SDKs know no finish reason for a cancel, so it goes into vLLM's extra field.
             choice["stop_reason"] = "cancelled" if ending.reason == "cancelled" else ending.stop_string

@@ -113,8 +113,7 @@ class ResponsesReply(BlockReply):
         return _text_item(block, status)
 
     def _status_of(self, block: Block) -> str:
-        is_cut = self._ending is not None and self._ending.reason != "stop" and block is self._blocks[-1]
-        return "incomplete" if is_cut else "completed"
+        return "incomplete" if self._is_cut(block) else "completed"
 
     def _finished(self, usage: Usage) -> Json:
         output = [self._item(block, self._status_of(block)) for block in self._blocks]

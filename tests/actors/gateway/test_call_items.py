@@ -4,11 +4,13 @@ import json
 import random
 
 import pytest
+from msgspec.structs import replace
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from tf_actor.actors.gateway.dialects.anthropic_replies import MessagesReply
 from tf_actor.actors.gateway.dialects.openai_replies import ChatReply
 from tf_actor.actors.gateway.dialects.responses_replies import ResponsesReply
 from tf_actor.actors.gateway.markup.custom_input import CustomInputs
@@ -35,17 +37,19 @@ def call(name, arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def both_ways(reply_format, text):
+def both_ways(reply_format, text, options=OPTIONS):
     """The events of the stream, and the whole reply."""
-    streamed, whole = (reply_format("id", "model", OPTIONS, BYTES) for _ in range(2))
+    streamed, whole = (reply_format("id", "model", options, BYTES) for _ in range(2))
     transcript = Transcript(
-        Prepared(Generation("id", b"", 1, 999, Sampling(stop_tokens=(EOS,)), b""), OPTIONS), BYTES
+        Prepared(Generation("id", b"", 1, 999, Sampling(stop_tokens=(EOS,)), b""), options), BYTES
     )
     stream, usage = streamed.stream_start(), Usage(1, 0, 1)
     for token in *text.encode(), EOS:
         step = transcript.add(SampledToken(token, 0.0))
         stream += streamed.stream_step(step)
         whole.collect(step)
+        if step.ending:
+            break
     lines = (stream + streamed.stream_end(usage)).splitlines()
     events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
     return events, json.loads(b"".join(whole.whole(usage)))
@@ -135,6 +139,21 @@ def test_chat_tells_custom_calls_from_functions():
     custom, function = state.current_completion_snapshot.choices[0].message.tool_calls
     assert (custom.type, custom.custom) == ("custom", {"name": "patch", "input": PATCH})
     assert function.function.arguments == '{"input": "a"}'
+
+
+def test_a_whole_call_is_to_be_run_though_a_stop_string_follows_it():
+    text, options = call("f", {}), replace(OPTIONS, stop_strings=("</tool_call>",))
+    [choice] = both_ways(ChatReply, text, options)[1]["choices"]
+    assert (choice["finish_reason"], choice["stop_reason"]) == ("tool_calls", "</tool_call>")
+    message = both_ways(MessagesReply, text, options)[1]
+    assert (message["stop_reason"], message["stop_sequence"]) == ("tool_use", None)
+
+
+@pytest.mark.parametrize(("arguments", "expected"), [("{a: 1}}", {"INVALID_JSON": "{a: 1}"}), ('{"a', {})])
+def test_messages_never_run_malformed_arguments_as_none(arguments, expected):
+    message = both_ways(MessagesReply, '<tool_call>{"name": "f", "arguments": ' + arguments)[1]
+    assert message["content"][0]["input"] == expected
+    assert message["stop_reason"] == ("tool_use" if expected else "max_tokens")
 
 
 def input_of(pieces):

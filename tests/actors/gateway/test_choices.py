@@ -27,33 +27,10 @@ PROMPTS = ["one", "two three"]
 LOGPROBS = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
 
 
-@pytest.fixture
-def prepared_as(server, monkeypatch):
-    """Has the gateway take the next requests for the one that is given."""
-
-    def patch(prepared):
-        async def prepare(order, body):
-            return prepared
-
-        monkeypatch.setattr(server.gateway._routes.model.preparers, "prepare", prepare)
-
-    return patch
-
-
-@pytest.fixture
-def two_prompts(preparer, prepared_as):
-    def prepare_both(**fields):
-        first, second = (prepare(preparer, "completions", {"prompt": each} | fields) for each in PROMPTS)
-        prepared_as(replace(first, further=(second,)))
-        return {"prompt": PROMPTS} | fields
-
-    return prepare_both
-
-
 @pytest.mark.parametrize("stream", [False, True])
-async def test_each_prompt_has_its_choices_in_turn(server, preparer, reference, two_prompts, stream):
+async def test_each_prompt_has_its_choices_in_turn(server, preparer, reference, stream):
     fields = {"n": 2, "seed": 5, "echo": True, "stream": stream, "stream_options": {"include_usage": True}}
-    posted = server.post(COMPLETIONS, **two_prompts(**fields))
+    posted = server.post(COMPLETIONS, prompt=PROMPTS, **fields)
     generations = [await server.coordinator.accept(cached=1) for _ in range(4)]
     for index, generation in reversed(list(enumerate(generations))):
         alone = prepare(preparer, "completions", {"prompt": PROMPTS[index // 2], "seed": 5 + index % 2})
@@ -69,9 +46,11 @@ async def test_each_prompt_has_its_choices_in_turn(server, preparer, reference, 
     assert usage["prompt_tokens_details"]["cached_tokens"] == 2
 
 
-async def test_prompts_through_a_router_have_seeds_of_their_own_and_end_together(server, two_prompts):
+async def test_prompts_through_a_router_have_seeds_of_their_own_and_end_together(server):
     header = {relay.HEADER: msgspec.json.encode(relay.Relay("0" * 24, 40, 1, Tenant())).decode()}
-    posted = server.post_bytes(COMPLETIONS, json.dumps(two_prompts(stream=True)).encode(), **header)
+    posted = server.post_bytes(
+        COMPLETIONS, json.dumps({"prompt": PROMPTS, "stream": True}).encode(), **header
+    )
     generations = [await server.coordinator.accept() for _ in PROMPTS]
     response = await posted
     assert [generation.sampling.seed for generation in generations] == [40, 41]
@@ -83,13 +62,15 @@ async def test_prompts_through_a_router_have_seeds_of_their_own_and_end_together
 
 
 @pytest.mark.parametrize(
-    ("is_limited", "reason"), [(True, "model_context_window_exceeded"), (False, "max_tokens")]
+    ("max_tokens", "reason"), [(9000, "model_context_window_exceeded"), (2, "max_tokens")]
 )
-async def test_a_message_says_which_limit_ended_it(server, preparer, prepared_as, is_limited, reason):
-    prepared = prepare(preparer, "messages", {"messages": HELLO, "max_tokens": 1})
-    prepared_as(replace(prepared, options=replace(prepared.options, is_limited_by_context=is_limited)))
-    response = await server.serve(server.post(MESSAGES, messages=HELLO), [100], "length")
-    assert (await response.json())["stop_reason"] == reason
+async def test_a_message_says_which_limit_ended_it(server, max_tokens, reason):
+    posted = server.post(
+        MESSAGES, messages=[{"role": "user", "content": " word" * 8150}], max_tokens=max_tokens
+    )
+    generation = await server.coordinator.accept()
+    await server.coordinator.emit(generation.id, [100] * generation.max_tokens, "length")
+    assert (await (await posted).json())["stop_reason"] == reason
 
 
 async def test_too_many_logprobs_are_refused_before_any_work(server):

@@ -158,6 +158,30 @@ async def test_responses(server, answered):
         assert (response.status, response.usage.input_tokens_details.cached_tokens) == ("completed", 3)
 
 
+async def test_responses_return_calls_of_the_tools_as_they_were_declared(server, reference):
+    members = [{"type": "function", "name": "find"}]
+    tools = [
+        {"type": "namespace", "name": "mcp__docs", "description": "Docs.", "tools": members},
+        {"type": "custom", "name": "patch"},
+        {"type": "shell"},
+    ]
+    arguments = {"mcp__docs__find": {}, "patch": {"input": "a\nb"}, "shell": {"commands": ["ls"]}}
+    calls = (json.dumps({"name": name, "arguments": each}) for name, each in arguments.items())
+    tokens = reference.encode("".join(f"<tool_call>{call}</tool_call>" for call in calls))
+    async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        stream = client.responses.stream(model="smol", input="Hello", tools=tools)
+        response = await server.serve(
+            asyncio.create_task(final(stream, "get_final_response")), [*tokens, EOS]
+        )
+    find, patch, shell = response.output
+    assert (find.namespace, find.name, patch.input, shell.action.commands) == (
+        "mcp__docs",
+        "find",
+        "a\nb",
+        ["ls"],
+    )
+
+
 async def test_every_responses_event_has_the_sdks_own_shape(server, answered):
     from pydantic import TypeAdapter
 

@@ -138,6 +138,12 @@ def test_a_stop_string_that_is_one_control_token_ends_a_thought_too(stop):
     assert divide(["<think>", "a", stop, "b"], stop) == ("a", "", stop)
 
 
+def test_a_spelled_end_of_turn_ends_a_thought_too_and_is_no_stop_string():
+    assert divide(["<think>", "a<e", "nd>", "b"], turn_ends=("<end>",)) == ("a", "", None)
+    assert divide(["a<e", "nd>", "b"], turn_ends=("<end>",)) == ("", "a", None)
+    assert divide(["a<e", "n"], turn_ends=("<end>",)) == ("", "a<en", None)
+
+
 def test_a_character_cut_short_by_the_end_is_dropped():
     assert transcribe(Vocabulary([b"a", "😀".encode()[:2]], frozenset()), [0, 1])[0] == "a"
 
