@@ -8,6 +8,7 @@ import zmq.asyncio
 
 from tf_actor.actors.actor import Actor, Mailbox, Recipient
 from tf_actor.protocol.link import Listener
+from tf_actor.protocol.tasks import all_of
 from tf_actor.protocol.to_admin import Answer, Down, Operation, Reply
 from tf_actor.protocol.to_coordinator import Ask
 from tf_actor.protocol.to_supervisor import Shutdown
@@ -17,6 +18,7 @@ MAX_OPEN_QUESTIONS = 64
 """Far fewer than a mailbox holds, so the coordinator never waits on this actor."""
 
 _MAX_ERROR_CHARS = 500
+_SOCKET_CHECK_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,15 @@ class Admin(Actor[ToAdmin]):
         return self._listener.socket
 
     async def listen(self) -> None:
+        await all_of(self._read(), self._keep_socket())
+
+    async def _keep_socket(self) -> None:
+        assert self._listener
+        while True:
+            await asyncio.sleep(_SOCKET_CHECK_SECONDS)
+            self._listener.restore()
+
+    async def _read(self) -> None:
         while True:
             await self._open_questions.acquire()
             frames = await self._socket.recv_multipart()

@@ -15,15 +15,18 @@ from tf_actor.actors.admin import Admin, ToAdmin
 from tf_actor.actors.coordinator import Coordinator, Drain, ToCoordinator, WorkersLost, WorkersReady
 from tf_actor.actors.fleet.fleet import Fleet, Launcher
 from tf_actor.actors.fleet.group import WorkerGroup
-from tf_actor.actors.fleet.loading import calibrate, load_weights, size_cache, wait_until_ready
+from tf_actor.actors.fleet.loading import calibrate, load_weights, refit_cache, size_cache, wait_until_ready
 from tf_actor.actors.fleet.ranks import RankFailure
 from tf_actor.actors.gateway.access import Guard
 from tf_actor.actors.gateway.gateway import Gateway
 from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.core import Scheduler
+from tf_actor.actors.scheduler.resizing import resize_cache
+from tf_actor.protocol import originals
 from tf_actor.protocol.configs.generation import read_sampling_defaults
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.folders import usable_folder
 from tf_actor.protocol.identity import checkpoint_fingerprint, output_fingerprint
 from tf_actor.protocol.model import LocalModel
 from tf_actor.protocol.pages import PAGE_TOKENS
@@ -33,13 +36,15 @@ from tf_actor.protocol.tasks import all_of, first_of
 from tf_actor.protocol.to_agent import Welcome
 from tf_actor.protocol.to_gateway import ToGateway
 from tf_actor.protocol.to_preparer import ServedModel
-from tf_actor.protocol.to_supervisor import Loading, Shutdown
+from tf_actor.protocol.to_supervisor import Hello, Loading, Shutdown
 from tf_actor.protocol.to_worker import Allocate
 
 log = logging.getLogger(__name__)
 
 _HEALTHY_SECONDS = 60.0
 """Workers that served this long did not fail "in a row" with those before them."""
+_PAUSE_SECONDS = 1.0
+"""Each further restart in a row waits this much longer, so that a passing shortage does not use them all up."""
 
 
 class Display(Protocol):
@@ -82,6 +87,11 @@ class Supervisor:
         self._coordinator = Coordinator(self._to_coordinator, to_gateway, to_admin, monitor=self._monitor)
         self._fleet = Fleet(settings, wiring.launcher, wiring.display.loading)
         self._ready_at: float | None = None
+        self._originals: originals.Originals | None = None
+        self._fingerprint: dict[str, str] = {}
+        self._fetching = asyncio.Lock()
+        self._problem = ""
+        """Why the server is draining, if it was not told to."""
 
     async def run(self) -> None:
         """Serve until told to stop. A failure that no restart mends ends everything, and is raised."""
@@ -89,6 +99,8 @@ class Supervisor:
         problem = ""
         try:
             await first_of(self._await_shutdown(), self._serve(), *actors)
+            if self._problem:
+                raise OperatorError(self._problem)
         except Exception as error:
             problem = f"Rank 0 failed: {error}"
             raise
@@ -105,6 +117,12 @@ class Supervisor:
             await self._to_coordinator.send(Drain(drained))
             await first_of(drained.take(), self.mailbox.take(), asyncio.sleep(self._settings.server.drain_s))
 
+    def _drain_and_fail(self, problem: str) -> None:
+        """For a failure that leaves open requests able to finish."""
+        if not self._problem:
+            self._problem = problem
+            self.mailbox.offer(Shutdown(problem.rstrip(".")))
+
     async def _serve(self) -> None:
         server = self._settings.server
         port = await self._gateway.listen(server.host, server.port)
@@ -114,7 +132,7 @@ class Supervisor:
     async def _keep_workers(self, port: int, admin_endpoint: str) -> None:
         model = await self._wiring.describe_model()
         split_heads(model.spec, self._settings.workers.tp)
-        await self._prepare(model, self._wiring.fetch_model(model))
+        await self._fleet.prepare(self._welcome(model), self._fetch_first(model))
         group = await self._fleet.launch()
         starting = asyncio.ensure_future(self._start(group, model))
         await first_of(starting, group.watch())
@@ -140,22 +158,50 @@ class Supervisor:
                         f"The workers keep failing, so the server stops. {failure}"
                     ) from failure
                 log.info("Restarting the workers (%d of %d).", restarts, self._settings.workers.max_restarts)
+                await asyncio.sleep((restarts - 1) * _PAUSE_SECONDS)
                 life = live_again()
 
-    async def _prepare(self, model: LocalModel, fetching: Awaitable[None] | None = None) -> None:
-        async def fingerprint() -> dict[str, str]:
-            if fetching:
-                await fetching
-            return await asyncio.to_thread(checkpoint_fingerprint, model.folder, model.tables)
-
+    def _welcome(self, model: LocalModel) -> Welcome:
         name = self._settings.model.model if model.revision else str(model.folder)
-        await self._fleet.prepare(Welcome(name, model.revision, model.tables, model.stand_in), fingerprint())
+        return Welcome(name, model.revision, model.tables, model.stand_in)
+
+    async def _fetch(self, model: LocalModel) -> None:
+        async with self._fetching:
+            await self._wiring.fetch_model(model)
+
+    async def _fetch_first(self, model: LocalModel) -> dict[str, str]:
+        """Returns the checkpoint's fingerprint."""
+        await self._fetch(model)
+        self._originals = await asyncio.to_thread(originals.of_workers, model.folder, model.tables)
+        self._fingerprint = await asyncio.to_thread(checkpoint_fingerprint, model.folder, model.tables)
+        return self._fingerprint
+
+    async def _recheck(self, model: LocalModel) -> dict[str, str]:
+        """Returns the fingerprint, if new workers would load what the first did."""
+        assert self._originals
+        try:
+            await self._originals.recover(partial(self._fetch, model))
+        except OSError as error:
+            raise RankFailure(f"Cannot read {error.filename}: {error.strerror}.") from error
+        except OperatorError as error:
+            raise OperatorError(f"The workers cannot be restarted. {error}") from error
+        return self._fingerprint
+
+    async def _load_weights(self, group: WorkerGroup, model: LocalModel) -> int:
+        assert self._originals
+        return await load_weights(group, self._settings, model, self._originals.stamps, self._find_store)
+
+    def _find_store(self, first: Hello) -> str | tuple[str, int]:
+        if first.store_port:
+            return self._wiring.launcher.store_host, first.store_port
+        path = usable_folder(self._wiring.runtime_dir) / "store"
+        path.unlink(missing_ok=True)  # it holds the addresses of the last workers
+        return str(path)
 
     async def _start(self, group: WorkerGroup, model: LocalModel) -> tuple[ServedModel, Machine, Scheduler]:
         names, limits = self._settings.model, self._settings.scheduler
         sampling = read_sampling_defaults(model.folder) if names.generation_config == "auto" else {}
-        that_fit = await load_weights(group, self._settings, model, self._wiring.launcher.store_host)
-        machine = size_cache(limits, model, that_fit)
+        machine = size_cache(limits, model, await self._load_weights(group, model))
         self._monitor.layers = machine.layers
         bits = self._settings.workers.device, self._wiring.device_kind, names.quantization, names.load_format
         self._monitor.fingerprint = await asyncio.to_thread(
@@ -173,7 +219,8 @@ class Supervisor:
             default_max_tokens=names.default_max_tokens,
         )
         await group.send(Allocate(machine.pages))
-        await all_of(self._gateway.load(served), wait_until_ready(group, self._settings))
+        preparers = self._gateway.load(served, partial(self._fetch, model), self._drain_and_fail)
+        await all_of(preparers, wait_until_ready(group, self._settings))
         costs = await calibrate(group, Calibration(machine, limits), self._wiring.display.loading)
         return served, machine, Scheduler(limits, machine, costs)
 
@@ -193,13 +240,14 @@ class Supervisor:
 
     async def _live_again(self, model: LocalModel, machine: Machine, scheduler: Scheduler) -> None:
         """The scheduler, with its requests and what it has learnt of the device, goes on."""
-        await self._prepare(model)
+        await self._fleet.prepare(self._welcome(model), self._recheck(model))
         group = await self._fleet.launch()
 
         async def reload() -> None:
-            await load_weights(group, self._settings, model, self._wiring.launcher.store_host)
-            await group.send(Allocate(machine.pages))
+            refitted = refit_cache(machine, await self._load_weights(group, model))
+            await group.send(Allocate(refitted.pages))
             await wait_until_ready(group, self._settings)
+            resize_cache(scheduler, refitted)
             await self._hand_over(group, scheduler)
             log.info("The workers are back.")
 

@@ -15,12 +15,13 @@ from tf_actor.actors.fleet.fleet import Local, Remote
 from tf_actor.actors.supervisor import Supervisor, Wiring
 from tf_actor.cli.display import StartupDisplay
 from tf_actor.cli.downloading import abandonable_downloads
+from tf_actor.protocol.folders import remake
 from tf_actor.protocol.model import LocalModel
 from tf_actor.protocol.settings import ServerSettings, Settings
 from tf_actor.protocol.to_supervisor import Shutdown
 from tf_actor.recipes import runtime
 from tf_actor.recipes.devices import device_kind, resolve_device
-from tf_actor.recipes.dummy import describe_dummy
+from tf_actor.recipes.dummy import describe_dummy, write_stand_in
 from tf_actor.recipes.engram import DOWNLOADING_TABLES, describe_with_tables, fetch_tables
 from tf_actor.recipes.fetching import fetch_checkpoint
 from tf_actor.recipes.keys import read_keys
@@ -45,7 +46,9 @@ def serve(settings: Settings, local_size: int | None = None, display: StartupDis
             return await downloads.run(describe_with_tables, settings.model)
 
         async def fetch(model: LocalModel) -> None:
-            if model.stand_in:
+            if model.stand_in:  # written again, since a restart may find it cleaned away
+                remake(folder)
+                await asyncio.to_thread(write_stand_in, model.stand_in, folder)
                 return
             await downloads.run(fetch_checkpoint, settings.model.model, model.revision, shown.downloading)
             if model.tables:

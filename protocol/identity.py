@@ -2,10 +2,12 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.shards import weight_files
 from tf_actor.protocol.table_source import TableSource
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -14,20 +16,23 @@ _DECIDES_TEXT = re.compile(r"tokenizer(_config)?\.json|chat_template\.(json|jinj
 
 def software_versions() -> dict[str, str]:
     """Ours includes a hash of the code that workers run, which differs between commits of one release."""
-    protocol = Path(__file__).parent
-    digest = hashlib.sha256()
-    for folder in (protocol, protocol.with_name("workers")):
-        for path in sorted(folder.rglob("*.py")):
-            digest.update(path.read_bytes())
-    ours = f"{version('tf-actor')} (code {digest.hexdigest()[:8]})"
+    ours = f"{version('tf-actor')} (code {code_digest(('protocol', 'workers'))})"
     return {"tf-actor": ours, "torch": version("torch").partition("+")[0]}
+
+
+def code_digest(packages: Sequence[str]) -> str:
+    digest = hashlib.sha256()
+    for package in packages:
+        for path in sorted(Path(__file__).parent.with_name(package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:8]
 
 
 def checkpoint_fingerprint(folder: Path, tables: TableSource | None = None) -> dict[str, str]:
     """By file name: the size, and a hash of evenly spread samples. Hashing it all would take minutes."""
     try:
-        paths = [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]
-        return {path.name: _sample(path) for path in paths} | (_sample_tables(tables) if tables else {})
+        paths = [folder / "config.json", *weight_files(folder)]
+        return {path.name: sample_file(path) for path in paths} | (_sample_tables(tables) if tables else {})
     except OSError as error:
         raise OperatorError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
@@ -35,7 +40,9 @@ def checkpoint_fingerprint(folder: Path, tables: TableSource | None = None) -> d
 def output_fingerprint(folder: Path, settings: object, tables: TableSource | None = None) -> str:
     """Of all that decides a reply: the weights, the tokenizer and template, our code, and some `settings`."""
     texts = {
-        path.name: _sample(path) for path in sorted(folder.iterdir()) if _DECIDES_TEXT.fullmatch(path.name)
+        path.name: sample_file(path)
+        for path in sorted(folder.iterdir())
+        if _DECIDES_TEXT.fullmatch(path.name)
     }
     return hashlib.sha256(
         repr((checkpoint_fingerprint(folder, tables), texts, software_versions(), settings)).encode()
@@ -43,10 +50,10 @@ def output_fingerprint(folder: Path, settings: object, tables: TableSource | Non
 
 
 def _sample_tables(tables: TableSource) -> dict[str, str]:
-    return {f"--engram's {shard}": _sample(Path(tables.folder, shard)) for shard in tables.shards}
+    return {f"--engram's {shard}": sample_file(Path(tables.folder, shard)) for shard in tables.shards}
 
 
-def _sample(path: Path) -> str:
+def sample_file(path: Path) -> str:
     size, digest = path.stat().st_size, hashlib.sha256()
     with path.open("rb") as file:
         for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):

@@ -5,6 +5,7 @@ Over TCP, a link always needs a secret.
 
 import contextlib
 import logging
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ import zmq
 import zmq.asyncio
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.folders import remake, usable_folder
 from tf_actor.protocol.security import Doorkeeper, Purpose, secure_client
 
 log = logging.getLogger(__name__)
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 MAX_QUEUED_MESSAGES = 16_384
 """Well above what the scheduler can have in flight: an `Open` and a `Discard` for each slot, and two tasks."""
 MAX_MESSAGE_BYTES = 256 * 1024 * 1024
+
+_IPC = "ipc://"
 
 Incoming = TypeVar("Incoming")
 Outgoing = TypeVar("Outgoing")
@@ -29,7 +33,7 @@ def tcp_endpoint(host: str, port: int) -> str:
 
 
 def _prepare(socket: zmq.Socket[Any], endpoint: str, secret: str | None) -> None:
-    assert secret or endpoint.startswith("ipc://")
+    assert secret or endpoint.startswith(_IPC)
     socket.hwm, socket.maxmsgsize, socket.ipv6 = MAX_QUEUED_MESSAGES, MAX_MESSAGE_BYTES, "[" in endpoint
 
 
@@ -57,11 +61,39 @@ class Listener:
             self.socket.hwm, self.socket.maxmsgsize = limits
         self._doorkeeper = Doorkeeper(self.socket, secret, purpose) if secret else None
         try:
+            self._bind(endpoint)
+        except OperatorError:
+            self.close()
+            raise
+
+    def _bind(self, endpoint: str) -> None:
+        try:
             self.socket.bind(endpoint)
         except zmq.ZMQError as error:
-            self.close()
             raise OperatorError(f"Cannot listen at {endpoint}: {zmq.strerror(error.errno or 0)}.") from error
         self.endpoint = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._path = Path(endpoint.removeprefix(_IPC)) if endpoint.startswith(_IPC) else None
+        self._folder_owner = self._path.parent.stat().st_uid if self._path else None
+
+    def restore(self) -> None:
+        """If its file has been removed, listen there again, as far as that is possible and safe."""
+        if (path := self._path) is None:
+            return
+        with contextlib.suppress(OSError, OperatorError):
+            if not path.exists() and (remake(path.parent) or path.parent.stat().st_uid == self._folder_owner):
+                self._rebind(path)
+
+    def restore_or_move(self) -> None:
+        """For a socket in a private folder, whose peers are told the endpoint afterwards."""
+        if self._path:
+            path = usable_folder(self._path.parent) / self._path.name
+            if not path.is_socket():
+                self._rebind(path)
+
+    def _rebind(self, path: Path) -> None:
+        with contextlib.suppress(zmq.ZMQError):  # an attempt that failed has unbound it already
+            self.socket.unbind(self.endpoint)
+        self._bind(f"{_IPC}{path}")
 
     def close(self, linger_ms: int = 0) -> None:
         if self._doorkeeper:
@@ -76,7 +108,14 @@ class Hub(Generic[Incoming, Outgoing]):
     def __init__(self, endpoint: str, incoming: Any, secret: str | None = None) -> None:
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
         self._listener = Listener(endpoint, secret, "workers")
-        self.endpoint = self._listener.endpoint
+
+    @property
+    def endpoint(self) -> str:
+        return self._listener.endpoint
+
+    def restore(self) -> None:
+        """Make sure that new spokes can connect, which may change `endpoint`."""
+        self._listener.restore_or_move()
 
     async def receive(self) -> tuple[bytes, Incoming]:
         """The next message, and the address of the spoke that sent it."""

@@ -11,18 +11,28 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 
 
 def start_child(process: BaseProcess) -> None:
     """Start it deaf to Ctrl-C, which would otherwise print a traceback until it reaches `follow_parent`."""
+    _leave_a_lost_directory()
     resource_tracker.ensure_running()  # starting that helper unblocks the signal again
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         process.start()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _leave_a_lost_directory() -> None:
+    """A child starts by entering its parent's working directory, which may have been deleted since."""
+    try:
+        os.chdir(Path.cwd())
+    except OSError:
+        os.chdir("/")
 
 
 @contextmanager

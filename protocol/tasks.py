@@ -2,9 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 _Result = TypeVar("_Result")
 
@@ -30,6 +30,37 @@ async def _until(condition: str, jobs: tuple[Awaitable[Any], ...]) -> None:
     for task in tasks:
         if task in done:
             task.result()
+
+
+class Background:
+    """Tasks that are started along the way. Their owner awaits `watch`, so that none can fail unnoticed."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._errors: list[BaseException] = []
+        self._has_failed = asyncio.Event()
+
+    def start(self, job: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        task.add_done_callback(self._note_end)
+        return task
+
+    async def watch(self) -> NoReturn:
+        """Raise the first error."""
+        await self._has_failed.wait()
+        raise self._errors[0]
+
+    async def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _note_end(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._errors.append(error)
+            self._has_failed.set()
 
 
 def in_daemon_thread(work: Callable[[], _Result]) -> Future[_Result]:

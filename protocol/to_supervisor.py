@@ -40,6 +40,8 @@ class Failed(Struct, frozen=True, tag=True):
     message: str
     lost_peer: bool = False
     """Whether a collective failed, which is most likely another rank's doing."""
+    is_final: bool = False
+    """Whether an agent has found what no restart may get past."""
 
 
 class Join(Struct, frozen=True, tag=True):

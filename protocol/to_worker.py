@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from tf_actor.protocol.generation import SampledToken, Sampling
 from tf_actor.protocol.model import ModelSpec
+from tf_actor.protocol.originals import Stamps
 from tf_actor.protocol.pages import window_pool_pages
 from tf_actor.protocol.settings import CONNECT_SECONDS, LoadFormat, Quantization
 
@@ -32,10 +33,12 @@ class Start(Struct, frozen=True):
     local_size: int
     environment: dict[str, str]
     store_host: str | None = None
-    """For worker 0 of several: the address on which the others find it."""
+    """For worker 0 of several machines: the address on which the others find it."""
     folder: str | None = None
     """The checkpoint on this node, in place of rank 0's folder."""
     engram_folder: str | None = None
+    """Likewise."""
+    stamps: Stamps | None = None
     """Likewise."""
 
 
@@ -55,8 +58,8 @@ class Load(Struct, frozen=True, tag=True):
     device: Literal["cpu", "cuda"] = "cpu"
     gpu_memory_utilization: float | None = None
     ranks: int = 1
-    store: tuple[str, int] = ("", 0)
-    """Where worker 0 listens for the others."""
+    store: str | tuple[str, int] = ""
+    """Where the workers find each other: a private file on one machine, and otherwise worker 0's port."""
     draft_rows: int = 0
     """The most drafted tokens in one round."""
     quantization: Quantization | None = None
@@ -67,6 +70,8 @@ class Load(Struct, frozen=True, tag=True):
     connect_seconds: float = CONNECT_SECONDS
     """For the first collective."""
     load_format: LoadFormat = "auto"
+    stamps: Stamps = {}
+    """Of the checkpoint's files, when they were last checked."""
 
     def pool_pages(self, pages: int) -> list[int]:
         """For each cache group, when the first has `pages`."""

@@ -7,17 +7,20 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from tf_actor.protocol.children import ChildProcess
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.folders import remake
 from tf_actor.protocol.identity import checkpoint_fingerprint
 from tf_actor.protocol.link import AsyncSpoke
+from tf_actor.protocol.originals import ChangedError, Originals, of_workers
 from tf_actor.protocol.table_source import TableSource
-from tf_actor.protocol.tasks import all_of, first_of
+from tf_actor.protocol.tasks import Background, all_of, first_of
 from tf_actor.protocol.to_agent import (
     PULSE_SECONDS,
     SILENT_PULSES,
@@ -33,7 +36,6 @@ from tf_actor.protocol.to_worker import Start
 from tf_actor.recipes.dummy import write_stand_in
 from tf_actor.recipes.engram import DOWNLOADING_TABLES, fetch_tables
 from tf_actor.recipes.fetching import DOWNLOADING, Downloads, fetch_checkpoint, megabytes
-from tf_actor.recipes.processes import ChildProcess
 from tf_actor.recipes.runtime import server_folder
 
 log = logging.getLogger(__name__)
@@ -50,27 +52,29 @@ class Agent:
     ) -> None:
         """`start.folder` and `start.engram_folder` are where the operator put things on this node, if they said."""
         self._join, self._start, self._join_seconds = join, start, join_seconds
-        self._run_worker, self._downloads = run_worker, downloads
+        self._given, self._run_worker, self._downloads = start, run_worker, downloads
         self._link: AsyncSpoke[ToAgent, FromAgent] = AsyncSpoke(start.endpoint, ToAgent, start.secret)
         self._welcome: asyncio.Future[Welcome] = asyncio.get_running_loop().create_future()
         self._silent_pulses = 0
         self._progress: dict[str, Loading] = {}
         """The latest of each stage that rank 0 has not heard."""
-        self._worker: tuple[ChildProcess, asyncio.Task[None]] | None = None
+        self._originals: Originals | None = None
+        self._worker = Background()
+        """The task that runs the worker."""
         self._cleanup = contextlib.ExitStack()
 
     async def run(self) -> None:
         """Return when rank 0 stops in good order. Anything else is an OperatorError."""
         try:
-            await first_of(self._obey(), all_of(self._pulse(), self._fetch()))
+            await first_of(self._obey(), all_of(self._pulse(), self._fetch_first()), self._worker.watch())
         except OperatorError as error:
-            await self._link.send(Failed(str(error)))
+            await self._link.send(Failed(str(error), is_final=isinstance(error, ChangedError)))
             raise
         except asyncio.CancelledError:
             await self._link.send(Failed("it was told to stop"))
             raise
         finally:
-            await self._halt()
+            await self._worker.cancel()
             self._link.close()
             self._cleanup.close()
 
@@ -94,30 +98,40 @@ class Agent:
             f"running, that this node has its secret, and that no other worker has rank {self._join.rank}."
         )
 
-    async def _fetch(self) -> None:
-        welcome = await asyncio.shield(self._welcome)
+    async def _fetch_first(self) -> None:
+        await asyncio.shield(self._welcome)
         log.info("Joined rank 0 at %s.", self._start.endpoint)
-        folder = await self._fetch_model(welcome)
-        tables = await self._fetch_tables(welcome.tables) if welcome.tables else None
+        folder, tables = await self._fetch()
         self._start = replace(
             self._start, folder=str(folder), engram_folder=tables.folder if tables else None
         )
+        self._originals = await asyncio.to_thread(of_workers, folder, tables)
         await self._link.send(Fetched(await asyncio.to_thread(checkpoint_fingerprint, folder, tables)))
+
+    async def _fetch(self) -> tuple[Path, TableSource | None]:
+        welcome = self._welcome.result()
+        folder = await self._fetch_model(welcome)
+        return folder, await self._fetch_tables(welcome.tables) if welcome.tables else None
+
+    @cached_property
+    def _runtime_dir(self) -> Path:
+        return self._cleanup.enter_context(server_folder())
 
     async def _fetch_model(self, welcome: Welcome) -> Path:
         if welcome.stand_in:
             log.warning("Rank 0 serves random weights (--load-format dummy).")
-            return write_stand_in(welcome.stand_in, self._cleanup.enter_context(server_folder()))
-        if self._start.folder:
-            return Path(self._start.folder)
+            remake(self._runtime_dir)
+            return write_stand_in(welcome.stand_in, self._runtime_dir)
+        if self._given.folder:
+            return Path(self._given.folder)
         return await self._downloads.run(
             fetch_checkpoint, welcome.model, welcome.revision, partial(self._note_progress, DOWNLOADING)
         )
 
     async def _fetch_tables(self, source: TableSource) -> TableSource:
         """Returns it with this node's folder."""
-        if self._start.engram_folder:
-            return replace(source, folder=self._start.engram_folder)
+        if self._given.engram_folder:
+            return replace(source, folder=self._given.engram_folder)
         folder = await self._downloads.run(
             fetch_tables, source, partial(self._note_progress, DOWNLOADING_TABLES)
         )
@@ -134,12 +148,10 @@ class Agent:
                 case Welcome() if not self._welcome.done():
                     self._welcome.set_result(message)
                 case Launch(life):
-                    await self._halt()
-                    start = replace(self._start, life=life)
-                    process = ChildProcess(f"worker-{start.rank}", self._run_worker, start)
-                    self._worker = process, asyncio.create_task(self._report_end(process, life))
+                    await self._worker.cancel()
+                    self._worker.start(self._run_life(life))
                 case Halt():
-                    await self._halt()
+                    await self._worker.cancel()
                 case Dismiss(problem) if problem:
                     raise OperatorError(problem)
                 case Dismiss():
@@ -151,12 +163,16 @@ class Agent:
         except msgspec.MsgspecError as error:
             raise OperatorError(f"Rank 0 speaks another version of the protocol: {error}.") from error
 
-    async def _report_end(self, process: ChildProcess, life: int) -> None:
-        await self._link.send(Exited(life, await process.ended()))
-
-    async def _halt(self) -> None:
-        if self._worker:
-            process, watcher = self._worker
-            watcher.cancel()
+    async def _run_life(self, life: int) -> None:
+        assert self._originals
+        try:
+            await self._originals.recover(self._fetch)
+            start = replace(self._start, life=life, stamps=self._originals.stamps)
+            process = ChildProcess(f"worker-{start.rank}", self._run_worker, start)
+        except OSError as error:
+            await self._link.send(Exited(life, f"could not be started: {error}"))
+            return
+        try:
+            await self._link.send(Exited(life, await process.ended()))
+        finally:
             await process.stop()
-            self._worker = None

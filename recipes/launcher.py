@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from tf_actor.protocol.children import ChildProcess
 from tf_actor.protocol.link import tcp_endpoint
 from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.to_worker import Start
 from tf_actor.recipes.network import link_environment, local_address_towards
 from tf_actor.recipes.placement import Placement, host_of, place_workers, ssh_command, worker_arguments
-from tf_actor.recipes.processes import ChildProcess, SshSession
+from tf_actor.recipes.processes import SshSession
 from tf_actor.recipes.secret import new_secret, read_secret
 
 _LOOPBACK = "127.0.0.1"
@@ -20,7 +21,8 @@ class Launcher:
         self.placements = place_workers(settings)
         self.endpoint, self.store_host = f"ipc://{runtime_dir}/workers", _LOOPBACK
         self.secret: str | None = None
-        if any(placement.started_by != "rank 0" for placement in self.placements):
+        self._has_agents = any(placement.started_by != "rank 0" for placement in self.placements)
+        if self._has_agents:
             self.store_host = local_address_towards(host_of(self._cluster.nodes[0]))
             self.endpoint = tcp_endpoint(self.store_host, self._cluster.control_port)
             by_hand = self._cluster.launch == "manual"
@@ -36,7 +38,7 @@ class Launcher:
             local_rank=placement.local_rank,
             local_size=placement.local_size,
             environment=link_environment(self.store_host) if has_peers else {},
-            store_host=self.store_host if has_peers and placement.rank == 0 else None,
+            store_host=self.store_host if self._has_agents and placement.rank == 0 else None,
         )
         return ChildProcess(f"worker-{placement.rank}", self._run_worker, start)
 

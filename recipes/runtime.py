@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import socket
-import stat
 import tempfile
 import time
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.folders import is_private, remove_spare_folders
 
 _IPC = "ipc://"
 _PROBE_SECONDS = 5
@@ -29,8 +29,7 @@ def private_folder() -> Path:
         base = "/tmp"
     folder = Path(base) / f"tf-actor-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
-    status = folder.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
+    if not is_private(folder):
         raise OperatorError(f"{folder} must be a folder of yours that nobody else can enter. Remove it.")
     return folder
 
@@ -44,10 +43,12 @@ def server_folder() -> Iterator[Path]:
             shutil.rmtree(stale, ignore_errors=True)
     folder = private_folder() / f"run-{os.getpid()}"
     folder.mkdir(exist_ok=True)
+    folder.chmod(0o700)
     try:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+        remove_spare_folders()
 
 
 def default_admin_endpoint(port: int) -> str:

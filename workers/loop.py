@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.originals import check_untouched
 from tf_actor.protocol.to_coordinator import GrammarReady, RowsRead
 from tf_actor.protocol.to_supervisor import Connected, Loaded, Loading, Ready
 from tf_actor.protocol.to_worker import Allocate, Discard, Load, Open, ReadAhead, Start, Task
@@ -95,7 +96,9 @@ def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> tuple
     runner = Runner(kernels, load, partial(_report_progress, link, "Loading weights"), peers)
     compiling = partial(_report_progress, link, "Compiling kernels")
     compiling(0, 1)
-    link.send(Loaded(runner.pages_that_fit(compiling)))
+    that_fit = runner.pages_that_fit(compiling)
+    check_untouched(load.stamps if start.stamps is None else start.stamps)
+    link.send(Loaded(that_fit))
     allocation = link.receive()
     assert isinstance(allocation, Allocate)
     runner.allocate(allocation.pages)

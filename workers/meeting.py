@@ -14,7 +14,7 @@ from tf_actor.workers.entry import LostPeer
 from tf_actor.workers.peers import Peers, losing_peers
 
 _TIMEOUT = timedelta(minutes=30)  # a last resort: rank 0 notices a stuck group long before
-_ALL_HERE = "all here"
+_ARRIVALS, _ALL_HERE = "arrivals", "all here"
 _LARGE_VALUES = 1 << 21
 _LINK_CURE = "Between nodes, check that no firewall blocks them and that --nodes gives the link's addresses."
 _GPU_CURE = (
@@ -47,17 +47,25 @@ def _explain(fault: str, device: torch.device) -> str:
 def _wait_for_all(load: Load, listener: socket.socket | None) -> "dist.Store":  # type: ignore[name-defined]
     """A rank that is slow to start must not use up the time that the collective is given."""
     with losing_peers():
-        store = dist.TCPStore(  # type: ignore[attr-defined]
-            *load.store,
-            world_size=load.ranks,
-            is_master=listener is not None,
-            timeout=_TIMEOUT,
-            master_listen_fd=listener.detach() if listener else None,
-        )
-        if listener:  # only this rank's constructor waits for the others
+        store = _open_store(load, listener)
+        if store.add(_ARRIVALS, 1) == load.ranks:
             store.set(_ALL_HERE, "")
         store.wait([_ALL_HERE])
     return store
+
+
+def _open_store(load: Load, listener: socket.socket | None) -> "dist.Store":  # type: ignore[name-defined]
+    if isinstance(load.store, str):
+        store = dist.FileStore(load.store, load.ranks)  # type: ignore[attr-defined]
+        store.set_timeout(_TIMEOUT)
+        return store
+    return dist.TCPStore(  # type: ignore[attr-defined]
+        *load.store,
+        world_size=load.ranks,
+        is_master=listener is not None,
+        timeout=_TIMEOUT,
+        master_listen_fd=listener.detach() if listener else None,
+    )
 
 
 def _connect(peers: Peers, store: "dist.Store", device: torch.device) -> None:  # type: ignore[name-defined]

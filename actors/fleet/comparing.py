@@ -4,14 +4,13 @@ from collections.abc import Mapping
 
 import msgspec
 
-from tf_actor.protocol.identity import software_versions
 from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.to_supervisor import Join
 
 _SHARED_SECTIONS = ("model", "workers", "scheduler")
 
 
-def mismatch(join: Join, settings: Settings) -> str:
+def mismatch(join: Join, settings: Settings, versions: Mapping[str, str]) -> str:
     """Empty if there is none."""
     if not 0 < join.rank < settings.workers.tp:
         return f"Rank {join.rank} tried to join, but rank 0 was started with --tp {settings.workers.tp}."
@@ -20,9 +19,7 @@ def mismatch(join: Join, settings: Settings) -> str:
     theirs = {name: value for name, value in join.settings.items() if name in ours}
     if theirs.get("device") == "auto":  # rank 0 has resolved its own by now
         del theirs["device"]
-    found = differences(join.versions, software_versions()) + differences(
-        theirs, {name: ours[name] for name in theirs}
-    )
+    found = differences(join.versions, versions) + differences(theirs, {name: ours[name] for name in theirs})
     return f"Worker {join.rank} does not match rank 0: {'; '.join(found)}." if found else ""
 
 

@@ -12,6 +12,7 @@ from tf_actor.actors.fleet.comparing import differences, mismatch
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.ranks import LocalRank, Process, Rank, RemoteRank
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.identity import software_versions
 from tf_actor.protocol.link import Hub
 from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.tasks import all_of
@@ -58,6 +59,7 @@ class Fleet:
         self._hub: Hub[Incoming, ToWorker | ToAgent] = Hub(launcher.endpoint, Incoming, launcher.secret)
         self._ranks = [self._make_rank(number, way) for number, way in enumerate(launcher.ranks)]
         self._remote = {rank.number: rank for rank in self._ranks if isinstance(rank, RemoteRank)}
+        self._versions = software_versions()  # those that run here, whatever is installed later
         self._lives = itertools.count(1)
         self._group: WorkerGroup | None = None
         self._welcome: Welcome | None = None
@@ -65,10 +67,9 @@ class Fleet:
             log.info("Workers join at %s.", self._hub.endpoint)
 
     def _make_rank(self, number: int, way: Local | Remote) -> Rank:
-        endpoint = self._hub.endpoint
         if isinstance(way, Local):
-            return LocalRank(number, partial(way.spawn, endpoint))
-        start = partial(way.start_agent, endpoint) if way.start_agent else None
+            return LocalRank(number, lambda life: way.spawn(self._hub.endpoint, life))
+        start = partial(way.start_agent, self._hub.endpoint) if way.start_agent else None
         return RemoteRank(number, way.node, start, self._hub.send, self._settings.cluster.join_timeout_s)
 
     async def listen(self) -> None:
@@ -99,7 +100,7 @@ class Fleet:
     async def _admit(self, address: bytes, join: Join) -> None:
         """An agent that comes too early, or for a rank that is taken, gets no answer and asks again."""
         rank = self._remote.get(join.rank)
-        problem = mismatch(join, self._settings) or (
+        problem = mismatch(join, self._settings, self._versions) or (
             "" if rank else f"Rank 0 runs worker {join.rank} itself."
         )
         if self._welcome is None:
@@ -132,6 +133,7 @@ class Fleet:
         await all_of(ours, *map(check, self._ranks))
 
     async def launch(self) -> WorkerGroup:
+        self._hub.restore()
         group = self._group = WorkerGroup(next(self._lives), self._ranks, self._hub.send, self._on_progress)
         for rank in self._ranks:
             await rank.launch(group.life)

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from tf_actor.actors.fleet.group import WorkerGroup
+from tf_actor.actors.fleet.ranks import RankFailure
 from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.cost import Costs
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import LocalModel
+from tf_actor.protocol.originals import Stamps
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings, Settings
 from tf_actor.protocol.to_coordinator import TaskDone
@@ -18,9 +21,17 @@ log = logging.getLogger(__name__)
 
 _START_SECONDS = 60.0  # to import torch from a cold disk, on top of the time allowed for joining
 _LOADING = "get on with loading or compiling (is its disk slow? see --load-timeout-s)"
+_RESERVE_SHARE = (
+    0.05  # of the pages that fit: how many more a restart may take from the memory held in reserve
+)
+
+FindStore = Callable[[Hello], str | tuple[str, int]]
+"""Given worker 0's greeting, `Load.store`."""
 
 
-async def load_weights(group: WorkerGroup, settings: Settings, model: LocalModel, store_host: str) -> int:
+async def load_weights(
+    group: WorkerGroup, settings: Settings, model: LocalModel, stamps: Stamps, find_store: FindStore
+) -> int:
     """Returns how many pages fit beside them."""
     limits, seconds = settings.scheduler, _START_SECONDS + settings.cluster.join_timeout_s
     first, *_ = await group.expect_from_all(Hello, seconds, "start")
@@ -37,7 +48,7 @@ async def load_weights(group: WorkerGroup, settings: Settings, model: LocalModel
             device=settings.workers.device,
             gpu_memory_utilization=settings.workers.gpu_memory_utilization,
             ranks=settings.workers.tp,
-            store=(store_host, first.store_port),
+            store=find_store(first),
             draft_rows=limits.draft_rows,
             quantization=settings.model.quantization,
             engram_folder=model.tables.folder if model.tables else None,
@@ -45,6 +56,7 @@ async def load_weights(group: WorkerGroup, settings: Settings, model: LocalModel
             allow_inexact=settings.workers.allow_inexact,
             connect_seconds=settings.workers.connect_timeout_s,
             load_format=settings.model.load_format,
+            stamps=stamps,
         )
     )
     await group.expect_from_all(
@@ -89,6 +101,21 @@ def size_cache(limits: SchedulerSettings, model: LocalModel, that_fit: int) -> M
         model.spec.engram is not None,
         model.spec.depth_shares,
     )
+
+
+def refit_cache(first: Machine, that_fit: int) -> Machine:
+    """For a restart, when other programs may have taken memory. Open requests count on the whole context."""
+    if first.pages <= that_fit:
+        return first
+    pages = max(that_fit, pages_for(first.context))
+    if pages > that_fit * (1 + _RESERVE_SHARE):
+        raise RankFailure(
+            f"Free memory now leaves room for a KV cache of {that_fit * PAGE_TOKENS:,} tokens, "
+            f"less than the context of {first.context:,}."
+        )
+    if pages < first.pages:
+        log.warning("Less memory is free now, so the KV cache holds %d tokens.", pages * PAGE_TOKENS)
+    return replace(first, pages=pages)
 
 
 async def calibrate(

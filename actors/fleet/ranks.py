@@ -70,7 +70,13 @@ class LocalRank(Rank):
         self._process: Process | None = None
 
     async def launch(self, life: int) -> None:
-        self._process = self._spawn(life)
+        try:
+            self._process = self._spawn(life)
+        except (
+            OSError,
+            OperatorError,
+        ) as error:  # the machine may be out of memory or descriptors for a moment
+            raise RankFailure(f"{self.name} could not be started: {str(error).rstrip('.')}.") from error
 
     async def ended(self) -> str:
         assert self._process
@@ -141,6 +147,8 @@ class RemoteRank(Rank):
                 self._visit.fingerprint.set_result(fingerprint)
             case Exited(life, how) if life == self._life and self._exit and not self._exit.done():
                 self._exit.set_result(how)
+            case Failed(problem, is_final=True):
+                raise OperatorError(f"{self.name} cannot be restarted. {problem}")
             case Failed(problem):
                 self._visit.lose(f"failed: {problem.rstrip('.')}")
 

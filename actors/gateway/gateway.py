@@ -1,7 +1,6 @@
 """The gateway actor: owns the HTTP server and the preparers, and hears from the coordinator."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from aiohttp import web
@@ -10,10 +9,11 @@ from tf_actor.actors.actor import Actor, Mailbox, Recipient
 from tf_actor.actors.gateway.access import Guard
 from tf_actor.actors.gateway.channels import Switchboard
 from tf_actor.actors.gateway.errors import SHUTTING_DOWN
-from tf_actor.actors.gateway.preparers import Preparers
+from tf_actor.actors.gateway.preparers import PreparerLost, Preparers
 from tf_actor.actors.gateway.routes import LoadedModel, Routes
 from tf_actor.actors.gateway.server import HttpServer
 from tf_actor.protocol.settings import AccessSettings
+from tf_actor.protocol.tasks import Background, all_of
 from tf_actor.protocol.to_coordinator import FromGateway
 from tf_actor.protocol.to_gateway import Availability, ToGateway
 from tf_actor.protocol.to_preparer import ServedModel
@@ -40,7 +40,12 @@ class Gateway(Actor[ToGateway]):
         if add_routes:
             add_routes(self._server.application)
         self._preparers: Preparers | None = None
-        self._chores: list[asyncio.Task[None]] = []
+        self._background = Background()
+
+    async def run(self) -> None:
+        """Raises what any of its tasks does: without one of them, requests would hang."""
+        chores = self._switchboard.forward_messages(), self._switchboard.keep_time()
+        await all_of(super().run(), *chores, self._background.watch())
 
     async def receive(self, message: ToGateway) -> None:
         """Never waits: the coordinator may be waiting on this mailbox."""
@@ -51,17 +56,22 @@ class Gateway(Actor[ToGateway]):
 
     async def listen(self, host: str, port: int) -> int:
         """Start answering, with 503 until a model is ready. Returns the port, which matters for port 0."""
-        port = await self._server.listen(host, port)
-        self._chores = [
-            asyncio.create_task(self._switchboard.forward_messages()),
-            asyncio.create_task(self._switchboard.keep_time()),
-        ]
-        return port
+        return await self._server.listen(host, port)
 
-    async def load(self, served: ServedModel) -> None:
-        """Start the preparers, and return when they are ready."""
-        self._preparers = Preparers(served, self._runtime_dir)
+    async def load(
+        self,
+        served: ServedModel,
+        fetch: Callable[[], Awaitable[None]] | None = None,
+        on_lost: Callable[[str], None] | None = None,
+    ) -> None:
+        """Start the preparers, and return when they are ready.
+
+        `fetch` brings back the model's files. If a preparer cannot be replaced, `on_lost` is told why, or else
+        `run` raises it.
+        """
+        self._preparers = Preparers(served, self._runtime_dir, fetch=fetch)
         vocabulary = await self._preparers.start()
+        self._background.start(_watch(self._preparers, on_lost))
         self._routes.model = LoadedModel(served, vocabulary, self._preparers)
 
     async def close(self) -> None:
@@ -73,6 +83,13 @@ class Gateway(Actor[ToGateway]):
         await self._server.close()
         if self._preparers:
             await self._preparers.close()
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        await self._background.cancel()
+
+
+async def _watch(preparers: Preparers, on_lost: Callable[[str], None] | None) -> None:
+    try:
+        await preparers.watch()
+    except PreparerLost as error:
+        if on_lost is None:
+            raise
+        on_lost(str(error))

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
-import multiprocessing
+import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 import zmq
@@ -12,90 +14,44 @@ from msgspec.structs import replace
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.bodies import Body
 from tf_actor.actors.gateway.errors import ApiError, overloaded, unavailable
-from tf_actor.actors.gateway.preparer.main import PREPARER, run_preparer
+from tf_actor.actors.gateway.preparer.main import PREPARER
+from tf_actor.actors.gateway.preparer_process import EndedError, PreparerProcess, StalledError
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.folders import usable_folder
 from tf_actor.protocol.from_preparer import (
     Answered,
     Deferred,
-    FromPreparer,
     Loaded,
     LoadFailed,
     Prepared,
     Rejected,
     Vocabulary,
 )
-from tf_actor.protocol.generation import Tile
-from tf_actor.protocol.link import Hub
-from tf_actor.protocol.process import start_child
-from tf_actor.protocol.to_preparer import BodyPart, Prepare, ServedModel, ToPreparer
+from tf_actor.protocol.originals import ChangedError, Originals, of_preparers
+from tf_actor.protocol.tasks import Background, all_of, first_of
+from tf_actor.protocol.to_preparer import Prepare, ServedModel
 
 logger = logging.getLogger(__name__)
 
+ABANDONED_SECONDS = 1.0
+"""How long a preparer may go on after its client has hung up. Most work ends sooner than a new one could start."""
+GIVE_UP_SECONDS = 60.0
+"""How long a preparer's successors may keep failing to start."""
+
 _SMALL_NICENESS = 2  # any lower a priority would show in the first token of a short request
+_SLOW_NICENESS = 6
 _LARGE_NICENESS = 10
+_NO_PREPARER = "The tokenizer cannot be restarted."
 
 _Answer = Prepared | Answered | Deferred
 
 
-class _ExitedError(Exception):
-    """The process ended without answering."""
+class PreparerLost(OperatorError):
+    """It cannot be replaced. Requests that have been prepared are not affected."""
 
 
-class _Process:
-    """One life of a preparer. It has its own socket, so its successor never hears a late answer."""
-
-    def __init__(self, served: ServedModel, socket_path: Path, niceness: int, kind: str) -> None:
-        self._socket_path = socket_path
-        self._hub: Hub[FromPreparer, ToPreparer] = Hub(f"ipc://{socket_path}", FromPreparer)
-        self._address = b""
-        self._process = multiprocessing.get_context("spawn").Process(
-            target=run_preparer,
-            args=(self._hub.endpoint, msgspec.msgpack.encode(served), niceness, kind),
-            name=socket_path.name,
-            daemon=True,
-        )
-        start_child(self._process)
-        self._loop = asyncio.get_running_loop()
-        self.exited: asyncio.Future[None] = self._loop.create_future()
-        self._loop.add_reader(self._process.sentinel, self._note_exit)
-
-    async def send(self, order: Prepare, body: Body) -> None:
-        for part in body.parts:
-            await self._hub.send(BodyPart(bytes(part)), self._address)
-            if body.is_large:
-                await asyncio.sleep(0)  # a send never waits, so let tokens out in between
-        await self._hub.send(order, self._address)
-
-    async def receive(self, seconds: float) -> FromPreparer:
-        """An answer, joined with the tiles that came ahead of it."""
-        tiles = []
-        while isinstance(answer := await self._receive_one(seconds), Tile):
-            tiles.append(answer)
-        if isinstance(answer, Prepared):
-            return replace(answer, generation=replace(answer.generation, tiles=tuple(tiles)))
-        return answer
-
-    async def _receive_one(self, seconds: float) -> FromPreparer:
-        message = asyncio.create_task(self._hub.receive())
-        try:
-            await asyncio.wait((message, self.exited), timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-            if not message.done():
-                raise _ExitedError if self.exited.done() else TimeoutError
-        finally:
-            message.cancel()
-        self._address, answer = message.result()
-        return answer
-
-    async def stop(self) -> None:
-        self._process.kill()
-        self._hub.close()
-        self._socket_path.unlink(missing_ok=True)
-        await asyncio.shield(self.exited)
-        self._process.join()
-
-    def _note_exit(self) -> None:
-        self._loop.remove_reader(self._process.sentinel)
-        self.exited.set_result(None)
+class _AbandonedError(Exception):
+    """The client has hung up, and the preparer works on."""
 
 
 class _Job(msgspec.Struct, frozen=True):
@@ -104,19 +60,49 @@ class _Job(msgspec.Struct, frozen=True):
     answer: asyncio.Future[_Answer | ApiError]
     """Cancelled when the client hangs up."""
 
+    def finish(self, answer: _Answer | ApiError) -> None:
+        if not self.answer.done():
+            self.answer.set_result(answer)
+
+
+class _Source:
+    """What every life of every preparer starts from."""
+
+    originals: Originals
+
+    def __init__(
+        self, served: ServedModel, runtime_dir: Path, kind: str, fetch: Callable[[], Awaitable[None]] | None
+    ) -> None:
+        self.served, self._runtime_dir, self._kind, self._fetch = served, runtime_dir, kind, fetch
+
+    def launch(self, name: str, niceness: int) -> PreparerProcess:
+        return PreparerProcess(self.served, usable_folder(self._runtime_dir) / name, niceness, self._kind)
+
+    async def recover(self) -> None:
+        await self.originals.recover(self._fetch)
+
+    async def is_unchanged(self) -> bool:
+        try:
+            await self.originals.recover()
+        except (OperatorError, OSError):
+            return False
+        return True
+
 
 class _Lane:
     """A queue of requests, and the preparer that takes them one at a time."""
 
-    def __init__(self, served: ServedModel, socket_stem: Path, niceness: int, kind: str) -> None:
-        self._served, self._kind = served, kind
-        self._socket_stem = socket_stem
-        self._niceness = niceness
+    def __init__(self, source: _Source, name: str, niceness: int) -> None:
+        self._source, self._name, self._niceness = source, name, niceness
         self._jobs: asyncio.Queue[_Job] = asyncio.Queue(limits.MAX_OPEN_REQUESTS)
-        self._process: _Process | None = None
+        self._process: PreparerProcess | None = None
         self._lives = 0
+        self._failing_since: float | None = None
+        self._has_ended = False
 
     async def submit(self, order: Prepare, body: Body) -> _Answer:
+        if self._has_ended:
+            raise unavailable(_NO_PREPARER)
         if self._jobs.full():
             raise overloaded("Too many requests are waiting to be tokenised.")
         job = _Job(order, body, asyncio.get_running_loop().create_future())
@@ -127,24 +113,30 @@ class _Lane:
         return answer
 
     async def serve(self) -> None:
-        while True:
-            job = await self._jobs.get()
-            await self._revive()
-            if job.answer.cancelled():
-                continue
-            answer = await self._run(job)
-            if not job.answer.cancelled():
-                job.answer.set_result(answer)
-            await self._revive()
+        """However it ends, no request is left waiting."""
+        job = None
+        try:
+            while True:
+                job = await self._jobs.get()
+                await self._serve_one(job)
+                await self._revive()
+        finally:
+            self._has_ended = True
+            for waiting in filter(None, [job, *(self._jobs.get_nowait() for _ in range(self._jobs.qsize()))]):
+                waiting.finish(unavailable(_NO_PREPARER))
 
     async def start(self) -> Vocabulary:
         """Replace the process, if there is one, by a new one that is ready."""
         await self.stop()
+        self._lives += 1
         try:
-            answer = await self._launch().receive(limits.PREPARER_START_SECONDS)
+            self._process = self._source.launch(f"{self._name}-{self._lives}", self._niceness)
+            answer = await self._process.receive(limits.PREPARER_START_SECONDS)
         except TimeoutError:
             answer = LoadFailed(f"it took more than {limits.PREPARER_START_SECONDS:g} s")
-        except _ExitedError:
+        except StalledError:
+            answer = LoadFailed("its process stood still")
+        except EndedError:
             answer = LoadFailed("its process exited")
         except (OSError, zmq.ZMQError) as error:
             answer = LoadFailed(f"its process did not start: {error}")
@@ -152,66 +144,117 @@ class _Lane:
             return answer.vocabulary
         assert isinstance(answer, LoadFailed)
         await self.stop()
-        raise OperatorError(f"Cannot load the tokenizer of {self._served.root}: {answer.message}")
+        raise OperatorError(f"Cannot load the tokenizer of {self._source.served.root}: {answer.message}")
 
     async def stop(self) -> None:
         if self._process:
             await self._process.stop()
             self._process = None  # only now, so that a stop that is cancelled can be finished by the next
 
-    def _launch(self) -> _Process:
-        self._lives += 1
-        self._process = _Process(
-            self._served, Path(f"{self._socket_stem}-{self._lives}"), self._niceness, self._kind
-        )
-        return self._process
-
     async def _revive(self) -> None:
-        if self._process is None or self._process.exited.done():
-            logger.warning("Replacing %s", self._socket_stem.name)
-            try:
-                await self.start()
-            except OperatorError as error:
-                logger.error("%s", error)
+        if self._process and not self._process.child.is_gone:
+            return
+        logger.warning("Replacing %s", self._name)
+        await self.stop()
+        try:
+            await self._source.recover()
+            await self.start()
+            await self._source.recover()  # the files may have changed while it read them
+            self._failing_since = None
+        except (OperatorError, OSError) as error:
+            await self.stop()
+            self._failing_since = self._failing_since or time.monotonic()
+            if isinstance(error, ChangedError) or time.monotonic() - self._failing_since > GIVE_UP_SECONDS:
+                raise PreparerLost(f"A preparer cannot be restarted. {error}") from error
+            logger.error("%s", error)
 
-    async def _run(self, job: _Job) -> _Answer | ApiError:
-        if (process := self._process) is None:
-            return unavailable("The tokenizer cannot be restarted.")
+    async def _serve_one(self, job: _Job) -> None:
+        """A preparer that stood still is no reason to refuse the job, so its successor gets it too."""
+        for _ in range(2):
+            await self._revive()
+            if self._process is None or job.answer.done():
+                break
+            try:
+                await first_of(self._run(job, self._process), self._abandon(job))
+                return
+            except (StalledError, _AbandonedError):
+                await self.stop()
+        job.finish(
+            unavailable(
+                "The tokenizer's process stands still." if self._failing_since is None else _NO_PREPARER
+            )
+        )
+
+    async def _abandon(self, job: _Job) -> NoReturn:
+        await asyncio.wait([job.answer])
+        await asyncio.sleep(ABANDONED_SECONDS)
+        if (
+            not await self._source.is_unchanged()
+        ):  # a hang-up must not cost a preparer that cannot be replaced
+            await asyncio.Future()
+        raise _AbandonedError
+
+    async def _run(self, job: _Job, process: PreparerProcess) -> None:
         seconds = limits.LARGE_PREPARE_SECONDS if job.body.is_large else limits.SMALL_PREPARE_SECONDS
         try:
-            await process.send(job.order, job.body)
+            await process.send(job.order, job.body.parts)
             answer = await process.receive(seconds)
         except TimeoutError:
             await self.stop()
-            return ApiError(400, f"This request's template, tokens and schema took more than {seconds:g} s.")
-        except _ExitedError:
-            return unavailable("The tokenizer's process ended while it read this request.")
+            job.finish(
+                ApiError(400, f"This request's template, tokens and schema took more than {seconds:g} s.")
+            )
+            return
+        except EndedError:
+            job.finish(unavailable("The tokenizer's process ended while it read this request."))
+            return
         if isinstance(answer, Rejected):
-            return ApiError(answer.status, answer.message, answer.param, answer.code, answer.stream)
-        assert isinstance(answer, _Answer)
-        return answer
+            job.finish(ApiError(answer.status, answer.message, answer.param, answer.code, answer.stream))
+        else:
+            assert isinstance(answer, _Answer)
+            job.finish(answer)
 
 
 class Preparers:
-    """Two lanes, so that a short request never waits behind a huge one, or behind a slow schema."""
+    """Lanes for small bodies, for small ones with a schema or an image, and for large ones.
 
-    def __init__(self, served: ServedModel, runtime_dir: Path, kind: str = PREPARER) -> None:
-        """`kind` names the class that each process runs, so that this one need not import it."""
-        self._small = _Lane(served, runtime_dir / "preparer-small", _SMALL_NICENESS, kind)
-        self._large = _Lane(served, runtime_dir / "preparer-large", _LARGE_NICENESS, kind)
-        self._tasks: list[asyncio.Task[object]] = []
+    So a short request never waits behind a huge one, and a plain one never behind a slow schema.
+    """
+
+    def __init__(
+        self,
+        served: ServedModel,
+        runtime_dir: Path,
+        kind: str = PREPARER,
+        fetch: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """`kind` names the class that each process runs, so that this one need not import it.
+
+        `fetch` brings back the model's files, if they have been removed.
+        """
+        self._source = source = _Source(served, runtime_dir, kind, fetch)
+        self._small = _Lane(source, "preparer-small", _SMALL_NICENESS)
+        self._large = _Lane(source, "preparer-large", _LARGE_NICENESS)
+        # Other kinds defer nothing.
+        self._slow = _Lane(source, "preparer-slow", _SLOW_NICENESS) if kind == PREPARER else self._large
+        self._lanes = {self._small, self._slow, self._large}
+        self._background = Background()
 
     async def start(self) -> Vocabulary:
-        lanes = (self._small, self._large)
-        starts = [asyncio.create_task(lane.start()) for lane in lanes]
-        self._tasks += starts
+        self._source.originals = await asyncio.to_thread(of_preparers, self._source.served.folder)
+        starts = [asyncio.ensure_future(lane.start()) for lane in self._lanes]
         try:
-            vocabularies = await asyncio.gather(*starts)
+            await all_of(*starts)
         except OperatorError:
             await self.close()
             raise
-        self._tasks = [asyncio.create_task(lane.serve()) for lane in lanes]
-        return vocabularies[0]
+        for lane in self._lanes:
+            self._background.start(lane.serve())
+        return starts[0].result()
+
+    async def watch(self) -> NoReturn:
+        """Raise what ends a lane: PreparerLost, or a fault of ours."""
+        await self._background.watch()
 
     async def prepare(self, order: Prepare, body: Body) -> Prepared:
         """For an order that names a `Dialect`."""
@@ -226,14 +269,11 @@ class Preparers:
         return answered.body
 
     async def _submit(self, order: Prepare, body: Body) -> _Answer:
-        if not body.is_large:
-            answer = await self._small.submit(replace(order, defers_grammar=True), body)
-            if not isinstance(answer, Deferred):
-                return answer
-        return await self._large.submit(order, body)
+        if body.is_large:
+            return await self._large.submit(order, body)
+        answer = await self._small.submit(replace(order, defers_grammar=True), body)
+        return await self._slow.submit(order, body) if isinstance(answer, Deferred) else answer
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await asyncio.gather(self._small.stop(), self._large.stop())
+        await self._background.cancel()
+        await asyncio.gather(*(lane.stop() for lane in self._lanes))

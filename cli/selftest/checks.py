@@ -1,12 +1,12 @@
 """A stage whose cases are shared out among crews. A crew is a process, or one for each rank."""
 
 import asyncio
-import socket
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 
 import msgspec
 from msgspec.structs import replace
@@ -80,16 +80,8 @@ async def _running_crew(setup: Setup) -> AsyncIterator[list[Child]]:
     async with AsyncExitStack() as stack:
         setups, environment = [setup], {}
         if setup.ranks > 1:
-            listener = stack.enter_context(socket.create_server((_LOOPBACK, 0)))
-            setups = [
-                replace(
-                    setup,
-                    rank=rank,
-                    store=listener.getsockname(),
-                    listener=None if rank else listener.fileno(),
-                )
-                for rank in range(setup.ranks)
-            ]
+            folder = stack.enter_context(TemporaryDirectory(prefix="tf-actor-store-"))
+            setups = [replace(setup, rank=rank, store=f"{folder}/store") for rank in range(setup.ranks)]
             environment = link_environment(_LOOPBACK)
         yield [await _start(stack, each, environment) for each in setups]
 
@@ -97,5 +89,4 @@ async def _running_crew(setup: Setup) -> AsyncIterator[list[Child]]:
 async def _start(stack: AsyncExitStack, setup: Setup, environment: dict[str, str]) -> Child:
     name = f"Rank {setup.rank}" if setup.ranks > 1 else "The process"
     arguments = "tf_actor.workers.selftest", msgspec.json.encode(setup).decode()
-    descriptors = [] if setup.listener is None else [setup.listener]
-    return await stack.enter_async_context(running_module(name, arguments, environment, descriptors))
+    return await stack.enter_async_context(running_module(name, arguments, environment))

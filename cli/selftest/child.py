@@ -7,8 +7,8 @@ import signal
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 
+from tf_actor.protocol.children import describe_exit
 from tf_actor.recipes.options import OPTIONS
-from tf_actor.recipes.processes import describe_exit
 
 _LONGEST_LINE = 1 << 20
 _KEPT_BYTES = 4096
@@ -90,7 +90,6 @@ async def running_module(
     name: str,
     arguments: Sequence[object],
     environment: Mapping[str, str] = {},
-    descriptors: Sequence[int] = (),
     stop_with: signal.Signals = signal.SIGKILL,
 ) -> AsyncIterator[Child]:
     """The operator's own settings are for their servers, so the process gets none of them."""
@@ -102,7 +101,6 @@ async def running_module(
         stdout=pipe,
         stderr=pipe,
         env={**inherited, **offline, **environment},
-        pass_fds=descriptors,
         limit=_LONGEST_LINE,
     )
     child = Child(name, process)

@@ -2,8 +2,8 @@ import multiprocessing
 import os
 import signal
 
+from tf_actor.protocol.children import ChildProcess
 from tf_actor.protocol.process import follow_parent
-from tf_actor.recipes.processes import ChildProcess
 
 
 async def test_ctrl_c_does_not_reach_a_child_that_is_still_importing():

@@ -11,6 +11,7 @@ from tests.support.server import (
     run_exact,
     running_server,
 )
+from tf_actor.protocol.folders import is_private
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 # Collectives make a round slow on CPUs, so the bound is one that it can meet.
@@ -42,6 +43,14 @@ def pair(model):
 def test_two_ranks_give_the_bits_of_one(recording, pair):
     assert len(pair.workers()) == 2
     assert run_exact(pair, *LIGHT_LOAD, "--compare", recording)["identical"] >= 31
+
+
+def test_the_ranks_meet_through_a_private_file_and_not_a_port(pair):
+    [store] = pair.socket_folder.glob("run-*/store")
+    assert store.stat().st_size and is_private(store.parent)
+    for worker in pair.workers():
+        listening = [each.laddr.ip for each in worker.net_connections() if each.status == "LISTEN"]
+        assert listening == ["127.0.0.1"]  # gloo's own
 
 
 def test_a_stream_gets_tokens_during_a_long_prefill(pair):

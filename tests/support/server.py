@@ -110,7 +110,8 @@ def running(kind, arguments, environment, runtime_dir):
 class Job:
     """A `tf-actor` command, as the operating system sees it."""
 
-    def __init__(self, arguments, environment, runtime_dir, log_path):
+    def __init__(self, arguments, environment, runtime_dir, log_path, output=None, cwd=None):
+        """`output` takes the log's place."""
         self.runtime_dir, self._log_path = runtime_dir, log_path
         self.socket_folder = runtime_dir / f"tf-actor-{os.getuid()}"
         with log_path.open("wb") as log:
@@ -118,8 +119,9 @@ class Job:
                 [COMMAND, *map(str, arguments)],
                 env=_environment(runtime_dir) | environment,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=output or log,
+                stderr=output or log,
+                cwd=cwd,
                 start_new_session=True,  # its own process group, as a shell would give it
             )
 

@@ -19,9 +19,8 @@ class Setup(Struct, frozen=True):
     """Where the checkpoints are kept from one stage to the next."""
     rank: int = 0
     ranks: int = 1
-    store: tuple[str, int] = ("", 0)
-    listener: int | None = None
-    """For rank 0 of several: the descriptor of a socket that listens on `store`."""
+    store: str = ""
+    """The file through which the ranks find each other."""
     shares_gpu: bool = False
     """Whether all the ranks use the first GPU, for want of more."""
 

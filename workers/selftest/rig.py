@@ -1,7 +1,6 @@
 """What one process of the selftest keeps from case to case: its kernels and its peers."""
 
 import os
-import socket
 import sys
 from functools import cached_property
 from pathlib import Path
@@ -59,10 +58,9 @@ class Rig:
         setup = self._setup
         for case in CASES.values():  # once there is a group, transformers saves nothing but on its rank 0
             case.checkpoint(self.folder, self._size)
-        listener = None if setup.listener is None else socket.socket(fileno=setup.listener)
         device = torch.device("cpu") if setup.shares_gpu else self.kernels.device
         try:
-            return join_peers(load, setup.rank, listener, device)
+            return join_peers(load, setup.rank, None, device)
         except LostPeer as error:
             print(f"It cannot reach the other ranks: {error}", file=sys.stderr, flush=True)
             os._exit(CANNOT_MEET)  # an orderly exit could wait for the thread that hangs in NCCL

@@ -113,6 +113,7 @@ async def listening_gateway() -> AsyncIterator[Harness]:
         gateway = Gateway(coordinator.gateway, coordinator, Path(runtime_dir))
         running = asyncio.create_task(gateway.run())
         harness = Harness(gateway, coordinator, await gateway.listen("127.0.0.1", 0))
+        harness.running = running
         try:
             yield harness
         finally:

@@ -3,26 +3,32 @@
 import asyncio
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
+from tests.actors.gateway.doorway import eventually
 from tests.actors.gateway.harness import (
     CHAT,
     COMPLETIONS,
     EOS,
     HELLO,
+    PATIENCE,
     ScriptedCoordinator,
     chunks,
     error_of,
     listening_gateway,
 )
 from tf_actor.actors.gateway import limits
+from tf_actor.actors.gateway.channels import Switchboard
 from tf_actor.actors.gateway.gateway import Gateway
 from tf_actor.actors.gateway.preparer.preparer import Preparer
+from tf_actor.actors.gateway.preparer_process import PreparerProcess
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.to_gateway import Availability
 
@@ -90,6 +96,86 @@ async def test_a_preparer_that_hangs_or_dies_fails_one_request(tiny, monkeypatch
         await error_of(await doomed, 503)
         assert (await server.serve(server.post(CHAT, messages=HELLO))).status == 200
         assert (await server.serve(server.post(CHAT, messages=HELLO, padding=padding))).status == 200
+
+
+SLOW = [{"role": "user", "content": "slow"}]
+PADDING = "x" * limits.SMALL_BODY_BYTES
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
+
+
+async def keep_large_preparer_busy(server):
+    """Returns its process, and the connection of the request that it works on."""
+    [large] = (psutil.Process(child.pid) for child in preparers("large"))
+    before = large.cpu_times().user
+    _, connection = await server.connect(CHAT, messages=SLOW, padding=PADDING)
+    await eventually(lambda: large.cpu_times().user > before + 0.05)
+    return large, connection
+
+
+async def test_a_large_body_holds_up_no_small_schema_and_is_dropped_with_its_client(tiny, monkeypatch):
+    monkeypatch.setattr(limits, "LARGE_PREPARE_SECONDS", 3600.0)
+    async with listening_gateway() as server:
+        await server.make_ready(tiny(SLOW_ON_REQUEST))
+        large, connection = await keep_large_preparer_busy(server)
+        posted = server.post(CHAT, messages=HELLO, response_format=SCHEMA)
+        generation = await server.coordinator.accept()
+        await server.coordinator.emit(generation.id, [EOS], "stop")
+        assert generation.sampling.grammar and (await posted).status == 200
+        assert large.is_running()
+        connection.close()
+        await eventually(lambda: not large.is_running())
+        assert (await server.serve(server.post(CHAT, messages=HELLO, padding=PADDING))).status == 200
+
+
+async def test_a_stopped_preparer_is_replaced_even_without_its_folder(tiny):
+    async with listening_gateway() as server:
+        await server.make_ready(tiny(SLOW_ON_REQUEST))
+        [small] = preparers("small")
+        os.kill(small.pid, signal.SIGSTOP)
+        shutil.rmtree(server.gateway._runtime_dir)
+        assert (await server.serve(server.post(CHAT, messages=HELLO))).status == 200
+        assert small.exitcode == -signal.SIGKILL
+
+
+async def test_a_preparer_is_never_replaced_by_one_with_another_template(tiny, monkeypatch):
+    monkeypatch.setattr("tf_actor.actors.gateway.preparers.ABANDONED_SECONDS", 0.0)
+    problems = []
+    async with listening_gateway() as server:
+        await server.gateway.load(tiny(SLOW_ON_REQUEST), on_lost=problems.append)
+        await server.gateway.receive(Availability(ready=True))
+        tiny("b")
+        large, connection = await keep_large_preparer_busy(server)
+        connection.close()
+        before = large.cpu_times().user
+        await eventually(lambda: large.cpu_times().user > before + 0.3)  # the hang-up has not ended it
+        assert problems == []
+        large.kill()
+        await eventually(lambda: problems)
+        assert "chat_template.jinja has changed" in problems[0]
+        await error_of(await server.post(CHAT, messages=HELLO, padding=PADDING), 503)
+        assert (await server.serve(server.post(CHAT, messages=HELLO))).status == 200
+
+
+async def fail(*_):
+    raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("chore", ["forward_messages", "keep_time"])
+async def test_a_chore_that_raises_ends_the_gateway(chore, monkeypatch, tmp_path):
+    monkeypatch.setattr(Switchboard, chore, fail)
+    coordinator = ScriptedCoordinator()
+    with pytest.raises(ZeroDivisionError):
+        await asyncio.wait_for(Gateway(coordinator.gateway, coordinator, tmp_path).run(), PATIENCE)
+
+
+async def test_a_lane_that_raises_answers_its_requests_and_ends_the_gateway(tiny, monkeypatch):
+    monkeypatch.setattr(PreparerProcess, "send", fail)
+    async with listening_gateway() as server:
+        await server.make_ready(tiny())
+        for _ in range(2):
+            await error_of(await server.post(COMPLETIONS, prompt="a"), 503)
+        with pytest.raises(ZeroDivisionError):
+            await asyncio.wait_for(server.running, PATIENCE)
 
 
 async def test_closing_ends_every_reply_and_every_process(tiny):

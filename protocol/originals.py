@@ -1,0 +1,136 @@
+"""The files and software that a process first started from. Its successor gives the same tokens only from these."""
+
+import asyncio
+import re
+import zlib
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.identity import code_digest, sample_file
+from tf_actor.protocol.shards import INDEX, weight_files
+from tf_actor.protocol.table_source import TableSource
+
+MAX_CHECKSUMMED_BYTES = 1024**3
+"""Of all files together, smallest first. The rest are known by their samples and their time of change."""
+
+_BLOCK_BYTES = 1024 * 1024
+_HUB_BLOB = re.compile(r"[0-9a-f]{64}")
+_READ_BY_WORKERS = re.compile(rf"tokenizer\.json|\w*processor_config\.json|{re.escape(INDEX)}")
+_READ_BY_PREPARERS = re.compile(
+    r"\w*config\.json|tokenizer\.json|\w*tokens\w*\.json|chat_template\.(json|jinja)"
+)
+_WORKER_LIBRARIES = "torch", "triton", "numba", "llvmlite", "llguidance"
+_PREPARER_LIBRARIES = "transformers", "tokenizers", "jinja2", "llguidance", "pillow", "deepseek-recipe"
+
+Stamps = dict[str, tuple[int, ...]]
+"""By path: what the file system says of a file, which any write to it changes."""
+
+
+class ChangedError(OperatorError):
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what} since the server started, so replies could not go on with the same tokens.")
+
+
+class Originals:
+    """Making or checking one reads the disk, and may take a second."""
+
+    def __init__(
+        self, find_files: Callable[[], Iterable[Path]], packages: Sequence[str], libraries: Sequence[str]
+    ) -> None:
+        self._find_files, self._packages, self._libraries = find_files, packages, libraries
+        try:
+            self._software = self._read_software()
+            self.stamps = stamps_of(find_files())
+            self._checksummed = _smallest(self.stamps)
+            self._contents = {path: self._describe(path) for path in self.stamps}
+        except OSError as error:
+            raise OperatorError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+    async def recover(self, fetch: Callable[[], Awaitable[object]] | None = None) -> None:
+        """As `check`, after fetching the files again if any is gone, as from a cache that was cleaned."""
+        if fetch and len(await asyncio.to_thread(stamps_of, self.stamps)) < len(self.stamps):
+            await fetch()
+        await asyncio.to_thread(self.check)
+
+    def check(self) -> None:
+        """Raises ChangedError. A file that was written again with the same contents has not changed."""
+        stamps = stamps_of(self.stamps) | stamps_of(self._find_files())
+        for path in sorted(stamps.keys() | self.stamps.keys()):
+            if path not in stamps or path not in self.stamps:
+                raise ChangedError(f"{path} has been {'added' if path in stamps else 'removed'}")
+            if stamps[path] != self.stamps[path] and self._describe(path) != self._contents[path]:
+                raise ChangedError(f"{path} has changed")
+        for name, installed in self._read_software().items():
+            if installed != self._software[name]:
+                raise ChangedError(f"The installed {name} has changed")
+        self.stamps = stamps
+
+    def _read_software(self) -> dict[str, str | None]:
+        return {"tf-actor": code_digest(self._packages)} | {name: _version(name) for name in self._libraries}
+
+    def _describe(self, name: str) -> object:
+        path = Path(name).resolve()
+        if name in self._checksummed:
+            return _checksum(path)
+        # The hub's cache names a file by its hash, so one that was downloaded again is recognised.
+        return sample_file(path), path.name if _HUB_BLOB.fullmatch(path.name) else path.stat().st_mtime_ns
+
+
+def of_workers(folder: Path, tables: TableSource | None) -> Originals:
+    def find_files() -> list[Path]:
+        shards = [Path(tables.folder, shard) for shard in tables.shards] if tables else []
+        return [*_matching(folder, _READ_BY_WORKERS), *weight_files(folder), *shards]
+
+    return Originals(find_files, ("protocol", "workers"), _WORKER_LIBRARIES)
+
+
+def of_preparers(folder: str) -> Originals:
+    """A router's preparers may have no folder."""
+    find_files = partial(_matching, Path(folder), _READ_BY_PREPARERS) if folder else list[Path]
+    return Originals(find_files, ("protocol", "actors"), _PREPARER_LIBRARIES)
+
+
+def stamps_of(paths: Iterable[Path | str]) -> Stamps:
+    """Of those that are there."""
+    found = {str(path): Path(path).stat() for path in paths if Path(path).is_file()}
+    return {
+        path: (each.st_size, each.st_ino, each.st_mtime_ns, each.st_ctime_ns) for path, each in found.items()
+    }
+
+
+def check_untouched(stamps: Stamps) -> None:
+    """For a process that has read the files since they were checked."""
+    now = stamps_of(stamps)
+    if touched := [path for path in stamps if now.get(path) != stamps[path]]:
+        raise OperatorError(f"{touched[0]} changed while it was being loaded.")
+
+
+def _matching(folder: Path, names: re.Pattern[str]) -> list[Path]:
+    return [path for path in folder.glob("*") if names.fullmatch(path.name)]
+
+
+def _smallest(stamps: Mapping[str, tuple[int, ...]]) -> set[str]:
+    chosen, total = set(), 0
+    for size, path in sorted((stamp[0], path) for path, stamp in stamps.items()):
+        total += size
+        if total <= MAX_CHECKSUMMED_BYTES:
+            chosen.add(path)
+    return chosen
+
+
+def _checksum(path: Path) -> tuple[int, int]:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            checksum = zlib.crc32(block, checksum)
+        return file.tell(), checksum
+
+
+def _version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None
