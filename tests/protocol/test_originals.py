@@ -33,7 +33,7 @@ def change_a_byte_between_samples(path):
     [
         ("a.safetensors", change_a_byte_between_samples, "has changed"),
         ("a.safetensors", os.remove, "has been removed"),
-        ("model.safetensors", lambda path: path.write_bytes(WEIGHTS), "has been added"),
+        ("preprocessor_config.json", lambda path: path.touch(), "has been added"),
         ("tokenizer.json", lambda path: path.write_text("{ }"), "has changed"),
     ],
 )
