@@ -18,7 +18,7 @@ from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.tasks import all_of
 from tf_actor.protocol.to_agent import PULSE_SECONDS, Dismiss, Pulse, ToAgent, Welcome
 from tf_actor.protocol.to_coordinator import Result
-from tf_actor.protocol.to_supervisor import FromAgent, FromWorker, Hello, Join, Loading
+from tf_actor.protocol.to_supervisor import Failed, FromAgent, FromWorker, Hello, Join, Loading
 from tf_actor.protocol.to_worker import ToWorker
 
 log = logging.getLogger(__name__)
@@ -94,6 +94,9 @@ class Fleet:
                 self._on_progress(Loading(f"{rank.name}: {message.stage}", message.done, message.total))
         elif isinstance(message, Join):
             await self._admit(address, message)
+        elif isinstance(message, Failed):
+            for rank in self._remote.values():
+                rank.hear_stranger(message)
         elif isinstance(message, Pulse):
             await self._hub.send(Dismiss("Rank 0 has given this worker up."), address)
 

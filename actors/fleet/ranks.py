@@ -120,6 +120,7 @@ class RemoteRank(Rank):
         """The visit that `prepare` saw. An agent that has joined since must wait for the next one."""
         self._joined = asyncio.Event()
         self._refusal = ""
+        self._refusal_was_read = asyncio.Event()
         self._life = 0
         self._exit: asyncio.Future[str] | None = None
 
@@ -135,7 +136,13 @@ class RemoteRank(Rank):
 
     def refuse(self, problem: str) -> None:
         self._refusal = problem
+        self._refusal_was_read.clear()
         self._joined.set()
+
+    def hear_stranger(self, last_words: Failed) -> None:
+        """An agent that was refused repeats why as it ends."""
+        if last_words.message == self._refusal:
+            self._refusal_was_read.set()
 
     async def hear(self, message: FromAgent) -> None:
         assert self._visit
@@ -189,6 +196,7 @@ class RemoteRank(Rank):
                 f"{self.name} did not join within {self._join_seconds:g} s. {hint}."
             ) from None
         if self._refusal:
+            await first_of(self._refusal_was_read.wait(), asyncio.sleep(_FAREWELL_SECONDS))
             raise OperatorError(self._refusal)
 
     async def _keep_starting_agent(self, attempts: list[str]) -> None:
