@@ -18,13 +18,12 @@ from tf_actor.actors.gateway.dialects.fields import (
     token_limit,
     unsupported_fields,
 )
-from tf_actor.actors.gateway.dialects.request import Conversation, Json, ParsedRequest, Tool
+from tf_actor.actors.gateway.dialects.request import Conversation, Json, ParsedRequest
 from tf_actor.actors.gateway.dialects.tools import (
     ChoiceField,
     parse_format,
     parse_tool_choice,
     parse_tools,
-    with_added_tools,
 )
 from tf_actor.actors.gateway.dialects.turns import Turns
 
@@ -82,7 +81,7 @@ def parse_messages(body: bytes, defaults: SamplingDefaults) -> ParsedRequest:
 
 def _conversation(request: _Request) -> Conversation:
     options = request.template_options(_effort(request), request.thinking.is_on if request.thinking else None)
-    conversation = _turns(request).finish(_tools(request), options)
+    conversation = _turns(request).finish(options)
     *earlier, last = conversation.messages
     if last["role"] != "assistant" or "tool_calls" in last:
         return conversation
@@ -92,7 +91,7 @@ def _conversation(request: _Request) -> Conversation:
 
 
 def _turns(request: _Request) -> Turns:
-    turns = Turns()
+    turns = Turns(parse_tools(request.tools, skip_hosted=True))
     if request.system:
         turns.add_message("system", request.system, "system")
     last_user = max((at for at, message in enumerate(request.messages) if message.role == "user"), default=0)
@@ -107,22 +106,3 @@ def _effort(request: _Request) -> str | None:
     """A system message may change it."""
     configs = [request.output_config, *(message.output_config for message in request.messages)]
     return next((config.effort for config in reversed(configs) if config and config.effort), None)
-
-
-def _tools(request: _Request) -> tuple[Tool, ...]:
-    tools = parse_tools(request.tools, skip_hosted=True)
-    blocks = (
-        block
-        for message in request.messages
-        if isinstance(message.content, list)
-        for block in message.content
-    )
-    added = [definition for block in blocks if (definition := _added_definition(block))]
-    return with_added_tools(tools, [*{str(tool.get("name")): tool for tool in added}.values()], "messages")
-
-
-def _added_definition(block: Json) -> Json | None:
-    match block:
-        case {"type": "tool_addition", "tool": {"definition": dict(definition)}}:
-            return definition
-    return None

@@ -192,13 +192,11 @@ def _prompts(prompt: str | list[int | str | tuple[int, ...]]) -> list[Prompt]:
 
 
 def _conversation(request: _ChatRequest) -> Conversation:
-    turns = Turns()
+    turns = Turns(parse_tools(request.tools))
     for index, message in enumerate(request.messages):
         _add_message(turns, message, f"messages[{index}]")
     thinks = request.thinking.is_on if isinstance(request.thinking, Thinking) else request.thinking
-    conversation = turns.finish(
-        parse_tools(request.tools), request.template_options(request.reasoning_effort, thinks)
-    )
+    conversation = turns.finish(request.template_options(request.reasoning_effort, thinks))
     if request.continue_final_message or request.messages[-1].prefix:
         if request.add_generation_prompt:
             raise invalid("continue_final_message", "cannot go with `add_generation_prompt`")

@@ -9,12 +9,20 @@ import json
 import re
 from collections.abc import Iterator
 
+from msgspec import Struct
+
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.dialects.images import base64_of, image_in
 from tf_actor.actors.gateway.dialects.request import InlineImage, Json
+from tf_actor.actors.gateway.dialects.tools import flat_name
 from tf_actor.actors.gateway.errors import invalid
 
-Piece = str | InlineImage
+
+class ToolOffer(Struct, frozen=True):
+    name: str
+
+
+Piece = str | InlineImage | ToolOffer
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _IMAGE_TYPES = ("image_url", "input_image", "image", "computer_screenshot")
@@ -46,13 +54,12 @@ def string_in(part: Json, key: str, path: str) -> str:
     raise invalid(f"{path}.{key}", "must be a string")
 
 
-def tool_change_note(tool: object, is_offered: bool) -> str:
-    """A tool that is withdrawn stays in the list, so that the cache holds."""
-    fields = (tool.get("definition") or tool.get("reference") or tool) if isinstance(tool, dict) else None
-    names = (fields.get(key) for key in ("tool_name", "name", "type")) if isinstance(fields, dict) else ()
-    return (
-        f"[The tool `{next(filter(None, names), '')}` can {'be' if is_offered else 'no longer be'} called.]"
-    )
+def tool_change(tool: object, is_offered: bool) -> Piece:
+    """`tool` names one. One that is withdrawn stays in the list, so that the cache holds."""
+    fields = tool if isinstance(tool, dict) else {}
+    name = str(fields.get("tool_name") or fields.get("name") or fields.get("type"))
+    name = flat_name(name, str(fields.get("namespace") or ""))
+    return ToolOffer(name) if is_offered else f"[The tool `{name}` can no longer be called.]"
 
 
 def _read_part(part: Json, path: str, depth: int) -> Iterator[Piece]:
@@ -70,9 +77,9 @@ def _read_part(part: Json, path: str, depth: int) -> Iterator[Piece]:
     elif kind in _RECORDING_TYPES:
         yield "[A recording was here. It cannot be played.]"
     elif kind == "tool_reference":
-        yield tool_change_note(part, True)
+        yield tool_change(part, True)
     elif kind in ("tool_addition", "tool_removal"):
-        yield tool_change_note(part.get("tool"), kind == "tool_addition")
+        yield tool_change(part.get("tool"), kind == "tool_addition")
     else:
         yield from _read_fields(part, path, depth)
 

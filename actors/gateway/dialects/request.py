@@ -19,6 +19,8 @@ class Tool(Struct, frozen=True):
     """Whether its arguments follow `parameters` even in a call that the model chose to make."""
     client: ClientTool | None = None
     """What the client declared, if not a plain function of this name."""
+    is_deferred: bool = False
+    """Whether it is defined where the history offers it, and not in the list at the top, which keeps the cache."""
 
     def for_template(self) -> Json:
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}

@@ -1,8 +1,8 @@
 """Reads the items of a Responses history. Any kind is taken, for the reason that `parts` gives."""
 
-from tf_actor.actors.gateway.dialects.parts import read_content, string_in, tool_change_note
+from tf_actor.actors.gateway.dialects.parts import Piece, read_content, string_in, tool_change
 from tf_actor.actors.gateway.dialects.request import Json, Tool
-from tf_actor.actors.gateway.dialects.tools import flat_name, with_added_tools
+from tf_actor.actors.gateway.dialects.tools import flat_name
 from tf_actor.actors.gateway.dialects.turns import Turns, name_in
 from tf_actor.actors.gateway.errors import invalid
 
@@ -23,7 +23,7 @@ class History:
     """Items may also change the tools, the effort and the reply's format."""
 
     def __init__(self, tools: tuple[Tool, ...], effort: str | None) -> None:
-        self.turns, self.tools, self.effort = Turns(), tools, effort
+        self.turns, self.effort = Turns(tools), effort
         self.format: object = None
         self._follows_answer = False
 
@@ -41,7 +41,7 @@ class History:
         elif kind.endswith("_call_output") or kind == "tool_search_output":
             self._add_result(item, path)
         elif kind == "additional_tools":
-            self._add_tools(item.get("tools"), f"{path}.tools")
+            self._tell(self.turns.add_tools(item.get("tools"), f"{path}.tools"))
         elif kind == "configuration_update":
             self._update(item, path)
         elif kind in _NOTES:
@@ -71,20 +71,18 @@ class History:
         self.turns.add_call(string_in(item, "call_id", path), name, arguments)
 
     def _add_result(self, item: Json, path: str) -> None:
-        output = item.get("output")
+        output = [*read_content(item.get("output"), f"{path}.output")]
         if item["type"] == "tool_search_output":
-            found = with_added_tools((), item.get("tools"), f"{path}.tools")
-            output = [
-                {"type": "tool_reference", "name": tool.name} for tool in found
-            ] or "[No tool was found.]"
-            self._add_tools(item.get("tools"), f"{path}.tools")
+            output = self.turns.add_tools(item.get("tools"), f"{path}.tools") or ["[No tool was found.]"]
         failure = ["[The call failed.]"] if item.get("status") == "failed" else []
         id_key = "id" if item["type"] == "local_shell_call_output" and "call_id" not in item else "call_id"
-        pieces = [*failure, *read_content(output, f"{path}.output")]
-        self.turns.add_result(string_in(item, id_key, path), pieces, string_in(item, "name", path))
+        self.turns.add_result(
+            string_in(item, id_key, path), [*failure, *output], string_in(item, "name", path)
+        )
 
-    def _add_tools(self, entries: object, path: str) -> None:
-        self.tools = with_added_tools(self.tools, entries, path)
+    def _tell(self, notes: list[Piece]) -> None:
+        if notes:
+            self.turns.add("system", notes)
 
     def _update(self, item: Json, path: str) -> None:
         if isinstance(reasoning := item.get("reasoning"), dict):
@@ -95,11 +93,12 @@ class History:
             self._change_tools(change, f"{path}.tools")
 
     def _change_tools(self, change: Json, path: str) -> None:
-        notes = [] if change.get("replace") is None else ["[The earlier tools are withdrawn.]"]
+        notes: list[Piece] = [] if change.get("replace") is None else ["[The earlier tools are withdrawn.]"]
         for key in "remove", "replace", "add":
-            entries = change[key] if isinstance(change.get(key), list) else []
-            definitions = [entry.get("definition") for entry in entries if isinstance(entry, dict)]
-            self._add_tools([*filter(None, definitions)], f"{path}.{key}")
-            notes += (tool_change_note(entry, key != "remove") for entry in entries)
-        if notes:
-            self.turns.add("system", notes)
+            for entry in change[key] if isinstance(change.get(key), list) else ():
+                fields = entry if isinstance(entry, dict) else {}
+                if "definition" in fields:
+                    notes += self.turns.add_tools([fields["definition"]], f"{path}.{key}")
+                else:
+                    notes.append(tool_change(fields.get("reference", fields), key != "remove"))
+        self._tell(notes)

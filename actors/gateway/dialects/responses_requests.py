@@ -62,7 +62,7 @@ def parse_response(body: bytes, defaults: SamplingDefaults) -> ParsedRequest:
     history = _history(request)
     if history.format:
         request.text = _Text(Raw(encode(history.format)))
-    conversation = history.turns.finish(history.tools, request.template_options(history.effort))
+    conversation = history.turns.finish(request.template_options(history.effort))
     choice = parse_tool_choice(request.tool_choice, conversation.tools, request.parallel_tool_calls)
     max_tokens = token_limit(max_output_tokens=request.max_output_tokens, max_tokens=request.max_tokens)
     parsed = request.parsed(conversation, max_tokens)

@@ -37,6 +37,7 @@ class _Entry(_Definition):
     namespace: Label | None = None
     tools: "list[_Entry]" = []
     execution: Label | None = None
+    defer_loading: bool | None = None
 
     @property
     def definition(self) -> _Definition:
@@ -72,7 +73,8 @@ def parse_tools(field: Raw, param: str = "tools", *, skip_hosted: bool = False) 
     """Agents list their vendor's hosted tools unasked, so their dialects leave those out rather than refuse."""
     shape: type[list[_Entry]] = Annotated[list[_Entry], Meta(max_length=limits.MAX_TOOLS)]  # type: ignore[assignment]
     tools: dict[str, Tool] = {}
-    for index, entry in enumerate(decode_field(field, shape, param) or ()):
+    entries = decode_field(field, shape, param) or []
+    for index, entry in enumerate(entries):
         path = f"{param}[{index}]"
         found = [*_tools_of(entry, path)]
         if not (found or skip_hosted):
@@ -80,16 +82,16 @@ def parse_tools(field: Raw, param: str = "tools", *, skip_hosted: bool = False) 
         for tool in found:
             if tools.setdefault(tool.name, tool) != tool:
                 raise invalid(path, "needs a name of its own")
-    return _within_limit(tools.values(), param)
+    if any(map(_is_hosted_search, entries)):  # Nobody would run the search that finds the deferred tools.
+        tools = {name: replace(tool, is_deferred=False) for name, tool in tools.items()}
+    return within_limit(tools.values(), param)
 
 
-def with_added_tools(tools: tuple[Tool, ...], entries: object, path: str) -> tuple[Tool, ...]:
-    """For tools that a history brings. One with a known name takes the earlier one's place."""
-    added = parse_tools(Raw(msgspec.json.encode(entries)), path, skip_hosted=True)
-    return _within_limit({tool.name: tool for tool in (*tools, *added)}.values(), path)
+def tools_in_history(entries: object, path: str) -> tuple[Tool, ...]:
+    return parse_tools(Raw(msgspec.json.encode(entries)), path, skip_hosted=True)
 
 
-def _within_limit(tools: Iterable[Tool], param: str) -> tuple[Tool, ...]:
+def within_limit(tools: Iterable[Tool], param: str) -> tuple[Tool, ...]:
     if len(listed := tuple(tools)) > limits.MAX_TOOLS:
         raise invalid(param, f"brings the number of tools to over {limits.MAX_TOOLS}")
     return listed
@@ -99,12 +101,12 @@ def _tools_of(entry: _Entry, path: str) -> Iterator[Tool]:
     """The functions that the model sees for it, which are none for a hosted tool."""
     match entry.type:
         case _ if entry.type in (None, "function") or entry.input_schema is not None:
-            yield _function(entry.definition, path)
+            yield replace(_function(entry.definition, path), is_deferred=bool(entry.defer_loading))
         case "namespace":
             yield from _members(entry, path)
         case "custom":
-            yield _custom(entry.definition, path)
-        case "tool_search" if entry.execution != "client":
+            yield replace(_custom(entry.definition, path), is_deferred=bool(entry.defer_loading))
+        case _ if _is_hosted_search(entry):
             return
         case "apply_patch" | "shell" | "local_shell" | "tool_search" as kind:
             description, parameters = BUILTIN_TOOLS[kind]
@@ -112,6 +114,10 @@ def _tools_of(entry: _Entry, path: str) -> Iterator[Tool]:
             yield Tool(kind, entry.description or description, entry.parameters or parameters, client=client)
         case _ if (dated := _DATED_TYPE.fullmatch(str(entry.type))) and dated[1] in BUILTIN_TOOLS:
             yield Tool(entry.name or dated[1], *BUILTIN_TOOLS[dated[1]])
+
+
+def _is_hosted_search(entry: _Entry) -> bool:
+    return str(entry.type).startswith("tool_search") and entry.execution != "client"
 
 
 def _function(definition: _Definition, path: str) -> Tool:

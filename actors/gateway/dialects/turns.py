@@ -1,5 +1,6 @@
 """Builds the turns that a chat template reads, so that a conversation is the same in every dialect."""
 
+import json
 import re
 from collections.abc import Iterable
 
@@ -9,9 +10,10 @@ from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.dialects.content import BREAK, IMAGE
 from tf_actor.actors.gateway.dialects.decoding import decode, is_too_deep
 from tf_actor.actors.gateway.dialects.images import IMAGE_NOTE
-from tf_actor.actors.gateway.dialects.parts import Piece, read_content, string_in
+from tf_actor.actors.gateway.dialects.parts import Piece, ToolOffer, read_content, string_in
 from tf_actor.actors.gateway.dialects.request import Conversation, InlineImage, Json, Tool
 from tf_actor.actors.gateway.dialects.results import with_results_in_place
+from tf_actor.actors.gateway.dialects.tools import tools_in_history, within_limit
 from tf_actor.actors.gateway.errors import ApiError, invalid, unsupported
 
 # One agent opens its system prompt with this line, which differs in each request and would defeat the cache.
@@ -21,15 +23,17 @@ _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?: *\w+=[^;\s]*;?)*\s*
 class Turns:
     """Until `finish`, a turn's content is a list of pieces."""
 
-    def __init__(self) -> None:
+    def __init__(self, tools: tuple[Tool, ...] = ()) -> None:
         self._turns: list[Json] = []
+        self._tools = {tool.name: tool for tool in tools}
+        self._has_answered = False
 
     def add_message(self, role: str, content: object, path: str, name: str | None = None) -> None:
         """Calls, results and reasoning may come as blocks: proxies pass Anthropic's on in other dialects too."""
         if role == "assistant":
             self.add(role, [], name)
         blocks = content if isinstance(content, list) else [content]
-        turns_before = len(self._turns)
+        before = len(self._turns), len(self._tools)
         pieces = [
             piece
             for index, block in enumerate(blocks)
@@ -37,7 +41,7 @@ class Turns:
         ]
         if role == "assistant":
             self._turns[-1]["content"] = pieces
-        elif pieces or len(self._turns) == turns_before:
+        elif pieces or (len(self._turns), len(self._tools)) == before:
             self.add(role, pieces, name)
 
     def add(self, role: str, pieces: Iterable[Piece], name: str | None = None) -> None:
@@ -49,6 +53,20 @@ class Turns:
             if not turn["content"]:
                 return
         self._turns.append(turn)
+        self._has_answered |= role == "assistant"
+
+    def add_tools(self, entries: object, path: str) -> list[Piece]:
+        """The offers to show in their place. Before the model has spoken, the tools just join the list."""
+        offers: list[Piece] = []
+        defers = self._has_answered and bool(self._tools)
+        for tool in tools_in_history(entries, path):
+            known = self._tools.get(tool.name)
+            self._tools[tool.name] = replace(
+                tool, is_deferred=defers and (known is None or known.is_deferred)
+            )
+            offers += [ToolOffer(tool.name)] * self._has_answered
+        within_limit(self._tools.values(), path)
+        return offers
 
     def add_reasoning(self, pieces: Iterable[Piece]) -> None:
         if texts := [piece for piece in pieces if piece and isinstance(piece, str)]:
@@ -67,14 +85,17 @@ class Turns:
         """For a dialect in which one turn is several items: its reasoning, its text and its calls."""
         self._assistant_turn()["content"] += pieces
 
-    def finish(self, tools: tuple[Tool, ...] = (), template_options: Json | None = None) -> Conversation:
-        turns = with_results_in_place(_with_one_system_prompt(self._turns))
+    def finish(self, template_options: Json) -> Conversation:
+        turns = with_results_in_place(_with_one_system_prompt([*map(self._with_offers_as_text, self._turns)]))
         newest = _newest_question(turns)
         shown = [[_shown(piece, turn, turn is newest) for piece in turn["content"]] for turn in turns]
         images = tuple(piece for pieces in shown for piece in pieces if isinstance(piece, InlineImage))
         messages = [turn | {"content": _joined(pieces)} for turn, pieces in zip(turns, shown, strict=True)]
         return Conversation(
-            messages or [{"role": "user", "content": ""}], tools, template_options or {}, images=images
+            messages or [{"role": "user", "content": ""}],
+            tuple(self._tools.values()),
+            template_options,
+            images=images,
         )
 
     def _read_block(self, role: str, block: object, path: str) -> Iterable[Piece]:
@@ -89,9 +110,23 @@ class Turns:
                 failure = ["[The call failed.]"] if fields.get("is_error") else []
                 pieces = read_content(fields.get("content"), f"{path}.content")
                 self.add_result(string_in(fields, "tool_use_id", path), [*failure, *pieces])
+            case _, "tool_addition" if isinstance(tool := fields.get("tool"), dict) and "definition" in tool:
+                return self.add_tools([tool["definition"]], path)
             case _:
                 return read_content(block, path)
         return ()
+
+    def _with_offers_as_text(self, turn: Json) -> Json:
+        pieces = (
+            self._offer(piece.name) if isinstance(piece, ToolOffer) else piece for piece in turn["content"]
+        )
+        return turn | {"content": [*pieces]}
+
+    def _offer(self, name: str) -> str:
+        note, tool = f"[The tool `{name}` can be called.]", self._tools.get(name)
+        if tool is None or not tool.is_deferred:
+            return note
+        return f"{note}\n{json.dumps(tool.for_template(), ensure_ascii=False)}"
 
     def _assistant_turn(self) -> Json:
         if not self._turns or self._turns[-1]["role"] != "assistant":
@@ -129,7 +164,7 @@ def _newest_question(turns: list[Json]) -> Json | None:
     return None
 
 
-def _shown(piece: Piece, turn: Json, is_newest: bool) -> Piece:
+def _shown(piece: str | InlineImage, turn: Json, is_newest: bool) -> Piece:
     if isinstance(piece, str):
         return piece
     if is_newest and not piece.base64:

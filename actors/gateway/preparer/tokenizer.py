@@ -7,6 +7,7 @@ SmolLM2 the two split whitespace before a digit differently.
 import json
 from pathlib import Path
 
+from msgspec.structs import replace
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tf_actor.actors.gateway.dialects.content import keeping_images
@@ -91,8 +92,10 @@ class PromptTokenizer:
         return ImagePrompt(self._through_template(with_notes, limit), [], [], 0)
 
     def _through_template(self, conversation: Conversation, limit: int | None) -> list[int]:
-        self._refuse_hopeless(self.template.render(conversation), limit or self._max_model_len)
-        return self.template.encode(conversation)
+        listed = tuple(tool for tool in conversation.tools if not tool.is_deferred)
+        shown = replace(conversation, tools=listed or conversation.tools)
+        self._refuse_hopeless(self.template.render(shown), limit or self._max_model_len)
+        return self.template.encode(shown)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.backend.decode(tokens, skip_special_tokens=False))

@@ -232,3 +232,36 @@ def test_a_history_may_bring_tools(preparer, dialect, turn):
     turns, own = [*HELLO, turn], [{"type": "bash_20250124", "name": "bash"}]
     prepared = prepare(preparer, dialect, {"messages": turns, "input": turns, "tools": own})
     assert prepared.options.markup.tool_names == ("bash", "weather")
+
+
+def test_a_tool_that_is_found_later_is_defined_in_its_place_so_that_the_cache_holds(preparer):
+    search = {"type": "tool_use", "id": "a", "name": "find", "input": {}}
+    found = {
+        "type": "tool_result",
+        "tool_use_id": "a",
+        "content": [{"type": "tool_reference", "tool_name": "weather"}],
+    }
+    find, deferred = {"name": "find"}, TOOLS["messages"][0] | {"defer_loading": True}
+    later = {
+        "messages": {
+            "messages": [
+                *HELLO,
+                {"role": "assistant", "content": [search]},
+                {"role": "user", "content": [found]},
+            ],
+            "tools": [find, deferred],
+        },
+        "responses": {
+            "input": [*HELLO, ANSWER, {"type": "additional_tools", "tools": TOOLS["responses"]}],
+            "tools": [find],
+        },
+    }
+    first = prompt_text(preparer, "chat", {"messages": HELLO, "tools": [find]})
+    for dialect, body in later.items():
+        text = prompt_text(preparer, dialect, body)
+        assert text.startswith(first) and text.count("The weather in a city.") == 1
+        assert prepare(preparer, dialect, body).options.markup.tool_names == ("find", "weather")
+    hosted = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    assert "in a city" in prompt_text(
+        preparer, "messages", {"messages": HELLO, "tools": [hosted, find, deferred]}
+    )
