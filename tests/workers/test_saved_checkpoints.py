@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from tests.support.references import assert_agrees, assert_within
 from tests.workers.conftest import cpu_kernels
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.identity import checkpoint_fingerprint
 from tf_actor.protocol.model import read_model_spec
 from tf_actor.protocol.shards import INDEX, ONLY_SHARD, has_own_head
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, V4, write_deepseek
@@ -65,9 +66,10 @@ def warnings(caplog):
 
 def test_shards_of_an_earlier_save_are_not_read(tmp_path, expected, warnings):
     folder = write_tiny_llama(tmp_path / "new", max_shard_size="300KB")
+    fingerprint = checkpoint_fingerprint(folder)
     shutil.copy(write_tiny_llama(tmp_path / "old", seed=1) / ONLY_SHARD, folder / TABLES)
     (folder / "model-00009-of-00009.safetensors").write_bytes(b"cut short")
-    assert (reply(folder), warnings()) == (expected, [])
+    assert (reply(folder), checkpoint_fingerprint(folder), warnings()) == (expected, fingerprint, [])
 
 
 def test_the_index_chooses_between_two_of_its_own_shards(folder, tmp_path, expected):
