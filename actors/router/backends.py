@@ -16,6 +16,7 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.model import MAX_CONTEXT
 from tf_actor.protocol.relay import CAPACITY_PATH, Capacity
 from tf_actor.protocol.settings import MAX_BACKENDS, backend_address
+from tf_actor.protocol.tasks import Background
 from tf_actor.protocol.to_admin import BackendState, BackendStatus
 
 log = logging.getLogger(__name__)
@@ -176,8 +177,7 @@ class Backends:
         self._backends: dict[str, Backend] = {}
         self.own_keys: dict[str, str] = {}
         """By URL, for those that do not take the router's usual one."""
-        self._watchers: set[asyncio.Task[None]] = set()
-        self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self._watchers = Background()
 
     def __iter__(self) -> Iterator[Backend]:
         return iter(self._backends.values())
@@ -204,9 +204,7 @@ class Backends:
             self._backends[url] = Backend(
                 url, self.own_keys.get(url, api_key), self._names_in_use, self._has_several_scopes
             )
-            watcher = asyncio.create_task(self._watch(self._backends[url]))
-            self._watchers.add(watcher)
-            watcher.add_done_callback(self._note_end)
+            self._watchers.start(self._watch(self._backends[url]))
         self._backends[url].is_draining = False
 
     def drain(self, address: str) -> None:
@@ -217,12 +215,7 @@ class Backends:
 
     async def supervise(self) -> None:
         """Raises what a backend's watcher raises, since that backend's state would never change again."""
-        raise await self._failure
-
-    def _note_end(self, watcher: asyncio.Task[None]) -> None:
-        self._watchers.discard(watcher)
-        if not watcher.cancelled() and (error := watcher.exception()) and not self._failure.done():
-            self._failure.set_result(error)
+        await self._watchers.watch()
 
     async def _watch(self, backend: Backend) -> None:
         silent = 0
@@ -235,7 +228,5 @@ class Backends:
         log.info("%s has drained.", backend.url)
 
     async def close(self) -> None:
-        for watcher in self._watchers:
-            watcher.cancel()
-        await asyncio.gather(*self._watchers, return_exceptions=True)
+        await self._watchers.cancel()
         await self.session.close()

@@ -13,7 +13,7 @@ from tf_actor.actors.admin import Admin, ToAdmin
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.access import Guard
 from tf_actor.actors.gateway.errors import SHUTTING_DOWN, ApiError, unavailable
-from tf_actor.actors.gateway.preparers import Preparers
+from tf_actor.actors.gateway.preparers import PreparerLost, Preparers
 from tf_actor.actors.gateway.server import HttpServer
 from tf_actor.actors.router.backends import Backends
 from tf_actor.actors.router.metrics import Metrics
@@ -147,6 +147,18 @@ class Router(Actor[Ask]):
             self._wiring.announce(
                 port, admin_endpoint, next((each.model.id for each in self.backends.up()), "")
             )
+        await self._supervise_measurers()
+
+    async def _supervise_measurers(self) -> None:
+        """Estimates will do, so a tokenizer whose files have changed or gone is no reason to end the streams."""
+        assert self._routes.measurers
+        try:
+            await self._routes.measurers.watch()
+        except PreparerLost as error:
+            log.warning("%s Prompts are now measured by their bytes.", error)
+        await self._routes.measurers.close()
+        await self._launch_measurers("", "")
+        await self._routes.measurers.watch()
 
     async def _start_measurers(self) -> None:
         """Only a tf-actor engine's `root` is trusted to name a model that can be fetched."""

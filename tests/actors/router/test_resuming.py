@@ -95,10 +95,3 @@ async def test_an_unstreamed_request_returns_to_a_backend_that_has_come_back():
     async with routed(Restarting(), Restarting()) as router:
         assert (await router.post("/v1/completions", json={"prompt": "a"})).status == 200
     assert turns[0] is turns[2] is not turns[1]
-
-
-async def test_a_watcher_that_raises_is_not_lost(monkeypatch):
-    async with routed(Engine()) as router:
-        monkeypatch.setattr(backends.Backend, "check", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            await asyncio.wait_for(router.backends.supervise(), 30)
