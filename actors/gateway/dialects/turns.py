@@ -18,6 +18,8 @@ from tf_actor.actors.gateway.errors import ApiError, invalid, unsupported
 
 # One agent opens its system prompt with this line, which differs in each request and would defeat the cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?: *\w+=[^;\s]*;?)*\s*", re.MULTILINE)
+# In chat a tool's result may hold only text, so another agent sends its images in a user's turn that opens so.
+_TOOLS_IMAGES = re.compile(r"Attached \S+ from tool result")
 
 
 class Turns:
@@ -158,7 +160,8 @@ def _newest_question(turns: list[Json]) -> Json | None:
     """The user's last turn, unless the model has gone on from it. A reply's first words do not count as that."""
     for turn in reversed(turns):
         if turn["role"] == "user":
-            return None if "tool_call_id" in turn else turn
+            is_from_tool = "tool_call_id" in turn or _TOOLS_IMAGES.match(_joined(turn["content"][:1]))
+            return None if is_from_tool else turn
         if turn["role"] == "assistant" and (turn is not turns[-1] or "tool_calls" in turn):
             break
     return None

@@ -33,7 +33,7 @@ _HEADER_TOKENS = 2  # the assistant's, then `<think>` or `</think>`
 class DeepSeekTemplate:
     can_reason = True
     thought_markers = "<think>", "</think>"
-    stop_strings: tuple[str, ...] = ()
+    spelled_ends: tuple[str, ...] = ()
 
     def __init__(self, folder: Path, tool_format: ToolFormat, added_tokens: dict[str, int]) -> None:
         """A tokenizer that lacks the format's control tokens raises now, not at the first request."""

@@ -122,11 +122,11 @@ class Preparer:
     def _options(self, request: ParsedRequest, tokens: list[int]) -> ReplyOptions:
         options, prompt = request.options, request.prompt
         if isinstance(prompt, Conversation):
-            ends = () if request.ignore_eos else self._tokenizer.template.stop_strings
+            ends = () if request.ignore_eos else self._tokenizer.template.spelled_ends
             return replace(
                 options,
                 markup=self._markup(request, prompt, tokens),
-                stop_strings=options.stop_strings + ends,
+                turn_ends=ends,
                 client_tools={tool.name: tool.client for tool in prompt.tools if tool.client},
             )
         if options.echo is None:
@@ -142,7 +142,11 @@ class Preparer:
             return markup
         names = tuple(tool.name for tool in conversation.tools)
         return replace(
-            markup, tool_format=template.tool_format, tool_names=names, single_call=not choice.parallel
+            markup,
+            tool_format=template.tool_format,
+            tool_names=names,
+            single_call=not choice.parallel,
+            has_reply_schema=request.reply_schema is not None,
         )
 
     def _markup_without_tools(self, conversation: Conversation, tokens: list[int]) -> Markup:

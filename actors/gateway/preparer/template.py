@@ -57,7 +57,7 @@ class ChatTemplate:
         """Those that end a reply in this format, whatever the checkpoint's files list."""
         self.end_of_turn: set[int] = set()
         """The token that ends an answer in a chat."""
-        self.stop_strings: tuple[str, ...] = ()
+        self.spelled_ends: tuple[str, ...] = ()
         """The end of a turn, where the model has to spell it."""
         if self._traits.tool_format == "harmony":
             self.stop_tokens = {self._added_tokens[end] for end in REPLY_ENDS if end in self._added_tokens}
@@ -90,7 +90,7 @@ class ChatTemplate:
         if markers:
             self.end_of_turn = {self._added_tokens[max(markers, key=len)]}
         elif spelled := _SPELLED_MARKER.match(after_answer):
-            self.stop_strings = (spelled[0],)
+            self.spelled_ends = (spelled[0],)
 
     def _without_begun_thought(self, conversation: Conversation) -> tuple[Conversation, str]:
         """Templates drop or rewrite a thought in a turn, so one that the reply continues goes around them."""

@@ -265,3 +265,10 @@ def test_a_tool_that_is_found_later_is_defined_in_its_place_so_that_the_cache_ho
     assert "in a city" in prompt_text(
         preparer, "messages", {"messages": HELLO, "tools": [hosted, find, deferred]}
     )
+
+
+def test_a_tools_image_in_a_users_turn_is_not_the_users(preparer):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    moved = {"role": "user", "content": [{"type": "text", "text": "Attached media from tool result:"}, image]}
+    body = {"messages": [*HELLO, calling("a"), result("a", "A"), moved]}
+    assert "tool result:\n[An image was here." in prompt_text(preparer, "chat", body)

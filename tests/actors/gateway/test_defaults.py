@@ -7,6 +7,7 @@ from tests.actors.gateway.conversations import (
     BODIES,
     HERMES_TEMPLATE,
     LAST_SYSTEM_TEMPLATE,
+    LLAMA_TEMPLATE,
     MARKERS,
     PARTS_TEMPLATE,
     prepare,
@@ -72,7 +73,7 @@ def test_the_templates_end_of_turn_stops_a_chat_only(tiny):
 
 
 def test_an_end_of_turn_that_is_no_token_stops_as_text(tiny):
-    assert prepare(Preparer(tiny(CHATML)), "chat", ANY_DIALECT).options.stop_strings == ("<|im_end|>",)
+    assert prepare(Preparer(tiny(CHATML)), "chat", ANY_DIALECT).options.turn_ends == ("<|im_end|>",)
 
 
 def test_a_template_prints_the_requests_date(tiny):
@@ -126,3 +127,10 @@ def test_a_schema_that_the_template_cannot_restate_is_shown_as_json(tiny):
         Preparer(tiny(restating + HERMES_TEMPLATE)), "chat", {"messages": HELLO, "tools": [tool]}
     )
     assert 'this JSON schema: {\\"properties\\": {\\"a\\": {\\"type\\": [\\"string\\", \\"null\\"]' in text
+
+
+def test_the_parser_is_told_of_a_replys_schema(tiny):
+    preparer, body = Preparer(tiny(LLAMA_TEMPLATE)), BODIES["chat"]
+    with_schema = body | {"response_format": {"type": "json_object"}}
+    markups = [prepare(preparer, "chat", each).options.markup for each in (body, with_schema)]
+    assert [markup.has_reply_schema for markup in markups] == [False, True]
