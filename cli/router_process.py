@@ -37,15 +37,19 @@ def route(settings: Settings, pools: Sequence[PoolPlan] = ()) -> None:
         wiring = Wiring(
             runtime_dir=folder,
             claim_admin_socket=partial(claim_admin_socket, settings.server, cleanup),
-            fetch_tokenizer=partial(downloads.run, _find_tokenizer, folder),
+            fetch_tokenizer=partial(downloads.run, _find_tokenizer, folder, settings.model),
             announce=display.serving,
             api_keys=read_keys(settings.access),
         )
         uvloop.run(_route(settings, wiring, [PoolProcess(plan, folder) for plan in pools]))
 
 
-def _find_tokenizer(runtime_dir: Path, model: str, is_dummy: bool) -> Path:
-    return describe_dummy(ModelSettings(model), runtime_dir).folder if is_dummy else fetch_tokenizer(model)
+def _find_tokenizer(runtime_dir: Path, own: ModelSettings, model: str, is_dummy: bool) -> Path:
+    """`model` is what the backends serve. Its revision is known only if the router's settings name it too."""
+    revision = own.revision if own.model == model else None
+    if is_dummy:
+        return describe_dummy(ModelSettings(model, revision), runtime_dir).folder
+    return fetch_tokenizer(model, revision)
 
 
 async def _route(settings: Settings, wiring: Wiring, pools: Sequence[PoolProcess]) -> None:

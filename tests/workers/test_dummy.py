@@ -120,7 +120,8 @@ def test_loading_and_compiling_report_each_step(tiny_model, monkeypatch):
         kernels, load_message(tiny_model, load_format="dummy"), lambda *step: loading.append(step)
     )
     runner.pages_that_fit(lambda *step: compiling.append(step))
-    assert (loading, compiling) == ([(1, 4), (2, 4), (3, 4), (4, 4)], [(1, 3), (2, 3), (3, 3)])
+    # The steps of compiling are one recorded round, the two chunks and one eager round.
+    assert loading == compiling == [(1, 4), (2, 4), (3, 4), (4, 4)]
 
 
 def test_values_depend_on_the_name_and_the_place_alone():
