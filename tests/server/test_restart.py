@@ -6,6 +6,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.server import (
@@ -59,7 +60,8 @@ def stream_whose_worker_is_killed(server, beforehand, reply=REPLY):
         worker.suspend()
         assert server.requests(), "the stream ended too soon"
         beforehand()
-        worker.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # the supervisor may have been quicker
+            worker.kill()
         yield call
 
 
