@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 _HEALTHY_SECONDS = 60.0
 """Workers that served this long did not fail "in a row" with those before them."""
 _PAUSE_SECONDS = 1.0
-"""Each further restart in a row waits this much longer, so that a passing shortage does not use them all up."""
+"""For each restart so far, after one that failed, so that a passing shortage does not use them all up."""
 
 
 class Display(Protocol):
@@ -90,6 +90,7 @@ class Supervisor:
         self._originals: originals.Originals | None = None
         self._fingerprint: dict[str, str] = {}
         self._fetching = asyncio.Lock()
+        self._is_stopping = False
         self._problem = ""
         """Why the server is draining, if it was not told to."""
 
@@ -111,6 +112,7 @@ class Supervisor:
 
     async def _await_shutdown(self) -> None:
         order = await self.mailbox.take()
+        self._is_stopping = True
         log.info("Stopping: %s.", order.cause)
         if order.drain:
             drained: Mailbox[None] = Mailbox()
@@ -119,7 +121,7 @@ class Supervisor:
 
     def _drain_and_fail(self, problem: str) -> None:
         """For a failure that leaves open requests able to finish."""
-        if not self._problem:
+        if not (self._problem or self._is_stopping):  # a second order would cut the drain short
             self._problem = problem
             self.mailbox.offer(Shutdown(problem.rstrip(".")))
 
@@ -152,13 +154,14 @@ class Supervisor:
             try:
                 await life
             except RankFailure as failure:
+                had_served = self._ready_at is not None
                 restarts = 1 if await self._mourn(failure) else restarts + 1
                 if restarts > self._settings.workers.max_restarts:
                     raise OperatorError(
                         f"The workers keep failing, so the server stops. {failure}"
                     ) from failure
                 log.info("Restarting the workers (%d of %d).", restarts, self._settings.workers.max_restarts)
-                await asyncio.sleep((restarts - 1) * _PAUSE_SECONDS)
+                await asyncio.sleep(0 if had_served else restarts * _PAUSE_SECONDS)
                 life = live_again()
 
     def _welcome(self, model: LocalModel) -> Welcome:

@@ -20,6 +20,7 @@ from tf_actor.cli.errors import report_error
 from tf_actor.cli.server import serve
 from tf_actor.protocol.children import describe_exit
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.folders import remake
 from tf_actor.protocol.process import follow_parent, start_child
 from tf_actor.protocol.settings import AccessSettings, ServerSettings
 from tf_actor.protocol.to_preparer import ServedModel
@@ -34,6 +35,7 @@ _STOP_SECONDS = 10.0
 class PoolProcess:
     def __init__(self, plan: PoolPlan, folder: Path) -> None:
         """Its engine has a key that only the router knows, so nobody on this machine gets past the router's own."""
+        self._folder = folder
         self._key, self._admin = secrets.token_hex(32), f"ipc://{folder}/pool-{plan.name}"
         server, access = (
             ServerSettings(port=0, admin=self._admin, drain_s=0),
@@ -63,6 +65,7 @@ class PoolProcess:
             process.kill()
 
     async def _start(self) -> int:
+        remake(self._folder)  # of its admin socket
         context = multiprocessing.get_context("spawn")
         reader, writer = context.Pipe(duplex=False)
         self._process = context.Process(target=_run_pool, args=(msgspec.msgpack.encode(self._plan), writer))

@@ -18,7 +18,7 @@ MAX_CHECKSUMMED_BYTES = 1024**3
 
 _BLOCK_BYTES = 1024 * 1024
 _HUB_BLOB = re.compile(r"[0-9a-f]{64}")
-_READ_BY_WORKERS = re.compile(rf"tokenizer\.json|\w*processor_config\.json|{re.escape(INDEX)}")
+_READ_BY_WORKERS = re.compile(rf"tokenizer(_config)?\.json|\w*processor_config\.json|{re.escape(INDEX)}")
 _READ_BY_PREPARERS = re.compile(
     r"\w*config\.json|tokenizer\.json|\w*tokens\w*\.json|chat_template\.(json|jinja)"
 )

@@ -12,7 +12,9 @@ import pytest
 from tests.support.server import (
     START_SECONDS,
     Server,
+    endless_reply,
     is_decoding,
+    planted,
     running,
     running_server,
     seeded_reply,
@@ -52,7 +54,7 @@ def server_without_log(model, output, cwd):
 
 
 @contextlib.contextmanager
-def stream_whose_worker_is_killed(server, beforehand, reply=REPLY):
+def stream_whose_worker_is_killed(server, beforehand=lambda: None, reply=REPLY):
     """The worker is stopped first, so that the stream cannot end while the machine is being changed."""
     with server.send(**reply) as call:
         server.wait_for_request(is_decoding)
@@ -81,15 +83,44 @@ def test_without_a_log_sockets_or_a_directory_a_killed_worker_costs_no_token(tin
         assert list(server.socket_folder.iterdir()) == []
 
 
-def test_replaced_weights_end_the_streams_and_the_server(tmp_path):
+def test_replaced_weights_change_no_token_and_end_the_streams_at_a_restart(tmp_path):
     model, other = (write_tiny_llama(tmp_path / str(seed), seed=seed) for seed in (0, 1))
-    replace = partial(shutil.copy, other / "model.safetensors", model)
-    with running_server(model) as server, stream_whose_worker_is_killed(server, replace) as call:
-        *_, error, _ = call.events()
+    with running_server(model) as server:
+        before = server.send(**seeded_reply(20)).tokens()
+        shutil.copy(other / "model.safetensors", model)
+        assert server.send(**seeded_reply(20)).tokens() == before
+        with stream_whose_worker_is_killed(server) as call:
+            *_, error, _ = call.events()
         assert error["error"]["message"]
         assert server.wait_until_gone() == 1
         assert f"{model}/model.safetensors has changed since" in server.log.splitlines()[-1]
         assert "The workers are back" not in server.log
+
+
+@pytest.mark.thorough
+def test_a_restart_waits_for_memory_and_makes_do_with_less(tiny_model):
+    with running_server(tiny_model, environment=planted(Path(__file__).with_name("less_memory"))) as server:
+        undisturbed = server.send(**REPLY).tokens()
+        assert server.stats()["pages"] == 1000
+        with stream_whose_worker_is_killed(server) as call:
+            assert call.tokens() == undisturbed
+        assert server.stats()["pages"] == 300
+        assert "room for a KV cache of 320 tokens" in server.log
+
+
+@pytest.mark.thorough
+def test_a_preparer_that_cannot_be_replaced_drains_the_server(tmp_path):
+    with running_server(write_tiny_llama(tmp_path), "--drain-s", 3600) as server:
+        with server.send(**endless_reply(logprobs=20)) as call:  # it is paused until its client reads
+            server.wait_for_request(is_decoding)
+            (tmp_path / "tokenizer_config.json").write_text("{}")
+            [small] = [each for each in server.processes() if each.nice() == os.nice(0) + 2]
+            small.kill()
+            assert server.send(prompt="Hello").reply()[0] == 503
+            server.wait_for_log("Stopping: A preparer cannot be restarted")
+            assert len(call.tokens()) == endless_reply()["max_tokens"]
+        assert server.wait_until_gone() == 1
+        assert "tokenizer_config.json has changed" in server.log.splitlines()[-1]
 
 
 @pytest.mark.thorough
