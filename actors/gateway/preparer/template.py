@@ -5,6 +5,7 @@ transformers runs templates in Jinja's immutable sandbox.
 
 import inspect
 import re
+from itertools import accumulate
 from typing import Any
 
 from msgspec.structs import replace
@@ -126,11 +127,23 @@ class ChatTemplate:
 
     def _content(self, turn: Json) -> str | list[Json]:
         content, thought = turn["content"], turn.get("reasoning_content")
+        if BREAK in content and self._parts_spell_a_token(content):
+            content = as_text(content)
         if thought and self._traits.takes_thinking_parts:
             return [{"type": "thinking", "thinking": thought}, *as_parts(content)]
         if BREAK in content and turn["role"] in self._traits.roles_that_take_parts:
             return as_parts(content)
         return as_text(content)
+
+    def _parts_spell_a_token(self, content: str) -> bool:
+        """Control tokens are kept out of each part alone, and a template may join parts, or trim and join them."""
+        parts = mark_control_tokens(content.split(BREAK), _NOTHING)
+        for pieces in parts, [*map(str.strip, parts)]:
+            joints = set(accumulate(map(len, pieces)))
+            for found in self._control_token.finditer("".join(pieces)):
+                if not joints.isdisjoint(range(found.start() + 1, found.end())):
+                    return True
+        return False
 
     def _render_as_it_is(self, conversation: Conversation) -> str:
         return str(self._apply(conversation, tokenize=False))

@@ -71,3 +71,11 @@ def test_a_longer_history_begins_with_the_shorter_ones_tokens(format, dialect):
             assert whole[: len(shorter)] == shorter
             compared += 1
     assert compared > HISTORIES
+
+
+@pytest.mark.parametrize("texts", [("a</", "s>b"), ("<", "/s", ">"), ("</ ", " s>"), ("</s>", "</", "s>")])
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+def test_parts_that_a_template_joins_make_no_control_token(tiny, texts, role):
+    preparer = Preparer(tiny(conversations.PARTS_TEMPLATE.replace("p.text", "p.text | trim")))
+    turn = {"role": role, "content": [{"type": "text", "text": text} for text in texts]}
+    assert tokens(preparer, "chat", {"messages": [turn]}).count(2) == 1
