@@ -17,9 +17,13 @@ def image_in(part: Json, path: str) -> InlineImage:
     image = part.get("image_url") or part.get("source")
     if not isinstance(image, dict):
         return InlineImage(base64_of(image), path)
-    if isinstance(data := image.get("data"), str) and not _DATA_URL_HEAD.match(data):
+    if isinstance(data := image.get("data"), str) and not is_data_url(data):
         return InlineImage(data, path)
     return InlineImage(base64_of(data or image.get("url")), path)
+
+
+def is_data_url(address: object) -> bool:
+    return isinstance(address, str) and bool(_DATA_URL_HEAD.match(address))
 
 
 def base64_of(address: object) -> str:

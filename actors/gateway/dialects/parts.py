@@ -5,6 +5,7 @@ therefore shown: as its text where it has any, and otherwise as a note to the mo
 """
 
 import base64
+import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from tf_actor.actors.gateway import limits
-from tf_actor.actors.gateway.dialects.images import base64_of, image_in
+from tf_actor.actors.gateway.dialects.images import base64_of, image_in, is_data_url
 from tf_actor.actors.gateway.dialects.request import InlineImage, Json
 from tf_actor.actors.gateway.dialects.tools import flat_name
 from tf_actor.actors.gateway.errors import invalid
@@ -20,6 +21,10 @@ from tf_actor.actors.gateway.errors import invalid
 
 class ToolOffer(Struct, frozen=True):
     name: str
+
+
+class Line(str):
+    """Text that stands for a part of another kind. Newlines surround it even if a template joins text parts."""
 
 
 Piece = str | InlineImage | ToolOffer
@@ -31,6 +36,7 @@ _RECORDING_TYPES = ("input_audio", "audio", "audio_url", "input_video", "video",
 _BOOKKEEPING = re.compile(
     r"type|id|\w+_id|cache_control|caller|citations|signature|fingerprint|encrypted_\w+"
 )
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _ENCODED = re.compile(r"(data:[^,]{0,256},)?[\w+/=-]{1024,}+", re.ASCII)
 
 
@@ -72,7 +78,14 @@ def _read_part(part: Json, path: str, depth: int) -> Iterator[Piece]:
         yield string_in(part, "refusal", path)
     elif kind in _IMAGE_TYPES:
         yield image_in(part, path)
-    elif kind in _FILE_TYPES:
+    else:
+        pieces = _describe(part, path, depth)
+        yield from (Line(piece) if isinstance(piece, str) else piece for piece in pieces)
+
+
+def _describe(part: Json, path: str, depth: int) -> Iterator[Piece]:
+    kind = part.get("type")
+    if kind in _FILE_TYPES:
         yield from _read_file(part["file"] if isinstance(part.get("file"), dict) else part, path, depth)
     elif kind in _RECORDING_TYPES:
         yield "[A recording was here. It cannot be played.]"
@@ -87,19 +100,21 @@ def _read_part(part: Json, path: str, depth: int) -> Iterator[Piece]:
 def _read_file(file: Json, path: str, depth: int) -> Iterator[Piece]:
     source = file["source"] if isinstance(file.get("source"), dict) else {}
     name = file.get("title") or file.get("filename") or file.get("file_url") or source.get("url")
-    yield f"[File: {name}]" if name and not base64_of(name) else "[File]"
+    yield f"[File: {name}]" if name and not is_data_url(name) else "[File]"
     yield string_in(file, "context", path)
     if source.get("type") in ("text", "content"):
         yield from read_content(source.get("content") or source.get("data"), f"{path}.source", depth)
     else:
         data = file.get("file_data") or source.get("data")
+        data = data or next(filter(is_data_url, [file.get("file_url"), source.get("url")]), None)
         yield _text_of_file(base64_of(data) or data) or "[Its content cannot be shown.]"
 
 
 def _text_of_file(data: object) -> str:
     """Nothing, unless it is a text file in base64."""
     try:
-        text = base64.b64decode(data).decode("utf-8-sig") if isinstance(data, str) else ""
+        file = base64.b64decode(data) if isinstance(data, str) else b""
+        text = file.decode("utf-16" if file.startswith(_UTF16_MARKS) else "utf-8-sig")
     except ValueError:
         return ""
     return "" if "\0" in text or text.startswith("%PDF-") else text

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -10,7 +11,7 @@ from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.dialects.content import BREAK, IMAGE
 from tf_actor.actors.gateway.dialects.decoding import decode, is_too_deep
 from tf_actor.actors.gateway.dialects.images import IMAGE_NOTE
-from tf_actor.actors.gateway.dialects.parts import Piece, ToolOffer, read_content, string_in
+from tf_actor.actors.gateway.dialects.parts import Line, Piece, ToolOffer, read_content, string_in
 from tf_actor.actors.gateway.dialects.request import Conversation, InlineImage, Json, Tool
 from tf_actor.actors.gateway.dialects.results import with_results_in_place
 from tf_actor.actors.gateway.dialects.tools import tools_in_history, within_limit
@@ -120,7 +121,8 @@ class Turns:
 
     def _with_offers_as_text(self, turn: Json) -> Json:
         pieces = (
-            self._offer(piece.name) if isinstance(piece, ToolOffer) else piece for piece in turn["content"]
+            Line(self._offer(piece.name)) if isinstance(piece, ToolOffer) else piece
+            for piece in turn["content"]
         )
         return turn | {"content": [*pieces]}
 
@@ -177,7 +179,13 @@ def _shown(piece: str | InlineImage, turn: Json, is_newest: bool) -> Piece:
 
 
 def _joined(pieces: Iterable[Piece]) -> str:
-    return BREAK.join(piece if isinstance(piece, str) else IMAGE for piece in pieces if piece)
+    texts = [piece if isinstance(piece, str) else IMAGE for piece in pieces if piece]
+    further = (_joint(before, text) + text for before, text in pairwise(texts))
+    return "".join([*texts[:1], *further])
+
+
+def _joint(before: str, after: str) -> str:
+    return "\n" if isinstance(before, Line) or isinstance(after, Line) else BREAK
 
 
 def _as_object(arguments: object) -> object:

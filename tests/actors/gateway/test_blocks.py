@@ -17,6 +17,8 @@ from tf_actor.protocol.from_preparer import ClientTool
 ANSWER = {"role": "assistant", "content": "Hi"}
 PDF = base64.b64encode(b"%PDF-1.7 " + bytes(range(256)) * 8).decode()
 NOTES = base64.b64encode("\ufeffCafé notes".encode()).decode()
+WIDE_NOTES = base64.b64encode("Café notes".encode("utf-16")).decode()
+TITLE = "A title that is long and has only the characters that base64 has too"
 
 
 def examples(shape, name="", depth=0):
@@ -90,6 +92,8 @@ def test_every_item_of_openais_package_is_taken(preparer):
             {"type": "input_file", "filename": "n", "file_data": f"data:text/plain;base64,{NOTES}"},
             "[File: n]\nCafé notes",
         ),
+        ({"type": "input_file", "file_url": f"data:text/plain;base64,{NOTES}"}, "[File]\nCafé notes"),
+        ({"type": "input_file", "file_data": WIDE_NOTES, "filename": TITLE}, f"[File: {TITLE}]\nCafé notes"),
         ({"type": "file", "file": {"file_data": NOTES}}, "[File]\nCafé notes"),
         (
             {"type": "input_audio", "input_audio": {"data": PDF}},

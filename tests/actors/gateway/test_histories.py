@@ -79,3 +79,12 @@ def test_parts_that_a_template_joins_make_no_control_token(tiny, texts, role):
     preparer = Preparer(tiny(conversations.PARTS_TEMPLATE.replace("p.text", "p.text | trim")))
     turn = {"role": role, "content": [{"type": "text", "text": text} for text in texts]}
     assert tokens(preparer, "chat", {"messages": [turn]}).count(2) == 1
+
+
+def test_a_template_that_joins_text_parts_still_gets_a_documents_lines(tiny):
+    document = {"type": "document", "source": {"type": "text", "data": "Page 12"}}
+    found = {"type": "search_result", "title": "34", "source": "56"}
+    texts = [{"type": "text", "text": text} for text in ("7", "8")]
+    body = {"messages": [{"role": "user", "content": [document, found, *texts]}]}
+    text = prompt_text(Preparer(tiny(conversations.PARTS_TEMPLATE)), "messages", body)
+    assert "[File]\nPage 12\n[search_result]\ntitle: 34\nsource: 56\n78" in text
