@@ -6,6 +6,7 @@ Most templates show no ids, so a result's place is all that tells the model whic
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from tf_actor.actors.gateway.dialects.request import Json
 
@@ -25,20 +26,23 @@ class _OpenCalls:
     """Those that the assistant has made since anybody else spoke, and that have no result yet."""
 
     def __init__(self) -> None:
-        self._by_id: defaultdict[str, deque[_Call]] = defaultdict(deque)
-        self._in_order: deque[_Call] = deque()
+        self._by_id_and_name: defaultdict[tuple[str | None, str | None], deque[_Call]] = defaultdict(deque)
+        """None stands for any."""
 
     def add(self, calls: list[_Call]) -> None:
-        self._in_order += calls
         for call in calls:
-            self._by_id[call.id].append(call)
+            for key in product((call.id, None), (call.name, None)):
+                self._by_id_and_name[key].append(call)
 
-    def answered_by(self, id: str) -> _Call | None:
-        """By id, or by position where a client leaves ids out or repeats them."""
-        candidates = (self._by_id.get(id) or self._by_id[""]) if id else self._in_order
-        while candidates and candidates[0].result is not None:
-            candidates.popleft()
-        return candidates[0] if candidates else None
+    def answered_by(self, id: str, name: str | None) -> _Call | None:
+        """By id. Where a client leaves ids out or repeats them, by the tool's name and then by position."""
+        for key in product((id, "") if id else (None,), (name, None)):
+            candidates = self._by_id_and_name[key]
+            while candidates and candidates[0].result is not None:
+                candidates.popleft()
+            if candidates:
+                return candidates[0]
+        return None
 
 
 def with_results_in_place(turns: list[Json]) -> list[Json]:
@@ -54,7 +58,7 @@ def with_results_in_place(turns: list[Json]) -> list[Json]:
             open_calls.add(calls)
             tool_of_id |= {call.id: call.name for call in calls if call.id}
             placed.append((turn, calls))
-        elif call := open_calls.answered_by(turn["tool_call_id"]):
+        elif call := open_calls.answered_by(turn["tool_call_id"], turn.get("name")):
             call.result = turn
         elif tool_of_id or not placed or placed[-1][1]:
             placed.append((_as_late_result(turn, tool_of_id.get(turn["tool_call_id"])), []))

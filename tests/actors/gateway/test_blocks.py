@@ -276,3 +276,15 @@ def test_a_tools_image_in_a_users_turn_is_not_the_users(preparer):
     moved = {"role": "user", "content": [{"type": "text", "text": "Attached media from tool result:"}, image]}
     body = {"messages": [*HELLO, calling("a"), result("a", "A"), moved]}
     assert "tool result:\n[An image was here." in prompt_text(preparer, "chat", body)
+
+
+@pytest.mark.parametrize("id", ["", "same"])
+def test_results_that_no_id_tells_apart_are_paired_by_their_tools_names(preparer, id):
+    calls = {
+        "role": "assistant",
+        "tool_calls": [call | {"id": id} for call in calling("a", "b")["tool_calls"]],
+    }
+    sent = [calls, result(id, "B") | {"name": "tool_b"}, result(id, "A") | {"name": "tool_a"}]
+    meant = [calling("a", "b"), result("a", "A"), result("b", "B")]
+    first, second = (prompt_text(preparer, "chat", {"messages": HELLO + turns}) for turns in (sent, meant))
+    assert first == second
