@@ -20,8 +20,19 @@ from tf_actor.actors.gateway.dialects.request import Conversation, Json
 from tf_actor.actors.gateway.errors import ApiError, invalid
 from tf_actor.actors.gateway.markup.harmony import REPLY_ENDS
 from tf_actor.actors.gateway.preparer.adapting import adapted
-from tf_actor.actors.gateway.preparer.template_source import DATES, date_formats, dates_by_format, mended
-from tf_actor.actors.gateway.preparer.thoughts import begun_thought, markers_of, with_reasoning_apart
+from tf_actor.actors.gateway.preparer.template_source import (
+    DATES,
+    cuts_thoughts,
+    date_formats,
+    dates_by_format,
+    mended,
+)
+from tf_actor.actors.gateway.preparer.thoughts import (
+    begun_thought,
+    markers_of,
+    with_reasoning_apart,
+    without_reasoning,
+)
 from tf_actor.actors.gateway.preparer.tool_turns import with_schema_in_description
 from tf_actor.actors.gateway.preparer.traits import Traits
 from tf_actor.protocol.from_preparer import ToolFormat
@@ -64,7 +75,9 @@ class ChatTemplate:
             self.stop_tokens = {self._added_tokens[end] for end in REPLY_ENDS if end in self._added_tokens}
         else:
             self._find_end_of_turn(self._traits.after_answer.lstrip())
-        self._reads_reasoning = "reasoning_content" in source or self._traits.takes_thinking_parts
+        reads_reasoning = "reasoning_content" in source or self._traits.takes_thinking_parts
+        self._takes_thoughts_apart = reads_reasoning and self.thought_markers[1] in source
+        self._cuts_thoughts = cuts_thoughts(source)
 
     @property
     def tool_format(self) -> ToolFormat:
@@ -119,11 +132,17 @@ class ChatTemplate:
     def _adapt(self, conversation: Conversation) -> Conversation:
         if reserved := self._reserved_options.intersection(conversation.template_options):
             raise invalid("chat_template_kwargs", f"cannot set `{min(reserved)}`")
-        if self._reads_reasoning:
-            turns = [with_reasoning_apart(turn, self.thought_markers) for turn in conversation.messages]
-            conversation = replace(conversation, messages=turns)
-        shown = adapted(conversation, self._traits)
+        turns = self._with_thoughts_in_place(conversation.messages)
+        shown = adapted(replace(conversation, messages=turns), self._traits)
         return replace(shown, messages=[turn | {"content": self._content(turn)} for turn in shown.messages])
+
+    def _with_thoughts_in_place(self, turns: list[Json]) -> list[Json]:
+        """Those that came inside the content go where the template wants them, which may be nowhere."""
+        if self._takes_thoughts_apart:
+            return [with_reasoning_apart(turn, self.thought_markers) for turn in turns]
+        if self._cuts_thoughts:
+            return [*(without_reasoning(turn, self.thought_markers) for turn in turns[:-1]), turns[-1]]
+        return turns
 
     def _content(self, turn: Json) -> str | list[Json]:
         content, thought = turn["content"], turn.get("reasoning_content")

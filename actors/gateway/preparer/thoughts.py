@@ -7,6 +7,7 @@ from tf_actor.protocol.from_preparer import Reasoning
 Markers = tuple[str, str]
 
 _KNOWN_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_BEFORE_A_MENTION = (" ", "`", "'", '"')
 
 
 def markers_of(template_source: str) -> Markers:
@@ -15,12 +16,27 @@ def markers_of(template_source: str) -> Markers:
 
 def with_reasoning_apart(turn: Json, markers: Markers) -> Json:
     """A template could not part them itself: markers in a message reach it as text."""
+    if (parted := _thought_and_answer(turn, markers)) is None:
+        return turn
+    thought, answer = parted
+    return turn | {"reasoning_content": thought.strip("\n"), "content": answer.lstrip("\n")}
+
+
+def without_reasoning(turn: Json, markers: Markers) -> Json:
+    parted = _thought_and_answer(turn, markers)
+    return turn if parted is None else turn | {"content": parted[1]}
+
+
+def _thought_and_answer(turn: Json, markers: Markers) -> tuple[str, str] | None:
+    """None unless the content opens with a thought. An answer may also just speak of the markers."""
     start, end = markers
     if turn["role"] != "assistant" or "reasoning_content" in turn or end not in turn["content"]:
-        return turn
+        return None
     thought, _, answer = as_text(turn["content"]).partition(end)
-    before, _, thought = thought.rpartition(start)
-    return turn | {"reasoning_content": thought.strip("\n"), "content": before.lstrip() + answer.lstrip("\n")}
+    if thought.lstrip().startswith(start):
+        return thought.partition(start)[2], answer
+    # The prompt may have opened the thought.
+    return None if start in thought or thought.endswith(_BEFORE_A_MENTION) else (thought, answer)
 
 
 def begun_thought(conversation: Conversation, markers: Markers) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 from tests.actors.gateway import conversations
 from tests.actors.gateway.conversations import MARKERS, MISTRAL_MARKERS, prompt_text, tokens
+from tests.actors.gateway.harness import HELLO
 from tests.actors.gateway.histories import bodies, random_history, texts_of
 from tests.actors.gateway.test_deepseek import ENCODINGS, Model
 from tf_actor.actors.gateway.markup import harmony
@@ -88,3 +89,29 @@ def test_a_template_that_joins_text_parts_still_gets_a_documents_lines(tiny):
     body = {"messages": [{"role": "user", "content": [document, found, *texts]}]}
     text = prompt_text(Preparer(tiny(conversations.PARTS_TEMPLATE)), "messages", body)
     assert "[File]\nPage 12\n[search_result]\ntitle: 34\nsource: 56\n78" in text
+
+
+PARTING_TEMPLATE = (
+    "{% for m in messages %}{% set content = m.content %}"
+    "{% if m.reasoning_content is not defined and '</think>' in content %}"
+    "{% set content = content.split('</think>')[-1] %}{% endif %}<s>{{ content }}</s>{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", [conversations.LAST_SYSTEM_TEMPLATE, PARTING_TEMPLATE])
+@pytest.mark.parametrize(
+    ("content", "shown"),
+    [
+        ("<think>Hmm</think>Yes", "Yes"),
+        ("Hmm\n</think>Yes", "Yes"),
+        ("<think>Hmm</think>Yes, `</think>` ends it", "Yes, `</think>` ends it"),
+        ("Yes, `</think>` ends it", "Yes, `</think>` ends it"),
+        ("Write <think>this</think> first", "Write <think>this</think> first"),
+    ],
+)
+def test_only_a_thought_is_dropped_and_not_an_answer_that_mentions_its_markers(
+    tiny, template, content, shown
+):
+    turns = [*HELLO, {"role": "assistant", "content": content}, *HELLO]
+    text = prompt_text(Preparer(tiny(template)), "chat", {"messages": turns})
+    assert f"{shown}</s>" in text and "Hmm" not in text
