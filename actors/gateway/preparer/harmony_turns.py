@@ -5,6 +5,7 @@ import json
 from msgspec.structs import replace
 
 from tf_actor.actors.gateway.dialects.request import Conversation, Json, ReplySchema, Tool
+from tf_actor.actors.gateway.preparer.tool_turns import with_schema_in_description
 
 _EFFORTS = {"none": "low", "minimal": "low", "low": "low", "high": "high", "xhigh": "high", "max": "high"}
 
@@ -46,7 +47,13 @@ def _printable(tool: Tool) -> Tool:
     if parameters and isinstance(properties := parameters.get("properties"), dict):
         printable = {name: _with_text_default(schema) for name, schema in properties.items()}
         parameters = parameters | {"properties": printable}
-    return replace(tool, description=tool.description or "", parameters=parameters)
+    return replace(tool, description=_description(tool), parameters=parameters)
+
+
+def _description(tool: Tool) -> str:
+    """The template shows a reference as `any`, which would hide all the fields of a nested model."""
+    has_reference = '"$ref"' in json.dumps(tool.parameters)
+    return (with_schema_in_description(tool) if has_reference else tool).description or ""
 
 
 def _with_text_default(schema: object) -> object:

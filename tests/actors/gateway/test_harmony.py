@@ -79,6 +79,13 @@ def test_a_replys_schema_is_shown_in_the_developers_message(harmony):
     assert f"Be brief.\n\n{section}" in prompt_text(harmony, "chat", body)
 
 
+def test_the_fields_behind_a_reference_are_shown(harmony):
+    place = {"type": "object", "properties": {"street": {"type": "string"}}}
+    parameters = {"properties": {"to": {"$ref": "#/$defs/Place"}}, "$defs": {"Place": place}}
+    tools = [{"type": "function", "function": {"name": "send", "parameters": parameters}}]
+    assert '"street"' in prompt_text(harmony, "chat", {"messages": HELLO, "tools": tools})
+
+
 def test_what_the_template_would_drop_or_refuse_is_shown(harmony):
     tool = {"name": "f", "parameters": {"properties": {"a": {"enum": [1, 2], "default": 2}, "b": True}}}
     body = {"messages": [*HELLO, {"role": "system", "content": "Late"}], "tools": [tool]}
