@@ -11,7 +11,6 @@ import msgspec
 
 from tf_actor.actors.gateway.markup.parts import is_tool_name
 from tf_actor.actors.gateway.markup.reader import Reader, Reading
-from tf_actor.actors.gateway.markup.reasoning import THINK_END
 from tf_actor.protocol.from_preparer import Markup
 
 DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
@@ -25,8 +24,9 @@ def read_deepseek_thought(reader: Reader, markup: Markup) -> Reading[None]:
     if markup.reasoning != "continued":
         yield from _skip_newlines(reader)
     write = partial(reader.emit, "reasoning")
-    found, newlines = yield from reader.copy_until_any((THINK_END, *_starts_of_calls(markup)), write, "\n")
-    if found == THINK_END:
+    _, end = markup.thought_markers
+    found, newlines = yield from reader.copy_until_any((end, *_starts_of_calls(markup)), write, "\n")
+    if found == end:
         yield from _skip_newlines(reader)
     elif found:
         reader.put_back(newlines + found)

@@ -5,8 +5,6 @@ from functools import partial
 from tf_actor.actors.gateway.markup.reader import Reader, Reading
 from tf_actor.protocol.from_preparer import Markup
 
-THINK_START, THINK_END = Markup().thought_markers
-
 
 def read_reasoning(reader: Reader, markup: Markup) -> Reading[None]:
     """Leaves the reader at the start of the answer."""

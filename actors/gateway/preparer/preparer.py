@@ -100,7 +100,7 @@ class Preparer:
         room = self._served.max_model_len - len(tokens)
         wanted = request.max_tokens or max(self._served.default_max_tokens, request.sampling.min_tokens)
         max_tokens = min(wanted, room)
-        if (request.thinking_budget or 0) >= max_tokens:
+        if (request.thinking_budget or 0) + 1 >= max_tokens:  # Such a budget leaves no room for an answer.
             request = replace(request, thinking_budget=None)
         options = replace(self._options(request, tokens), is_limited_by_context=room < wanted)
         may_think = isinstance(request.prompt, Conversation) and self._tokenizer.template.can_reason

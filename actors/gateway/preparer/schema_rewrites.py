@@ -46,9 +46,8 @@ def rewritten(schema: Json) -> Json:
     """Takes a plain schema, and may change it."""
     definitions = schema.get("$defs", {})
     unions = partial(_tagged_union, definitions=definitions)
-    with_each_part(
-        schema, unions
-    )  # Unions change the definitions in place, so this precedes any copy of them.
+    # Unions change the definitions in place, so this precedes any copy of them.
+    with_each_part(schema, unions)
     names = partial(_property_names, definitions=definitions)
     evaluated = partial(_unevaluated_properties, definitions=definitions)
     for rewrite in unions, _format, names, evaluated, _pattern, _bounds, _multiple, _trivia, _nullable:
@@ -218,8 +217,14 @@ def _tells_apart(name: str, options: list[Json], definitions: Json) -> bool:
         constants = _constants(_followed(_properties(option).get(name), definitions))
         if constants is None or not isinstance(option.get("required", []), list):
             return False
-        seen += [json.dumps(float(each) if type(each) is int else each, sort_keys=True) for each in constants]
+        seen += map(_spelling, constants)
     return len(seen) == len(set(seen))
+
+
+def _spelling(constant: Any) -> str:
+    """It is the same for 1 and 1.0, which JSON Schema takes for one value."""
+    is_whole = isinstance(constant, float) and constant.is_integer()
+    return json.dumps(int(constant) if is_whole else constant, sort_keys=True)
 
 
 def _followed(schema: Any, definitions: Json) -> Any:

@@ -13,9 +13,7 @@ def has_thought(markup: Markup, may_think: bool) -> bool:
 
 
 def thought_budget(request: ParsedRequest, markup: Markup, may_think: bool) -> ThoughtBudget | None:
-    """A budget that leaves no room for an answer, as Claude Code's does, adds nothing to `max_tokens`."""
-    tokens = request.thinking_budget
-    if tokens is None or (request.max_tokens and request.max_tokens <= tokens + 1):
+    if (tokens := request.thinking_budget) is None:
         return None
     if markup.harmony:
         return _in_harmony(tokens, markup)

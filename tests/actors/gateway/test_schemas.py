@@ -209,6 +209,11 @@ def test_tools_that_are_too_much_together_can_still_be_called(model):
     assert model.allows(fields, [hermes('{"p0": 1}', "t0"), hermes(ROME), hermes("{}")]) == [1, 1, 0]
 
 
+def test_a_tag_beyond_any_float_does_not_crash_the_preparer(model):
+    union = {"oneOf": [holding(tag={"const": tag}) for tag in (1, 10**400)]}
+    assert model.allows(forcing(holding(a=union)), [hermes('{"a": {"tag": 1}}')]) == [1]
+
+
 def test_a_refusal_names_the_tool_the_keyword_and_the_cause(model):
     message = model.prepare(forcing(holding(a=TEXT | {"pattern": "a(?!b)"}), strict=True)).message
     assert '`pattern` in `weather` is "a(?!b)" (look-around' in message
