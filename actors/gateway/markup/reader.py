@@ -115,7 +115,13 @@ class Reader:
         if first not in ("{", "["):
             yield from self._copy_run(_SCALAR, write)
             return bool((yield from self.peek()))
-        depth = 0
+        write(self._take(1))
+        return (yield from self.copy_rest_of_json(write))
+
+    def copy_rest_of_json(self, write: Callable[[str], None]) -> Reading[bool]:
+        """Through the end of the object or list that is open. Returns whether that came."""
+        depth = 1
+        yield from self._copy_run(_BETWEEN_STRINGS, write)
         while (character := (yield from self.peek())) not in ("", "<"):  # a marker ends a broken value
             if character == '"':
                 yield from self._copy_string(write)

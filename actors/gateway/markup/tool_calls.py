@@ -75,11 +75,7 @@ def _read_bare_call(reader: Reader, markup: Markup, space: str, found: str) -> R
         reader.emit("content", space + brace)
         return False
     reader.put_back(brace)
-    if (yield from _BareCall(reader, markup).try_to_read()):
-        return True
-    reader.emit("content", space)
-    yield from reader.copy_json(partial(reader.emit, "content"))
-    return False
+    return (yield from _BareCall(reader, markup).read(space))
 
 
 def _read_mistral(reader: Reader, markup: Markup) -> Reading[None]:
@@ -164,26 +160,23 @@ class _JsonCall:
         self._reader = reader
         self._name: str | None = None
         self._has_started = False
+        self._is_whole = False
         self._has_arguments = False
         self._arguments_are_object = False
         self._early_arguments: list[str] = []
 
     def read(self, opening: str) -> Reading[bool]:
         """If this is no call, the text that opened it and all that was read become content."""
-        if (taken := (yield from self._read())) is not None:
-            self._reader.emit("content", opening + taken)
-        return self._has_started
-
-    def _read(self) -> Reading[str | None]:
-        """Returns what it has read, if that is no call."""
         reader = self._reader
-        taken = reader.taken = list[str]()
-        is_whole = (yield from self._expect("{")) and (yield from self._read_members())
+        taken = reader.taken = [opening]
+        self._is_whole = (yield from self._expect("{")) and (yield from self._read_members())
         reader.taken = None
-        if is_whole and not self._has_started and self._is_call():
+        if self._is_whole and not self._has_started and self._is_call():
             self._start()
             reader.emit("arguments", "" if self._has_arguments else "{}")
-        return None if self._has_started else "".join(taken)
+        if not self._has_started:
+            reader.emit("content", "".join(taken))
+        return self._has_started
 
     def _may_stream(self) -> bool:
         return self._name is not None
@@ -262,9 +255,10 @@ class _BareCall(_JsonCall):
         super().__init__(reader)
         self._markup = markup
 
-    def try_to_read(self) -> Reading[bool]:
-        """If this is no call, the reader is left where it was."""
-        self._reader.put_back((yield from self._read()) or "")
+    def read(self, opening: str) -> Reading[bool]:
+        """If this is no call, the rest of the object is content too, so that no call is found inside it."""
+        if not ((yield from super().read(opening)) or self._is_whole):
+            yield from self._reader.copy_rest_of_json(partial(self._reader.emit, "content"))
         return self._has_started
 
     def _may_stream(self) -> bool:

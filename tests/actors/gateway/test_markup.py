@@ -252,3 +252,11 @@ def test_a_token_costs_no_more_after_many_held_ones(opening):
     started = time.process_time()
     parse(HERMES, [opening, *[" " * 64] * 50_000])
     assert time.process_time() - started < 3  # rereading what is held would take minutes
+
+
+def test_json_that_proves_to_be_no_call_is_not_read_again():
+    """That would be one long step, which holds up every other stream."""
+    parser = MarkupParser(Markup(tool_format="llama3", tool_names=("f",)))
+    held = '{"parameters": {' + '"a": [1], ' * 50 + '"b": 2}, "other"'
+    assert parser.feed(held) == []
+    assert [part.text for part in parser.feed(":")] == [held + ":"]
