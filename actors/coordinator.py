@@ -29,6 +29,8 @@ class WorkersReady:
 
     scheduler: Scheduler
     workers: Recipient[SlotCommand]
+    pages: int | None = None
+    """As in `Recovery`."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Coordinator(Actor[ToCoordinator]):
         match message:
             case WorkersReady():
                 self._engine = message
-                await self._step(Recovery())
+                await self._step(Recovery(message.pages))
                 await self._announce("")
             case WorkersLost(explained):
                 await self._announce(_RESTARTING)

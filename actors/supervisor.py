@@ -22,7 +22,6 @@ from tf_actor.actors.gateway.gateway import Gateway
 from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.core import Scheduler
-from tf_actor.actors.scheduler.resizing import resize_cache
 from tf_actor.protocol import originals
 from tf_actor.protocol.configs.generation import read_sampling_defaults
 from tf_actor.protocol.errors import OperatorError
@@ -141,7 +140,7 @@ class Supervisor:
         served, machine, scheduler = starting.result()
         gc.collect()
         gc.freeze()  # what start-up made is never scanned again, which keeps collections short
-        await self._hand_over(group, scheduler)
+        await self._hand_over(group, scheduler, machine.pages)
         self._wiring.display.ready(port, admin_endpoint, served, machine.pages * PAGE_TOKENS)
 
         await self._restart_as_needed(group.watch(), partial(self._live_again, model, machine, scheduler))
@@ -227,10 +226,10 @@ class Supervisor:
         costs = await calibrate(group, Calibration(machine, limits), self._wiring.display.loading)
         return served, machine, Scheduler(limits, machine, costs)
 
-    async def _hand_over(self, group: WorkerGroup, scheduler: Scheduler) -> None:
+    async def _hand_over(self, group: WorkerGroup, scheduler: Scheduler, pages: int) -> None:
         group.results = self._to_coordinator
         self._ready_at = time.monotonic()
-        await self._to_coordinator.send(WorkersReady(scheduler, group))
+        await self._to_coordinator.send(WorkersReady(scheduler, group, pages))
 
     async def _mourn(self, failure: RankFailure) -> bool:
         """End what is left of the group. Returns whether the count of failures in a row starts afresh."""
@@ -247,11 +246,10 @@ class Supervisor:
         group = await self._fleet.launch()
 
         async def reload() -> None:
-            refitted = refit_cache(machine, await self._load_weights(group, model))
-            await group.send(Allocate(refitted.pages))
+            pages = refit_cache(machine, await self._load_weights(group, model))
+            await group.send(Allocate(pages))
             await wait_until_ready(group, self._settings)
-            resize_cache(scheduler, refitted)
-            await self._hand_over(group, scheduler)
+            await self._hand_over(group, scheduler, pages)
             log.info("The workers are back.")
 
         await all_of(reload(), group.watch())

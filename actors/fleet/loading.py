@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.ranks import RankFailure
@@ -21,9 +20,8 @@ log = logging.getLogger(__name__)
 
 _START_SECONDS = 60.0  # to import torch from a cold disk, on top of the time allowed for joining
 _LOADING = "get on with loading or compiling (is its disk slow? see --load-timeout-s)"
-_RESERVE_SHARE = (
-    0.05  # of the pages that fit: how many more a restart may take from the memory held in reserve
-)
+_RESERVE_SHARE = 0.05
+"""Of the pages that fit: how many more a restart may take from the memory held in reserve."""
 
 FindStore = Callable[[Hello], str | tuple[str, int]]
 """Given worker 0's greeting, `Load.store`."""
@@ -103,10 +101,10 @@ def size_cache(limits: SchedulerSettings, model: LocalModel, that_fit: int) -> M
     )
 
 
-def refit_cache(first: Machine, that_fit: int) -> Machine:
-    """For a restart, when other programs may have taken memory. Open requests count on the whole context."""
+def refit_cache(first: Machine, that_fit: int) -> int:
+    """The pages for a restart, when others may have taken memory. Open requests count on the whole context."""
     if first.pages <= that_fit:
-        return first
+        return first.pages
     pages = max(that_fit, pages_for(first.context))
     if pages > that_fit * (1 + _RESERVE_SHARE):
         raise RankFailure(
@@ -115,7 +113,7 @@ def refit_cache(first: Machine, that_fit: int) -> Machine:
         )
     if pages < first.pages:
         log.warning("Less memory is free now, so the KV cache holds %d tokens.", pages * PAGE_TOKENS)
-    return replace(first, pages=pages)
+    return pages
 
 
 async def calibrate(

@@ -72,10 +72,7 @@ class LocalRank(Rank):
     async def launch(self, life: int) -> None:
         try:
             self._process = self._spawn(life)
-        except (
-            OSError,
-            OperatorError,
-        ) as error:  # the machine may be out of memory or descriptors for a moment
+        except (OSError, OperatorError) as error:  # memory or descriptors may be short for a moment
             raise RankFailure(f"{self.name} could not be started: {str(error).rstrip('.')}.") from error
 
     async def ended(self) -> str:

@@ -188,10 +188,8 @@ class _Lane:
     async def _abandon(self, job: _Job) -> NoReturn:
         await asyncio.wait([job.answer])
         await asyncio.sleep(ABANDONED_SECONDS)
-        if (
-            not await self._source.is_unchanged()
-        ):  # a hang-up must not cost a preparer that cannot be replaced
-            await asyncio.Future()
+        if not await self._source.is_unchanged():
+            await asyncio.Future()  # a hang-up must not cost a preparer that cannot be replaced
         raise _AbandonedError
 
     async def _run(self, job: _Job, process: PreparerProcess) -> None:

@@ -9,7 +9,7 @@ deliver tokens and correct the clock, and take back the rows of drafts that were
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tf_actor.actors.scheduler.admission import Admission
@@ -59,8 +59,12 @@ class Crash:
     """The workers are gone, with their tasks, slots and pages."""
 
 
+@dataclass(frozen=True)
 class Recovery:
     """New workers are ready."""
+
+    pages: int | None = None
+    """In their cache, which holds at least one context. By default, as many as before."""
 
 
 Event = FromGateway | Result | Crash | Recovery
@@ -118,8 +122,8 @@ class Scheduler:
                 self._reads.note(ticket, self._admission.running)
             case Crash():
                 self._survive_crash()
-            case Recovery():
-                self._has_workers = True
+            case Recovery(pages):
+                self._recover(pages or self.machine.pages)
         self.memory.settle()
         self._dispatch(now)
         while self.memory.releasing and not self._pipeline.sent:  # no result will come to prompt the rest
@@ -222,6 +226,12 @@ class Scheduler:
         self.memory.clear()
         for request in culprits:
             self._end(request, "error", VERDICT)
+
+    def _recover(self, pages: int) -> None:
+        if pages != self.machine.pages:
+            self.machine = replace(self.machine, pages=pages)
+            self.memory.resize(pages, self.machine.pool_pages(self.settings))
+        self._has_workers = True
 
     def _discard_parked(self, request: Request) -> None:
         if self._chunks.withdraw(request):

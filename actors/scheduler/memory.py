@@ -91,6 +91,11 @@ class Memory:
         self.pools = [PagePool(len(pool.holders)) for pool in self.pools]
         self.releasing = []
 
+    def resize(self, pages: int, sizes: Sequence[int]) -> None:
+        """Only after `clear`."""
+        assert self.available == self.capacity
+        self.capacity, self.pools = pages, [PagePool(size) for size in sizes]
+
     @property
     def available(self) -> int:
         return min(len(pool.free) + len(pool.idle) for pool in self._whole_pools)

@@ -1,5 +1,4 @@
 import asyncio
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +10,6 @@ from tf_actor.actors.fleet.loading import refit_cache
 from tf_actor.actors.fleet.ranks import LocalRank, RankFailure
 from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.core import Crash, Recovery
-from tf_actor.actors.scheduler.resizing import resize_cache
 from tf_actor.actors.simulator.contents import Contents
 from tf_actor.actors.simulator.world import World
 from tf_actor.protocol.errors import OperatorError
@@ -30,7 +28,7 @@ MACHINE = Machine(LAYERS, 1, pages=100, context=40 * PAGE_TOKENS)
 
 @pytest.mark.parametrize(("that_fit", "pages"), [(500, 100), (70, 70), (40, 40), (39, 40)])
 def test_a_restart_takes_the_pages_that_fit(that_fit, pages):
-    assert refit_cache(MACHINE, that_fit) == replace(MACHINE, pages=pages)
+    assert refit_cache(MACHINE, that_fit) == pages
 
 
 def test_a_restart_without_room_for_the_context_fails():
@@ -44,7 +42,7 @@ def test_streams_keep_their_tokens_in_a_smaller_cache():
 
     def resizing(event, now):
         if isinstance(event, Recovery):
-            resize_cache(world.scheduler, refit_cache(MACHINE, 40))
+            event = Recovery(pages=40)
             later_pages.clear()
         commands = handle(event, now)
         tasks = [command for command in commands.to_workers if isinstance(command, Task)]
