@@ -10,6 +10,9 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.shards import weight_files
 from tf_actor.protocol.table_source import TableSource
 
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+"""Where transformers saves a checkpoint's further templates, such as the one for requests with tools."""
+
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _DECIDES_TEXT = re.compile(r"tokenizer(_config)?\.json|chat_template\.(json|jinja)|generation_config\.json")
 
@@ -39,11 +42,8 @@ def checkpoint_fingerprint(folder: Path, tables: TableSource | None = None) -> d
 
 def output_fingerprint(folder: Path, settings: object, tables: TableSource | None = None) -> str:
     """Of all that decides a reply: the weights, the tokenizer and template, our code, and some `settings`."""
-    texts = {
-        path.name: sample_file(path)
-        for path in sorted(folder.iterdir())
-        if _DECIDES_TEXT.fullmatch(path.name)
-    }
+    paths = [path for path in folder.iterdir() if _DECIDES_TEXT.fullmatch(path.name)]
+    texts = {path.name: sample_file(path) for path in sorted([*paths, *folder.glob(NAMED_TEMPLATES)])}
     return hashlib.sha256(
         repr((checkpoint_fingerprint(folder, tables), texts, software_versions(), settings)).encode()
     ).hexdigest()

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.configs.reading import MODELOPT_CONFIG
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.identity import NAMED_TEMPLATES
 from tf_actor.protocol.model import LocalModel, ModelSpec, read_model_spec
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.protocol.shards import (
@@ -26,13 +27,14 @@ from tf_actor.protocol.shards import (
     read_index,
 )
 from tf_actor.recipes.contents import TOKENIZER, check_config_is_there, check_contents, files_in
-from tf_actor.recipes.hub import OnProgress, Snapshot, look_up, matching
+from tf_actor.recipes.hub import OnProgress, Snapshot, look_up, matching, may_be_needed
 from tf_actor.recipes.hub_cache import files_listed_earlier
 
 log = logging.getLogger(__name__)
 
 _DESCRIPTION = ["config.json", MODELOPT_CONFIG]
 BESIDE_WEIGHTS = ["*config.json", "tokenizer*", "*tokens*.json", "chat_template.*"]
+_SMALL_FILES = [*BESIDE_WEIGHTS, NAMED_TEMPLATES]
 
 DOWNLOADING = "Downloading the model (MB)"
 
@@ -96,8 +98,8 @@ def look_up_model(model: str, revision: str | None) -> Snapshot:
 
 def _is_whole(model: str, folder: Path) -> bool:
     """We fetch the shards last. `hf download` keeps no order, but it keeps a list."""
-    listed = [name for name in files_listed_earlier(model, folder.name) if "/" not in name]
-    small = TOKENIZER, *matching(listed, BESIDE_WEIGHTS)
+    listed = [name for name in files_listed_earlier(model, folder.name) if may_be_needed(name)]
+    small = TOKENIZER, *matching(listed, _SMALL_FILES)
     return has_all_weights(folder, but_tables=True) and all((folder / name).is_file() for name in small)
 
 
@@ -128,7 +130,7 @@ def fetch_checkpoint(model: str, revision: str | None, on_progress: OnProgress) 
         return folder
     snapshot = look_up_model(model, revision)
     shards = shards_to_fetch(snapshot)
-    snapshot.fetch_small(BESIDE_WEIGHTS)
+    snapshot.fetch_small(_SMALL_FILES)
     return snapshot.fetch_shards(shards, on_progress)
 
 
@@ -154,7 +156,7 @@ def fetch_tokenizer(model: str, revision: str | None = None) -> Path:
     """A folder with all but the weights."""
     if folder := own_folder(model):
         return folder
-    return look_up(model, revision, lambda cached: (cached / TOKENIZER).is_file()).fetch_small(BESIDE_WEIGHTS)
+    return look_up(model, revision, lambda cached: (cached / TOKENIZER).is_file()).fetch_small(_SMALL_FILES)
 
 
 def model_folder(settings: ModelSettings) -> Path | None:

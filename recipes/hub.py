@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.identity import NAMED_TEMPLATES
 from tf_actor.recipes.hub_cache import MAIN, cached_snapshots, is_commit, note_commit, snapshot_folder
 from tf_actor.recipes.resuming import download_shards
 
@@ -21,7 +22,7 @@ class Snapshot:
     model: str
     commit: str
     files: dict[str, int | None]
-    """Those at the top, with their sizes if the hub gives them."""
+    """Those that may be needed, with their sizes if the hub gives them."""
     hub_fault: str | None = None
     """Why the hub could not be asked. `files` are then those in the cache."""
 
@@ -71,8 +72,13 @@ def _ask_hub(model: str, revision: str) -> Snapshot:
             raise ValueError(f"the hub answers for {revision} with the commit {commit!r}.")
     if revision != commit:
         note_commit(model, revision, commit)
-    files = {file.rfilename: file.size for file in about.siblings or () if "/" not in file.rfilename}
+    files = {file.rfilename: file.size for file in about.siblings or () if may_be_needed(file.rfilename)}
     return Snapshot(model, commit, files)
+
+
+def may_be_needed(name: str) -> bool:
+    """Other folders hold other formats, and a trainer's earlier saves."""
+    return "/" not in name or fnmatch(name, NAMED_TEMPLATES)
 
 
 def matching(names: Collection[str], patterns: Iterable[str]) -> list[str]:

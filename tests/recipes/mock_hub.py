@@ -6,6 +6,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 
 class MockHub(ThreadingHTTPServer):
@@ -25,7 +26,8 @@ class MockHub(ThreadingHTTPServer):
         self.sends_ranges, self.garbles, self.lists_trees = True, False, True
 
     def publish(self, model, folder, branch="main"):
-        files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+        paths = filter(Path.is_file, sorted(folder.rglob("*")))
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         revision = self.refs[model, branch] = hashlib.sha1(repr(files).encode()).hexdigest()
         self.revisions[model, revision] = files
         return revision

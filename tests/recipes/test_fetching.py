@@ -59,6 +59,17 @@ def test_sampling_defaults_and_templates_come_with_the_weights_and_no_bar_is_dra
     assert capfd.readouterr().err == ""
 
 
+def test_the_template_for_tools_is_fetched_and_no_other_folder(hub):
+    for name in "additional_chat_templates/tool_use.jinja", "checkpoint-500/config.json":
+        (hub.folder / name).parent.mkdir()
+        (hub.folder / name).write_text("text")
+    hub.release(1)
+    for get_folder in lambda: fetch_tokenizer(MODEL), lambda: start().folder:
+        folder = get_folder()
+        assert [path.name for path in folder.glob("*/*")] == ["tool_use.jinja"]
+        shutil.rmtree(folder)
+
+
 def test_a_branch_or_a_commit_can_be_chosen(hub):
     tagged, newest = hub.release(2, "v2"), hub.release(3)
     for revision, commit, layers in ("v2", tagged, 2), (hub.first, hub.first, 1), (None, newest, 3):
