@@ -99,7 +99,8 @@ def look_up_model(model: str, revision: str | None) -> Snapshot:
 def _is_whole(model: str, folder: Path) -> bool:
     """We fetch the shards last. `hf download` keeps no order, but it keeps a list."""
     listed = [name for name in files_listed_earlier(model, folder.name) if may_be_needed(name)]
-    small = TOKENIZER, *matching(listed, _SMALL_FILES)
+    # People leave out tokenizer.model and its like, which are never read.
+    small = TOKENIZER, *matching(matching(listed, _SMALL_FILES), ["*.json", "*.jinja"])
     return has_all_weights(folder, but_tables=True) and all((folder / name).is_file() for name in small)
 
 

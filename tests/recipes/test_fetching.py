@@ -142,6 +142,14 @@ def test_without_a_network_the_last_whole_snapshot_of_the_branch_is_served(hub, 
         start(unfinished)
 
 
+def test_a_download_of_only_the_needed_files_starts_without_a_network(hub):
+    (hub.folder / "tokenizer.model").write_text("text")
+    commit = hub.release(1)
+    snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
+    cut_network(hub)
+    assert start().revision == commit
+
+
 def test_an_interrupted_update_goes_on_once_the_hub_is_back(hub, monkeypatch):
     start()
     newer = hub.release(2)
