@@ -3,13 +3,14 @@
 import asyncio
 import re
 import zlib
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import NamedTuple
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.identity import code_digest, sample_file
+from tf_actor.protocol.identity import NAMED_TEMPLATES, code_digest, sample_file
 from tf_actor.protocol.shards import INDEX, weight_files
 from tf_actor.protocol.table_source import TableSource
 
@@ -18,15 +19,28 @@ MAX_CHECKSUMMED_BYTES = 1024**3
 
 _BLOCK_BYTES = 1024 * 1024
 _HUB_BLOB = re.compile(r"[0-9a-f]{64}")
-_READ_BY_WORKERS = re.compile(rf"tokenizer(_config)?\.json|\w*processor_config\.json|{re.escape(INDEX)}")
-_READ_BY_PREPARERS = re.compile(
-    r"\w*config\.json|tokenizer\.json|\w*tokens\w*\.json|chat_template\.(json|jinja)"
+_READ_BY_BOTH = "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"
+_READ_BY_WORKERS = *_READ_BY_BOTH, INDEX
+_READ_BY_PREPARERS = (
+    *_READ_BY_BOTH,
+    *("config.json", "generation_config.json", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.json", "chat_template.jinja", NAMED_TEMPLATES),
 )
 _WORKER_LIBRARIES = "torch", "triton", "numba", "llvmlite", "llguidance"
 _PREPARER_LIBRARIES = "transformers", "tokenizers", "jinja2", "llguidance", "pillow", "deepseek-recipe"
 
-Stamps = dict[str, tuple[int, ...]]
-"""By path: what the file system says of a file, which any write to it changes."""
+
+class Stamp(NamedTuple):
+    """What the file system says of a file, which any write to it changes."""
+
+    size: int
+    modified_ns: int
+    inode: int
+    status_changed_ns: int
+
+
+Stamps = dict[str, Stamp]
+"""By path."""
 
 
 class ChangedError(OperatorError):
@@ -97,24 +111,29 @@ def stamps_of(paths: Iterable[Path | str]) -> Stamps:
     """Of those that are there."""
     found = {str(path): Path(path).stat() for path in paths if Path(path).is_file()}
     return {
-        path: (each.st_size, each.st_ino, each.st_mtime_ns, each.st_ctime_ns) for path, each in found.items()
+        path: Stamp(each.st_size, each.st_mtime_ns, each.st_ino, each.st_ctime_ns)
+        for path, each in found.items()
     }
 
 
 def check_untouched(stamps: Stamps) -> None:
-    """For a process that has read the files since they were checked."""
+    """For a process that has read the files since they were checked.
+
+    A backup's hard link or a chmod changes the rest of a stamp, and some network mounts renumber inodes.
+    """
     now = stamps_of(stamps)
-    if touched := [path for path in stamps if now.get(path) != stamps[path]]:
-        raise OperatorError(f"{touched[0]} changed while it was being loaded.")
+    for path, then in stamps.items():
+        if path not in now or (now[path].size, now[path].modified_ns) != (then.size, then.modified_ns):
+            raise OperatorError(f"{path} changed while it was being loaded.")
 
 
-def _matching(folder: Path, names: re.Pattern[str]) -> list[Path]:
-    return [path for path in folder.glob("*") if names.fullmatch(path.name)]
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
-def _smallest(stamps: Mapping[str, tuple[int, ...]]) -> set[str]:
+def _smallest(stamps: Stamps) -> set[str]:
     chosen, total = set(), 0
-    for size, path in sorted((stamp[0], path) for path, stamp in stamps.items()):
+    for size, path in sorted((stamp.size, path) for path, stamp in stamps.items()):
         total += size
         if total <= MAX_CHECKSUMMED_BYTES:
             chosen.add(path)

@@ -6,7 +6,7 @@ import pytest
 
 from tf_actor.protocol import originals
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.originals import ChangedError, check_untouched, of_workers
+from tf_actor.protocol.originals import ChangedError, check_untouched, of_preparers, of_workers
 
 WEIGHTS = bytes(range(256)) * 4096
 
@@ -51,10 +51,22 @@ def test_a_faithful_copy_and_other_files_are_no_change(folder):
     for name in ("README.md", "model-00002-of-00002.safetensors", "chat_template.jinja"):
         (folder / name).touch()
     first.check()
+    (folder / "backup").hardlink_to(folder / "a.safetensors")
     check_untouched(first.stamps)
     change_a_byte_between_samples(folder / "a.safetensors")
     with pytest.raises(OperatorError, match="changed while it was being loaded"):
         check_untouched(first.stamps)
+
+
+def test_only_the_files_that_a_preparer_reads_count_for_it(tmp_path):
+    (tmp_path / "additional_chat_templates").mkdir()
+    first = of_preparers(str(tmp_path))
+    for name in ("eval_config.json", "tokens_seen.json"):
+        (tmp_path / name).touch()
+    first.check()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").touch()
+    with pytest.raises(ChangedError, match=r"tool_use\.jinja has been added"):
+        first.check()
 
 
 async def test_files_that_left_the_hubs_cache_are_fetched_again(folder):
