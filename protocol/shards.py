@@ -32,6 +32,9 @@ class Entry(Struct):
     data_offsets: tuple[int, int] = (0, 0)
 
 
+_HEADER, _ENTRY = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.json.Decoder(Entry)
+
+
 class Stored(Struct, frozen=True):
     path: Path
     name: str
@@ -140,7 +143,6 @@ def locate_copies(folder: Path) -> dict[str, list[Stored]]:
         start, entries = _read_header(path) or (0, {})
         for name, entry in entries.items():
             copies[name].append(Stored(path, name, start + entry.data_offsets[0], entry))
-    copies.pop("__metadata__", None)
     return dict(copies)
 
 
@@ -199,7 +201,8 @@ def _read_header(path: Path) -> tuple[int, dict[str, Entry]] | None:
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            entries = msgspec.json.decode(file.read(min(length, _MAX_HEADER_BYTES)), type=dict[str, Entry])
+            header = _HEADER.decode(file.read(min(length, _MAX_HEADER_BYTES)))
+        entries = {name: _ENTRY.decode(text) for name, text in header.items() if name != "__metadata__"}
         end = 8 + length + max((each.data_offsets[1] for each in entries.values()), default=0)
         return (8 + length, entries) if path.stat().st_size == end else None
     except (OSError, ValueError, msgspec.MsgspecError):

@@ -145,6 +145,16 @@ def test_a_trainers_wrappers_may_be_left_in_names(folder, expected, old, new):
     assert reply(folder) == expected
 
 
+@pytest.mark.parametrize("metadata", [None, {"format": "pt", "shape": "tiny"}])
+def test_a_shards_metadata_may_be_anything_that_safetensors_reads(folder, expected, metadata):
+    data = (folder / ONLY_SHARD).read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.dumps(json.loads(data[8:start]) | {"__metadata__": metadata}).encode()
+    header += b" " * (-len(header) % 8)
+    (folder / ONLY_SHARD).write_bytes(len(header).to_bytes(8, "little") + header + data[start:])
+    assert reply(folder) == expected
+
+
 def test_an_adapter_that_is_not_merged_is_refused(folder):
     adapter = {"model.layers.0.self_attn.q_proj.lora_A.default.weight": torch.ones(4, 96)}
     rewrite(folder / ONLY_SHARD, lambda stored: stored | adapter)
