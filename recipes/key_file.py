@@ -23,7 +23,9 @@ SHORTEST_LONE_KEY = 16
 _ATTRIBUTES = KeyAttributes.__struct_fields__
 _NAME = re.compile(r"[\w.@-]{1,64}", re.ASCII)
 _EMAIL_ADDRESS = re.compile(r"[\w.-]+@[\w.-]+\.[a-zA-Z]+")
-_JOINED_WORDS = re.compile(r"[a-zA-Z]+([._-][a-zA-Z]+)+")
+_JOINED_WORDS = re.compile(r"[a-zA-Z]+\d{0,4}([._-]([a-zA-Z]+\d{0,4}|\d{1,4}))+")
+_WORDS_RUN_TOGETHER = re.compile(r"([a-z]{1,24}|([A-Z][a-z]{2,24}){1,4})\d{0,4}")
+_NUMBERED = re.compile(r"([a-zA-Z]+[._-])+\d{1,8}([._-]\d{1,8})*")
 # A column's heading, or what a script leaves where it had no key to write.
 _PLACEHOLDER = re.compile(r"(?i:(api[_-]?)?keys?|none|null|undefined)|\$\{\w+\}|\$[A-Z_]+|\"\"|''")
 _FORM = (
@@ -73,7 +75,7 @@ def _words_by_line(text: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _lone_key(word: str, among_names: bool) -> Entry:
-    reads_as_name = _EMAIL_ADDRESS.fullmatch(word) or (among_names and _JOINED_WORDS.fullmatch(word))
+    reads_as_name = _EMAIL_ADDRESS.fullmatch(word) or (among_names and _is_made_of_words(word))
     if len(word) < SHORTEST_LONE_KEY or (reads_as_name and _NAME.fullmatch(word)):
         raise _BadLine(
             "its one word may be a name whose key is missing. Write NAME KEY, "
@@ -86,7 +88,12 @@ def _named_key(name: str, key: str, *attributes: str) -> Entry:
     if not _NAME.fullmatch(name):
         raise _BadLine(_FORM)
     entry = Entry(name, ApiKey(_checked_key(key), _read_attributes(attributes)))
-    if _looks_random(name) and _NAME.fullmatch(key) and not _looks_random(key):
+    if (
+        _looks_random(name)
+        and not _NUMBERED.fullmatch(name)
+        and _NAME.fullmatch(key)
+        and not _looks_random(key)
+    ):
         raise _BadLine("the key seems to come before the name. Write NAME KEY")
     return entry
 
@@ -110,6 +117,10 @@ def _read_attributes(words: tuple[str, ...]) -> KeyAttributes:
         return msgspec.convert(given, KeyAttributes, strict=False)
     except msgspec.ValidationError as error:
         raise _BadLine(f"an attribute has a wrong value: {error}") from None
+
+
+def _is_made_of_words(word: str) -> bool:
+    return any(form.fullmatch(word) for form in (_JOINED_WORDS, _WORDS_RUN_TOGETHER, _NUMBERED))
 
 
 def _looks_random(word: str) -> bool:

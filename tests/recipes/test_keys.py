@@ -69,12 +69,13 @@ def test_files_of_the_first_release_read_as_before(key_file):
         "continuous-integration": "k1",
         "service-account-01": "some-words-as-a-key",
         "0b9f6c1e-52a7-4d10-8c3e-7d41f09a2b65": "sk-" + "aB3" * 16,
+        "ci-runner-2025-01-15": "sk-local",
         "operator": "cGFkZGVk==",
     }
-    lone = [KEY, "k" * 16, "QUJDREVGR0hJSktMTU5PUA=="]
+    lone = [KEY, "kq" * 16, "QUJDREVGR0hJSktMTU5PUA=="]
     lines = [*(f"{name} {key}" for name, key in named.items()), *lone]
     keys = keys_of("--api-key-file", key_file("\n".join(lines)))
-    assert keys == named | dict(zip(["key-7", "key-8", "key-9"], lone, strict=True))
+    assert keys == named | dict(zip(["key-8", "key-9", "key-10"], lone, strict=True))
     assert not any(attributes_of(key).operator for key in keys.values())
     words = "correct-horse-battery-staple"
     assert keys_of("--api-key-file", key_file(words)) == {"key-1": words}
@@ -114,6 +115,9 @@ def test_a_second_key_after_one_flag_is_refused_and_not_shown(capsys):
         (f"ana #{KEY}", "line 1: its one word may be a name"),
         ("alexander.hamilton@example.com", "line 1: its one word may be a name"),
         (f"bo {KEY}\ncontinuous-integration", "line 2: its one word may be a name"),
+        (f"bo {KEY}\nbuild-server-eu1-02", "line 2: its one word may be a name"),
+        (f"bo {KEY}\nalexanderhamilton", "line 2: its one word may be a name"),
+        (f"bo {KEY}\nAlexanderHamilton2", "line 2: its one word may be a name"),
         ("ana operator", "line 1: an attribute stands in the key's place"),
         (f"{KEY} operator=true", "line 1: an attribute stands in the key's place"),
         (f"{KEY} bob", "line 1: the key seems to come before the name"),
