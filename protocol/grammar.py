@@ -13,13 +13,20 @@ _LIMITS = LLParserLimits(verbose_errors=False)  # or errors would quote the repl
 _END = "<|end of grammar|>"
 _ADDED_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
+_held_files: dict[Path, tuple[bytes, bytes]] = {}
+
+
+def hold_tokenizer_files(folder: Path) -> None:
+    """For a process that loads the tokenizer only when it is needed, by when the files may have changed."""
+    _held_files[folder] = _read_files(folder)
+
 
 def load_grammar_tokenizer(folder: Path, vocab_size: int) -> LLTokenizer:
     """Its masks may run past `vocab_size`. Raises ValueError or OSError if llguidance cannot read it."""
-    tokenizer = msgspec.json.decode((folder / "tokenizer.json").read_bytes())
+    tokenizer, config = map(msgspec.json.decode, _held_files.get(folder) or _read_files(folder))
     # Trainers leave these set, and add tokens for which the model has no row.
     tokenizer |= {"padding": None, "truncation": None}
-    added = [token for token in _added_tokens(folder, tokenizer) if token["id"] < vocab_size]
+    added = [token for token in _added_tokens(tokenizer, config) if token["id"] < vocab_size]
     # llguidance needs a token to end with, and would guess one that may be text. It gets one of its own.
     known = len(tokenizer["model"]["vocab"])
     end = known + sum(token["id"] >= known for token in added)
@@ -34,10 +41,14 @@ def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
-def _added_tokens(folder: Path, tokenizer: dict[str, Any]) -> list[dict[str, Any]]:
+def _read_files(folder: Path) -> tuple[bytes, bytes]:
+    config = folder / "tokenizer_config.json"
+    return (folder / "tokenizer.json").read_bytes(), config.read_bytes() if config.is_file() else b"{}"
+
+
+def _added_tokens(tokenizer: dict[str, Any], config: dict[str, Any]) -> list[dict[str, Any]]:
     """transformers also adds those that only the tokenizer's config lists."""
-    path = folder / "tokenizer_config.json"
-    listed = msgspec.json.decode(path.read_bytes()).get("added_tokens_decoder", {}) if path.is_file() else {}
+    listed = config.get("added_tokens_decoder", {})
     tokens = {int(id): _ADDED_TOKEN | token | {"id": int(id)} for id, token in listed.items()}
     tokens |= {token["id"]: token for token in tokenizer.get("added_tokens", ())}
     return [tokens[id] for id in sorted(tokens)]

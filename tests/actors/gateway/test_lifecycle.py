@@ -127,7 +127,7 @@ async def test_a_large_body_holds_up_no_small_schema_and_is_dropped_with_its_cli
         assert (await server.serve(server.post(CHAT, messages=HELLO, padding=PADDING))).status == 200
 
 
-async def test_a_stopped_preparer_is_replaced_even_without_its_folder(tiny):
+async def test_a_stopped_or_starved_preparer_is_replaced_even_without_its_folder(tiny, monkeypatch):
     async with listening_gateway() as server:
         await server.make_ready(tiny(SLOW_ON_REQUEST))
         [small] = preparers("small")
@@ -136,14 +136,26 @@ async def test_a_stopped_preparer_is_replaced_even_without_its_folder(tiny):
         assert (await server.serve(server.post(CHAT, messages=HELLO))).status == 200
         assert small.exitcode == -signal.SIGKILL
 
+        [starved], send = preparers("small"), PreparerProcess.send
 
-async def test_a_preparer_is_never_replaced_by_one_with_another_template(tiny, monkeypatch):
+        async def lose_once(*_):
+            """The preparer then gets no processor time, though nothing has stopped it."""
+            monkeypatch.setattr(PreparerProcess, "send", send)
+
+        monkeypatch.setattr(PreparerProcess, "send", lose_once)
+        monkeypatch.setattr(limits, "SMALL_PREPARE_SECONDS", 1.0)
+        assert (await server.serve(server.post(CHAT, messages=HELLO))).status == 200
+        assert starved.exitcode == -signal.SIGKILL
+
+
+async def test_no_preparer_ever_reads_files_that_have_changed(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("tf_actor.actors.gateway.preparers.ABANDONED_SECONDS", 0.0)
     problems = []
     async with listening_gateway() as server:
         await server.gateway.load(tiny(SLOW_ON_REQUEST), on_lost=problems.append)
         await server.gateway.receive(Availability(ready=True))
         tiny("b")
+        (tmp_path / "tokenizer.json").unlink()
         large, connection = await keep_large_preparer_busy(server)
         connection.close()
         before = large.cpu_times().user
@@ -154,6 +166,9 @@ async def test_a_preparer_is_never_replaced_by_one_with_another_template(tiny, m
         assert "chat_template.jinja has changed" in problems[0]
         await error_of(await server.post(CHAT, messages=HELLO, padding=PADDING), 503)
         assert (await server.serve(server.post(CHAT, messages=HELLO))).status == 200
+        posted = server.post(CHAT, messages=HELLO, response_format=SCHEMA)  # the first to need llguidance
+        await server.coordinator.emit((await server.coordinator.accept()).id, [EOS], "stop")
+        assert (await posted).status == 200
 
 
 async def fail(*_):
