@@ -1,4 +1,6 @@
+import base64
 import os
+import random
 
 import pytest
 
@@ -81,6 +83,14 @@ def test_files_of_the_first_release_read_as_before(key_file):
     assert keys_of("--api-key-file", key_file(words)) == {"key-1": words}
 
 
+def test_generated_keys_are_not_taken_for_names(key_file):
+    draw = random.Random(0)
+    lone = [base64.urlsafe_b64encode(draw.randbytes(16)).decode().rstrip("=") for _ in range(500)]
+    lone += [f"sk-{key}" for key in lone]
+    keys = keys_of("--api-key-file", key_file("\n".join([f"ana {KEY}", *lone])))
+    assert list(keys.values()) == [KEY, *lone]
+
+
 def test_a_trailing_comment_is_a_comment(key_file):
     path = key_file(f"{KEY} #bob\nana {KEY}2 # operator, until May\n#cy {KEY}3")
     keys = keys_of("--api-key-file", path)
@@ -116,6 +126,7 @@ def test_a_second_key_after_one_flag_is_refused_and_not_shown(capsys):
         ("alexander.hamilton@example.com", "line 1: its one word may be a name"),
         (f"bo {KEY}\ncontinuous-integration", "line 2: its one word may be a name"),
         (f"bo {KEY}\nbuild-server-eu1-02", "line 2: its one word may be a name"),
+        (f"bo {KEY}\nAlexander.Hamilton_CI", "line 2: its one word may be a name"),
         (f"bo {KEY}\nalexanderhamilton", "line 2: its one word may be a name"),
         (f"bo {KEY}\nAlexanderHamilton2", "line 2: its one word may be a name"),
         ("ana operator", "line 1: an attribute stands in the key's place"),
