@@ -24,7 +24,7 @@ _ATTRIBUTES = KeyAttributes.__struct_fields__
 _NAME = re.compile(r"[\w.@-]{1,64}", re.ASCII)
 _EMAIL_ADDRESS = re.compile(r"[\w.-]+@[\w.-]+\.[a-zA-Z]+")
 # Random keys hold dashes too, but they change case more often than words do.
-_WORD = r"([a-z]+|[A-Z]+|[a-z]*([A-Z][a-z]{2,}){1,3})\d{0,4}"
+_WORD = r"([A-Z]+|[A-Z]{0,4}[a-z]+([A-Z][a-z]{2,}){0,3}[A-Z]{0,4})\d{0,4}"
 _JOINED_WORDS = re.compile(rf"{_WORD}([._-]({_WORD}|\d{{1,4}}))+")
 _WORDS_RUN_TOGETHER = re.compile(r"([a-z]{1,24}|([A-Z][a-z]{2,24}){1,4})\d{0,4}")
 _NUMBERED = re.compile(r"([a-zA-Z]+[._-])+\d{1,8}([._-]\d{1,8})*")
