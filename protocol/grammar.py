@@ -1,7 +1,7 @@
 """llguidance, set up alike in the preparers, which check a grammar, and the workers, which follow it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -13,17 +13,22 @@ _LIMITS = LLParserLimits(verbose_errors=False)  # or errors would quote the repl
 _END = "<|end of grammar|>"
 _ADDED_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
-_held_files: dict[Path, tuple[bytes, bytes]] = {}
+
+class TokenizerFiles(NamedTuple):
+    tokenizer: bytes
+    config: bytes
 
 
-def hold_tokenizer_files(folder: Path) -> None:
-    """For a process that loads the tokenizer only when it is needed, by when the files may have changed."""
-    _held_files[folder] = _read_files(folder)
+def read_tokenizer_files(folder: Path) -> TokenizerFiles:
+    config = folder / "tokenizer_config.json"
+    return TokenizerFiles(
+        (folder / "tokenizer.json").read_bytes(), config.read_bytes() if config.is_file() else b"{}"
+    )
 
 
-def load_grammar_tokenizer(folder: Path, vocab_size: int) -> LLTokenizer:
-    """Its masks may run past `vocab_size`. Raises ValueError or OSError if llguidance cannot read it."""
-    tokenizer, config = map(msgspec.json.decode, _held_files.get(folder) or _read_files(folder))
+def load_grammar_tokenizer(files: TokenizerFiles, vocab_size: int) -> LLTokenizer:
+    """Its masks may run past `vocab_size`. Raises ValueError if llguidance cannot read it."""
+    tokenizer, config = map(msgspec.json.decode, files)
     # Trainers leave these set, and add tokens for which the model has no row.
     tokenizer |= {"padding": None, "truncation": None}
     added = [token for token in _added_tokens(tokenizer, config) if token["id"] < vocab_size]
@@ -39,11 +44,6 @@ def load_grammar_tokenizer(folder: Path, vocab_size: int) -> LLTokenizer:
 def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     """Releases the GIL. A bad grammar gives a matcher that `is_error`."""
     return LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-
-
-def _read_files(folder: Path) -> tuple[bytes, bytes]:
-    config = folder / "tokenizer_config.json"
-    return (folder / "tokenizer.json").read_bytes(), config.read_bytes() if config.is_file() else b"{}"
 
 
 def _added_tokens(tokenizer: dict[str, Any], config: dict[str, Any]) -> list[dict[str, Any]]:

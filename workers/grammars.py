@@ -14,7 +14,12 @@ import torch
 from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
-from tf_actor.protocol.grammar import ANY_TOKENS, compile_grammar, load_grammar_tokenizer
+from tf_actor.protocol.grammar import (
+    ANY_TOKENS,
+    compile_grammar,
+    load_grammar_tokenizer,
+    read_tokenizer_files,
+)
 from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
 from tf_actor.protocol.to_worker import Open
 from tf_actor.workers.thoughts import Thought
@@ -84,7 +89,9 @@ def _bits_of(tokens: list[int] | slice, vocabulary: int) -> np.ndarray:
 class Grammars:
     def __init__(self, folder: Path, vocabulary: int) -> None:
         self._thread = ThreadPoolExecutor(1, "grammars")
-        self._tokenizer = self._thread.submit(load_grammar_tokenizer, folder, vocabulary)
+        self._tokenizer = self._thread.submit(
+            lambda: load_grammar_tokenizer(read_tokenizer_files(folder), vocabulary)
+        )
         self._vocabulary = vocabulary
         self._followers: dict[int, Future[_Follower]] = {}
         self.compiling: deque[tuple[int, Future[_Follower]]] = deque()

@@ -18,7 +18,12 @@ from tf_actor.actors.gateway.preparer.schemas import ANY_OBJECT, arguments_rules
 from tf_actor.actors.gateway.preparer.thought_budgets import has_thought, thought_budget
 from tf_actor.protocol.from_preparer import Markup
 from tf_actor.protocol.generation import Sampling
-from tf_actor.protocol.grammar import ANY_TOKENS, compile_grammar, load_grammar_tokenizer
+from tf_actor.protocol.grammar import (
+    ANY_TOKENS,
+    compile_grammar,
+    load_grammar_tokenizer,
+    read_tokenizer_files,
+)
 from tf_actor.protocol.to_preparer import ServedModel
 
 # Forcing tokenises all the fixed text ahead for each mask. That is slow, and takes "<|im_end|>" for a token.
@@ -41,6 +46,8 @@ def constraint_param(request: ParsedRequest) -> str | None:
 class Grammars:
     def __init__(self, served: ServedModel) -> None:
         self._served = served
+        # They are read now because they may have changed by the first request that needs a grammar.
+        self._tokenizer_files = read_tokenizer_files(Path(served.folder))
         self._problem = lru_cache(_CHECKED_GRAMMARS)(self._find_problem)
 
     def constrain(
@@ -67,8 +74,8 @@ class Grammars:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         try:
-            return load_grammar_tokenizer(Path(self._served.folder), self._served.vocab_size)
-        except (ValueError, OSError) as error:
+            return load_grammar_tokenizer(self._tokenizer_files, self._served.vocab_size)
+        except ValueError as error:
             raise unsupported(
                 "response_format", f"needs a tokenizer that llguidance can read: {error}"
             ) from None

@@ -3,7 +3,6 @@
 import os
 import pkgutil
 import sys
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -23,12 +22,7 @@ def run_preparer(endpoint: str, encoded_model: bytes, niceness: int, kind: str =
     try:
         with lasting_imports():
             make_preparer = pkgutil.resolve_name(kind)
-        served = msgspec.msgpack.decode(encoded_model, type=ServedModel)
-        preparer = make_preparer(served)
-        if kind == PREPARER:  # other kinds check no grammar
-            from tf_actor.protocol.grammar import hold_tokenizer_files
-
-            hold_tokenizer_files(Path(served.folder))
+        preparer = make_preparer(msgspec.msgpack.decode(encoded_model, type=ServedModel))
         loaded = Loaded(preparer.vocabulary())
     except Exception as error:  # a bad checkpoint makes transformers and tokenizers raise anything
         spoke.send(LoadFailed(str(error) or repr(error)))

@@ -18,7 +18,7 @@ _TEST_FOR_THOUGHT = re.compile(r"""(["'])</think>\1 in [\w.]*content\b(?=\s*-?%\
 def mended(source: str) -> str:
     """It takes the date from `DATES`, and shows a turn's `preamble` where its model writes text before calls.
 
-    It no longer cuts a turn at `</think>`, which would also cut an answer that only mentions that.
+    The result does not cut a turn at `</think>`, which would also cut an answer that only mentions that.
     """
     source = _CLOCK.sub(rf"{DATES}[\g<literal>]", source)
     if cuts_thoughts(source):

@@ -16,7 +16,7 @@ from tests.actors.gateway.test_harmony import transcribe
 from tests.actors.gateway.test_markup import parse
 from tf_actor.actors.gateway.markup.dsml import CLOSE, DSML
 from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer
+from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer, read_tokenizer_files
 from tf_actor.protocol.to_preparer import ServedModel
 from tf_actor.workers.selftest.checkpoints.deepseek_tokenizer import END, write_deepseek_tokenizer
 
@@ -40,7 +40,7 @@ class Model:
         path = str(folder / "tokenizer.json")
         self.preparer = Preparer(ServedModel("deep", "deep", str(folder), 8192, size))
         self.tokenizer = Tokenizer.from_file(path)
-        self._grammar_tokenizer = load_grammar_tokenizer(folder, size)
+        self._grammar_tokenizer = load_grammar_tokenizer(read_tokenizer_files(folder), size)
         self._encoding = ENCODINGS[model_type]().with_tokenizer(recipe.Tokenizer.from_file(path))
 
     def expected(self, body):

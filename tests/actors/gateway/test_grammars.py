@@ -22,7 +22,7 @@ from tests.actors.gateway.harness import HELLO
 from tf_actor.actors.gateway.markup import harmony
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.protocol.from_preparer import Deferred
-from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer
+from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer, read_tokenizer_files
 
 ROME, OSLO = '{"city": "Rome"}', '{"city": "Oslo"}'
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}
@@ -34,7 +34,8 @@ NAMED = {"tool_choice": {"type": "function", "function": {"name": "weather"}}}
 def judge(served, fields):
     grammar = prepare(Preparer(served), "chat", {"messages": HELLO} | fields).generation.sampling.grammar
     tokenizer = Tokenizer.from_file(f"{served.folder}/tokenizer.json")
-    start = compile_grammar(load_grammar_tokenizer(Path(served.folder), served.vocab_size), grammar)
+    files = read_tokenizer_files(Path(served.folder))
+    start = compile_grammar(load_grammar_tokenizer(files, served.vocab_size), grammar)
 
     def allows(text):
         matcher = start.deep_copy()
