@@ -7,11 +7,11 @@ import msgspec
 import zmq.asyncio
 
 from tf_actor.actors.actor import Actor, Mailbox, Recipient
-from tf_actor.protocol.link import Listener
-from tf_actor.protocol.tasks import all_of
-from tf_actor.protocol.to_admin import Answer, Down, Operation, Reply
-from tf_actor.protocol.to_coordinator import Ask
-from tf_actor.protocol.to_supervisor import Shutdown
+from tf_actor.protocol.messages.to_admin import Answer, Down, Operation, Reply
+from tf_actor.protocol.messages.to_coordinator import Ask
+from tf_actor.protocol.messages.to_supervisor import Shutdown
+from tf_actor.protocol.system.concurrency import all_of
+from tf_actor.protocol.system.link import Listener
 
 MAX_MESSAGE_BYTES = 1024 * 1024
 MAX_OPEN_QUESTIONS = 64

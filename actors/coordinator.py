@@ -9,11 +9,11 @@ from tf_actor.actors.actor import Actor, Mailbox, Recipient
 from tf_actor.actors.monitor.listing import foremost, status_of
 from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
-from tf_actor.protocol import to_admin
-from tf_actor.protocol.to_admin import Answer, EngineOperation, LiveSettings, Reply
-from tf_actor.protocol.to_coordinator import Ask, Cancel, FromGateway, Result, Submit
-from tf_actor.protocol.to_gateway import Availability, Finished, Refused, ToGateway
-from tf_actor.protocol.to_worker import SlotCommand
+from tf_actor.protocol.messages import to_admin
+from tf_actor.protocol.messages.to_admin import Answer, EngineOperation, LiveSettings, Reply
+from tf_actor.protocol.messages.to_coordinator import Ask, Cancel, FromGateway, Result, Submit
+from tf_actor.protocol.messages.to_gateway import Availability, Finished, Refused, ToGateway
+from tf_actor.protocol.messages.to_worker import SlotCommand
 
 log = logging.getLogger(__name__)
 

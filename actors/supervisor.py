@@ -22,21 +22,21 @@ from tf_actor.actors.gateway.gateway import Gateway
 from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.core import Scheduler
-from tf_actor.protocol import originals
-from tf_actor.protocol.configs.generation import read_sampling_defaults
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.folders import usable_folder
-from tf_actor.protocol.identity import checkpoint_fingerprint, output_fingerprint
-from tf_actor.protocol.model import LocalModel
+from tf_actor.protocol.families.generation_config import read_sampling_defaults
+from tf_actor.protocol.families.sharding import split_heads
+from tf_actor.protocol.families.spec import LocalModel
+from tf_actor.protocol.messages.to_agent import Welcome
+from tf_actor.protocol.messages.to_gateway import ToGateway
+from tf_actor.protocol.messages.to_preparer import ServedModel
+from tf_actor.protocol.messages.to_supervisor import Hello, Loading, Shutdown
+from tf_actor.protocol.messages.to_worker import Allocate
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.sharding import split_heads
-from tf_actor.protocol.tasks import all_of, first_of
-from tf_actor.protocol.to_agent import Welcome
-from tf_actor.protocol.to_gateway import ToGateway
-from tf_actor.protocol.to_preparer import ServedModel
-from tf_actor.protocol.to_supervisor import Hello, Loading, Shutdown
-from tf_actor.protocol.to_worker import Allocate
+from tf_actor.protocol.system import originals
+from tf_actor.protocol.system.concurrency import all_of, first_of
+from tf_actor.protocol.system.folders import usable_folder
+from tf_actor.protocol.system.identity import checkpoint_fingerprint, output_fingerprint
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import msgspec
 
 from tf_actor.cli.flags import Commands, add_command
 from tf_actor.cli.printing import print_json
-from tf_actor.protocol import to_admin
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.to_admin import Answer, Operation, RequestStatus
+from tf_actor.protocol.messages import to_admin
+from tf_actor.protocol.messages.to_admin import Answer, Operation, RequestStatus
 from tf_actor.recipes.options import OPTIONS
 
 _ANSWER_SECONDS = 10
@@ -54,9 +54,9 @@ def _ask(args: argparse.Namespace, operation: Operation) -> Answer:
     """Raises OperatorError unless the server answers `ok`."""
     import zmq
 
-    from tf_actor.protocol.link import connect
+    from tf_actor.protocol.system.link import connect
+    from tf_actor.protocol.system.secret import read_secret
     from tf_actor.recipes import runtime
-    from tf_actor.recipes.secret import read_secret
 
     endpoint = _endpoint(args)
     if not endpoint.startswith(("ipc://", "tcp://")) or not runtime.is_served(endpoint):

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from tf_actor.cli.log_relay import is_terminal
+from tf_actor.protocol.messages.to_preparer import ServedModel
+from tf_actor.protocol.messages.to_supervisor import Loading
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.to_preparer import ServedModel
-from tf_actor.protocol.to_supervisor import Loading
 from tf_actor.recipes.fetching import DOWNLOADING, megabytes
 
 log = logging.getLogger(__name__)

@@ -7,13 +7,19 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import asdict, replace
 
 from tf_actor.cli.disk_plan import describe_disk
-from tf_actor.protocol.gpu_memory import usable_bytes
 from tf_actor.protocol.settings import ClusterSettings, Settings
+from tf_actor.protocol.system.gpu_memory import usable_bytes
+from tf_actor.protocol.system.placement import (
+    Placement,
+    host_of,
+    place_workers,
+    ssh_command,
+    worker_arguments,
+)
 from tf_actor.recipes.contents import files_in, refuse_other_formats
 from tf_actor.recipes.keys import refuse_open_server
 from tf_actor.recipes.loading import FORMAT_VERSION
 from tf_actor.recipes.options import OPTIONS
-from tf_actor.recipes.placement import Placement, host_of, place_workers, ssh_command, worker_arguments
 from tf_actor.recipes.pools import PoolPlan
 from tf_actor.recipes.preflight.findings import describe_size
 from tf_actor.recipes.preflight.weights import is_folder_name, stored_folder

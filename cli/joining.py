@@ -17,16 +17,16 @@ import uvloop
 from tf_actor.cli.downloading import abandonable_downloads
 from tf_actor.cli.flags import explicit_settings, read_settings
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.identity import software_versions
-from tf_actor.protocol.link import tcp_endpoint
-from tf_actor.protocol.tasks import first_of
-from tf_actor.protocol.to_supervisor import Join
-from tf_actor.protocol.to_worker import Start
+from tf_actor.protocol.messages.to_supervisor import Join
+from tf_actor.protocol.messages.to_worker import Start
+from tf_actor.protocol.system.concurrency import first_of
+from tf_actor.protocol.system.identity import software_versions
+from tf_actor.protocol.system.link import tcp_endpoint
+from tf_actor.protocol.system.network import link_environment
+from tf_actor.protocol.system.secret import read_secret
 from tf_actor.recipes import runtime
 from tf_actor.recipes.agent import Agent
 from tf_actor.recipes.fetching import Downloads
-from tf_actor.recipes.network import link_environment
-from tf_actor.recipes.secret import read_secret
 from tf_actor.workers.entry import run_worker
 
 

@@ -18,12 +18,12 @@ from tf_actor.cli.display import StartupDisplay
 from tf_actor.cli.doctor import run_preflight
 from tf_actor.cli.errors import report_error
 from tf_actor.cli.server import serve
-from tf_actor.protocol.children import describe_exit
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.folders import remake
-from tf_actor.protocol.process import follow_parent, start_child
+from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.protocol.settings import AccessSettings, ServerSettings
-from tf_actor.protocol.to_preparer import ServedModel
+from tf_actor.protocol.system.children import describe_exit
+from tf_actor.protocol.system.folders import remake
+from tf_actor.protocol.system.process import follow_parent, start_child
 from tf_actor.recipes.pools import PoolPlan
 
 log = logging.getLogger(__name__)

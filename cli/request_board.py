@@ -5,7 +5,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from tf_actor.protocol.to_admin import RequestStatus, Stats
+from tf_actor.protocol.messages.to_admin import RequestStatus, Stats
 
 LINES_AROUND_REQUESTS = 4
 """In `request_board`: the summary, the heading, the count of the rest, and the cursor's line."""

@@ -15,10 +15,12 @@ from tf_actor.actors.fleet.fleet import Local, Remote
 from tf_actor.actors.supervisor import Supervisor, Wiring
 from tf_actor.cli.display import StartupDisplay
 from tf_actor.cli.downloading import abandonable_downloads
-from tf_actor.protocol.folders import remake
-from tf_actor.protocol.model import LocalModel
+from tf_actor.protocol.families.spec import LocalModel
+from tf_actor.protocol.messages.to_supervisor import Shutdown
 from tf_actor.protocol.settings import ServerSettings, Settings
-from tf_actor.protocol.to_supervisor import Shutdown
+from tf_actor.protocol.system.folders import remake
+from tf_actor.protocol.system.placement import Placement
+from tf_actor.protocol.system.secret import read_secret
 from tf_actor.recipes import runtime
 from tf_actor.recipes.devices import device_kind, resolve_device
 from tf_actor.recipes.dummy import describe_dummy, write_stand_in
@@ -26,8 +28,6 @@ from tf_actor.recipes.engram import DOWNLOADING_TABLES, describe_with_tables, fe
 from tf_actor.recipes.fetching import fetch_checkpoint
 from tf_actor.recipes.keys import read_keys
 from tf_actor.recipes.launcher import Launcher
-from tf_actor.recipes.placement import Placement
-from tf_actor.recipes.secret import read_secret
 from tf_actor.workers.entry import run_worker
 
 

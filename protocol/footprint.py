@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from tf_actor.protocol.model import INT8_GROUP, MXFP4_GROUP, ModelSpec
+from tf_actor.protocol.families.sharding import column_unit, split_columns, split_heads, summed_parts
+from tf_actor.protocol.families.spec import INT8_GROUP, MXFP4_GROUP, ModelSpec
+from tf_actor.protocol.messages.to_worker import HELD_TILES, MAX_SCORED_ROWS
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for, window_pool_pages
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.sharding import column_unit, split_columns, split_heads, summed_parts
-from tf_actor.protocol.to_worker import HELD_TILES, MAX_SCORED_ROWS
 
 HALF, FLOAT = 2, 4
 

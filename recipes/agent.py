@@ -13,15 +13,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from tf_actor.protocol.children import ChildProcess
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.folders import remake
-from tf_actor.protocol.identity import checkpoint_fingerprint
-from tf_actor.protocol.link import AsyncSpoke
-from tf_actor.protocol.originals import ChangedError, Originals, of_workers
-from tf_actor.protocol.table_source import TableSource
-from tf_actor.protocol.tasks import Background, all_of, first_of
-from tf_actor.protocol.to_agent import (
+from tf_actor.protocol.families.table_source import TableSource
+from tf_actor.protocol.messages.to_agent import (
     PULSE_SECONDS,
     SILENT_PULSES,
     Dismiss,
@@ -31,8 +25,14 @@ from tf_actor.protocol.to_agent import (
     ToAgent,
     Welcome,
 )
-from tf_actor.protocol.to_supervisor import Exited, Failed, Fetched, FromAgent, Join, Loading
-from tf_actor.protocol.to_worker import Start
+from tf_actor.protocol.messages.to_supervisor import Exited, Failed, Fetched, FromAgent, Join, Loading
+from tf_actor.protocol.messages.to_worker import Start
+from tf_actor.protocol.system.children import ChildProcess
+from tf_actor.protocol.system.concurrency import Background, all_of, first_of
+from tf_actor.protocol.system.folders import remake
+from tf_actor.protocol.system.identity import checkpoint_fingerprint
+from tf_actor.protocol.system.link import AsyncSpoke
+from tf_actor.protocol.system.originals import ChangedError, Originals, of_workers
 from tf_actor.recipes.dummy import write_stand_in
 from tf_actor.recipes.engram import DOWNLOADING_TABLES, fetch_tables
 from tf_actor.recipes.fetching import DOWNLOADING, Downloads, fetch_checkpoint, megabytes

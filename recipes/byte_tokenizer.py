@@ -3,7 +3,7 @@
 import msgspec
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import ModelSpec
+from tf_actor.protocol.families.spec import ModelSpec
 
 _BEGIN, _END = "<|im_start|>", "<|im_end|>"
 _IMAGE, _AROUND_IMAGES = "<image>", ("<fake_token_around_image>", "<global-img>")

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.shards import ANY_SHARD, INDEX
+from tf_actor.protocol.families.shards import ANY_SHARD, INDEX
 from tf_actor.recipes.hub import matching
 
 TOKENIZER = "tokenizer.json"

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import LocalModel, ModelSpec, Vision
+from tf_actor.protocol.families.spec import LocalModel, ModelSpec, Vision
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.recipes.byte_tokenizer import byte_tokenizer_files
 from tf_actor.recipes.fetching import BESIDE_WEIGHTS, chosen_context

@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from tf_actor.protocol.configs.reading import describe
-from tf_actor.protocol.deepseek import Engram
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import LocalModel
+from tf_actor.protocol.families.deepseek.shape import Engram
+from tf_actor.protocol.families.reading import describe
+from tf_actor.protocol.families.shards import INDEX, ONLY_SHARD, locate, locate_tables
+from tf_actor.protocol.families.spec import LocalModel
+from tf_actor.protocol.families.table_source import TableSource
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.protocol.shards import INDEX, ONLY_SHARD, locate, locate_tables
-from tf_actor.protocol.table_source import TableSource
 from tf_actor.recipes.fetching import describe_model, fetch_index, own_folder
 from tf_actor.recipes.hub import OnProgress, Snapshot, explaining_hub_errors, look_up
 

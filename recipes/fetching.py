@@ -12,12 +12,9 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from tf_actor.protocol.configs.reading import MODELOPT_CONFIG
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.identity import NAMED_TEMPLATES
-from tf_actor.protocol.model import LocalModel, ModelSpec, read_model_spec
-from tf_actor.protocol.settings import ModelSettings
-from tf_actor.protocol.shards import (
+from tf_actor.protocol.families.reading import MODELOPT_CONFIG
+from tf_actor.protocol.families.shards import (
     ANY_SHARD,
     INDEX,
     ONLY_SHARD,
@@ -26,6 +23,9 @@ from tf_actor.protocol.shards import (
     named_shards,
     read_index,
 )
+from tf_actor.protocol.families.spec import LocalModel, ModelSpec, read_model_spec
+from tf_actor.protocol.settings import ModelSettings
+from tf_actor.protocol.system.identity import NAMED_TEMPLATES
 from tf_actor.recipes.contents import TOKENIZER, check_config_is_there, check_contents, files_in
 from tf_actor.recipes.hub import OnProgress, Snapshot, look_up, matching, may_be_needed
 from tf_actor.recipes.hub_cache import files_listed_earlier

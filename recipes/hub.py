@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.identity import NAMED_TEMPLATES
+from tf_actor.protocol.system.identity import NAMED_TEMPLATES
 from tf_actor.recipes.hub_cache import MAIN, cached_snapshots, is_commit, note_commit, snapshot_folder
 from tf_actor.recipes.resuming import download_shards
 

@@ -3,14 +3,20 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from tf_actor.protocol.children import ChildProcess
-from tf_actor.protocol.link import tcp_endpoint
+from tf_actor.protocol.messages.to_worker import Start
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.to_worker import Start
-from tf_actor.recipes.network import link_environment, local_address_towards
-from tf_actor.recipes.placement import Placement, host_of, place_workers, ssh_command, worker_arguments
-from tf_actor.recipes.processes import SshSession
-from tf_actor.recipes.secret import new_secret, read_secret
+from tf_actor.protocol.system.children import ChildProcess
+from tf_actor.protocol.system.link import tcp_endpoint
+from tf_actor.protocol.system.network import link_environment, local_address_towards
+from tf_actor.protocol.system.placement import (
+    Placement,
+    host_of,
+    place_workers,
+    ssh_command,
+    worker_arguments,
+)
+from tf_actor.protocol.system.secret import new_secret, read_secret
+from tf_actor.protocol.system.ssh import SshSession
 
 _LOOPBACK = "127.0.0.1"
 

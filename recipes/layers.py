@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from tf_actor.recipes import secret
+from tf_actor.protocol.system import secret
 from tf_actor.recipes.options import OPTIONS
 
 _ASKING_FOR_THE_BOUND = ("max_gap_ms", "decode_share")

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.folders import is_private, remove_spare_folders
+from tf_actor.protocol.system.folders import is_private, remove_spare_folders
 
 _IPC = "ipc://"
 _PROBE_SECONDS = 5

@@ -4,12 +4,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tf_actor.protocol.configs.reading import describe
-from tf_actor.protocol.deepseek_footprint import DeepSeekShare
+from tf_actor.protocol.families.deepseek.footprint import DeepSeekShare
+from tf_actor.protocol.families.reading import describe
+from tf_actor.protocol.families.shards import has_own_head
+from tf_actor.protocol.families.spec import ModelSpec, read_model_spec
 from tf_actor.protocol.footprint import Footprint, Share
-from tf_actor.protocol.model import ModelSpec, read_model_spec
 from tf_actor.protocol.settings import ModelSettings, Settings
-from tf_actor.protocol.shards import has_own_head
 from tf_actor.recipes.fetching import fetch_config
 from tf_actor.recipes.preflight.weights import stored_folder
 

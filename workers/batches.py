@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.kernels.interface import Batch, Kernels
 
 _LINES, _ALIGNMENT = 6, 4

@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.deepseek import TRELLIS_BLOCK
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import MXFP4_GROUP, StoredFormat
+from tf_actor.protocol.families.deepseek.shape import TRELLIS_BLOCK
+from tf_actor.protocol.families.spec import MXFP4_GROUP, StoredFormat
 from tf_actor.workers.checkpoint_files import Renames, TensorFiles
 from tf_actor.workers.kernels.quantised import GROUP_UNIT, Encoding, Matrix, Quantised
 from tf_actor.workers.kernels.trellis import MULTIPLIER, TILE, Trellis

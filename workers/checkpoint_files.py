@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.shards import Stored, damaged_shards, locate_all, missing_shards
+from tf_actor.protocol.families.shards import Stored, damaged_shards, locate_all, missing_shards
 
 Renames = Sequence[tuple[str, str]]
 """Patterns in stored names and their replacements, which are applied in order."""

@@ -5,11 +5,11 @@ import socket
 import traceback
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.link import Spoke
-from tf_actor.protocol.process import follow_parent, lasting_imports
-from tf_actor.protocol.to_coordinator import Result
-from tf_actor.protocol.to_supervisor import Failed, FromWorker, Hello
-from tf_actor.protocol.to_worker import Start, ToWorker
+from tf_actor.protocol.messages.to_coordinator import Result
+from tf_actor.protocol.messages.to_supervisor import Failed, FromWorker, Hello
+from tf_actor.protocol.messages.to_worker import Start, ToWorker
+from tf_actor.protocol.system.link import Spoke
+from tf_actor.protocol.system.process import follow_parent, lasting_imports
 
 WorkerLink = Spoke[ToWorker, FromWorker | Result]
 

@@ -20,8 +20,8 @@ from tf_actor.protocol.grammar import (
     load_grammar_tokenizer,
     read_tokenizer_files,
 )
+from tf_actor.protocol.messages.to_worker import Open
 from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
-from tf_actor.protocol.to_worker import Open
 from tf_actor.workers.thoughts import Thought
 
 _MAX_ERROR_CHARS = 200

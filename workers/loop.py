@@ -9,10 +9,10 @@ import torch
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.originals import check_untouched
-from tf_actor.protocol.to_coordinator import GrammarReady, RowsRead
-from tf_actor.protocol.to_supervisor import Connected, Loaded, Loading, Ready
-from tf_actor.protocol.to_worker import Allocate, Discard, Load, Open, ReadAhead, Start, Task
+from tf_actor.protocol.messages.to_coordinator import GrammarReady, RowsRead
+from tf_actor.protocol.messages.to_supervisor import Connected, Loaded, Loading, Ready
+from tf_actor.protocol.messages.to_worker import Allocate, Discard, Load, Open, ReadAhead, Start, Task
+from tf_actor.protocol.system.originals import check_untouched
 from tf_actor.workers.entry import WorkerLink
 from tf_actor.workers.exactness.startup import check_at_start
 from tf_actor.workers.kernels.interface import Kernels

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from tf_actor.protocol.tasks import in_daemon_thread
-from tf_actor.protocol.to_worker import Load
+from tf_actor.protocol.messages.to_worker import Load
+from tf_actor.protocol.system.concurrency import in_daemon_thread
 from tf_actor.workers.entry import LostPeer
 from tf_actor.workers.peers import Peers, losing_peers
 

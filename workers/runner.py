@@ -11,11 +11,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from tf_actor.protocol.generation import SampledToken, Sampling
+from tf_actor.protocol.families.sharding import split
+from tf_actor.protocol.messages.generation import SampledToken, Sampling
+from tf_actor.protocol.messages.to_coordinator import TaskDone
+from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Load, Open, PageRun, Rows, Task
 from tf_actor.protocol.pages import pack_tokens, pages_for
-from tf_actor.protocol.sharding import split
-from tf_actor.protocol.to_coordinator import TaskDone
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Load, Open, PageRun, Rows, Task
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.engram.reader import Reader
 from tf_actor.workers.grammars import GrammarError, Grammars

@@ -8,7 +8,7 @@ from typing import Literal
 
 from llguidance import LLTokenizer
 
-from tf_actor.protocol.generation import ThoughtBudget
+from tf_actor.protocol.messages.generation import ThoughtBudget
 
 _SPECIAL = b"\xff"  # No text holds this byte.
 _CONTINUATION_BYTES = [bytes([byte]) for byte in range(0x80, 0xC0)]

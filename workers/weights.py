@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from tf_actor.protocol.to_worker import Load
+from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.workers.checkpoint import Checkpoint, Naming, Weights
 from tf_actor.workers.dummy.weights import RandomWeights
 from tf_actor.workers.kernels.interface import Kernels

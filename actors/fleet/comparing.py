@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import msgspec
 
+from tf_actor.protocol.messages.to_supervisor import Join
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.to_supervisor import Join
 
 _SHARED_SECTIONS = ("model", "workers", "scheduler")
 

@@ -12,14 +12,14 @@ from tf_actor.actors.fleet.comparing import differences, mismatch
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.ranks import LocalRank, Process, Rank, RemoteRank
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.identity import software_versions
-from tf_actor.protocol.link import Hub
+from tf_actor.protocol.messages.to_agent import PULSE_SECONDS, Dismiss, Pulse, ToAgent, Welcome
+from tf_actor.protocol.messages.to_coordinator import Result
+from tf_actor.protocol.messages.to_supervisor import Failed, FromAgent, FromWorker, Hello, Join, Loading
+from tf_actor.protocol.messages.to_worker import ToWorker
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.tasks import all_of
-from tf_actor.protocol.to_agent import PULSE_SECONDS, Dismiss, Pulse, ToAgent, Welcome
-from tf_actor.protocol.to_coordinator import Result
-from tf_actor.protocol.to_supervisor import Failed, FromAgent, FromWorker, Hello, Join, Loading
-from tf_actor.protocol.to_worker import ToWorker
+from tf_actor.protocol.system.concurrency import all_of
+from tf_actor.protocol.system.identity import software_versions
+from tf_actor.protocol.system.link import Hub
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from typing import NoReturn, TypeVar
 
 from tf_actor.actors.actor import Mailbox, Recipient
 from tf_actor.actors.fleet.ranks import Rank, RankFailure
-from tf_actor.protocol.tasks import all_of, first_of
-from tf_actor.protocol.to_agent import PULSE_SECONDS, SILENT_PULSES
-from tf_actor.protocol.to_coordinator import GrammarReady, Result, RowsRead, TaskDone
-from tf_actor.protocol.to_supervisor import Failed, FromWorker, Hello, Loading
-from tf_actor.protocol.to_worker import Task, ToWorker
+from tf_actor.protocol.messages.to_agent import PULSE_SECONDS, SILENT_PULSES
+from tf_actor.protocol.messages.to_coordinator import GrammarReady, Result, RowsRead, TaskDone
+from tf_actor.protocol.messages.to_supervisor import Failed, FromWorker, Hello, Loading
+from tf_actor.protocol.messages.to_worker import Task, ToWorker
+from tf_actor.protocol.system.concurrency import all_of, first_of
 
 # A task is given up after this long, plus this many times its estimate.
 _TASK_GRACE_SECONDS, _TASK_GRACE_FACTOR = 20.0, 10

@@ -8,13 +8,13 @@ from tf_actor.actors.fleet.ranks import RankFailure
 from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.cost import Costs
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import LocalModel
-from tf_actor.protocol.originals import Stamps
+from tf_actor.protocol.families.spec import LocalModel
+from tf_actor.protocol.messages.to_coordinator import TaskDone
+from tf_actor.protocol.messages.to_supervisor import Connected, Hello, Loaded, Loading, Ready
+from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings, Settings
-from tf_actor.protocol.to_coordinator import TaskDone
-from tf_actor.protocol.to_supervisor import Connected, Hello, Loaded, Loading, Ready
-from tf_actor.protocol.to_worker import Load
+from tf_actor.protocol.system.originals import Stamps
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.tasks import first_of
-from tf_actor.protocol.to_agent import (
+from tf_actor.protocol.messages.to_agent import (
     PULSE_SECONDS,
     SILENT_PULSES,
     Dismiss,
@@ -18,7 +17,8 @@ from tf_actor.protocol.to_agent import (
     ToAgent,
     Welcome,
 )
-from tf_actor.protocol.to_supervisor import Exited, Failed, Fetched, FromAgent
+from tf_actor.protocol.messages.to_supervisor import Exited, Failed, Fetched, FromAgent
+from tf_actor.protocol.system.concurrency import first_of
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from tf_actor.actors.gateway.context import context_of
 from tf_actor.actors.gateway.end_users import end_user_of
 from tf_actor.actors.gateway.errors import ApiError
 from tf_actor.protocol.keys import KeyAttributes, attributes_of
+from tf_actor.protocol.messages.to_preparer import Tenant
 from tf_actor.protocol.settings import AccessSettings
-from tf_actor.protocol.to_preparer import Tenant
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<address>[^\]]+)\]|(?P<name>[^:]+))(?::\d*)?")
 _HEADER_NAMES = re.compile(r"[\w, -]+", re.ASCII)

@@ -12,9 +12,17 @@ from tf_actor.actors.actor import Recipient
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.allowance import Allowance
 from tf_actor.actors.gateway.errors import ApiError, overloaded
-from tf_actor.protocol.generation import Generation
-from tf_actor.protocol.to_coordinator import Cancel, FromGateway, Pause, Submit
-from tf_actor.protocol.to_gateway import Accepted, Finished, GenerationEvent, Progress, Refused, Scores, Token
+from tf_actor.protocol.messages.generation import Generation
+from tf_actor.protocol.messages.to_coordinator import Cancel, FromGateway, Pause, Submit
+from tf_actor.protocol.messages.to_gateway import (
+    Accepted,
+    Finished,
+    GenerationEvent,
+    Progress,
+    Refused,
+    Scores,
+    Token,
+)
 
 
 class Heartbeat:

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from tf_actor.protocol.from_preparer import Prepared
-from tf_actor.protocol.generation import fold_seed
+from tf_actor.protocol.messages.from_preparer import Prepared
+from tf_actor.protocol.messages.generation import fold_seed
 
 
 def each_choice(prepared: Prepared) -> list[Prepared]:

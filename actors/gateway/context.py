@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from tf_actor.protocol.keys import KeyAttributes
-from tf_actor.protocol.to_preparer import Tenant
+from tf_actor.protocol.messages.to_preparer import Tenant
 
 
 @dataclass

@@ -12,11 +12,11 @@ from tf_actor.actors.gateway.errors import SHUTTING_DOWN
 from tf_actor.actors.gateway.preparers import PreparerLost, Preparers
 from tf_actor.actors.gateway.routes import LoadedModel, Routes
 from tf_actor.actors.gateway.server import HttpServer
+from tf_actor.protocol.messages.to_coordinator import FromGateway
+from tf_actor.protocol.messages.to_gateway import Availability, ToGateway
+from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.protocol.settings import AccessSettings
-from tf_actor.protocol.tasks import Background, all_of
-from tf_actor.protocol.to_coordinator import FromGateway
-from tf_actor.protocol.to_gateway import Availability, ToGateway
-from tf_actor.protocol.to_preparer import ServedModel
+from tf_actor.protocol.system.concurrency import Background, all_of
 
 __all__ = ["Gateway", "ServedModel"]
 

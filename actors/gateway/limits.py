@@ -1,6 +1,6 @@
 """The limits on requests and replies. docs/api.md lists them for clients."""
 
-from tf_actor.protocol import generation
+from tf_actor.protocol.messages import generation
 
 KIB = 1024
 MIB = 1024 * KIB

@@ -7,12 +7,12 @@ import msgspec
 from msgspec.structs import replace
 
 from tf_actor.actors.gateway.preparer.main import run_preparer
-from tf_actor.protocol.children import ChildProcess
-from tf_actor.protocol.from_preparer import FromPreparer, Prepared
-from tf_actor.protocol.generation import Tile
-from tf_actor.protocol.link import Hub
-from tf_actor.protocol.tasks import first_of
-from tf_actor.protocol.to_preparer import BodyPart, Prepare, ServedModel, ToPreparer
+from tf_actor.protocol.messages.from_preparer import FromPreparer, Prepared
+from tf_actor.protocol.messages.generation import Tile
+from tf_actor.protocol.messages.to_preparer import BodyPart, Prepare, ServedModel, ToPreparer
+from tf_actor.protocol.system.children import ChildProcess
+from tf_actor.protocol.system.concurrency import first_of
+from tf_actor.protocol.system.link import Hub
 
 STANDSTILL_SHARE = 0.1
 """Of a time limit. A preparer that is stopped this long is given up, as is one that gets less processor time."""

@@ -17,8 +17,7 @@ from tf_actor.actors.gateway.errors import ApiError, overloaded, unavailable
 from tf_actor.actors.gateway.preparer.main import PREPARER
 from tf_actor.actors.gateway.preparer_process import EndedError, PreparerProcess, StalledError
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.folders import usable_folder
-from tf_actor.protocol.from_preparer import (
+from tf_actor.protocol.messages.from_preparer import (
     Answered,
     Deferred,
     Loaded,
@@ -27,9 +26,10 @@ from tf_actor.protocol.from_preparer import (
     Rejected,
     Vocabulary,
 )
-from tf_actor.protocol.originals import ChangedError, Originals, of_preparers
-from tf_actor.protocol.tasks import Background, all_of, first_of
-from tf_actor.protocol.to_preparer import Prepare, ServedModel
+from tf_actor.protocol.messages.to_preparer import Prepare, ServedModel
+from tf_actor.protocol.system.concurrency import Background, all_of, first_of
+from tf_actor.protocol.system.folders import usable_folder
+from tf_actor.protocol.system.originals import ChangedError, Originals, of_preparers
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.errors import ApiError
-from tf_actor.protocol.from_preparer import Prepared
-from tf_actor.protocol.generation import fold_seed, page_marks
+from tf_actor.protocol.messages.from_preparer import Prepared
+from tf_actor.protocol.messages.generation import fold_seed, page_marks
+from tf_actor.protocol.messages.relay import HEADER, Relay, Resume, Started
+from tf_actor.protocol.messages.to_preparer import Tenant
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, unpack_tokens
-from tf_actor.protocol.relay import HEADER, Relay, Resume, Started
-from tf_actor.protocol.to_preparer import Tenant
 
 
 def read_relay(request: web.Request) -> Relay | None:

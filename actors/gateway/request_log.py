@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from tf_actor.actors.gateway.context import context_of
 from tf_actor.actors.gateway.errors import CLIENT_CLOSED_REQUEST
-from tf_actor.protocol.relay import CAPACITY_PATH
+from tf_actor.protocol.messages.relay import CAPACITY_PATH
 
 MAX_VALUE_CHARS = 200
 

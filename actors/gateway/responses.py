@@ -16,9 +16,9 @@ from tf_actor.actors.gateway.dialects.reply import ReplyFormat
 from tf_actor.actors.gateway.errors import SHUTTING_DOWN, ApiError, context_exceeded, overloaded, unavailable
 from tf_actor.actors.gateway.transcript import Ending, Step, Transcript, Usage
 from tf_actor.actors.gateway.whole_replies import send_in_pieces
-from tf_actor.protocol import relay
-from tf_actor.protocol.generation import Generation, SampledToken
-from tf_actor.protocol.to_gateway import Accepted, Finished, Refused, Scores, Token
+from tf_actor.protocol.messages import relay
+from tf_actor.protocol.messages.generation import Generation, SampledToken
+from tf_actor.protocol.messages.to_gateway import Accepted, Finished, Refused, Scores, Token
 
 _STEPS_PER_TURN = 32  # of the event loop: a scored prompt brings thousands at once
 STREAM_HEADERS = {

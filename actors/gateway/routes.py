@@ -32,11 +32,11 @@ from tf_actor.actors.gateway.relaying import (
 from tf_actor.actors.gateway.responses import STREAM_HEADERS, Responder, await_admission
 from tf_actor.actors.gateway.transcript import Transcript
 from tf_actor.actors.gateway.whole_replies import WholeReplies, check_logprobs
-from tf_actor.protocol.from_preparer import Prepared, ReplyOptions, Vocabulary
+from tf_actor.protocol.messages.from_preparer import Prepared, ReplyOptions, Vocabulary
+from tf_actor.protocol.messages.relay import Relay
+from tf_actor.protocol.messages.to_gateway import Availability
+from tf_actor.protocol.messages.to_preparer import Dialect, Prepare, Query, ServedModel
 from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
-from tf_actor.protocol.relay import Relay
-from tf_actor.protocol.to_gateway import Availability
-from tf_actor.protocol.to_preparer import Dialect, Prepare, Query, ServedModel
 
 _LOADING = "The model is still loading."
 

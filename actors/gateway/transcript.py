@@ -12,8 +12,8 @@ from tf_actor.actors.gateway.markup.custom_input import CustomInputs
 from tf_actor.actors.gateway.markup.parser import MarkupParser, markers_of
 from tf_actor.actors.gateway.markup.parts import Part
 from tf_actor.actors.gateway.stop_strings import StopStrings
-from tf_actor.protocol.from_preparer import Prepared, Vocabulary
-from tf_actor.protocol.generation import SampledToken
+from tf_actor.protocol.messages.from_preparer import Prepared, Vocabulary
+from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
 
 UNSCORED = math.nan

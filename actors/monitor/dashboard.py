@@ -15,9 +15,9 @@ from tf_actor.actors.gateway.context import context_of
 from tf_actor.actors.monitor.listing import foremost
 from tf_actor.actors.monitor.observer import Observer, Totals
 from tf_actor.actors.monitor.timeline import Row, Span, Timeline
+from tf_actor.protocol.messages.relay import VIEWER_HEADER
+from tf_actor.protocol.messages.to_admin import Stats
 from tf_actor.protocol.pages import PAGE_TOKENS
-from tf_actor.protocol.relay import VIEWER_HEADER
-from tf_actor.protocol.to_admin import Stats
 
 MAX_ROWS = 40
 

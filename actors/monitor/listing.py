@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.to_admin import RequestStatus
+from tf_actor.protocol.messages.to_admin import RequestStatus
 
 
 def may_see(viewer: str, caller: str) -> bool:

@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tf_actor.actors.scheduler.core import Scheduler
+from tf_actor.protocol.messages.to_admin import MissCause, Stats
+from tf_actor.protocol.messages.to_gateway import FinishReason, RefusalReason
 from tf_actor.protocol.pages import PAGE_TOKENS
-from tf_actor.protocol.to_admin import MissCause, Stats
-from tf_actor.protocol.to_gateway import FinishReason, RefusalReason
 
 _GAP_BUCKETS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.5, 1, 2.5, 10)
 _FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)

@@ -11,7 +11,7 @@ from tf_actor.actors.monitor.metrics import Metrics
 from tf_actor.actors.monitor.observer import Observer
 from tf_actor.actors.monitor.timeline import Timeline
 from tf_actor.actors.scheduler.capacity import capacity_of
-from tf_actor.protocol.relay import CAPACITY_PATH
+from tf_actor.protocol.messages.relay import CAPACITY_PATH
 
 
 class Monitor:

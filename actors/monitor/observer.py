@@ -8,8 +8,15 @@ from tf_actor.actors.monitor.timeline import Row, Span, Timeline, record_of
 from tf_actor.actors.scheduler.core import Commands, Crash, Event, Scheduler
 from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.to_coordinator import Pause, TaskDone
-from tf_actor.protocol.to_gateway import Accepted, Finished, FinishReason, GenerationEvent, Refused, Token
+from tf_actor.protocol.messages.to_coordinator import Pause, TaskDone
+from tf_actor.protocol.messages.to_gateway import (
+    Accepted,
+    Finished,
+    FinishReason,
+    GenerationEvent,
+    Refused,
+    Token,
+)
 
 
 @dataclass(slots=True)

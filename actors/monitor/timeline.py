@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from tf_actor.actors.monitor.listing import may_see
 from tf_actor.actors.scheduler.pipeline import SentTask
-from tf_actor.protocol.to_admin import RequestStatus
-from tf_actor.protocol.to_gateway import FinishReason
+from tf_actor.protocol.messages.to_admin import RequestStatus
+from tf_actor.protocol.messages.to_gateway import FinishReason
 
 MAX_SPANS = 1024
 MAX_ENDED = 5

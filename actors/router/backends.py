@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from tf_actor.actors.router.isolation import ADVICE, SCHEMA_PATH, Isolation
 from tf_actor.actors.router.policy import Load
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import MAX_CONTEXT
-from tf_actor.protocol.relay import CAPACITY_PATH, Capacity
+from tf_actor.protocol.families.spec import MAX_CONTEXT
+from tf_actor.protocol.messages.relay import CAPACITY_PATH, Capacity
+from tf_actor.protocol.messages.to_admin import BackendState, BackendStatus
 from tf_actor.protocol.settings import MAX_BACKENDS, backend_address
-from tf_actor.protocol.tasks import Background
-from tf_actor.protocol.to_admin import BackendState, BackendStatus
+from tf_actor.protocol.system.concurrency import Background
 
 log = logging.getLogger(__name__)
 

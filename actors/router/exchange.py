@@ -21,10 +21,10 @@ from tf_actor.actors.router.backends import CHECK_SECONDS, Backend, Backends, re
 from tf_actor.actors.router.isolation import ADVICE
 from tf_actor.actors.router.measured import Measured
 from tf_actor.actors.router.policy import Flight
-from tf_actor.protocol import relay
-from tf_actor.protocol.from_preparer import ReplyOptions, Vocabulary
-from tf_actor.protocol.relay import Relay, Resume, Started
-from tf_actor.protocol.to_admin import RequestStatus
+from tf_actor.protocol.messages import relay
+from tf_actor.protocol.messages.from_preparer import ReplyOptions, Vocabulary
+from tf_actor.protocol.messages.relay import Relay, Resume, Started
+from tf_actor.protocol.messages.to_admin import RequestStatus
 
 MAX_EVENT_BYTES = 4 << 20
 MAX_ERROR_BYTES = 64 << 10

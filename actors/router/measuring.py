@@ -16,9 +16,9 @@ from tf_actor.actors.gateway.preparer.scopes import cache_salt, end_user
 from tf_actor.actors.gateway.preparer.tokenizer import PromptTokenizer
 from tf_actor.actors.router.measured import Measured, Scope
 from tf_actor.actors.router.policy import Demand
-from tf_actor.protocol.from_preparer import Answered, Vocabulary
+from tf_actor.protocol.messages.from_preparer import Answered, Vocabulary
+from tf_actor.protocol.messages.to_preparer import Prepare, ServedModel, Tenant
 from tf_actor.protocol.pages import KEY_BYTES, pack_tokens
-from tf_actor.protocol.to_preparer import Prepare, ServedModel, Tenant
 
 _BYTES_PER_TOKEN = 4  # without a tokenizer
 _TOKENS_PER_IMAGE = 1000

@@ -13,7 +13,7 @@ from statistics import fmean
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tf_actor.protocol.relay import Capacity
+from tf_actor.protocol.messages.relay import Capacity
 
 _USUAL_REPLY_TOKENS = 256
 _KEPT_PREFIX_BLOCKS = 1 << 16  # for each backend, whatever its KV cache holds

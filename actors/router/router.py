@@ -18,16 +18,16 @@ from tf_actor.actors.gateway.server import HttpServer
 from tf_actor.actors.router.backends import Backends
 from tf_actor.actors.router.metrics import Metrics
 from tf_actor.actors.router.routes import Routes
-from tf_actor.protocol import to_admin
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import MAX_VOCABULARY
+from tf_actor.protocol.families.spec import MAX_VOCABULARY
+from tf_actor.protocol.messages import to_admin
+from tf_actor.protocol.messages.to_admin import Answer, EngineOperation, Reply, Stats
+from tf_actor.protocol.messages.to_coordinator import Ask
+from tf_actor.protocol.messages.to_preparer import ServedModel
+from tf_actor.protocol.messages.to_supervisor import Shutdown
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.tasks import all_of, first_of
-from tf_actor.protocol.to_admin import Answer, EngineOperation, Reply, Stats
-from tf_actor.protocol.to_coordinator import Ask
-from tf_actor.protocol.to_preparer import ServedModel
-from tf_actor.protocol.to_supervisor import Shutdown
+from tf_actor.protocol.system.concurrency import all_of, first_of
 
 log = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from tf_actor.actors.gateway.routes import ENDPOINTS, QUERIES, Endpoint
 from tf_actor.actors.router.backends import Backend, Backends, read_at_most
 from tf_actor.actors.router.exchange import Exchange
 from tf_actor.actors.router.measured import Measured
-from tf_actor.protocol.relay import VIEWER_HEADER
-from tf_actor.protocol.to_preparer import Prepare
+from tf_actor.protocol.messages.relay import VIEWER_HEADER
+from tf_actor.protocol.messages.to_preparer import Prepare
 
 _MAX_ANSWER_BYTES = 64 * limits.MIB
 _ANSWER_SECONDS = 120.0

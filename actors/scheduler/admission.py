@@ -10,9 +10,9 @@ from tf_actor.actors.scheduler.blame import may_run_beside
 from tf_actor.actors.scheduler.memory import Memory
 from tf_actor.actors.scheduler.request import Request, Size
 from tf_actor.actors.scheduler.waiting import WaitingLine
+from tf_actor.protocol.messages.to_admin import MissCause
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_admin import MissCause
 
 _SHORT_PROMPT_TOKENS, _LONG_PROMPT_TOKENS = 128, 1024
 _GROWTH_PAGES = 4  # kept free for each live stream when a prompt is admitted

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tf_actor.actors.scheduler.pipeline import Pipeline
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.generation import Generation, Sampling
+from tf_actor.protocol.messages.generation import Generation, Sampling
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES
 
 _QUARANTINE_STRIKES = 2

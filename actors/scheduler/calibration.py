@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tf_actor.actors.scheduler.cost import CostModel, Costs, Work, encoding_work, work_of
-from tf_actor.protocol.generation import Sampling
-from tf_actor.protocol.model import Vision
+from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_worker import Discard, Encoding, Open, PageRun, Rows, SlotCommand, Task
 from tf_actor.protocol.pages import CACHED_WINDOW_SPACING, pack_tokens, pages_for, window_pool_pages
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_worker import Discard, Encoding, Open, PageRun, Rows, SlotCommand, Task
 
 _DEPTH = 4096
 _STREAMS = 8

@@ -2,9 +2,9 @@
 
 from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.actors.scheduler.cost import work_of
+from tf_actor.protocol.messages.relay import Capacity
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
-from tf_actor.protocol.relay import Capacity
-from tf_actor.protocol.to_worker import Rows
 
 _CHUNK, _DEPTH = 256, 4096
 

@@ -7,9 +7,9 @@ from itertools import accumulate
 
 from tf_actor.actors.scheduler.cost import Costs, Work, work_of
 from tf_actor.actors.scheduler.request import Request
+from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Rows
 
 _OVERHEAD_FACTOR = 1.5  # a layer may always take this much longer than it would for one row
 _RECUT_FACTOR = 1.5

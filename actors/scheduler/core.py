@@ -26,11 +26,9 @@ from tf_actor.actors.scheduler.policies import Deadline, Streams, make_policy
 from tf_actor.actors.scheduler.reads import Reads
 from tf_actor.actors.scheduler.request import Caller, Request
 from tf_actor.actors.scheduler.speculation import Drafts, can_speculate, choose_drafts
-from tf_actor.protocol.generation import Generation, SampledToken
-from tf_actor.protocol.pages import PAGE_TOKENS
-from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_admin import MissCause, Stats
-from tf_actor.protocol.to_coordinator import (
+from tf_actor.protocol.messages.generation import Generation, SampledToken
+from tf_actor.protocol.messages.to_admin import MissCause, Stats
+from tf_actor.protocol.messages.to_coordinator import (
     Cancel,
     FromGateway,
     GrammarReady,
@@ -40,7 +38,7 @@ from tf_actor.protocol.to_coordinator import (
     Submit,
     TaskDone,
 )
-from tf_actor.protocol.to_gateway import (
+from tf_actor.protocol.messages.to_gateway import (
     Accepted,
     Finished,
     FinishReason,
@@ -50,7 +48,9 @@ from tf_actor.protocol.to_gateway import (
     Scores,
     Token,
 )
-from tf_actor.protocol.to_worker import Discard, Open, Rows, SlotCommand, Task
+from tf_actor.protocol.messages.to_worker import Discard, Open, Rows, SlotCommand, Task
+from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.settings import SchedulerSettings
 
 _IN_FLIGHT_SHARE = 0.75  # of the bound: how much work a cancel or a newcomer may find ahead of it
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from operator import mul
 from typing import NamedTuple
 
-from tf_actor.protocol.model import Vision
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.messages.to_worker import Rows
 
 _LEARNING_RATE = 0.5
 _LARGEST_SURPRISE = 2.0  # one result counts for no more than this factor, so an outlier does little harm

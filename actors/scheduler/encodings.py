@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from tf_actor.actors.scheduler.chunks import Chunk
 from tf_actor.actors.scheduler.cost import Costs, encoding_work
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.model import Vision
-from tf_actor.protocol.to_worker import HELD_TILES, Encoding, Rows
+from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.messages.to_worker import HELD_TILES, Encoding, Rows
 
 
 @dataclass(eq=False)

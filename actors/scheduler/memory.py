@@ -15,8 +15,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 from tf_actor.actors.scheduler.request import Request
+from tf_actor.protocol.messages.to_worker import PageRun
 from tf_actor.protocol.pages import PAGE_TOKENS, first_page_seen, pages_for
-from tf_actor.protocol.to_worker import PageRun
 
 _PAGES_PER_SETTLING = 512
 GONE = -1

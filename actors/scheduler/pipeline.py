@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.to_worker import Task
+from tf_actor.protocol.messages.to_worker import Task
 
 _DEPTH = 2  # one task running, and one queued so that the workers never wait for rank 0
 

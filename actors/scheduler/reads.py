@@ -6,7 +6,7 @@ Workers run tasks in order, so a slice that waited for the disk would hold up ev
 from collections.abc import Iterable, Iterator
 
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.to_worker import READ_AHEAD_CHUNKS, ReadAhead
+from tf_actor.protocol.messages.to_worker import READ_AHEAD_CHUNKS, ReadAhead
 
 
 class Reads:

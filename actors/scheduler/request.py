@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tf_actor.actors.scheduler.drafting import Drafter
-from tf_actor.protocol.generation import Generation, page_marks
+from tf_actor.protocol.messages.generation import Generation, page_marks
+from tf_actor.protocol.messages.to_admin import MissCause, RequestState, RequestStatus
+from tf_actor.protocol.messages.to_worker import HELD_TILES, ReadAhead
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, pages_for
-from tf_actor.protocol.to_admin import MissCause, RequestState, RequestStatus
-from tf_actor.protocol.to_worker import HELD_TILES, ReadAhead
 
 Size = Literal["short", "medium", "long"]
 """Of the part of a prompt that is not cached."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tf_actor.actors.scheduler.cost import CostModel, work_of
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
-from tf_actor.protocol.to_worker import Rows
 
 _LONGEST_DRAFT = 15
 _LEAST_CHANCE = 0.1

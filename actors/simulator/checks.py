@@ -10,8 +10,8 @@ from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.actors.scheduler.memory import GONE
 from tf_actor.actors.simulator.contents import Contents, require, solo_run, solo_scores
 from tf_actor.actors.simulator.world import Client, Ran, World
+from tf_actor.protocol.messages.to_gateway import Finished
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_gateway import Finished
 
 _COMFORTABLE_ROUND = 0.5
 """Of the bound. Past this, the noise in a round's own time can use up the scheduler's margin."""

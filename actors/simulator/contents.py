@@ -6,9 +6,17 @@ real device.
 
 from collections.abc import Sequence
 
-from tf_actor.protocol.generation import Generation, SampledToken
+from tf_actor.protocol.messages.generation import Generation, SampledToken
+from tf_actor.protocol.messages.to_worker import (
+    HELD_TILES,
+    MAX_SCORED_ROWS,
+    Discard,
+    Encoding,
+    Open,
+    Rows,
+    Task,
+)
 from tf_actor.protocol.pages import PAGE_TOKENS, first_page_seen, pages_for, unpack_tokens
-from tf_actor.protocol.to_worker import HELD_TILES, MAX_SCORED_ROWS, Discard, Encoding, Open, Rows, Task
 
 VOCABULARY = 50
 

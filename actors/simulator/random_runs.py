@@ -10,12 +10,12 @@ from tf_actor.actors.simulator import checks
 from tf_actor.actors.simulator.contents import VOCABULARY, Contents, solo_run
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
-from tf_actor.protocol.generation import Generation, Sampling, Tile
-from tf_actor.protocol.model import Vision
+from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.messages.generation import Generation, Sampling, Tile
+from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
+from tf_actor.protocol.messages.to_gateway import Refused
 from tf_actor.protocol.pages import PAGE_TOKENS, unpack_tokens
 from tf_actor.protocol.settings import PolicyName, SchedulerSettings
-from tf_actor.protocol.to_coordinator import Cancel, Pause
-from tf_actor.protocol.to_gateway import Refused
 
 _POLICIES: list[PolicyName] = ["deadline", "deadline", "deadline", "interleave", "whole"]
 _VISION = Vision(3, 8, 8, 1, tile_size=6, patch_size=1, merged=2, norm_eps=0, image_token=0)

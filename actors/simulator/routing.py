@@ -13,9 +13,9 @@ from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.capacity import capacity_of
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import Client, World, make_generation
+from tf_actor.protocol.messages.to_gateway import Finished
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_gateway import Finished
 
 LONG_PROMPT_TOKENS = 4096
 GAP_TARGET_SECONDS = 0.06

@@ -6,11 +6,11 @@ from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.simulator.timing import Description
 from tf_actor.actors.simulator.world import Client, World, make_generation
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import MAX_CONTEXT
+from tf_actor.protocol.families.spec import MAX_CONTEXT
+from tf_actor.protocol.messages.to_coordinator import Cancel
+from tf_actor.protocol.messages.to_gateway import Refused
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_coordinator import Cancel
-from tf_actor.protocol.to_gateway import Refused
 
 _SHORT_TOKENS = 32
 _LONG_AT, _SHORT_AT = 5.0, 7.0

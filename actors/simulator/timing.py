@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.to_worker import Encoding, Rows
+from tf_actor.protocol.messages.to_worker import Encoding, Rows
 
 _CHUNK_ROWS = 2048
 

@@ -13,12 +13,20 @@ from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
 from tf_actor.actors.simulator.contents import Blank, require
 from tf_actor.actors.simulator.timing import Timing
-from tf_actor.protocol.generation import Generation, SampledToken, Sampling, Tile, page_marks
+from tf_actor.protocol.messages.generation import Generation, SampledToken, Sampling, Tile, page_marks
+from tf_actor.protocol.messages.to_coordinator import GrammarReady, Result, RowsRead, Submit, TaskDone
+from tf_actor.protocol.messages.to_gateway import (
+    Accepted,
+    Finished,
+    GenerationEvent,
+    Progress,
+    Refused,
+    Scores,
+    Token,
+)
+from tf_actor.protocol.messages.to_worker import Open, ReadAhead, Rows, SlotCommand, Task
 from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_coordinator import GrammarReady, Result, RowsRead, Submit, TaskDone
-from tf_actor.protocol.to_gateway import Accepted, Finished, GenerationEvent, Progress, Refused, Scores, Token
-from tf_actor.protocol.to_worker import Open, ReadAhead, Rows, SlotCommand, Task
 
 _MAX_EVENTS = 2_000_000
 _GREEDY = Sampling(temperature=0)

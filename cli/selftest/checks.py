@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from tf_actor.cli.selftest.child import Child, Ended, running_module
 from tf_actor.cli.selftest.stage import Stage
-from tf_actor.protocol.tasks import all_of
-from tf_actor.recipes.network import link_environment
+from tf_actor.protocol.system.concurrency import all_of
+from tf_actor.protocol.system.network import link_environment
 from tf_actor.workers.selftest.messages import CANNOT_MEET, Outcome, Setup
 
 _LOOPBACK = "127.0.0.1"

@@ -11,7 +11,7 @@ from tf_actor.cli.selftest.machine import Machine
 from tf_actor.cli.selftest.serving import Speed, Stall, Workload
 from tf_actor.cli.selftest.stage import Skipped, Stage
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.gpu_memory import usable_bytes
+from tf_actor.protocol.system.gpu_memory import usable_bytes
 from tf_actor.workers.selftest.cases import CASES
 from tf_actor.workers.selftest.messages import Setup
 from tf_actor.workers.selftest.timings import timed_cases

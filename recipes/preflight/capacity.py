@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tf_actor.protocol.footprint import Footprint
-from tf_actor.protocol.gpu_memory import usable_bytes
+from tf_actor.protocol.system.gpu_memory import usable_bytes
 from tf_actor.recipes.preflight.facts import NodeFacts
 from tf_actor.recipes.preflight.findings import Finding, describe_size
 from tf_actor.recipes.preflight.tables import Tables

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.recipes import network
-from tf_actor.recipes.network import Link, link_variables
-from tf_actor.recipes.placement import host_of
+from tf_actor.protocol.system import network
+from tf_actor.protocol.system.network import Link, link_variables
+from tf_actor.protocol.system.placement import host_of
 from tf_actor.recipes.preflight.facts import NodeFacts
 from tf_actor.recipes.preflight.findings import Finding
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import ModelSpec
+from tf_actor.protocol.families.sharding import split_heads
+from tf_actor.protocol.families.shards import damaged_shards, missing_shards
+from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.settings import ModelSettings, Settings
-from tf_actor.protocol.sharding import split_heads
-from tf_actor.protocol.shards import damaged_shards, missing_shards
 from tf_actor.recipes.fetching import chosen_context, describe_model
 from tf_actor.recipes.preflight.findings import Finding
 from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, size_on_hub

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import ClusterSettings
-from tf_actor.recipes.placement import ssh_command
+from tf_actor.protocol.system.placement import ssh_command
 from tf_actor.recipes.preflight.facts import NodeFacts, Question
 
 FACTS_FLAG = "--node-facts"

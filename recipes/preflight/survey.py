@@ -10,15 +10,15 @@ import psutil
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.sharding import split
+from tf_actor.protocol.families.spec import read_model_spec
 from tf_actor.protocol.footprint import Footprint
-from tf_actor.protocol.model import read_model_spec
-from tf_actor.protocol.process import is_interpreting
 from tf_actor.protocol.settings import ModelSettings, Settings
-from tf_actor.protocol.sharding import split
-from tf_actor.protocol.tasks import in_daemon_thread
+from tf_actor.protocol.system.concurrency import in_daemon_thread
+from tf_actor.protocol.system.placement import place_workers
+from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.recipes.devices import resolve_device
 from tf_actor.recipes.fetching import pin_revision
-from tf_actor.recipes.placement import place_workers
 from tf_actor.recipes.preflight.access import check_access
 from tf_actor.recipes.preflight.capacity import check_disk, check_gpu_memory, check_gpus, check_host_memory
 from tf_actor.recipes.preflight.facts import NodeFacts, Question, gather_facts

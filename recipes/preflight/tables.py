@@ -6,9 +6,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import LocalModel, read_model_spec
+from tf_actor.protocol.families.shards import damaged_shards, weight_files
+from tf_actor.protocol.families.spec import LocalModel, read_model_spec
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.protocol.shards import damaged_shards, weight_files
 from tf_actor.recipes.engram import find_tables, holds_tables
 from tf_actor.recipes.hub_cache import cached_repository
 from tf_actor.recipes.preflight.findings import Finding, describe_size

@@ -9,13 +9,13 @@ from tf_actor.actors.actor import Mailbox
 from tf_actor.actors.coordinator import Coordinator, WorkersReady
 from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.core import Scheduler
-from tf_actor.protocol.generation import Generation, SampledToken, Sampling
+from tf_actor.protocol.messages.generation import Generation, SampledToken, Sampling
+from tf_actor.protocol.messages.to_admin import CancelRequest, ListRequests
+from tf_actor.protocol.messages.to_coordinator import Ask, Cancel, Submit, TaskDone
+from tf_actor.protocol.messages.to_gateway import Finished, Refused, Token
+from tf_actor.protocol.messages.to_worker import Discard, Open, Task
 from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_admin import CancelRequest, ListRequests
-from tf_actor.protocol.to_coordinator import Ask, Cancel, Submit, TaskDone
-from tf_actor.protocol.to_gateway import Finished, Refused, Token
-from tf_actor.protocol.to_worker import Discard, Open, Task
 
 LAYERS, CHUNK_ROWS = 48, 64
 LONG_PROMPT = 6 * CHUNK_ROWS

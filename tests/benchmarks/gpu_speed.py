@@ -14,14 +14,14 @@ from dataclasses import replace
 import msgspec
 import torch
 
-from tf_actor.protocol.configs.reading import describe
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.reading import describe
 from tf_actor.protocol.footprint import HALF, Share
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_worker import Load, Open, PageRun, Rows, Task
 from tf_actor.protocol.pages import pack_tokens, pages_for
-from tf_actor.protocol.process import is_interpreting
 from tf_actor.protocol.settings import ModelSettings, Settings
-from tf_actor.protocol.to_worker import Load, Open, PageRun, Rows, Task
+from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.recipes.shapes import PUBLISHED
 from tf_actor.workers.kernels.cuda.backend import CudaKernels
 from tf_actor.workers.kernels.cuda.executors import make_executor

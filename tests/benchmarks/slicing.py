@@ -12,7 +12,7 @@ from statistics import median
 import torch
 
 from tests.support.server import short_folder
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 from tf_actor.workers.resources import usable_cores
 from tf_actor.workers.selftest.checkpoints.families import write_family

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from tests.support.server import run_command
 from tf_actor.cli.request_board import request_board
-from tf_actor.protocol.to_admin import RequestStatus, Stats
+from tf_actor.protocol.messages.to_admin import RequestStatus, Stats
 
 QUEUED = RequestStatus("waiting", "queued", 4000, 0, 0, 0, 0, False, 1.25, max_tokens=200)
 STATS = Stats(

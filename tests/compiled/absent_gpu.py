@@ -18,8 +18,8 @@ from triton.runtime.jit import JITFunction
 from tests.compiled.machine_code import describe_variant
 from tests.compiled.report import Launch, Report, Stage
 from tests.compiled.targets import CHUNK_ROWS, CONTEXT, GPUS, MODELS, SLOTS
-from tf_actor.protocol.configs.reading import describe
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Load, Rows, Task
+from tf_actor.protocol.families.reading import describe
+from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Load, Rows, Task
 from tf_actor.workers import peers, runner
 from tf_actor.workers.dummy import weights
 from tf_actor.workers.kernels.cuda.backend import CudaKernels

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tf_actor.protocol.configs.reading import describe
+from tf_actor.protocol.families.reading import describe
 from tf_actor.recipes.shapes import PUBLISHED
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.server import short_folder
-from tf_actor.protocol import folders
-from tf_actor.protocol.link import Hub
+from tf_actor.protocol.system import folders
+from tf_actor.protocol.system.link import Hub
 from tf_actor.recipes.runtime import is_served
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import GenerationConfig
 
-from tf_actor.protocol.configs.generation import read_sampling_defaults
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.generation_config import read_sampling_defaults
 
 QWEN = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
 

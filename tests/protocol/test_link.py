@@ -6,7 +6,7 @@ from tests.support.server import short_folder
 # A spoke dies with messages queued for it, a random moment before the hub closes.
 RACE = """
 import asyncio, random, sys, time, zmq
-from tf_actor.protocol.link import Hub
+from tf_actor.protocol.system.link import Hub
 
 async def race(endpoint, delay):
     hub, spoke = Hub(endpoint, int), zmq.Context.instance().socket(zmq.DEALER)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import MAX_CONTEXT, read_model_spec
+from tf_actor.protocol.families.spec import MAX_CONTEXT, read_model_spec
 
 LEAST = {
     "model_type": "llama",

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from tf_actor.protocol import originals
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.originals import ChangedError, check_untouched, of_preparers, of_workers
+from tf_actor.protocol.system import originals
+from tf_actor.protocol.system.originals import ChangedError, check_untouched, of_preparers, of_workers
 
 WEIGHTS = bytes(range(256)) * 4096
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.sharding import split_columns, split_heads
+from tf_actor.protocol.families.sharding import split_columns, split_heads
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(9, 3), (64, 8), (7, 7), (6, 1)])

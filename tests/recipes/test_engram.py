@@ -16,12 +16,12 @@ from tests.support.server import short_folder
 from tf_actor.actors.fleet.fleet import Fleet, Local, Remote
 from tf_actor.cli.main import main
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.identity import checkpoint_fingerprint, output_fingerprint, software_versions
+from tf_actor.protocol.messages.to_agent import Welcome
+from tf_actor.protocol.messages.to_supervisor import Join
+from tf_actor.protocol.messages.to_worker import Start
 from tf_actor.protocol.settings import ModelSettings, Settings, WorkerSettings
-from tf_actor.protocol.tasks import first_of
-from tf_actor.protocol.to_agent import Welcome
-from tf_actor.protocol.to_supervisor import Join
-from tf_actor.protocol.to_worker import Start
+from tf_actor.protocol.system.concurrency import first_of
+from tf_actor.protocol.system.identity import checkpoint_fingerprint, output_fingerprint, software_versions
 from tf_actor.recipes.agent import Agent
 from tf_actor.recipes.engram import describe_with_tables, fetch_tables
 from tf_actor.recipes.fetching import Downloads, fetch_checkpoint

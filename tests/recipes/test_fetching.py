@@ -7,10 +7,10 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from tests.recipes.machines import write_hollow_model
-from tf_actor.protocol.configs.generation import read_sampling_defaults
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.generation_config import read_sampling_defaults
+from tf_actor.protocol.families.shards import INDEX, ONLY_SHARD
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.protocol.shards import INDEX, ONLY_SHARD
 from tf_actor.recipes.dummy import describe_dummy
 from tf_actor.recipes.fetching import describe_model, fetch_checkpoint, fetch_tokenizer
 from tf_actor.recipes.loading import load_recipe

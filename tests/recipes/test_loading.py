@@ -8,9 +8,9 @@ import pytest
 from tf_actor.cli.flags import explicit_settings, read_settings
 from tf_actor.cli.main import build_parser, main
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.system.secret import read_secret
 from tf_actor.recipes.loading import MAX_RECIPE_BYTES, load_recipe, shipped_recipes
 from tf_actor.recipes.options import OPTIONS
-from tf_actor.recipes.secret import read_secret
 
 VERSION_1 = Path(__file__).with_name("version_1.toml")
 VERSION_1_TEXT = VERSION_1.read_text(encoding="utf-8")

@@ -4,8 +4,8 @@ import pytest
 
 from tests.recipes.machines import add_roce_device, write_spark_sys
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.recipes import network
-from tf_actor.recipes.network import link_environment, local_address_towards
+from tf_actor.protocol.system import network
+from tf_actor.protocol.system.network import link_environment, local_address_towards
 
 SOCKETS = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}
 BOTH_DEVICES = {"NCCL_IB_HCA": "=rocep1s0f0,roceP2p1s0f0"}

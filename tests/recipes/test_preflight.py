@@ -24,7 +24,7 @@ from tests.recipes.machines import (
     write_spark_sys,
 )
 from tests.support.server import planted
-from tf_actor.recipes import network
+from tf_actor.protocol.system import network
 from tf_actor.recipes.fetching import fetch_checkpoint
 from tf_actor.recipes.loading import load_recipe, resolve_settings
 from tf_actor.recipes.preflight import facts, remote, survey

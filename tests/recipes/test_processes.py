@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from tf_actor.protocol.children import ChildProcess
-from tf_actor.protocol.process import follow_parent
-from tf_actor.recipes.processes import SshSession
+from tf_actor.protocol.system.children import ChildProcess
+from tf_actor.protocol.system.process import follow_parent
+from tf_actor.protocol.system.ssh import SshSession
 
 
 async def test_ctrl_c_does_not_reach_a_child_that_is_still_importing():

@@ -11,7 +11,7 @@ from tests.support.server import (
     run_exact,
     running_server,
 )
-from tf_actor.protocol.folders import is_private
+from tf_actor.protocol.system.folders import is_private
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 # Collectives make a round slow on CPUs, so the bound is one that it can meet.

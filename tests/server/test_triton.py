@@ -9,7 +9,7 @@ import torch
 from tests.support.interpreter import needs_triton
 from tests.support.references import assert_agrees
 from tests.support.server import run_exact, running_server
-from tf_actor.protocol.generation import SampledToken
+from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 ON_GPU = torch.cuda.is_available()

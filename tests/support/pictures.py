@@ -66,8 +66,8 @@ def reference_question(*parts):
 
 
 def served_model(folder, context=2048):
-    from tf_actor.protocol.model import read_model_spec
-    from tf_actor.protocol.to_preparer import ServedModel
+    from tf_actor.protocol.families.spec import read_model_spec
+    from tf_actor.protocol.messages.to_preparer import ServedModel
 
     spec = read_model_spec(folder)
     return ServedModel("seer", "seer", str(folder), context, spec.vocab_size, spec.vision)

@@ -9,9 +9,9 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tf_actor.protocol.generation import Sampling, ThoughtBudget
 from tf_actor.protocol.grammar import ANY_TOKENS
-from tf_actor.protocol.to_worker import Rows, Task
+from tf_actor.protocol.messages.generation import Sampling, ThoughtBudget
+from tf_actor.protocol.messages.to_worker import Rows, Task
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 from tf_actor.workers.selftest.driver import GREEDY, Driver
 

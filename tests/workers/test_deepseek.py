@@ -13,8 +13,8 @@ from tests.workers.conftest import TRITON, cpu_kernels
 from tests.workers.kernels.harness import affordable
 from tests.workers.test_families import in_slices
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.generation import Sampling
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Rows
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Rows
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, V4, V41, write_deepseek
 from tf_actor.workers.selftest.driver import Driver
 from tf_actor.workers.selftest.lockstep import run_in_lockstep

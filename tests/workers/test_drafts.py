@@ -3,8 +3,8 @@
 import random
 
 from tests.workers.kernels.harness import affordable
-from tf_actor.protocol.generation import Sampling
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 from tf_actor.workers.selftest.driver import GREEDY, Driver
 

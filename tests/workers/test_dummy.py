@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.workers.conftest import cpu_kernels
-from tf_actor.protocol.configs.reading import describe
+from tf_actor.protocol.families.reading import describe
 from tf_actor.recipes.shapes import PUBLISHED
 from tf_actor.workers.checkpoint import Checkpoint
 from tf_actor.workers.dummy.noise import Noise

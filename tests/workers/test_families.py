@@ -8,7 +8,7 @@ import torch
 from tests.support.references import assert_agrees
 from tests.workers.kernels.harness import affordable
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.selftest.checkpoints.families import (
     FAMILIES,
     FORMATS,

@@ -7,8 +7,8 @@ import torch
 
 from tests.support.interpreter import needs_triton
 from tests.support.server import running_server
-from tf_actor.protocol.generation import Sampling
-from tf_actor.protocol.to_worker import Rows, Task
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_worker import Rows, Task
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 from tf_actor.workers.selftest.driver import Driver
 

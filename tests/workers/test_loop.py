@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.to_worker import Task
+from tf_actor.protocol.messages.to_worker import Task
 from tf_actor.workers import loop
 from tf_actor.workers.loop import obey
 

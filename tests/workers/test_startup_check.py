@@ -8,7 +8,7 @@ import torch
 
 from tests.workers.kernels.harness import affordable
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.workers.exactness.startup import check_at_start
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.models.llama import Llama

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tf_actor.protocol import sharding
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.families import sharding
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_worker import Open, PageRun, Rows, Task
 from tf_actor.protocol.pages import pack_tokens
-from tf_actor.protocol.to_worker import Open, PageRun, Rows, Task
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.runner import Runner

@@ -19,10 +19,10 @@ from tests.support.pictures import (
 from tests.support.references import assert_agrees
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import read_model_spec
+from tf_actor.protocol.families.spec import read_model_spec
+from tf_actor.protocol.messages.to_preparer import Prepare
+from tf_actor.protocol.messages.to_worker import Encoding, Rows, Task
 from tf_actor.protocol.pages import unpack_tokens
-from tf_actor.protocol.to_preparer import Prepare
-from tf_actor.protocol.to_worker import Encoding, Rows, Task
 from tf_actor.workers.selftest.checkpoints.vision import TINY_TILE_SIZE
 from tf_actor.workers.selftest.driver import Driver
 

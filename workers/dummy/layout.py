@@ -2,8 +2,8 @@
 
 import re
 
-from tf_actor.protocol.deepseek import TRELLIS_BLOCK
-from tf_actor.protocol.model import ModelSpec
+from tf_actor.protocol.families.deepseek.shape import TRELLIS_BLOCK
+from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.workers.dummy.noise import seed_of
 
 _ADDS_TO_RESIDUAL = re.compile(r"\b(o_proj|down_proj|wo_b|w2|engram\.wkv|modality_projection)\b")

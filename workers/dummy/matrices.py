@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from tf_actor.protocol.model import MXFP4_GROUP
+from tf_actor.protocol.families.spec import MXFP4_GROUP
 from tf_actor.workers.dummy.noise import Noise
 from tf_actor.workers.kernels.quantised import Encoding, Quantised
 from tf_actor.workers.kernels.trellis import TILE, Trellis

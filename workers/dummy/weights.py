@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.model import ModelSpec, StoredFormat
+from tf_actor.protocol.families.spec import ModelSpec, StoredFormat
 from tf_actor.workers.checkpoint import check_trellis_sides, fp8_block
 from tf_actor.workers.dummy import layout
 from tf_actor.workers.dummy.matrices import random_fp8, random_mxfp4, random_trellis

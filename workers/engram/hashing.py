@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, normalizers
 
-from tf_actor.protocol.deepseek import Engram
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.deepseek.shape import Engram
 
 Numbers = NDArray[np.int64]
 

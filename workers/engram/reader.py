@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.deepseek import Engram
-from tf_actor.protocol.generation import SampledToken
-from tf_actor.protocol.sharding import split
-from tf_actor.protocol.shards import locate_tables
-from tf_actor.protocol.to_worker import READ_AHEAD_CHUNKS, Load, Open, ReadAhead, Rows
+from tf_actor.protocol.families.deepseek.shape import Engram
+from tf_actor.protocol.families.sharding import split
+from tf_actor.protocol.families.shards import locate_tables
+from tf_actor.protocol.messages.generation import SampledToken
+from tf_actor.protocol.messages.to_worker import READ_AHEAD_CHUNKS, Load, Open, ReadAhead, Rows
 from tf_actor.workers.dummy.tables import RandomTable
 from tf_actor.workers.engram.hashing import Hasher
 from tf_actor.workers.engram.release import check_release

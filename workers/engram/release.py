@@ -7,9 +7,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from tf_actor.protocol.deepseek import Engram
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.shards import Stored, locate, locate_copies
+from tf_actor.protocol.families.deepseek.shape import Engram
+from tf_actor.protocol.families.shards import Stored, locate, locate_copies
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tf_actor.protocol.deepseek import ENGRAM_GROUP
-from tf_actor.protocol.shards import Stored
+from tf_actor.protocol.families.deepseek.shape import ENGRAM_GROUP
+from tf_actor.protocol.families.shards import Stored
 
 
 class Table:

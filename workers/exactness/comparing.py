@@ -6,7 +6,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.generation import SampledToken
+from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.workers.exactness.tracing import Change, Trace
 from tf_actor.workers.exactness.ways import Outputs, Way
 from tf_actor.workers.runner import Runner

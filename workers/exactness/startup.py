@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.generation import MAX_TOP_LOGPROBS, Sampling
+from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling
+from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Open, PageRun, Rows, Task
 from tf_actor.protocol.pages import PAGE_TOKENS, pack_tokens, pages_for
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Open, PageRun, Rows, Task
 from tf_actor.workers.exactness.comparing import difference
 from tf_actor.workers.exactness.ways import Way
 from tf_actor.workers.runner import Runner

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
-from tf_actor.protocol.generation import SampledToken
-from tf_actor.protocol.to_worker import Open, Task
+from tf_actor.protocol.messages.generation import SampledToken
+from tf_actor.protocol.messages.to_worker import Open, Task
 from tf_actor.workers.exactness.tracing import Trace, Tracer, Watch
 from tf_actor.workers.runner import Runner
 

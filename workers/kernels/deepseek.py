@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from tf_actor.protocol.deepseek import STREAMS
+from tf_actor.protocol.families.deepseek.shape import STREAMS
 from tf_actor.workers.kernels.trellis import TrellisWeight
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.generation import MAX_STOP_TOKENS as MAX_STOP_TOKENS
+from tf_actor.protocol.messages.generation import MAX_STOP_TOKENS as MAX_STOP_TOKENS
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.host import Host
 from tf_actor.workers.kernels.quantised import Encoding, Matrix

@@ -7,7 +7,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.model import INT8_GROUP
+from tf_actor.protocol.families.spec import INT8_GROUP
 
 GROUP_UNIT = 64
 _ROWS_AT_ONCE = 1024  # so that a huge matrix is never all in float32

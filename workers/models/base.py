@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tf_actor.protocol.model import CacheGroup
+from tf_actor.protocol.families.spec import CacheGroup
 from tf_actor.workers.kernels.interface import Batch, Heads, Kernels, PagedCache
 
 

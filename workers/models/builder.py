@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.sharding import column_unit, split_columns
-from tf_actor.protocol.to_worker import Load
+from tf_actor.protocol.families.sharding import column_unit, split_columns
+from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.workers.checkpoint import Weights
 from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, Kernels, Weight
 from tf_actor.workers.kernels.quantised import Matrix, cut_inputs, join_outputs, pad_rows, to_int8

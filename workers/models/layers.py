@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.sharding import split_heads
+from tf_actor.protocol.families.sharding import split_heads
 from tf_actor.workers.kernels.interface import Batch, Heads, PagedCache, Sight, Weight
 from tf_actor.workers.models.builder import Builder, Part
 from tf_actor.workers.models.sums import Sums

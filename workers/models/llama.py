@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS
+from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS
 from tf_actor.workers.kernels.interface import Batch, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.model import Llama3Scaling, ModelSpec, YarnScaling
+from tf_actor.protocol.families.spec import Llama3Scaling, ModelSpec, YarnScaling
 
 _BLOCK = 16384
 

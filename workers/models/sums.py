@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.sharding import column_unit, split, split_columns, summed_parts
+from tf_actor.protocol.families.sharding import column_unit, split, split_columns, summed_parts
 from tf_actor.workers.kernels.interface import in_parts
 from tf_actor.workers.models.builder import ROW_PADDING, Builder, Part, SharedBuffer
 

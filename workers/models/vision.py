@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.configs.image_processing import read_image_processing
-from tf_actor.protocol.model import Vision
+from tf_actor.protocol.families.image_processing import read_image_processing
+from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import pages_for
-from tf_actor.protocol.to_worker import Rows
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.kernels.interface import Batch, Heads, PagedCache, Sight, Weight
 from tf_actor.workers.models.builder import Builder, Part

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tf_actor.protocol.to_worker import Task
+from tf_actor.protocol.messages.to_worker import Task
 from tf_actor.workers.exactness.intercepting import Arguments, intercepting, wrapping
 from tf_actor.workers.kernels.interface import Routing
 from tf_actor.workers.runner import Runner

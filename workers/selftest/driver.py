@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tf_actor.protocol.generation import SampledToken, Sampling
-from tf_actor.protocol.model import read_model_spec
+from tf_actor.protocol.families.spec import read_model_spec
+from tf_actor.protocol.messages.generation import SampledToken, Sampling
+from tf_actor.protocol.messages.to_worker import Load, Open, PageRun, Rows, Task
 from tf_actor.protocol.pages import pack_tokens, pages_for
-from tf_actor.protocol.to_worker import Load, Open, PageRun, Rows, Task
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.runner import Runner
 

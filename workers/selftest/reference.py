@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.configs.image_processing import read_image_processing
-from tf_actor.protocol.generation import SampledToken
-from tf_actor.protocol.model import Vision
+from tf_actor.protocol.families.image_processing import read_image_processing
+from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.workers.exactness.intercepting import Arguments, intercepting
 from tf_actor.workers.kernels.deepseek import Rounding
 from tf_actor.workers.kernels.interface import Kernels

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from tf_actor.protocol.process import is_interpreting
-from tf_actor.protocol.to_worker import Load
+from tf_actor.protocol.messages.to_worker import Load
+from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.workers.entry import LostPeer
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.meeting import join_peers

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from tf_actor.protocol.generation import MAX_TOP_LOGPROBS, Sampling
-from tf_actor.protocol.model import ModelSpec, Vision
+from tf_actor.protocol.families.sharding import split
+from tf_actor.protocol.families.spec import ModelSpec, Vision
+from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling
+from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Encoding, Load, Open, PageRun, Rows, Task
 from tf_actor.protocol.pages import pack_tokens, pages_for
-from tf_actor.protocol.sharding import split
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS, Encoding, Load, Open, PageRun, Rows, Task
 from tf_actor.workers.exactness.ways import Way
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.peers import Peers

@@ -6,7 +6,7 @@ kernel by kernel instead allows a tight bound, and names the kernel that breaks 
 
 from pathlib import Path
 
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS
+from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS
 from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest import reference
 from tf_actor.workers.selftest.cases import Case, Size, reference_checkpoint

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.dummy.matrices import random_fp8, random_mxfp4, random_trellis
 from tf_actor.workers.dummy.noise import Noise

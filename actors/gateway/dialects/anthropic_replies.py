@@ -10,8 +10,8 @@ from tf_actor.actors.gateway.dialects.reply import data_event, progress_comment
 from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.errors import ApiError
 from tf_actor.actors.gateway.transcript import Usage
-from tf_actor.protocol.from_preparer import ReplyOptions, Vocabulary
-from tf_actor.protocol.to_gateway import Progress
+from tf_actor.protocol.messages.from_preparer import ReplyOptions, Vocabulary
+from tf_actor.protocol.messages.to_gateway import Progress
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from tf_actor.actors.gateway.dialects.request import Json
-from tf_actor.protocol.from_preparer import ClientTool, ToolKind
+from tf_actor.protocol.messages.from_preparer import ClientTool, ToolKind
 
 
 class _CreateFile(Struct, tag="create_file"):

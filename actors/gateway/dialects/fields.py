@@ -10,9 +10,9 @@ from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.dialects.decoding import NULL, UnsupportedFields, decode_field
 from tf_actor.actors.gateway.dialects.request import Json, ParsedRequest, Prompt
 from tf_actor.actors.gateway.errors import invalid
-from tf_actor.protocol.configs.generation import SamplingFields
-from tf_actor.protocol.from_preparer import ReplyOptions
-from tf_actor.protocol.generation import Sampling, fold_seed
+from tf_actor.protocol.families.generation_config import SamplingFields
+from tf_actor.protocol.messages.from_preparer import ReplyOptions
+from tf_actor.protocol.messages.generation import Sampling, fold_seed
 
 Value = TypeVar("Value")
 

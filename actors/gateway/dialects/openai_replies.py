@@ -19,10 +19,10 @@ from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.errors import ApiError
 from tf_actor.actors.gateway.markup.parts import Kind, Part
 from tf_actor.actors.gateway.transcript import UNSCORED, Ending, Step, Usage
-from tf_actor.protocol.from_preparer import ClientTool, ReplyOptions, Vocabulary
-from tf_actor.protocol.generation import SampledToken
-from tf_actor.protocol.to_gateway import Progress
-from tf_actor.protocol.to_preparer import ServedModel
+from tf_actor.protocol.messages.from_preparer import ClientTool, ReplyOptions, Vocabulary
+from tf_actor.protocol.messages.generation import SampledToken
+from tf_actor.protocol.messages.to_gateway import Progress
+from tf_actor.protocol.messages.to_preparer import ServedModel
 
 _DONE = b"data: [DONE]\n\n"
 _IMPOSSIBLE_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

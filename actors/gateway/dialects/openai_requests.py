@@ -21,7 +21,7 @@ from tf_actor.actors.gateway.dialects.request import Conversation, Json, ParsedR
 from tf_actor.actors.gateway.dialects.tools import ChoiceField, parse_format, parse_tool_choice, parse_tools
 from tf_actor.actors.gateway.dialects.turns import Turns
 from tf_actor.actors.gateway.errors import invalid, unsupported
-from tf_actor.protocol.generation import MAX_TOP_LOGPROBS
+from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS
 
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 

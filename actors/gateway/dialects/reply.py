@@ -7,8 +7,8 @@ from hashlib import blake2b
 
 from tf_actor.actors.gateway.errors import ApiError
 from tf_actor.actors.gateway.transcript import Step, Usage
-from tf_actor.protocol.from_preparer import ReplyOptions, Vocabulary
-from tf_actor.protocol.to_gateway import Progress
+from tf_actor.protocol.messages.from_preparer import ReplyOptions, Vocabulary
+from tf_actor.protocol.messages.to_gateway import Progress
 
 # JSON allows these raw, but clients that split lines as Python does would end an event at them.
 _LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\u0085\u2028\u2029"}

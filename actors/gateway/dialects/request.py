@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tf_actor.protocol.from_preparer import ClientTool, ReplyOptions
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.messages.from_preparer import ClientTool, ReplyOptions
+from tf_actor.protocol.messages.generation import Sampling
 
 Json = dict[str, Any]
 

@@ -11,8 +11,8 @@ from tf_actor.actors.gateway.dialects.reply import progress_comment
 from tf_actor.actors.gateway.dialects.request import Json
 from tf_actor.actors.gateway.errors import ApiError
 from tf_actor.actors.gateway.transcript import Usage
-from tf_actor.protocol.from_preparer import ClientTool, ReplyOptions, Vocabulary
-from tf_actor.protocol.to_gateway import Progress
+from tf_actor.protocol.messages.from_preparer import ClientTool, ReplyOptions, Vocabulary
+from tf_actor.protocol.messages.to_gateway import Progress
 
 _ID_PREFIXES = {"reasoning": "rs_", "content": "msg_"}
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "content": "output_text"}

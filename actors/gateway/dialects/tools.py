@@ -14,7 +14,7 @@ from tf_actor.actors.gateway.dialects.decoding import decode_field
 from tf_actor.actors.gateway.dialects.fields import Label
 from tf_actor.actors.gateway.dialects.request import Json, ReplySchema, Tool, ToolChoice
 from tf_actor.actors.gateway.errors import invalid, unsupported
-from tf_actor.protocol.from_preparer import ClientTool
+from tf_actor.protocol.messages.from_preparer import ClientTool
 
 _DATED_TYPE = re.compile(r"(\w+)_\d{8}")
 

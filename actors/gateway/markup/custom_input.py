@@ -9,7 +9,7 @@ import msgspec
 
 from tf_actor.actors.gateway.markup.parts import Part
 from tf_actor.actors.gateway.markup.reader import Parse, Reader, Reading
-from tf_actor.protocol.from_preparer import ClientTool
+from tf_actor.protocol.messages.from_preparer import ClientTool
 
 _HEX_DIGITS = frozenset("0123456789abcdefABCDEF")
 _HIGH_SURROGATE = re.compile(r"\\ud[89ab]..", re.IGNORECASE)

@@ -11,7 +11,7 @@ import msgspec
 
 from tf_actor.actors.gateway.markup.parts import is_tool_name
 from tf_actor.actors.gateway.markup.reader import Reader, Reading
-from tf_actor.protocol.from_preparer import Markup
+from tf_actor.protocol.messages.from_preparer import Markup
 
 DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
 OPEN = f"<{DSML}"

@@ -7,7 +7,7 @@ import re
 
 from tf_actor.actors.gateway.markup.parts import Kind, Part, is_tool_name
 from tf_actor.actors.gateway.markup.reader import Parse, Reader, Reading
-from tf_actor.protocol.from_preparer import Markup
+from tf_actor.protocol.messages.from_preparer import Markup
 
 START = "<|start|>"
 CHANNEL = "<|channel|>"

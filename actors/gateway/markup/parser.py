@@ -7,7 +7,7 @@ from tf_actor.actors.gateway.markup.parts import Part
 from tf_actor.actors.gateway.markup.reader import Parse, Reader, Reading
 from tf_actor.actors.gateway.markup.reasoning import read_reasoning
 from tf_actor.actors.gateway.markup.tool_calls import MARKERS, READERS
-from tf_actor.protocol.from_preparer import Markup
+from tf_actor.protocol.messages.from_preparer import Markup
 
 
 def markers_of(markup: Markup) -> set[bytes]:

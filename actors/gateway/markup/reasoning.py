@@ -3,7 +3,7 @@
 from functools import partial
 
 from tf_actor.actors.gateway.markup.reader import Reader, Reading
-from tf_actor.protocol.from_preparer import Markup
+from tf_actor.protocol.messages.from_preparer import Markup
 
 
 def read_reasoning(reader: Reader, markup: Markup) -> Reading[None]:

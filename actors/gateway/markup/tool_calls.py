@@ -7,7 +7,7 @@ import msgspec
 
 from tf_actor.actors.gateway.markup.parts import is_tool_name
 from tf_actor.actors.gateway.markup.reader import Reader, Reading
-from tf_actor.protocol.from_preparer import Markup, ToolFormat
+from tf_actor.protocol.messages.from_preparer import Markup, ToolFormat
 
 CALL_START = "<tool_call>"
 CALL_END = "</tool_call>"

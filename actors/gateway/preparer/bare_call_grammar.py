@@ -6,7 +6,7 @@ text that cannot be taken for one.
 
 from tf_actor.actors.gateway.dialects.request import Tool
 from tf_actor.actors.gateway.preparer.grammar_terms import ANY_TEXT, literal
-from tf_actor.protocol.from_preparer import Markup
+from tf_actor.protocol.messages.from_preparer import Markup
 
 _CUT = '{"name": "'
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from tf_actor.actors.gateway.errors import ApiError, invalid
-from tf_actor.protocol.to_preparer import ServedModel
+from tf_actor.protocol.messages.to_preparer import ServedModel
 
 
 def check_model(served: ServedModel, name: str | None) -> None:

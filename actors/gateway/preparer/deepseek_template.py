@@ -11,7 +11,7 @@ from tf_actor.actors.gateway.dialects.content import BREAK
 from tf_actor.actors.gateway.dialects.request import Conversation, Json
 from tf_actor.actors.gateway.errors import ApiError, invalid
 from tf_actor.actors.gateway.preparer.tool_turns import stray_results_as_user
-from tf_actor.protocol.from_preparer import Reasoning, ToolFormat
+from tf_actor.protocol.messages.from_preparer import Reasoning, ToolFormat
 
 Result = TypeVar("Result")
 

@@ -11,7 +11,7 @@ from tf_actor.actors.gateway.markup.dsml import CLOSE, DSML, OPEN
 from tf_actor.actors.gateway.preparer.dsml_parameters import Parameters, Value, parameters_of
 from tf_actor.actors.gateway.preparer.grammar_terms import callable_tools, literal, text_without
 from tf_actor.actors.gateway.preparer.schemas import reply_rule
-from tf_actor.protocol.from_preparer import Markup
+from tf_actor.protocol.messages.from_preparer import Markup
 
 
 class _Tags(NamedTuple):

@@ -16,15 +16,15 @@ from tf_actor.actors.gateway.preparer.harmony_grammar import harmony_rules
 from tf_actor.actors.gateway.preparer.mistral_turns import CALL_ID_PATTERN
 from tf_actor.actors.gateway.preparer.schemas import ANY_OBJECT, arguments_rules, reply_rule
 from tf_actor.actors.gateway.preparer.thought_budgets import has_thought, thought_budget
-from tf_actor.protocol.from_preparer import Markup
-from tf_actor.protocol.generation import Sampling
 from tf_actor.protocol.grammar import (
     ANY_TOKENS,
     compile_grammar,
     load_grammar_tokenizer,
     read_tokenizer_files,
 )
-from tf_actor.protocol.to_preparer import ServedModel
+from tf_actor.protocol.messages.from_preparer import Markup
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_preparer import ServedModel
 
 # Forcing tokenises all the fixed text ahead for each mask. That is slow, and takes "<|im_end|>" for a token.
 _NO_FORCING = '%llguidance {"no_forcing": true}'

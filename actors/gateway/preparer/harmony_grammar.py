@@ -9,7 +9,7 @@ from tf_actor.actors.gateway.dialects.request import ParsedRequest
 from tf_actor.actors.gateway.markup.harmony import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from tf_actor.actors.gateway.preparer.grammar_terms import ANY_TEXT, callable_tools, literal
 from tf_actor.actors.gateway.preparer.schemas import arguments_rules, reply_rule
-from tf_actor.protocol.from_preparer import Markup
+from tf_actor.protocol.messages.from_preparer import Markup
 
 
 def harmony_rules(request: ParsedRequest, markup: Markup, spell: Callable[[str], str]) -> list[str]:

@@ -15,10 +15,10 @@ from tf_actor.actors.gateway.dialects.request import Conversation, InlineImage
 from tf_actor.actors.gateway.errors import ApiError, invalid
 from tf_actor.actors.gateway.preparer.pictures import Picture
 from tf_actor.actors.gateway.preparer.template import ChatTemplate
-from tf_actor.protocol.configs.image_processing import read_image_processing
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.generation import Tile
-from tf_actor.protocol.model import Vision
+from tf_actor.protocol.families.image_processing import read_image_processing
+from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.messages.generation import Tile
 from tf_actor.protocol.pages import KEY_BYTES
 
 _IMAGE, _BORDER, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"

@@ -7,10 +7,10 @@ import sys
 import msgspec
 from msgspec.structs import replace
 
-from tf_actor.protocol.from_preparer import FromPreparer, Loaded, LoadFailed, Prepared
-from tf_actor.protocol.link import Spoke
-from tf_actor.protocol.process import follow_parent, lasting_imports
-from tf_actor.protocol.to_preparer import BodyPart, ServedModel, ToPreparer
+from tf_actor.protocol.messages.from_preparer import FromPreparer, Loaded, LoadFailed, Prepared
+from tf_actor.protocol.messages.to_preparer import BodyPart, ServedModel, ToPreparer
+from tf_actor.protocol.system.link import Spoke
+from tf_actor.protocol.system.process import follow_parent, lasting_imports
 
 PREPARER = "tf_actor.actors.gateway.preparer.preparer:Preparer"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tf_actor.actors.gateway.dialects.request import InlineImage
 from tf_actor.actors.gateway.preparer.picture_files import PictureFile
-from tf_actor.protocol.configs.image_processing import ImageProcessing
+from tf_actor.protocol.families.image_processing import ImageProcessing
 
 Size = tuple[int, int]
 """Across, then down."""

@@ -21,7 +21,7 @@ from tf_actor.actors.gateway.preparer.scopes import cache_salt, caller
 from tf_actor.actors.gateway.preparer.thoughts import reasoning_state
 from tf_actor.actors.gateway.preparer.tokenizer import PromptTokenizer
 from tf_actor.actors.gateway.preparer.vocabulary import read_vocabulary
-from tf_actor.protocol.from_preparer import (
+from tf_actor.protocol.messages.from_preparer import (
     Answered,
     Deferred,
     Markup,
@@ -30,9 +30,9 @@ from tf_actor.protocol.from_preparer import (
     ReplyOptions,
     Vocabulary,
 )
-from tf_actor.protocol.generation import Generation, Sampling, Tile, page_marks
+from tf_actor.protocol.messages.generation import Generation, Sampling, Tile, page_marks
+from tf_actor.protocol.messages.to_preparer import Prepare, ServedModel
 from tf_actor.protocol.pages import pack_tokens, page_keys
-from tf_actor.protocol.to_preparer import Prepare, ServedModel
 
 PARSERS: dict[str, Callable[[bytes, SamplingDefaults], ParsedRequest]] = {
     "chat": parse_chat,

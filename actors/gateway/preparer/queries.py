@@ -12,7 +12,7 @@ from tf_actor.actors.gateway.dialects.request import Conversation, ParsedRequest
 from tf_actor.actors.gateway.errors import invalid
 from tf_actor.actors.gateway.preparer.checks import check_model, check_tokens
 from tf_actor.actors.gateway.preparer.tokenizer import PromptTokenizer
-from tf_actor.protocol.to_preparer import ServedModel
+from tf_actor.protocol.messages.to_preparer import ServedModel
 
 
 class _Tokenize(Struct):

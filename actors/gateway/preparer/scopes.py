@@ -5,7 +5,7 @@ import re
 from msgspec import msgpack
 
 from tf_actor.actors.gateway.dialects.request import ParsedRequest
-from tf_actor.protocol.to_preparer import Tenant
+from tf_actor.protocol.messages.to_preparer import Tenant
 
 # An agent ends its user's id with that of the conversation, or puts both in a JSON object.
 _CONVERSATION_ID = re.compile(r'_session_[0-9a-f-]{36}$|"\w*session_id"\s*:\s*"[^"]*"')

@@ -35,7 +35,7 @@ from tf_actor.actors.gateway.preparer.thoughts import (
 )
 from tf_actor.actors.gateway.preparer.tool_turns import with_schema_in_description
 from tf_actor.actors.gateway.preparer.traits import Traits
-from tf_actor.protocol.from_preparer import ToolFormat
+from tf_actor.protocol.messages.from_preparer import ToolFormat
 
 _NOTHING = re.compile("(?!)")
 _SIGNS_OF_REASONING = ("think>", "THINK]", "enable_thinking", "reasoning_effort")

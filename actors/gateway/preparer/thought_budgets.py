@@ -3,8 +3,8 @@
 from tf_actor.actors.gateway.dialects.request import ParsedRequest
 from tf_actor.actors.gateway.markup.dsml import OPEN
 from tf_actor.actors.gateway.markup.harmony import CHANNEL, END, MESSAGE, START
-from tf_actor.protocol.from_preparer import Markup
-from tf_actor.protocol.generation import ThoughtBudget
+from tf_actor.protocol.messages.from_preparer import Markup
+from tf_actor.protocol.messages.generation import ThoughtBudget
 
 
 def has_thought(markup: Markup, may_think: bool) -> bool:

@@ -2,7 +2,7 @@
 
 from tf_actor.actors.gateway.dialects.content import as_text
 from tf_actor.actors.gateway.dialects.request import Conversation, Json
-from tf_actor.protocol.from_preparer import Reasoning
+from tf_actor.protocol.messages.from_preparer import Reasoning
 
 Markers = tuple[str, str]
 

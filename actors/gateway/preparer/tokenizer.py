@@ -22,7 +22,7 @@ from tf_actor.actors.gateway.preparer.image_prompts import (
 )
 from tf_actor.actors.gateway.preparer.template import ChatTemplate
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.to_preparer import ServedModel
+from tf_actor.protocol.messages.to_preparer import ServedModel
 
 _PLAUSIBLE_CHARS_PER_TOKEN = 6
 _SLICE_CHARS = 32_768

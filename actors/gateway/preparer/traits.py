@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tf_actor.actors.gateway.dialects.request import Conversation, Json, Tool
 from tf_actor.actors.gateway.errors import ApiError
-from tf_actor.protocol.from_preparer import ToolFormat
+from tf_actor.protocol.messages.from_preparer import ToolFormat
 
 _CALL_OF_FORMAT: dict[ToolFormat, re.Pattern[str]] = {
     "hermes": re.compile(r'<tool_call>\s*\{"name": "probe", "arguments": \{"key"'),

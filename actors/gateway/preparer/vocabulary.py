@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.from_preparer import Vocabulary
+from tf_actor.protocol.messages.from_preparer import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

@@ -5,9 +5,9 @@ import pytest
 from tf_actor.actors.fleet import group as group_module
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.ranks import Rank, RankFailure
-from tf_actor.protocol.to_coordinator import TaskDone
-from tf_actor.protocol.to_supervisor import Failed, Hello, Loaded, Loading
-from tf_actor.protocol.to_worker import Task
+from tf_actor.protocol.messages.to_coordinator import TaskDone
+from tf_actor.protocol.messages.to_supervisor import Failed, Hello, Loaded, Loading
+from tf_actor.protocol.messages.to_worker import Task
 
 
 class ScriptedRank(Rank):

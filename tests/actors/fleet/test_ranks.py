@@ -1,6 +1,6 @@
 from tf_actor.actors.fleet.ranks import RemoteRank
-from tf_actor.protocol.to_agent import Launch, Welcome
-from tf_actor.protocol.to_supervisor import Failed, Fetched
+from tf_actor.protocol.messages.to_agent import Launch, Welcome
+from tf_actor.protocol.messages.to_supervisor import Failed, Fetched
 
 
 async def test_an_agent_whose_checkpoint_was_not_compared_is_not_launched():

@@ -13,13 +13,13 @@ from tf_actor.actors.scheduler.core import Crash, Recovery
 from tf_actor.actors.simulator.contents import Contents
 from tf_actor.actors.simulator.world import World
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.identity import checkpoint_fingerprint, software_versions
+from tf_actor.protocol.messages.to_agent import Welcome
+from tf_actor.protocol.messages.to_supervisor import Join
+from tf_actor.protocol.messages.to_worker import Start, Task
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings, Settings, WorkerSettings
-from tf_actor.protocol.tasks import first_of
-from tf_actor.protocol.to_agent import Welcome
-from tf_actor.protocol.to_supervisor import Join
-from tf_actor.protocol.to_worker import Start, Task
+from tf_actor.protocol.system.concurrency import first_of
+from tf_actor.protocol.system.identity import checkpoint_fingerprint, software_versions
 from tf_actor.recipes.agent import Agent
 from tf_actor.recipes.fetching import Downloads
 

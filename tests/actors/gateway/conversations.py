@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from tf_actor.protocol.messages.to_preparer import Prepare
 from tf_actor.protocol.pages import unpack_tokens
-from tf_actor.protocol.to_preparer import Prepare
 
 SCHEMA = {
     "type": "object",

@@ -22,10 +22,10 @@ from tests.actors.gateway.test_grammars import hermes, llama, mistral, mistral_a
 from tf_actor.actors.gateway.markup import harmony
 from tf_actor.actors.gateway.markup.dsml import CLOSE, OPEN
 from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.protocol.from_preparer import Prepared
+from tf_actor.protocol.messages.from_preparer import Prepared
+from tf_actor.protocol.messages.to_preparer import ServedModel
+from tf_actor.protocol.messages.to_worker import Open
 from tf_actor.protocol.pages import pack_tokens
-from tf_actor.protocol.to_preparer import ServedModel
-from tf_actor.protocol.to_worker import Open
 from tf_actor.workers.grammars import Grammars
 from tf_actor.workers.selftest.checkpoints.deepseek_tokenizer import write_deepseek_tokenizer
 

@@ -11,9 +11,9 @@ import aiohttp
 
 from tf_actor.actors.actor import Mailbox
 from tf_actor.actors.gateway.gateway import Gateway, ServedModel
-from tf_actor.protocol.generation import Generation, SampledToken
-from tf_actor.protocol.to_coordinator import Submit
-from tf_actor.protocol.to_gateway import Accepted, Availability, Finished, Progress, Token
+from tf_actor.protocol.messages.generation import Generation, SampledToken
+from tf_actor.protocol.messages.to_coordinator import Submit
+from tf_actor.protocol.messages.to_gateway import Accepted, Availability, Finished, Progress, Token
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"

@@ -12,7 +12,7 @@ from typing_extensions import get_type_hints, is_typeddict
 
 from tests.actors.gateway.conversations import BODIES, TOOLS, prepare, prompt_text, tokens
 from tests.actors.gateway.harness import HELLO
-from tf_actor.protocol.from_preparer import ClientTool
+from tf_actor.protocol.messages.from_preparer import ClientTool
 
 ANSWER = {"role": "assistant", "content": "Hi"}
 PDF = base64.b64encode(b"%PDF-1.7 " + bytes(range(256)) * 8).decode()

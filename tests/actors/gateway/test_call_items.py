@@ -16,8 +16,8 @@ from tf_actor.actors.gateway.dialects.responses_replies import ResponsesReply
 from tf_actor.actors.gateway.markup.custom_input import CustomInputs
 from tf_actor.actors.gateway.markup.parts import Part
 from tf_actor.actors.gateway.transcript import Transcript, Usage
-from tf_actor.protocol.from_preparer import ClientTool, Markup, Prepared, ReplyOptions, Vocabulary
-from tf_actor.protocol.generation import Generation, SampledToken, Sampling
+from tf_actor.protocol.messages.from_preparer import ClientTool, Markup, Prepared, ReplyOptions, Vocabulary
+from tf_actor.protocol.messages.generation import Generation, SampledToken, Sampling
 
 TOOLS = {
     "docs__find": ClientTool("find", namespace="docs"),

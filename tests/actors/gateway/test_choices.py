@@ -15,11 +15,11 @@ from tf_actor.actors.gateway.dialects.openai_replies import ChatReply
 from tf_actor.actors.gateway.errors import ApiError
 from tf_actor.actors.gateway.transcript import Step, Usage
 from tf_actor.actors.gateway.whole_replies import WholeReplies
-from tf_actor.protocol import relay
-from tf_actor.protocol.from_preparer import ReplyOptions, Vocabulary
-from tf_actor.protocol.generation import Generation, Sampling, Tile
-from tf_actor.protocol.to_coordinator import Cancel
-from tf_actor.protocol.to_preparer import Tenant
+from tf_actor.protocol.messages import relay
+from tf_actor.protocol.messages.from_preparer import ReplyOptions, Vocabulary
+from tf_actor.protocol.messages.generation import Generation, Sampling, Tile
+from tf_actor.protocol.messages.to_coordinator import Cancel
+from tf_actor.protocol.messages.to_preparer import Tenant
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -17,7 +17,7 @@ from tests.actors.gateway.test_markup import parse
 from tf_actor.actors.gateway.markup.dsml import CLOSE, DSML
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer, read_tokenizer_files
-from tf_actor.protocol.to_preparer import ServedModel
+from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.workers.selftest.checkpoints.deepseek_tokenizer import END, write_deepseek_tokenizer
 
 ENCODINGS = {"deepseek_v4": recipe.DeepseekV4Encoding, "deepseek_v41": recipe.DeepseekV41Encoding}

@@ -21,9 +21,9 @@ from tests.actors.gateway.conversations import (
 )
 from tests.actors.gateway.harness import EOS, HELLO
 from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.protocol.from_preparer import FromPreparer, Markup
-from tf_actor.protocol.generation import Sampling
-from tf_actor.protocol.to_preparer import Tenant
+from tf_actor.protocol.messages.from_preparer import FromPreparer, Markup
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_preparer import Tenant
 
 CHAT = BODIES["chat"]
 

@@ -21,8 +21,8 @@ from tests.actors.gateway.conversations import (
 from tests.actors.gateway.harness import HELLO
 from tf_actor.actors.gateway.markup import harmony
 from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.protocol.from_preparer import Deferred
 from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer, read_tokenizer_files
+from tf_actor.protocol.messages.from_preparer import Deferred
 
 ROME, OSLO = '{"city": "Rome"}', '{"city": "Oslo"}'
 FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}

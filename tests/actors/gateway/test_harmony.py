@@ -18,7 +18,7 @@ from tests.actors.gateway.harness import HELLO
 from tf_actor.actors.gateway.markup.harmony import MARKERS
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.actors.gateway.transcript import Transcript
-from tf_actor.protocol.generation import SampledToken
+from tf_actor.protocol.messages.generation import SampledToken
 
 NEXT = "<|end|><|start|>assistant"
 CALL = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"

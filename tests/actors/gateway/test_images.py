@@ -23,9 +23,9 @@ from tf_actor.actors.gateway.channels import Switchboard
 from tf_actor.actors.gateway.dialects.images import IMAGE_NOTE
 from tf_actor.actors.gateway.errors import ApiError
 from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.protocol.from_preparer import Deferred
+from tf_actor.protocol.messages.from_preparer import Deferred
+from tf_actor.protocol.messages.to_preparer import Prepare
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, unpack_tokens
-from tf_actor.protocol.to_preparer import Prepare
 from tf_actor.workers.selftest.checkpoints.vision import TINY_TILE_SIZE
 
 IMAGE_TOKEN = 297

@@ -30,7 +30,7 @@ from tf_actor.actors.gateway.gateway import Gateway
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.actors.gateway.preparer_process import PreparerProcess
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.to_gateway import Availability
+from tf_actor.protocol.messages.to_gateway import Availability
 
 SLOW_ON_REQUEST = (
     "{% if messages[0].content == 'slow' %}"

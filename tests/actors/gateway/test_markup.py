@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tf_actor.actors.gateway.markup import harmony
 from tf_actor.actors.gateway.markup.dsml import CLOSE, OPEN
 from tf_actor.actors.gateway.markup.parser import MarkupParser
-from tf_actor.protocol.from_preparer import Markup
+from tf_actor.protocol.messages.from_preparer import Markup
 
 HERMES = Markup("optional", "hermes", ("f", "g"))
 LLAMA = Markup("optional", "llama3", ("f", "g"))

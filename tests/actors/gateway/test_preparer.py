@@ -9,10 +9,10 @@ from msgspec import msgpack
 
 from tests.actors.gateway.harness import EOS, HELLO
 from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.protocol.from_preparer import Prepared
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.messages.from_preparer import Prepared
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_preparer import Prepare
 from tf_actor.protocol.pages import page_keys, unpack_tokens
-from tf_actor.protocol.to_preparer import Prepare
 
 TEXTS = [
     "What is the capital of France?",

@@ -6,9 +6,9 @@ import pytest
 
 from tests.actors.gateway.harness import COMPLETIONS, EOS, error_of
 from tf_actor.actors.gateway.preparers import Preparers
-from tf_actor.protocol import relay
+from tf_actor.protocol.messages import relay
+from tf_actor.protocol.messages.to_preparer import Tenant
 from tf_actor.protocol.pages import pack_tokens
-from tf_actor.protocol.to_preparer import Tenant
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -30,9 +30,9 @@ from tf_actor.actors.gateway import routes
 from tf_actor.actors.gateway.markup.harmony import MARKERS
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.actors.gateway.transcript import Transcript
-from tf_actor.protocol.generation import SampledToken
-from tf_actor.protocol.to_coordinator import Cancel
-from tf_actor.protocol.to_gateway import Accepted, Finished, Progress, Refused, Scores
+from tf_actor.protocol.messages.generation import SampledToken
+from tf_actor.protocol.messages.to_coordinator import Cancel
+from tf_actor.protocol.messages.to_gateway import Accepted, Finished, Progress, Refused, Scores
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

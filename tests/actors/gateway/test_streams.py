@@ -17,10 +17,10 @@ from tests.actors.gateway.harness import (
 )
 from tests.actors.gateway.test_replies import named_events
 from tf_actor.actors.gateway.errors import ApiError
-from tf_actor.protocol import relay
+from tf_actor.protocol.messages import relay
+from tf_actor.protocol.messages.to_gateway import Accepted, Finished, Progress
+from tf_actor.protocol.messages.to_preparer import Tenant
 from tf_actor.protocol.pages import pack_tokens
-from tf_actor.protocol.to_gateway import Accepted, Finished, Progress
-from tf_actor.protocol.to_preparer import Tenant
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -9,8 +9,8 @@ from tf_actor.actors.gateway.markup import harmony
 from tf_actor.actors.gateway.preparer.preparer import Preparer
 from tf_actor.actors.gateway.stop_strings import StopStrings
 from tf_actor.actors.gateway.transcript import Ending, Transcript
-from tf_actor.protocol.from_preparer import Markup, Prepared, ReplyOptions, Vocabulary
-from tf_actor.protocol.generation import Generation, SampledToken, Sampling
+from tf_actor.protocol.messages.from_preparer import Markup, Prepared, ReplyOptions, Vocabulary
+from tf_actor.protocol.messages.generation import Generation, SampledToken, Sampling
 
 ALPHABET = "ab é日😀\n"
 

@@ -11,7 +11,7 @@ from tf_actor.actors.gateway.access import Guard
 from tf_actor.actors.monitor.dashboard import MAX_ROWS
 from tf_actor.actors.monitor.timeline import MAX_ENDED, MAX_SPANS, WATCH_SECONDS
 from tf_actor.protocol.keys import ApiKey, KeyAttributes
-from tf_actor.protocol.relay import VIEWER_HEADER
+from tf_actor.protocol.messages.relay import VIEWER_HEADER
 from tf_actor.protocol.settings import AccessSettings
 
 

@@ -12,10 +12,10 @@ from tf_actor.actors.gateway.error_responses import shape_errors
 from tf_actor.actors.router.backends import Backends
 from tf_actor.actors.router.measuring import Measurer
 from tf_actor.actors.router.routes import Routes
-from tf_actor.protocol import relay
+from tf_actor.protocol.messages import relay
+from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
 from tf_actor.protocol.settings import AccessSettings
-from tf_actor.protocol.to_preparer import ServedModel
 
 
 async def until(condition):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.actors.router.rig import Engine, RelayEngine, routed
 from tf_actor.protocol.keys import ApiKey, KeyAttributes
-from tf_actor.protocol.relay import VIEWER_HEADER
+from tf_actor.protocol.messages.relay import VIEWER_HEADER
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 BODY = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}

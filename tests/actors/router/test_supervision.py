@@ -12,7 +12,7 @@ from tf_actor.actors.gateway.preparers import PreparerLost
 from tf_actor.actors.router import router
 from tf_actor.actors.router.backends import Backend
 from tf_actor.protocol.settings import RouterSettings, ServerSettings, Settings
-from tf_actor.protocol.tasks import Background
+from tf_actor.protocol.system.concurrency import Background
 
 
 class Measurers:

@@ -17,7 +17,7 @@ from tests.actors.scheduler.worlds import (
     start_streams,
 )
 from tf_actor.actors.scheduler import policies
-from tf_actor.protocol.to_coordinator import Cancel, Pause
+from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
 
 
 @pytest.mark.parametrize("bound_ms", [30, 50, 100, 500])

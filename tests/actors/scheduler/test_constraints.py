@@ -12,8 +12,8 @@ from tests.actors.scheduler.worlds import (
     start_streams,
 )
 from tf_actor.actors.simulator.contents import solo_scores
-from tf_actor.protocol.generation import Sampling
-from tf_actor.protocol.to_coordinator import Cancel, TaskDone
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_coordinator import Cancel, TaskDone
 
 CONSTRAINED, SCORED = Sampling(grammar="any"), Sampling(score_prompt=True)
 

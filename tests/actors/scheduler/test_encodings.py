@@ -14,11 +14,11 @@ from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.core import Crash
 from tf_actor.actors.simulator.contents import Contents
 from tf_actor.actors.simulator.world import World
-from tf_actor.protocol.generation import Tile
-from tf_actor.protocol.model import Vision
+from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.messages.generation import Tile
+from tf_actor.protocol.messages.to_coordinator import Cancel
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.to_coordinator import Cancel
 
 VISION = Vision(12, 768, 3072, 12, tile_size=512, patch_size=16, merged=4, norm_eps=0, image_token=0)
 BOUND = 0.1

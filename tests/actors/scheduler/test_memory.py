@@ -15,7 +15,7 @@ from tests.actors.scheduler.worlds import (
     start_streams,
 )
 from tf_actor.actors.simulator.checks import check_pages
-from tf_actor.protocol.to_coordinator import Cancel
+from tf_actor.protocol.messages.to_coordinator import Cancel
 
 DOCUMENT = [index * index % 43 for index in range(1500)]
 

@@ -11,7 +11,7 @@ from tests.actors.scheduler.worlds import (
     slower,
     start_streams,
 )
-from tf_actor.protocol.to_gateway import Refused
+from tf_actor.protocol.messages.to_gateway import Refused
 
 
 @pytest.mark.parametrize("long_prompts", [1, 20])

@@ -13,7 +13,7 @@ from tests.actors.scheduler.worlds import (
     slower,
 )
 from tf_actor.actors.scheduler.drafting import NgramDrafter
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.pages import pack_tokens
 
 # In the simulator, a reply with an odd seed mostly repeats itself.

@@ -4,9 +4,9 @@ from contextlib import contextmanager
 
 import torch
 
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_worker import Open, Rows
 from tf_actor.protocol.pages import PAGE_TOKENS, pack_tokens, pages_for
-from tf_actor.protocol.to_worker import Open, Rows
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.kernels.interface import CAUSAL, Heads, PagedCache
 from tf_actor.workers.sampler import Sampler

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.workers.kernels.harness import Sequences, affordable, assert_close, assert_same_bits, batch_of
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.kernels.interface import Heads, Sight
 
 shapes = pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from tests.workers.kernels.harness import (
     batch_of,
     guarded,
 )
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
-from tf_actor.protocol.to_worker import Rows
 from tf_actor.workers.kernels.deepseek import Picks, Rounding, Shelf, Steering, Weighing
 from tf_actor.workers.kernels.interface import in_parts
 

@@ -14,7 +14,7 @@ from tests.workers.kernels.harness import (
     matrix,
     rows_of_one_prompt,
 )
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.kernels.deepseek import Steering
 from tf_actor.workers.kernels.interface import Clamp

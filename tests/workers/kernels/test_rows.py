@@ -19,7 +19,7 @@ from tests.workers.kernels.harness import (
     matrix,
     rms_norm,
 )
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, in_parts
 from tf_actor.workers.kernels.quantised import (
     Encoding,

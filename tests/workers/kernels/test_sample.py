@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tests.workers.conftest import cpu_kernels
 from tests.workers.kernels.harness import Drawer, affordable
-from tf_actor.protocol.generation import Sampling
+from tf_actor.protocol.messages.generation import Sampling
 
 GREEDY = Sampling(temperature=0)
 PENALISED = Sampling(presence_penalty=0.4, frequency_penalty=0.3, repetition_penalty=1.3)

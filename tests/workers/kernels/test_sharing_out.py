@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.interpreter import needs_triton
 from tests.workers.kernels.harness import batch_of
-from tf_actor.protocol.to_worker import Rows
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 from tf_actor.workers.kernels.interface import CAUSAL, Heads
 

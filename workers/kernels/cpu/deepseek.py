@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from tf_actor.protocol.deepseek import STREAMS, TRELLIS_BLOCK
+from tf_actor.protocol.families.deepseek.shape import STREAMS, TRELLIS_BLOCK
 from tf_actor.workers.kernels.cpu import experts, indexer, latents, matmul, norm, trellis
 from tf_actor.workers.kernels.cpu import streams as connections
 from tf_actor.workers.kernels.cpu.recorder import MATMUL_BLOCK_ROWS, Recorder, bits, optional

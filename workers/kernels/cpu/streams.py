@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tf_actor.protocol.deepseek import MIX_COLUMNS, STREAMS
+from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, STREAMS
 from tf_actor.workers.kernels.cpu.compiler import Floats, Kernel, helper
 from tf_actor.workers.kernels.cpu.matmul import sum_of_parts
 from tf_actor.workers.kernels.cpu.norm import dot

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_actor.protocol.deepseek import TRELLIS_BLOCK
+from tf_actor.protocol.families.deepseek.shape import TRELLIS_BLOCK
 from tf_actor.workers.kernels.cpu.compiler import Floats, Halves, Ints, Kernel, Longs, helper
 from tf_actor.workers.kernels.cpu.simd import load_half
 from tf_actor.workers.kernels.cpu.tile import PANEL, TILE_ROWS, product_float16

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from tf_actor.protocol.deepseek import STREAMS, TRELLIS_BLOCK
+from tf_actor.protocol.families.deepseek.shape import STREAMS, TRELLIS_BLOCK
 from tf_actor.workers.kernels.cuda import experts, indexer, latents, matmul, trellis
 from tf_actor.workers.kernels.cuda import streams as connections
 from tf_actor.workers.kernels.cuda.launcher import COLUMN_STEP, Launcher, blocks_of, widths

@@ -9,8 +9,8 @@ import triton
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.gpu_memory import usable_bytes
-from tf_actor.protocol.process import is_interpreting
+from tf_actor.protocol.system.gpu_memory import usable_bytes
+from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.workers.kernels.host import Host, Mark
 from tf_actor.workers.resources import available_memory
 

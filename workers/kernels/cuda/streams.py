@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tf_actor.protocol.deepseek import MIX_COLUMNS, STREAMS
+from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, STREAMS
 from tf_actor.workers.kernels.cuda.matmul import sum_of_parts
 from tf_actor.workers.kernels.deepseek import MIX_TERMS
 

@@ -8,7 +8,7 @@ from zero, which are added left to right: by one program in turn, or by `add_seg
 import triton
 import triton.language as tl
 
-from tf_actor.protocol.deepseek import TRELLIS_BLOCK
+from tf_actor.protocol.families.deepseek.shape import TRELLIS_BLOCK
 from tf_actor.workers.kernels import trellis
 from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, Tiling, block_of, own_tile
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from tf_actor.protocol.deepseek import SCORED_ROWS
+from tf_actor.protocol.families.deepseek.shape import SCORED_ROWS
 from tf_actor.workers.kernels.deepseek import Rounding
 from tf_actor.workers.kernels.interface import Batch, PagedCache
 from tf_actor.workers.models.builder import Builder

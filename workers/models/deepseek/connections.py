@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.deepseek import MIX_COLUMNS, STREAMS
+from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, STREAMS
 from tf_actor.workers.kernels.deepseek import Weighing
 from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, Batch, in_parts
 from tf_actor.workers.kernels.quantised import pad_rows

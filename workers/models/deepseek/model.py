@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.deepseek import STREAMS, Engram
-from tf_actor.protocol.model import CacheGroup
-from tf_actor.protocol.sharding import split
-from tf_actor.protocol.to_worker import MAX_SCORED_ROWS
+from tf_actor.protocol.families.deepseek.shape import STREAMS, Engram
+from tf_actor.protocol.families.sharding import split
+from tf_actor.protocol.families.spec import CacheGroup
+from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder

@@ -6,8 +6,8 @@ from itertools import accumulate
 import torch
 from msgspec.structs import replace
 
-from tf_actor.protocol.deepseek import MIX_COLUMNS, SCORED_ROWS, STREAMS, Record, Records
-from tf_actor.protocol.sharding import split, split_heads
+from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, SCORED_ROWS, STREAMS, Record, Records
+from tf_actor.protocol.families.sharding import split, split_heads
 from tf_actor.workers.kernels.deepseek import MIX_TERMS, Picks, Shelf
 from tf_actor.workers.kernels.interface import PagedCache
 from tf_actor.workers.models.builder import Builder

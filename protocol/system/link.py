@@ -13,8 +13,8 @@ import zmq
 import zmq.asyncio
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.folders import remake, usable_folder
 from tf_actor.protocol.security import Doorkeeper, Purpose, secure_client
+from tf_actor.protocol.system.folders import remake, usable_folder
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tf_actor.protocol.configs.fields import Amount, Count, require
-from tf_actor.protocol.model import StoredFormat
+from tf_actor.protocol.families.fields import Amount, Count, require
+from tf_actor.protocol.families.spec import StoredFormat
 
 # Which matrices were left out, how activations would be rounded, and bookkeeping.
 HARMLESS_KEYS = (

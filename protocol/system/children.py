@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import psutil
 
-from tf_actor.protocol.process import start_child
-from tf_actor.protocol.tasks import first_of
+from tf_actor.protocol.system.concurrency import first_of
+from tf_actor.protocol.system.process import start_child
 
 
 class ChildProcess:

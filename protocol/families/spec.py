@@ -6,9 +6,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.protocol.deepseek import DeepSeek, Engram
+from tf_actor.protocol.families.deepseek.shape import DeepSeek, Engram
+from tf_actor.protocol.families.table_source import TableSource
 from tf_actor.protocol.pages import CACHED_WINDOW_SPACING
-from tf_actor.protocol.table_source import TableSource
 
 MAX_VOCABULARY = 1 << 20
 MAX_CONTEXT = 1 << 24
@@ -183,6 +183,6 @@ class LocalModel(Struct, frozen=True):
 
 
 def read_model_spec(folder: Path) -> ModelSpec:
-    from tf_actor.protocol.configs.reading import read_config  # which imports this module
+    from tf_actor.protocol.families.reading import read_config  # which imports this module
 
     return read_config(folder / "config.json")

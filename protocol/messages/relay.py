@@ -8,8 +8,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from tf_actor.protocol.model import MAX_CONTEXT
-from tf_actor.protocol.to_preparer import Tenant
+from tf_actor.protocol.families.spec import MAX_CONTEXT
+from tf_actor.protocol.messages.to_preparer import Tenant
 
 HEADER = "X-Tf-Actor-Relay"
 VIEWER_HEADER = "X-Tf-Actor-Viewer"

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.protocol.generation import SampledToken
+from tf_actor.protocol.messages.generation import SampledToken
 
 RefusalReason = Literal["queue_full", "too_long", "harmful", "unavailable"]
 FinishReason = Literal["stop", "length", "cancelled", "error"]

@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from tf_actor.protocol.configs.decoders import DECODERS
-from tf_actor.protocol.configs.deepseek_resaved import as_published
-from tf_actor.protocol.configs.quantization import HARMLESS_KEYS, Quantization, refuse_foreign_formats
-from tf_actor.protocol.configs.vision import Encoder, Idefics3
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import ModelSpec
+from tf_actor.protocol.families.decoders import DECODERS
+from tf_actor.protocol.families.deepseek.resaved import as_published
+from tf_actor.protocol.families.idefics3 import Encoder, Idefics3
+from tf_actor.protocol.families.quantization import HARMLESS_KEYS, Quantization, refuse_foreign_formats
+from tf_actor.protocol.families.spec import ModelSpec
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tf_actor.protocol.table_source import TableSource
+from tf_actor.protocol.families.table_source import TableSource
 
 PULSE_SECONDS = 0.5
 SILENT_PULSES = 8

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from tf_actor.protocol.configs.fields import Count, require
-from tf_actor.protocol.model import Vision
+from tf_actor.protocol.families.fields import Count, require
+from tf_actor.protocol.families.spec import Vision
 
 _MAX_LAYERS = 256
 _MAX_TILE_SIZE = 2048

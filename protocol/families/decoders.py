@@ -5,11 +5,11 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from tf_actor.protocol.configs.deepseek import DeepSeekV4, DeepSeekV41
-from tf_actor.protocol.configs.fields import Amount, Count, Epsilon, ExpertCount, LayerCount, require
-from tf_actor.protocol.configs.quantization import Quantization, describe_format
-from tf_actor.protocol.configs.rope import Rope, describe_scaling
-from tf_actor.protocol.model import MAX_CONTEXT, MAX_VOCABULARY, Experts, ModelSpec, YarnScaling
+from tf_actor.protocol.families.deepseek.config import DeepSeekV4, DeepSeekV41
+from tf_actor.protocol.families.fields import Amount, Count, Epsilon, ExpertCount, LayerCount, require
+from tf_actor.protocol.families.quantization import Quantization, describe_format
+from tf_actor.protocol.families.rope import Rope, describe_scaling
+from tf_actor.protocol.families.spec import MAX_CONTEXT, MAX_VOCABULARY, Experts, ModelSpec, YarnScaling
 
 _LayerTypes = list[Literal["full_attention", "sliding_attention"]]
 

@@ -7,8 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.shards import weight_files
-from tf_actor.protocol.table_source import TableSource
+from tf_actor.protocol.families.shards import weight_files
+from tf_actor.protocol.families.table_source import TableSource
 
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 """Where transformers saves a checkpoint's further templates, such as the one for requests with tools."""
@@ -26,7 +26,7 @@ def software_versions() -> dict[str, str]:
 def code_digest(packages: Sequence[str]) -> str:
     digest = hashlib.sha256()
     for package in packages:
-        for path in sorted(Path(__file__).parent.with_name(package).rglob("*.py")):
+        for path in sorted(Path(__file__).parents[1].with_name(package).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:8]
 

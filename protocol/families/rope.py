@@ -4,8 +4,8 @@ import math
 
 from msgspec import Struct
 
-from tf_actor.protocol.configs.fields import Amount, Count, require
-from tf_actor.protocol.model import Llama3Scaling, YarnScaling
+from tf_actor.protocol.families.fields import Amount, Count, require
+from tf_actor.protocol.families.spec import Llama3Scaling, YarnScaling
 
 
 class Rope(Struct, forbid_unknown_fields=True):

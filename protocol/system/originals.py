@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.identity import NAMED_TEMPLATES, code_digest, sample_file
-from tf_actor.protocol.shards import INDEX, weight_files
-from tf_actor.protocol.table_source import TableSource
+from tf_actor.protocol.families.shards import INDEX, weight_files
+from tf_actor.protocol.families.table_source import TableSource
+from tf_actor.protocol.system.identity import NAMED_TEMPLATES, code_digest, sample_file
 
 MAX_CHECKSUMMED_BYTES = 1024**3
 """Of all files together, smallest first. The rest are known by their samples and their time of change."""

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from tf_actor.protocol.configs.fields import Amount, require
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import Vision
+from tf_actor.protocol.families.fields import Amount, require
+from tf_actor.protocol.families.spec import Vision
 
 _LONGEST_EDGE = 4096
 

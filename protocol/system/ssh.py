@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from typing import Self
 
-from tf_actor.protocol.children import describe_exit
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.tasks import Background, first_of
+from tf_actor.protocol.system.children import describe_exit
+from tf_actor.protocol.system.concurrency import Background, first_of
 
 log = logging.getLogger(__name__)
 

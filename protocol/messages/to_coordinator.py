@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from tf_actor.protocol.generation import Generation, SampledToken
-from tf_actor.protocol.to_admin import EngineOperation
+from tf_actor.protocol.messages.generation import Generation, SampledToken
+from tf_actor.protocol.messages.to_admin import EngineOperation
 
 
 class Submit(Struct, frozen=True, tag=True):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from tf_actor.protocol.configs.fields import Amount, Count, require
+from tf_actor.protocol.families.fields import Amount, Count, require
 
 _Attention = Literal["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 _RATIOS = {"sliding_attention": 0, "compressed_sparse_attention": 4, "heavily_compressed_attention": 128}

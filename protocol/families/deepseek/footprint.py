@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from tf_actor.protocol.deepseek import MIX_COLUMNS, SCORED_ROWS, STREAMS
+from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, SCORED_ROWS, STREAMS
+from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.footprint import FLOAT, HALF, Share
-from tf_actor.protocol.model import ModelSpec
 from tf_actor.protocol.settings import Settings
 
 

@@ -8,11 +8,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.protocol.generation import SampledToken, Sampling
-from tf_actor.protocol.model import ModelSpec
-from tf_actor.protocol.originals import Stamps
+from tf_actor.protocol.families.spec import ModelSpec
+from tf_actor.protocol.messages.generation import SampledToken, Sampling
 from tf_actor.protocol.pages import window_pool_pages
 from tf_actor.protocol.settings import CONNECT_SECONDS, LoadFormat, Quantization
+from tf_actor.protocol.system.originals import Stamps
 
 MAX_SCORED_ROWS = 64
 """In one task. Each needs room for a row of logits."""

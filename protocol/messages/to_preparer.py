@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.protocol.model import Vision
+from tf_actor.protocol.families.spec import Vision
 from tf_actor.protocol.settings import DEFAULT_MAX_TOKENS, LoadFormat
 
 Dialect = Literal["chat", "completions", "messages", "responses"]

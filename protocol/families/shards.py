@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from tf_actor.protocol.deepseek import Engram
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.deepseek.shape import Engram
 
 ONLY_SHARD, INDEX, ANY_SHARD = "model.safetensors", "model.safetensors.index.json", "model*.safetensors"
 

@@ -8,8 +8,8 @@ from typing import Literal
 from msgspec import Struct
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.sharding import split
 from tf_actor.protocol.settings import ClusterSettings, Settings
-from tf_actor.protocol.sharding import split
 
 # Never ask for a password, and notice a dead link by ourselves.
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=5", "ServerAliveInterval=2", "ServerAliveCountMax=3")

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tf_actor.protocol.to_agent import Pulse
+from tf_actor.protocol.messages.to_agent import Pulse
 
 
 class Hello(Struct, frozen=True, tag=True):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.protocol.generation import Generation, Tile
+from tf_actor.protocol.messages.generation import Generation, Tile
 
 
 class Vocabulary(Struct, frozen=True):

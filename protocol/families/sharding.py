@@ -7,9 +7,9 @@ inputs, which ranks may divide too. The model alone decides those parts, so the 
 import math
 from itertools import pairwise
 
-from tf_actor.protocol.deepseek import TRELLIS_BLOCK
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.model import INT8_GROUP, MXFP4_GROUP, ModelSpec
+from tf_actor.protocol.families.deepseek.shape import TRELLIS_BLOCK
+from tf_actor.protocol.families.spec import INT8_GROUP, MXFP4_GROUP, ModelSpec
 
 _COLUMN_UNIT = 16
 _WIDE_MODEL = 8192

@@ -1,0 +1,1 @@
+"""What one process tells another, grouped by recipient."""

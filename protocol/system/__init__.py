@@ -1,0 +1,1 @@
+"""Processes, sockets and machines, for the actors and the workers alike."""
