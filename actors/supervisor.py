@@ -17,8 +17,8 @@ from tf_actor.actors.fleet.fleet import Fleet, Launcher
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.loading import calibrate, load_weights, refit_cache, size_cache, wait_until_ready
 from tf_actor.actors.fleet.ranks import RankFailure
-from tf_actor.actors.gateway.access import Guard
 from tf_actor.actors.gateway.gateway import Gateway
+from tf_actor.actors.http.access import Guard
 from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.calibration import Calibration, Machine
 from tf_actor.actors.scheduler.core import Scheduler

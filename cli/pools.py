@@ -100,7 +100,7 @@ class _PoolDisplay(StartupDisplay):
 def _run_pool(encoded_plan: bytes, to_router: Connection) -> None:
     follow_parent()
     plan = msgspec.msgpack.decode(encoded_plan, type=PoolPlan)
-    logging.getLogger("tf_actor.actors.gateway.request_log").setLevel(logging.WARNING)  # the router logs each
+    logging.getLogger("tf_actor.actors.http.request_log").setLevel(logging.WARNING)  # the router logs each
     try:
         plan.confine_this_process(os.environ)
         run_preflight(plan.settings)

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tf_actor.actors.actor import Mailbox
 from tf_actor.actors.fleet.fleet import Local, Remote
+from tf_actor.actors.fleet.launcher import Launcher
 from tf_actor.actors.supervisor import Supervisor, Wiring
 from tf_actor.cli.display import StartupDisplay
 from tf_actor.cli.downloading import abandonable_downloads
@@ -27,7 +28,6 @@ from tf_actor.recipes.dummy import describe_dummy, write_stand_in
 from tf_actor.recipes.engram import DOWNLOADING_TABLES, describe_with_tables, fetch_tables
 from tf_actor.recipes.fetching import fetch_checkpoint
 from tf_actor.recipes.keys import read_keys
-from tf_actor.recipes.launcher import Launcher
 from tf_actor.workers.entry import run_worker
 
 

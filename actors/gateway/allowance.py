@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tf_actor.actors.gateway.errors import overloaded
+from tf_actor.actors.http.errors import overloaded
 
 
 class Allowance:

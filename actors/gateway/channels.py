@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tf_actor.actors.actor import Recipient
-from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.allowance import Allowance
-from tf_actor.actors.gateway.errors import ApiError, overloaded
+from tf_actor.actors.http import limits
+from tf_actor.actors.http.errors import ApiError, overloaded
 from tf_actor.protocol.messages.generation import Generation
 from tf_actor.protocol.messages.to_coordinator import Cancel, FromGateway, Pause, Submit
 from tf_actor.protocol.messages.to_gateway import (

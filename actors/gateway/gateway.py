@@ -6,12 +6,12 @@ from pathlib import Path
 from aiohttp import web
 
 from tf_actor.actors.actor import Actor, Mailbox, Recipient
-from tf_actor.actors.gateway.access import Guard
 from tf_actor.actors.gateway.channels import Switchboard
-from tf_actor.actors.gateway.errors import SHUTTING_DOWN
-from tf_actor.actors.gateway.preparers import PreparerLost, Preparers
 from tf_actor.actors.gateway.routes import LoadedModel, Routes
-from tf_actor.actors.gateway.server import HttpServer
+from tf_actor.actors.http.access import Guard
+from tf_actor.actors.http.errors import SHUTTING_DOWN
+from tf_actor.actors.http.server import HttpServer
+from tf_actor.actors.preparer.pool import PreparerLost, Preparers
 from tf_actor.protocol.messages.to_coordinator import FromGateway
 from tf_actor.protocol.messages.to_gateway import Availability, ToGateway
 from tf_actor.protocol.messages.to_preparer import ServedModel

@@ -7,8 +7,8 @@ import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
-from tf_actor.actors.gateway import limits
-from tf_actor.actors.gateway.errors import ApiError
+from tf_actor.actors.http import limits
+from tf_actor.actors.http.errors import ApiError
 from tf_actor.protocol.messages.from_preparer import Prepared
 from tf_actor.protocol.messages.generation import fold_seed, page_marks
 from tf_actor.protocol.messages.relay import HEADER, Relay, Resume, Started

@@ -8,19 +8,13 @@ from aiohttp import web
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tf_actor.actors.gateway.bodies import BodyReader
+from tf_actor.actors.chat.transcript import Transcript
+from tf_actor.actors.dialects import openai_replies
+from tf_actor.actors.dialects.anthropic_replies import MessagesReply
+from tf_actor.actors.dialects.reply import ReplyFormat, new_id
+from tf_actor.actors.dialects.responses_replies import ResponsesReply
 from tf_actor.actors.gateway.channels import Switchboard
 from tf_actor.actors.gateway.choices import each_choice
-from tf_actor.actors.gateway.context import context_of
-from tf_actor.actors.gateway.dialects import openai_replies
-from tf_actor.actors.gateway.dialects.anthropic_replies import MessagesReply
-from tf_actor.actors.gateway.dialects.reply import ReplyFormat, new_id
-from tf_actor.actors.gateway.dialects.responses_replies import ResponsesReply
-from tf_actor.actors.gateway.error_responses import shape_errors
-from tf_actor.actors.gateway.errors import ApiError, unavailable
-from tf_actor.actors.gateway.open_requests import OpenRequests
-from tf_actor.actors.gateway.preparer.checks import check_model
-from tf_actor.actors.gateway.preparers import Preparers
 from tf_actor.actors.gateway.relaying import (
     as_relayed,
     as_resumed,
@@ -29,9 +23,15 @@ from tf_actor.actors.gateway.relaying import (
     read_relay,
     tenant_under,
 )
-from tf_actor.actors.gateway.responses import STREAM_HEADERS, Responder, await_admission
-from tf_actor.actors.gateway.transcript import Transcript
+from tf_actor.actors.gateway.replies import STREAM_HEADERS, Responder, await_admission
 from tf_actor.actors.gateway.whole_replies import WholeReplies, check_logprobs
+from tf_actor.actors.http.bodies import BodyReader
+from tf_actor.actors.http.context import context_of
+from tf_actor.actors.http.error_responses import shape_errors
+from tf_actor.actors.http.errors import ApiError, unavailable
+from tf_actor.actors.http.open_requests import OpenRequests
+from tf_actor.actors.preparer.checks import check_model
+from tf_actor.actors.preparer.pool import Preparers
 from tf_actor.protocol.messages.from_preparer import Prepared, ReplyOptions, Vocabulary
 from tf_actor.protocol.messages.relay import Relay
 from tf_actor.protocol.messages.to_gateway import Availability

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 from aiohttp import web
 
-from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.allowance import Allowance
-from tf_actor.actors.gateway.errors import ApiError
+from tf_actor.actors.http import limits
+from tf_actor.actors.http.errors import ApiError
 from tf_actor.protocol.messages.from_preparer import Prepared
 
 _ADVICE = "Stream it, or ask for fewer choices, tokens or `top_logprobs`."

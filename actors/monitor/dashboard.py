@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from tf_actor.actors.gateway.context import context_of
+from tf_actor.actors.http.context import context_of
 from tf_actor.actors.monitor.listing import foremost
 from tf_actor.actors.monitor.observer import Observer, Totals
 from tf_actor.actors.monitor.timeline import Row, Span, Timeline

@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tf_actor.actors.gateway.dialects.decoding import decode
-from tf_actor.actors.gateway.dialects.request import Conversation, ParsedRequest, Prompt
-from tf_actor.actors.gateway.errors import ApiError, PromptTooLongError
-from tf_actor.actors.gateway.preparer.preparer import PARSERS
-from tf_actor.actors.gateway.preparer.scopes import cache_salt, end_user
-from tf_actor.actors.gateway.preparer.tokenizer import PromptTokenizer
+from tf_actor.actors.chat.request import Conversation, ParsedRequest, Prompt
+from tf_actor.actors.dialects.decoding import decode
+from tf_actor.actors.http.errors import ApiError, PromptTooLongError
+from tf_actor.actors.preparer.preparer import PARSERS
+from tf_actor.actors.preparer.scopes import cache_salt, end_user
+from tf_actor.actors.preparer.tokenizer import PromptTokenizer
 from tf_actor.actors.router.measured import Measured, Scope
 from tf_actor.actors.router.policy import Demand
 from tf_actor.protocol.messages.from_preparer import Answered, Vocabulary

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from tf_actor.actors.actor import Actor, Mailbox
 from tf_actor.actors.admin import Admin, ToAdmin
-from tf_actor.actors.gateway import limits
-from tf_actor.actors.gateway.access import Guard
-from tf_actor.actors.gateway.errors import SHUTTING_DOWN, ApiError, unavailable
-from tf_actor.actors.gateway.preparers import PreparerLost, Preparers
-from tf_actor.actors.gateway.server import HttpServer
+from tf_actor.actors.http import limits
+from tf_actor.actors.http.access import Guard
+from tf_actor.actors.http.errors import SHUTTING_DOWN, ApiError, unavailable
+from tf_actor.actors.http.server import HttpServer
+from tf_actor.actors.preparer.pool import PreparerLost, Preparers
 from tf_actor.actors.router.backends import Backends
 from tf_actor.actors.router.metrics import Metrics
 from tf_actor.actors.router.routes import Routes

@@ -10,13 +10,13 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from tf_actor.actors.gateway import limits
-from tf_actor.actors.gateway.bodies import BodyReader
-from tf_actor.actors.gateway.context import context_of
-from tf_actor.actors.gateway.errors import ApiError, unavailable
-from tf_actor.actors.gateway.open_requests import OpenRequests
-from tf_actor.actors.gateway.preparers import Preparers
 from tf_actor.actors.gateway.routes import ENDPOINTS, QUERIES, Endpoint
+from tf_actor.actors.http import limits
+from tf_actor.actors.http.bodies import BodyReader
+from tf_actor.actors.http.context import context_of
+from tf_actor.actors.http.errors import ApiError, unavailable
+from tf_actor.actors.http.open_requests import OpenRequests
+from tf_actor.actors.preparer.pool import Preparers
 from tf_actor.actors.router.backends import Backend, Backends, read_at_most
 from tf_actor.actors.router.exchange import Exchange
 from tf_actor.actors.router.measured import Measured

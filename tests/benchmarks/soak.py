@@ -19,7 +19,7 @@ import aiohttp
 import uvloop
 
 from tests.support.server import running_server, short_folder
-from tf_actor.actors.gateway.limits import STALLED_READER_SECONDS
+from tf_actor.actors.http.limits import STALLED_READER_SECONDS
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 CHAT, COMPLETIONS, MESSAGES, RESPONSES = ROUTES = (

@@ -17,7 +17,7 @@ from tests.support.pictures import (
     served_model,
 )
 from tests.support.references import assert_agrees
-from tf_actor.actors.gateway.preparer.preparer import Preparer
+from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import read_model_spec
 from tf_actor.protocol.messages.to_preparer import Prepare

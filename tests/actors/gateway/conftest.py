@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 from tests.actors.gateway.harness import listening_gateway
 from tests.support.checkpoints import REAL_MODEL, real_checkpoint
-from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.gateway import ServedModel
+from tf_actor.actors.http import limits
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +26,7 @@ def reference(smol):
 
 @pytest.fixture(scope="session")
 def preparer(smol):
-    from tf_actor.actors.gateway.preparer.preparer import Preparer
+    from tf_actor.actors.preparer.preparer import Preparer
 
     return Preparer(smol)
 

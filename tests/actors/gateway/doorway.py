@@ -10,9 +10,9 @@ import aiohttp
 from aiohttp import web
 
 from tf_actor.actors.actor import Mailbox
-from tf_actor.actors.gateway.access import Guard
-from tf_actor.actors.gateway.context import context_of
 from tf_actor.actors.gateway.gateway import Gateway
+from tf_actor.actors.http.access import Guard
+from tf_actor.actors.http.context import context_of
 from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.protocol.settings import AccessSettings
 

@@ -19,9 +19,9 @@ from tests.actors.gateway.conversations import (
 )
 from tests.actors.gateway.harness import HELLO
 from tests.actors.gateway.test_grammars import hermes, llama, mistral, mistral_args
-from tf_actor.actors.gateway.markup import harmony
-from tf_actor.actors.gateway.markup.dsml import CLOSE, OPEN
-from tf_actor.actors.gateway.preparer.preparer import Preparer
+from tf_actor.actors.chat import harmony
+from tf_actor.actors.chat.dsml import CLOSE, OPEN
+from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.from_preparer import Prepared
 from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.protocol.messages.to_worker import Open

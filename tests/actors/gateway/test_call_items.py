@@ -10,12 +10,12 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tf_actor.actors.gateway.dialects.anthropic_replies import MessagesReply
-from tf_actor.actors.gateway.dialects.openai_replies import ChatReply
-from tf_actor.actors.gateway.dialects.responses_replies import ResponsesReply
-from tf_actor.actors.gateway.markup.custom_input import CustomInputs
-from tf_actor.actors.gateway.markup.parts import Part
-from tf_actor.actors.gateway.transcript import Transcript, Usage
+from tf_actor.actors.chat.custom_input import CustomInputs
+from tf_actor.actors.chat.parts import Part
+from tf_actor.actors.chat.transcript import Transcript, Usage
+from tf_actor.actors.dialects.anthropic_replies import MessagesReply
+from tf_actor.actors.dialects.openai_replies import ChatReply
+from tf_actor.actors.dialects.responses_replies import ResponsesReply
 from tf_actor.protocol.messages.from_preparer import ClientTool, Markup, Prepared, ReplyOptions, Vocabulary
 from tf_actor.protocol.messages.generation import Generation, SampledToken, Sampling
 

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from tests.actors.gateway.conversations import prepare
 from tests.actors.gateway.harness import CHAT, COMPLETIONS, EOS, HELLO, MESSAGES, chunks, error_of
 from tests.actors.gateway.test_http import BULKY
-from tf_actor.actors.gateway import limits
+from tf_actor.actors.chat.transcript import Step, Usage
+from tf_actor.actors.dialects.openai_replies import ChatReply
 from tf_actor.actors.gateway.channels import Switchboard
-from tf_actor.actors.gateway.dialects.openai_replies import ChatReply
-from tf_actor.actors.gateway.errors import ApiError
-from tf_actor.actors.gateway.transcript import Step, Usage
 from tf_actor.actors.gateway.whole_replies import WholeReplies
+from tf_actor.actors.http import limits
+from tf_actor.actors.http.errors import ApiError
 from tf_actor.protocol.messages import relay
 from tf_actor.protocol.messages.from_preparer import ReplyOptions, Vocabulary
 from tf_actor.protocol.messages.generation import Generation, Sampling, Tile

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.actors.gateway.doorway import KEYS, doorway, eventually, read_to_end, read_until
-from tf_actor.actors.gateway import connections
+from tf_actor.actors.http import connections
 
 SHORT = 0.2
 END_OF_TENANT = b'["", ""]'
@@ -106,7 +106,7 @@ async def test_headers_too_long_or_too_many_get_400(padding):
 def test_the_limit_on_open_files_is_raised_as_far_as_it_may_be(hard, expected):
     program = (
         f"from resource import *; setrlimit(RLIMIT_NOFILE, (256, {hard}))\n"
-        "from tf_actor.actors.gateway.connections import Connections\n"
+        "from tf_actor.actors.http.connections import Connections\n"
         "print(Connections().capacity, getrlimit(RLIMIT_NOFILE)[0])"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -15,7 +15,7 @@ from tests.actors.gateway.conversations import (
     tokens,
 )
 from tests.actors.gateway.harness import HELLO
-from tf_actor.actors.gateway.preparer.preparer import Preparer
+from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.pages import unpack_tokens
 
 ANY_DIALECT = {"messages": HELLO, "input": HELLO}

@@ -20,7 +20,7 @@ from tests.actors.gateway.conversations import (
     tokens,
 )
 from tests.actors.gateway.harness import EOS, HELLO
-from tf_actor.actors.gateway.preparer.preparer import Preparer
+from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.from_preparer import FromPreparer, Markup
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_preparer import Tenant

@@ -19,8 +19,8 @@ from tests.actors.gateway.conversations import (
     with_special_markers,
 )
 from tests.actors.gateway.harness import HELLO
-from tf_actor.actors.gateway.markup import harmony
-from tf_actor.actors.gateway.preparer.preparer import Preparer
+from tf_actor.actors.chat import harmony
+from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer, read_tokenizer_files
 from tf_actor.protocol.messages.from_preparer import Deferred
 

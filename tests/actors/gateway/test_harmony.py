@@ -15,9 +15,9 @@ from tests.actors.gateway.conversations import (
     with_special_markers,
 )
 from tests.actors.gateway.harness import HELLO
-from tf_actor.actors.gateway.markup.harmony import MARKERS
-from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.actors.gateway.transcript import Transcript
+from tf_actor.actors.chat.harmony import MARKERS
+from tf_actor.actors.chat.transcript import Transcript
+from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.generation import SampledToken
 
 NEXT = "<|end|><|start|>assistant"

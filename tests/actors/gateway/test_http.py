@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from tests.actors.gateway.harness import CHAT, COMPLETIONS, EOS, HELLO, chunks, error_of, next_event
-from tf_actor.actors.gateway import limits
+from tf_actor.actors.http import limits
 from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
 from tf_actor.protocol.messages.to_gateway import Accepted, Availability, Finished, Progress, Refused

@@ -18,11 +18,11 @@ from tests.support.pictures import (
     reference_question,
     served_model,
 )
-from tf_actor.actors.gateway import limits
+from tf_actor.actors.chat.images import IMAGE_NOTE
 from tf_actor.actors.gateway.channels import Switchboard
-from tf_actor.actors.gateway.dialects.images import IMAGE_NOTE
-from tf_actor.actors.gateway.errors import ApiError
-from tf_actor.actors.gateway.preparer.preparer import Preparer
+from tf_actor.actors.http import limits
+from tf_actor.actors.http.errors import ApiError
+from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.from_preparer import Deferred
 from tf_actor.protocol.messages.to_preparer import Prepare
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, unpack_tokens

@@ -24,11 +24,11 @@ from tests.actors.gateway.harness import (
     error_of,
     listening_gateway,
 )
-from tf_actor.actors.gateway import limits
 from tf_actor.actors.gateway.channels import Switchboard
 from tf_actor.actors.gateway.gateway import Gateway
-from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.actors.gateway.preparer_process import PreparerProcess
+from tf_actor.actors.http import limits
+from tf_actor.actors.preparer.preparer import Preparer
+from tf_actor.actors.preparer.process import PreparerProcess
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_gateway import Availability
 
@@ -149,7 +149,7 @@ async def test_a_stopped_or_starved_preparer_is_replaced_even_without_its_folder
 
 
 async def test_no_preparer_ever_reads_files_that_have_changed(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("tf_actor.actors.gateway.preparers.ABANDONED_SECONDS", 0.0)
+    monkeypatch.setattr("tf_actor.actors.preparer.pool.ABANDONED_SECONDS", 0.0)
     problems = []
     async with listening_gateway() as server:
         await server.gateway.load(tiny(SLOW_ON_REQUEST), on_lost=problems.append)

@@ -16,7 +16,7 @@ from tests.actors.gateway.conversations import (
 )
 from tests.actors.gateway.harness import HELLO
 from tests.actors.gateway.test_harmony import transcribe
-from tf_actor.actors.gateway.preparer.preparer import Preparer
+from tf_actor.actors.preparer.preparer import Preparer
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from aiohttp import compression_utils
 from tests.actors.gateway.doorway import KEYS, doorway, read_until
 from tests.actors.gateway.harness import COMPLETIONS, error_of
 from tests.support.packing import zstd
-from tf_actor.actors.gateway import limits
+from tf_actor.actors.http import limits
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -12,9 +12,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from tests.support.pictures import file_of, noise
-from tf_actor.actors.gateway.dialects.request import InlineImage
-from tf_actor.actors.gateway.errors import ApiError
-from tf_actor.actors.gateway.preparer.picture_files import PictureFile
+from tf_actor.actors.chat.request import InlineImage
+from tf_actor.actors.http.errors import ApiError
+from tf_actor.actors.preparer.picture_files import PictureFile
 
 GREY = np.add.outer(np.arange(24) * 4, np.arange(40) * 4).astype(np.uint8)
 COLOUR = Image.fromarray(np.dstack([GREY, GREY[::-1], 255 - GREY]))

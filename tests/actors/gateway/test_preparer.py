@@ -8,7 +8,7 @@ import pytest
 from msgspec import msgpack
 
 from tests.actors.gateway.harness import EOS, HELLO
-from tf_actor.actors.gateway.preparer.preparer import Preparer
+from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.from_preparer import Prepared
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_preparer import Prepare

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.actors.gateway.harness import COMPLETIONS, EOS, error_of
-from tf_actor.actors.gateway.preparers import Preparers
+from tf_actor.actors.preparer.pool import Preparers
 from tf_actor.protocol.messages import relay
 from tf_actor.protocol.messages.to_preparer import Tenant
 from tf_actor.protocol.pages import pack_tokens

@@ -26,10 +26,10 @@ from tests.actors.gateway.harness import (
     next_event,
 )
 from tests.actors.gateway.test_harmony import CALL, NEXT, encode
+from tf_actor.actors.chat.harmony import MARKERS
+from tf_actor.actors.chat.transcript import Transcript
 from tf_actor.actors.gateway import routes
-from tf_actor.actors.gateway.markup.harmony import MARKERS
-from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.actors.gateway.transcript import Transcript
+from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.messages.to_coordinator import Cancel
 from tf_actor.protocol.messages.to_gateway import Accepted, Finished, Progress, Refused, Scores

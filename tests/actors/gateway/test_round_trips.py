@@ -12,9 +12,9 @@ from tests.actors.gateway.harness import CHAT, HELLO, MESSAGES, RESPONSES
 from tests.actors.gateway.test_deepseek import ENCODINGS, Model
 from tests.actors.gateway.test_harmony import CALL, NEXT
 from tests.actors.gateway.test_histories import TEMPLATES
+from tf_actor.actors.chat.transcript import Transcript
 from tf_actor.actors.gateway import routes
-from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.actors.gateway.transcript import Transcript
+from tf_actor.actors.preparer.preparer import Preparer
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

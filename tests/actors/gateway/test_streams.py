@@ -16,7 +16,7 @@ from tests.actors.gateway.harness import (
     next_event,
 )
 from tests.actors.gateway.test_replies import named_events
-from tf_actor.actors.gateway.errors import ApiError
+from tf_actor.actors.http.errors import ApiError
 from tf_actor.protocol.messages import relay
 from tf_actor.protocol.messages.to_gateway import Accepted, Finished, Progress
 from tf_actor.protocol.messages.to_preparer import Tenant

@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import pytest
 
-from tf_actor.actors.gateway.markup import harmony
-from tf_actor.actors.gateway.preparer.preparer import Preparer
-from tf_actor.actors.gateway.stop_strings import StopStrings
-from tf_actor.actors.gateway.transcript import Ending, Transcript
+from tf_actor.actors.chat import harmony
+from tf_actor.actors.chat.stop_strings import StopStrings
+from tf_actor.actors.chat.transcript import Ending, Transcript
+from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.from_preparer import Markup, Prepared, ReplyOptions, Vocabulary
 from tf_actor.protocol.messages.generation import Generation, SampledToken, Sampling
 

@@ -9,7 +9,7 @@ from playwright.async_api import async_playwright, expect
 
 from tests.actors.monitor.rig import MODEL, Rig
 from tests.actors.scheduler.worlds import longest_gap, send, start_streams
-from tf_actor.actors.gateway.access import Guard
+from tf_actor.actors.http.access import Guard
 from tf_actor.actors.monitor.dashboard import MAX_ROWS
 from tf_actor.protocol.messages.to_coordinator import Cancel
 from tf_actor.protocol.settings import AccessSettings

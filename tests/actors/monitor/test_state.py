@@ -7,7 +7,7 @@ from pytest import approx
 
 from tests.actors.monitor.rig import Rig
 from tests.actors.scheduler.worlds import send, start_streams
-from tf_actor.actors.gateway.access import Guard
+from tf_actor.actors.http.access import Guard
 from tf_actor.actors.monitor.dashboard import MAX_ROWS
 from tf_actor.actors.monitor.timeline import MAX_ENDED, MAX_SPANS, WATCH_SECONDS
 from tf_actor.protocol.keys import ApiKey, KeyAttributes

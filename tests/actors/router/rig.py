@@ -7,8 +7,8 @@ import json
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from tf_actor.actors.gateway.access import Guard
-from tf_actor.actors.gateway.error_responses import shape_errors
+from tf_actor.actors.http.access import Guard
+from tf_actor.actors.http.error_responses import shape_errors
 from tf_actor.actors.router.backends import Backends
 from tf_actor.actors.router.measuring import Measurer
 from tf_actor.actors.router.routes import Routes

@@ -141,7 +141,7 @@ async def test_a_backend_drains_and_comes_back(fleet):
 
 
 async def test_a_thousand_streams_at_once(fleet):
-    from tf_actor.actors.gateway.connections import Connections
+    from tf_actor.actors.http.connections import Connections
 
     Connections()  # which raises this process's limit on open files
     responses = await asyncio.gather(

@@ -8,7 +8,7 @@ import pytest
 from tests.actors.router.rig import until
 from tests.support.backends import MockEngine
 from tests.support.server import short_folder
-from tf_actor.actors.gateway.preparers import PreparerLost
+from tf_actor.actors.preparer.pool import PreparerLost
 from tf_actor.actors.router import router
 from tf_actor.actors.router.backends import Backend
 from tf_actor.protocol.settings import RouterSettings, ServerSettings, Settings

@@ -1,0 +1,1 @@
+"""Conversations into prompts, and replies back into reasoning, content and tool calls."""

@@ -1,0 +1,94 @@
+"""The grammar of a reply from DeepSeek: the rest of its thought, then an answer or calls in DSML.
+
+The lexer never goes back, so a terminal of free text includes the marker that ends it.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tf_actor.actors.chat.dsml import CLOSE, DSML, OPEN
+from tf_actor.actors.chat.dsml_parameters import Parameters, Value, parameters_of
+from tf_actor.actors.chat.grammar_terms import callable_tools, literal, text_without
+from tf_actor.actors.chat.request import ParsedRequest, Tool
+from tf_actor.actors.chat.schemas import reply_rule
+from tf_actor.protocol.messages.from_preparer import Markup
+
+
+class _Tags(NamedTuple):
+    block: str
+    call: str
+    parameter: str
+
+
+_V4_TAGS = _Tags("tool_calls", "invoke", "parameter")
+_V41_TAGS = _Tags(" calls", " invoke", " parameter")
+
+
+def dsml_rules(request: ParsedRequest, markup: Markup, end_of_thought: str) -> list[str]:
+    """`end_of_thought` is that marker as the grammar names it."""
+    thought = "" if markup.reasoning == "none" else f"THOUGHT {end_of_thought}"
+    rules = [
+        f"start: {thought} ({_answers(request)})",
+        f"TEXT: {text_without(DSML)}",
+        f"THOUGHT: TEXT & {text_without(markup.thought_markers[1])}",
+    ]
+    if request.reply_schema and request.tool_choice.mode != "required":
+        rules.append(f"reply: {reply_rule(request.reply_schema)}")
+    return [*rules, *_CallRules(request, markup).write()] if callable_tools(request) else rules
+
+
+def _answers(request: ParsedRequest) -> str:
+    if request.tool_choice.mode == "required":
+        return "OPENING calls"
+    if request.reply_schema:
+        return "reply | OPENING calls" if callable_tools(request) else "reply"
+    return "TEXT | TEXT_AND_OPENING calls"
+
+
+class _CallRules:
+    def __init__(self, request: ParsedRequest, markup: Markup) -> None:
+        self._tools, self._must_call = callable_tools(request), request.tool_choice.mode == "required"
+        self._tags = _V4_TAGS if markup.tool_format == "dsml_v4" else _V41_TAGS
+        self._repeat = "" if markup.single_call else "+"
+        self._names: dict[str, str] = {}
+
+    def write(self) -> list[str]:
+        block, call, parameter = (literal(f"{tag}>\n") for tag in self._tags)
+        calls = " | ".join(map(self._call, self._tools))
+        return [
+            rf"OPENING: /\n{{0,2}}/ {literal(OPEN)}",
+            f"TEXT_AND_OPENING: TEXT {literal(OPEN)}",
+            f"calls: {block} call{self._repeat} BLOCK_END",
+            f"call: ({calls}) CALL_END",
+            f"BLOCK_END: {literal(f'{CLOSE}{self._tags.block}>')}",
+            rf'CALL_END: "\n"? {literal(CLOSE)} {call}',
+            f"VALUE_END: {literal(CLOSE)} {parameter}",
+            *(f"{name}: {body}" for body, name in self._names.items()),
+        ]
+
+    def _call(self, tool: Tool) -> str:
+        head = literal(f'{OPEN}{self._tags.call} name="{tool.name}">\n')
+        return " ".join([head, *self._parameters(parameters_of(tool, self._must_call))])
+
+    def _parameters(self, parameters: Parameters) -> Iterator[str]:
+        start, end = literal(f'{OPEN}{self._tags.parameter} name="'), literal('" string="')
+        for key, value in parameters.listed.items():
+            head = self._named("HEAD", f"{start} {literal(key)} {end}")
+            yield f"({head} {self._value(value)})" + ("" if key in parameters.required else "?")
+        if parameters.others:
+            unlisted = "".join(f" & ~{literal(key)}" for key in parameters.listed)
+            head = self._named("HEAD", rf"{start} (/[^\x22\n]+/{unlisted}) {end}")
+            yield f"({head} {self._value(parameters.others)})*"
+
+    def _value(self, value: Value) -> str:
+        forms = []
+        if value.strings:
+            strings = " | ".join(f"({pattern})" for pattern in value.strings)
+            forms.append(self._named("STRING", rf'"true\">" ({strings}) VALUE_END'))
+        if value.json:
+            forms.append(rf'"false\">" {self._named("json", value.json)} VALUE_END')
+        return self._named("value", " | ".join(forms))
+
+    def _named(self, kind: str, body: str) -> str:
+        """Most parameters are alike, and share their rules."""
+        return self._names.setdefault(body, f"{kind}_{len(self._names)}")

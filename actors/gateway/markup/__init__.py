@@ -1,1 +1,0 @@
-"""Reads reasoning and tool calls out of a reply as it streams."""

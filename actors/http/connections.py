@@ -1,0 +1,173 @@
+"""Limits on connections: how many, and how long one may go without a request. docs/access.md lists them."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+from collections.abc import Callable
+from typing import cast
+
+from aiohttp import StreamReader, web
+from aiohttp.typedefs import Handler
+
+from tf_actor.actors.dialects import openai_replies
+from tf_actor.actors.http.errors import ApiError, overloaded
+
+MAX_CONNECTIONS = 4096
+MAX_SURPLUS_CONNECTIONS = 256  # taken only to be told 429; any more are closed unanswered
+HEADER_SECONDS = 10.0
+SURPLUS_HEADER_SECONDS = 1.0
+IDLE_SECONDS = 120.0  # longer than proxies and SDKs keep theirs, so that they are the ones to close
+MAX_HEADERS = 128
+MAX_HEADER_BYTES = 8190
+OTHER_FILES = 256  # what the rest of rank 0 may have open
+
+log = logging.getLogger(__name__)
+
+
+class Connections:
+    def __init__(self) -> None:
+        self.capacity = _make_room_for_connections()
+        self.admitted: set[Connection] = set()
+        self.surplus: set[Connection] = set()
+
+    def accept(self, make_http: Callable[[], asyncio.Protocol]) -> "Connection":
+        return Connection(self, make_http())
+
+    @web.middleware
+    async def track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Stops a connection's clock while it has a request. It goes outside `shape_errors`."""
+        connection = _connection_of(request)
+        if connection is None:
+            return await handler(request)
+        connection.begin_request(request.content)
+        try:
+            response = await handler(request)
+        finally:
+            connection.end_request()
+        if "Content-Encoding" in request.headers and not request.content.is_eof():
+            # aiohttp would unpack the rest only to discard it, without yielding and with no limit on its size.
+            request.protocol.close()
+            response.force_close()
+        if connection in self.surplus:
+            response.force_close()
+        return response
+
+    @web.middleware
+    async def refuse_surplus(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """It goes inside `shape_errors`. A full server is still a healthy one."""
+        if _connection_of(request) in self.surplus and request.path != "/health":
+            raise overloaded(f"{self.capacity} connections are already open.")
+        return await handler(request)
+
+
+class Connection(asyncio.Protocol):
+    """Stands before aiohttp's protocol, which neither counts connections nor times a request's headers."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, connections: Connections, http: asyncio.Protocol) -> None:
+        self._connections, self._http = connections, http
+        self._timer: asyncio.TimerHandle | None = None
+        self._last_body: StreamReader | None = None
+        self._is_idle = False
+        self._has_spoken = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._http.connection_made(transport)
+        connections = self._connections
+        if len(connections.admitted) < connections.capacity:
+            connections.admitted.add(self)
+            self._await_headers(HEADER_SECONDS)
+        elif len(connections.surplus) < MAX_SURPLUS_CONNECTIONS:
+            connections.surplus.add(self)
+            self._await_headers(SURPLUS_HEADER_SECONDS)
+        else:
+            self._transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        self._has_spoken = True
+        # The rest of a body that was refused unread is not the start of a request.
+        if self._is_idle and self._last_body is not None and self._last_body.is_eof():
+            self._await_headers(HEADER_SECONDS)
+        self._http.data_received(data)
+
+    def begin_request(self, body: StreamReader) -> None:
+        self._last_body, self._is_idle = body, False
+        self._stop_timer()
+
+    def end_request(self) -> None:
+        if not self._transport.is_closing():
+            self._is_idle = True
+            self._start_timer(IDLE_SECONDS, self._transport.abort)  # `close` would wait for a stalled reader
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        self._connections.admitted.discard(self)
+        self._connections.surplus.discard(self)
+        self._http.connection_lost(exc)
+
+    def eof_received(self) -> bool | None:
+        return self._http.eof_received()
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+
+    def _await_headers(self, seconds: float) -> None:
+        self._is_idle = False
+        self._start_timer(seconds, lambda: self._give_up_on_headers(seconds))
+
+    def _give_up_on_headers(self, seconds: float) -> None:
+        """One that was opened in advance and never used would take a 408 for its first request's answer."""
+        if self._has_spoken and not self._transport.is_closing():
+            self._transport.write(_timeout_response(seconds))
+        self._transport.abort()
+
+    def _start_timer(self, seconds: float, action: Callable[[], None]) -> None:
+        self._stop_timer()
+        self._timer = asyncio.get_running_loop().call_later(seconds, action)
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+
+def _connection_of(request: web.Request) -> Connection | None:
+    """None once the client has hung up."""
+    protocol = request.transport.get_protocol() if request.transport else None
+    return protocol if isinstance(protocol, Connection) else None
+
+
+def _timeout_response(seconds: float) -> bytes:
+    body = openai_replies.error_body(ApiError(408, f"The headers did not arrive within {seconds:g} s."))
+    head = "HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Type: application/json\r\n"
+    return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def _make_room_for_connections() -> int:
+    """Raise the limit on open files, often 1,024, and return how many connections fit under it."""
+    spare = MAX_SURPLUS_CONNECTIONS + OTHER_FILES
+    wanted = MAX_CONNECTIONS + spare
+    soft, hard = (
+        wanted if limit == resource.RLIM_INFINITY else limit
+        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    if soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (min(wanted, hard), resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+            )
+            soft = min(wanted, hard)
+    if soft >= wanted:
+        return MAX_CONNECTIONS
+    capacity = max(soft - spare, soft // 4)
+    log.warning(
+        "Only %d files may be open, so only %d connections are served. Raise `ulimit -n` to %d.",
+        *(soft, capacity, wanted),
+    )
+    return capacity

@@ -1,0 +1,70 @@
+"""The HTTP server of an engine or a router: its keys, its limits on connections and its log."""
+
+import asyncio
+import errno
+from functools import partial
+
+from aiohttp import web
+
+from tf_actor.actors.http import limits
+from tf_actor.actors.http.access import Guard
+from tf_actor.actors.http.connections import MAX_HEADER_BYTES, MAX_HEADERS, Connections
+from tf_actor.actors.http.error_responses import shape_errors
+from tf_actor.actors.http.request_log import RequestLog
+from tf_actor.protocol.errors import OperatorError
+
+
+class HttpServer:
+    def __init__(self, guard: Guard) -> None:
+        self._connections = Connections()
+        self._request_log = RequestLog()
+        outermost_first = (
+            self._request_log.record,
+            self._connections.track,
+            shape_errors,
+            self._connections.refuse_surplus,
+            guard.check,
+        )
+        self.application = web.Application(middlewares=outermost_first)
+        self.application.on_response_prepare.append(guard.add_headers)
+        self._listener: asyncio.Server | None = None
+        self._runner: web.AppRunner | None = None
+
+    async def listen(self, host: str, port: int) -> int:
+        """Returns the port, which matters for port 0."""
+        runner = web.AppRunner(
+            self.application,
+            handler_cancellation=True,
+            access_log=None,
+            logger=self._request_log.http_logger,
+            max_headers=MAX_HEADERS,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+            shutdown_timeout=limits.CLOSE_SECONDS,
+        )
+        await runner.setup()
+        assert runner.server
+        accept = partial(self._connections.accept, runner.server)
+        try:
+            self._listener = await asyncio.get_running_loop().create_server(
+                accept, host, port, backlog=limits.MAX_OPEN_REQUESTS
+            )
+        except (OSError, OverflowError, UnicodeError) as error:
+            await runner.cleanup()
+            raise OperatorError(f"Cannot listen on {host}:{port}: {_explain(error)}.") from error
+        self._runner = runner
+        return int(self._listener.sockets[0].getsockname()[1])
+
+    async def close(self) -> None:
+        """Safe in any state."""
+        if self._listener:
+            self._listener.close()
+        if runner := self._runner:
+            self._runner = None
+            await runner.cleanup()
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+        return "the port is in use. Stop the program that holds it, or choose another with --port"
+    return str(error).rstrip(".")
