@@ -56,7 +56,7 @@ def _ask(args: argparse.Namespace, operation: Operation) -> Answer:
 
     from tf_actor.protocol.system.link import connect
     from tf_actor.protocol.system.secret import read_secret
-    from tf_actor.recipes import runtime
+    from tf_actor.recipes.setup import runtime
 
     endpoint = _endpoint(args)
     if not endpoint.startswith(("ipc://", "tcp://")) or not runtime.is_served(endpoint):
@@ -80,7 +80,7 @@ def _ask(args: argparse.Namespace, operation: Operation) -> Answer:
 
 
 def _endpoint(args: argparse.Namespace) -> str:
-    from tf_actor.recipes import runtime
+    from tf_actor.recipes.setup import runtime
 
     if args.port is not None and not args.admin:
         return runtime.default_admin_endpoint(args.port)
@@ -180,7 +180,7 @@ def _tune(args: argparse.Namespace) -> int:
 
 
 def _down(args: argparse.Namespace) -> int:
-    from tf_actor.recipes import runtime
+    from tf_actor.recipes.setup import runtime
 
     endpoint = _endpoint(args)
     _ask(args, to_admin.Down())

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.recipes.engram import holds_tables
-from tf_actor.recipes.preflight.findings import describe_size
-from tf_actor.recipes.preflight.weights import is_folder_name, stored_weights
-from tf_actor.recipes.shapes import PUBLISHED_BYTES, known_shape
+from tf_actor.recipes.setup.engram import holds_tables
+from tf_actor.recipes.setup.preflight.findings import describe_size
+from tf_actor.recipes.setup.preflight.weights import is_folder_name, stored_weights
+from tf_actor.recipes.setup.shapes import PUBLISHED_BYTES, known_shape
 
 
 def describe_disk(settings: ModelSettings, nodes: Sequence[str]) -> Iterator[str]:

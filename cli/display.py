@@ -14,7 +14,7 @@ from tf_actor.cli.log_relay import is_terminal
 from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.protocol.messages.to_supervisor import Loading
 from tf_actor.protocol.settings import Settings
-from tf_actor.recipes.fetching import DOWNLOADING, megabytes
+from tf_actor.recipes.setup.fetching import DOWNLOADING, megabytes
 
 log = logging.getLogger(__name__)
 

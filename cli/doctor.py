@@ -9,10 +9,10 @@ from tf_actor.cli.flags import Commands, add_command, add_settings, print_notes,
 from tf_actor.cli.printing import printable
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
-from tf_actor.recipes.preflight.facts import Question, gather_facts
-from tf_actor.recipes.preflight.findings import Finding
-from tf_actor.recipes.preflight.remote import FACTS_FLAG, encode_answer
-from tf_actor.recipes.preflight.survey import preflight
+from tf_actor.recipes.setup.preflight.facts import Question, gather_facts
+from tf_actor.recipes.setup.preflight.findings import Finding
+from tf_actor.recipes.setup.preflight.remote import FACTS_FLAG, encode_answer
+from tf_actor.recipes.setup.preflight.survey import preflight
 from tf_actor.workers.resources import available_memory
 
 

@@ -24,9 +24,9 @@ from tf_actor.protocol.system.identity import software_versions
 from tf_actor.protocol.system.link import tcp_endpoint
 from tf_actor.protocol.system.network import link_environment
 from tf_actor.protocol.system.secret import read_secret
-from tf_actor.recipes import runtime
 from tf_actor.recipes.agent import Agent
-from tf_actor.recipes.fetching import Downloads
+from tf_actor.recipes.setup import runtime
+from tf_actor.recipes.setup.fetching import Downloads
 from tf_actor.workers.entry import run_worker
 
 

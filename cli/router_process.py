@@ -15,12 +15,12 @@ from tf_actor.cli.downloading import abandonable_downloads
 from tf_actor.cli.pools import PoolProcess
 from tf_actor.cli.server import claim_admin_socket, forward_signals
 from tf_actor.protocol.settings import ModelSettings, Settings
-from tf_actor.recipes import runtime
-from tf_actor.recipes.dummy import describe_dummy
-from tf_actor.recipes.fetching import fetch_tokenizer
-from tf_actor.recipes.keys import read_keys, refuse_open_server
 from tf_actor.recipes.pools import PoolPlan
-from tf_actor.recipes.preflight.access import check_access
+from tf_actor.recipes.setup import runtime
+from tf_actor.recipes.setup.dummy import describe_dummy
+from tf_actor.recipes.setup.fetching import fetch_tokenizer
+from tf_actor.recipes.setup.keys import read_keys, refuse_open_server
+from tf_actor.recipes.setup.preflight.access import check_access
 
 log = logging.getLogger(__name__)
 

@@ -22,12 +22,12 @@ from tf_actor.protocol.settings import ServerSettings, Settings
 from tf_actor.protocol.system.folders import remake
 from tf_actor.protocol.system.placement import Placement
 from tf_actor.protocol.system.secret import read_secret
-from tf_actor.recipes import runtime
-from tf_actor.recipes.devices import device_kind, resolve_device
-from tf_actor.recipes.dummy import describe_dummy, write_stand_in
-from tf_actor.recipes.engram import DOWNLOADING_TABLES, describe_with_tables, fetch_tables
-from tf_actor.recipes.fetching import fetch_checkpoint
-from tf_actor.recipes.keys import read_keys
+from tf_actor.recipes.setup import runtime
+from tf_actor.recipes.setup.devices import device_kind, resolve_device
+from tf_actor.recipes.setup.dummy import describe_dummy, write_stand_in
+from tf_actor.recipes.setup.engram import DOWNLOADING_TABLES, describe_with_tables, fetch_tables
+from tf_actor.recipes.setup.fetching import fetch_checkpoint
+from tf_actor.recipes.setup.keys import read_keys
 from tf_actor.workers.entry import run_worker
 
 

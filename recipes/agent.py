@@ -33,10 +33,10 @@ from tf_actor.protocol.system.folders import remake
 from tf_actor.protocol.system.identity import checkpoint_fingerprint
 from tf_actor.protocol.system.link import AsyncSpoke
 from tf_actor.protocol.system.originals import ChangedError, Originals, of_workers
-from tf_actor.recipes.dummy import write_stand_in
-from tf_actor.recipes.engram import DOWNLOADING_TABLES, fetch_tables
-from tf_actor.recipes.fetching import DOWNLOADING, Downloads, fetch_checkpoint, megabytes
-from tf_actor.recipes.runtime import server_folder
+from tf_actor.recipes.setup.dummy import write_stand_in
+from tf_actor.recipes.setup.engram import DOWNLOADING_TABLES, fetch_tables
+from tf_actor.recipes.setup.fetching import DOWNLOADING, Downloads, fetch_checkpoint, megabytes
+from tf_actor.recipes.setup.runtime import server_folder
 
 log = logging.getLogger(__name__)
 

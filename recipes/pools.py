@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
-from tf_actor.recipes.fetching import pin_revision
 from tf_actor.recipes.loading import Recipe, resolve_settings
+from tf_actor.recipes.setup.fetching import pin_revision
 
 
 class PoolPlan(Struct, frozen=True):

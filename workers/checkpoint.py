@@ -12,8 +12,8 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.deepseek.shape import TRELLIS_BLOCK
 from tf_actor.protocol.families.spec import MXFP4_GROUP, StoredFormat
 from tf_actor.workers.checkpoint_files import Renames, TensorFiles
-from tf_actor.workers.kernels.quantised import GROUP_UNIT, Encoding, Matrix, Quantised
-from tf_actor.workers.kernels.trellis import MULTIPLIER, TILE, Trellis
+from tf_actor.workers.formats.exl3 import MULTIPLIER, TILE, Trellis
+from tf_actor.workers.formats.quantised import GROUP_UNIT, Encoding, Matrix, Quantised
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _FP8, _EXPONENT = torch.float8_e4m3fn, torch.float8_e8m0fnu

@@ -17,12 +17,12 @@ from tf_actor.protocol.messages.to_coordinator import TaskDone
 from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Load, Open, PageRun, Rows, Task
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.workers.batches import BatchBuffers
-from tf_actor.workers.engram.reader import Reader
 from tf_actor.workers.grammars import GrammarError, Grammars
 from tf_actor.workers.kernels.host import Mark
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
+from tf_actor.workers.models.deepseek.engram.reader import Reader
 from tf_actor.workers.models.deepseek.model import DeepSeekModel
 from tf_actor.workers.models.gpt_oss import GptOss
 from tf_actor.workers.models.llama import Llama

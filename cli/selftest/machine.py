@@ -9,7 +9,7 @@ from msgspec import Struct
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import DeviceName
 from tf_actor.protocol.system.process import is_interpreting
-from tf_actor.recipes.devices import Gpu, resolve_device, torch_has_cuda, visible_gpus
+from tf_actor.recipes.setup.devices import Gpu, resolve_device, torch_has_cuda, visible_gpus
 from tf_actor.workers.resources import available_memory, usable_cores
 
 _PACKAGES = "tf-actor", "torch", "triton", "numba", "transformers"

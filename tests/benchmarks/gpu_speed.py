@@ -22,7 +22,7 @@ from tf_actor.protocol.messages.to_worker import Load, Open, PageRun, Rows, Task
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.protocol.system.process import is_interpreting
-from tf_actor.recipes.shapes import PUBLISHED
+from tf_actor.recipes.setup.shapes import PUBLISHED
 from tf_actor.workers.kernels.cuda.backend import CudaKernels
 from tf_actor.workers.kernels.cuda.executors import make_executor
 from tf_actor.workers.resources import usable_cores

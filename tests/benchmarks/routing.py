@@ -5,7 +5,7 @@ import random
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-from tf_actor.actors.simulator.routing import LONG, ROUTINGS, SHORT, share_on_target, traffic
+from tests.benchmarks.simulated_pools import LONG, ROUTINGS, SHORT, share_on_target, traffic
 
 # The pools, new conversations per second, and seconds.
 LAYOUTS = {

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tf_actor.protocol.families.reading import describe
-from tf_actor.recipes.shapes import PUBLISHED
+from tf_actor.recipes.setup.shapes import PUBLISHED
 
 
 class Gpu(NamedTuple):

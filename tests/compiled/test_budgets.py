@@ -11,7 +11,7 @@ from tests.compiled.estimates import least_seconds
 from tests.compiled.report import Report, compile_model
 from tests.compiled.targets import DEEPSEEK, GPUS, MODELS, Gpu, Model
 from tests.support.interpreter import needs_triton
-from tf_actor.workers.kernels.quantised import Encoding
+from tf_actor.workers.formats.quantised import Encoding
 
 pytestmark = [pytest.mark.timeout(900), needs_triton]
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.server import short_folder
 from tf_actor.protocol.system import folders
 from tf_actor.protocol.system.link import Hub
-from tf_actor.recipes.runtime import is_served
+from tf_actor.recipes.setup.runtime import is_served
 
 
 @pytest.fixture

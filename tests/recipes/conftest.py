@@ -2,7 +2,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.recipes.mock_hub import running_hub
-from tf_actor.recipes import resuming
+from tf_actor.recipes.setup import resuming
 
 
 @pytest.fixture

@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from tests.recipes.machines import H100, PRO_6000, SPARK, install_nvidia_smi
-from tf_actor.recipes import devices
-from tf_actor.recipes.devices import Gpu, resolve_device, visible_gpus
+from tf_actor.recipes.setup import devices
+from tf_actor.recipes.setup.devices import Gpu, resolve_device, visible_gpus
 
 
 @pytest.mark.parametrize(

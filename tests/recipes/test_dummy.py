@@ -7,8 +7,8 @@ from tests.recipes.machines import write_hollow_model
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import read_model_spec
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.recipes.dummy import describe_dummy
 from tf_actor.recipes.loading import load_recipe
+from tf_actor.recipes.setup.dummy import describe_dummy
 
 RECIPES = "spark2", "pro6000x2", "llama70b-split"
 

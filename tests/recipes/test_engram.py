@@ -23,11 +23,11 @@ from tf_actor.protocol.settings import ModelSettings, Settings, WorkerSettings
 from tf_actor.protocol.system.concurrency import first_of
 from tf_actor.protocol.system.identity import checkpoint_fingerprint, output_fingerprint, software_versions
 from tf_actor.recipes.agent import Agent
-from tf_actor.recipes.engram import describe_with_tables, fetch_tables
-from tf_actor.recipes.fetching import Downloads, fetch_checkpoint
 from tf_actor.recipes.loading import load_recipe, resolve_settings
-from tf_actor.recipes.preflight.survey import preflight, rank_share
-from tf_actor.recipes.shapes import PUBLISHED
+from tf_actor.recipes.setup.engram import describe_with_tables, fetch_tables
+from tf_actor.recipes.setup.fetching import Downloads, fetch_checkpoint
+from tf_actor.recipes.setup.preflight.survey import preflight, rank_share
+from tf_actor.recipes.setup.shapes import PUBLISHED
 
 PACK, SOURCE, INDEX = "someone/pack", "someone/original", "model.safetensors.index.json"
 TABLE_SHARDS = "model-47.safetensors", "model-48.safetensors"

@@ -11,10 +11,10 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.generation_config import read_sampling_defaults
 from tf_actor.protocol.families.shards import INDEX, ONLY_SHARD
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.recipes.dummy import describe_dummy
-from tf_actor.recipes.fetching import describe_model, fetch_checkpoint, fetch_tokenizer
 from tf_actor.recipes.loading import load_recipe
 from tf_actor.recipes.pools import pin_pools, plan_pools
+from tf_actor.recipes.setup.dummy import describe_dummy
+from tf_actor.recipes.setup.fetching import describe_model, fetch_checkpoint, fetch_tokenizer
 
 MODEL = "someone/model"
 

@@ -8,10 +8,10 @@ from tf_actor.cli.flags import read_settings
 from tf_actor.cli.main import build_parser, main
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.keys import attributes_of
-from tf_actor.recipes.key_file import MAX_KEY_FILE_BYTES
-from tf_actor.recipes.keys import read_keys
 from tf_actor.recipes.loading import shipped_recipes
-from tf_actor.recipes.preflight.access import check_access
+from tf_actor.recipes.setup.key_file import MAX_KEY_FILE_BYTES
+from tf_actor.recipes.setup.keys import read_keys
+from tf_actor.recipes.setup.preflight.access import check_access
 
 KEY = "hunter2-0123456789abcdef"
 

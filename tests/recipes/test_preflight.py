@@ -25,10 +25,10 @@ from tests.recipes.machines import (
 )
 from tests.support.server import planted
 from tf_actor.protocol.system import network
-from tf_actor.recipes.fetching import fetch_checkpoint
 from tf_actor.recipes.loading import load_recipe, resolve_settings
-from tf_actor.recipes.preflight import facts, remote, survey
-from tf_actor.recipes.preflight.survey import preflight
+from tf_actor.recipes.setup.fetching import fetch_checkpoint
+from tf_actor.recipes.setup.preflight import facts, remote, survey
+from tf_actor.recipes.setup.preflight.survey import preflight
 
 HUB_MODEL = "someone/stubbed"
 TWO_NODES = {"nodes": "127.0.0.1,127.0.0.2", "tp": 2}
@@ -238,7 +238,11 @@ def test_nccl_is_asked_for_its_version_where_torch_would_find_it(tmp_path):
         subprocess.run(
             ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source.encode(), check=True
         )
-    program = sys.executable, "-c", "from tf_actor.recipes.preflight.nccl import *; print(nccl_version())"
+    program = (
+        sys.executable,
+        "-c",
+        "from tf_actor.recipes.setup.preflight.nccl import *; print(nccl_version())",
+    )
     for variables, expected in (({}, "(2, 28, 9)"), ({"LD_PRELOAD": str(preloaded)}, "(2, 30, 7)")):
         environment = os.environ | planted(tmp_path) | variables
         assert subprocess.check_output(program, env=environment, text=True).strip() == expected

@@ -5,9 +5,9 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.recipes import resuming
-from tf_actor.recipes.fetching import fetch_checkpoint
-from tf_actor.recipes.preflight.weights import stored_weights
+from tf_actor.recipes.setup import resuming
+from tf_actor.recipes.setup.fetching import fetch_checkpoint
+from tf_actor.recipes.setup.preflight.weights import stored_weights
 
 MODEL, SHARD = "someone/model", "model.safetensors"
 DATA = random.Random(0).randbytes(400_000)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.server import short_folder
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.recipes import runtime
+from tf_actor.recipes.setup import runtime
 
 
 @pytest.fixture

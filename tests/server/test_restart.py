@@ -20,7 +20,7 @@ from tests.support.server import (
     seeded_reply,
     wait_for,
 )
-from tf_actor.recipes.runtime import is_served
+from tf_actor.recipes.setup.runtime import is_served
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 REPLY = seeded_reply(2000)

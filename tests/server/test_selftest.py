@@ -25,7 +25,7 @@ from tf_actor.cli.selftest.plan import plan_stages
 from tf_actor.cli.selftest.running import run_stage
 from tf_actor.cli.selftest.serving import Speed, Stall, Workload, judge_stall
 from tf_actor.cli.selftest.stage import Skipped
-from tf_actor.recipes.devices import Gpu
+from tf_actor.recipes.setup.devices import Gpu
 from tf_actor.workers.selftest.cases import CASES
 from tf_actor.workers.selftest.messages import Setup
 from tf_actor.workers.selftest.timings import timed_cases

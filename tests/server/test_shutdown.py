@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from tests.support.server import endless_reply, is_decoding, running_server, wait_for
-from tf_actor.recipes.runtime import is_served
+from tf_actor.recipes.setup.runtime import is_served
 
 
 def terminate_twice(server):

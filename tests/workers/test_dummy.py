@@ -8,12 +8,12 @@ import torch
 
 from tests.workers.conftest import cpu_kernels
 from tf_actor.protocol.families.reading import describe
-from tf_actor.recipes.shapes import PUBLISHED
+from tf_actor.recipes.setup.shapes import PUBLISHED
 from tf_actor.workers.checkpoint import Checkpoint
 from tf_actor.workers.dummy.noise import Noise
 from tf_actor.workers.dummy.weights import RandomWeights
-from tf_actor.workers.kernels.quantised import Quantised
-from tf_actor.workers.kernels.trellis import Trellis
+from tf_actor.workers.formats.exl3 import Trellis
+from tf_actor.workers.formats.quantised import Quantised
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.runner import FAMILIES as MODELS

@@ -6,8 +6,8 @@ import torch
 
 from tf_actor.protocol.families.spec import MXFP4_GROUP
 from tf_actor.workers.dummy.noise import Noise
-from tf_actor.workers.kernels.quantised import Encoding, Quantised
-from tf_actor.workers.kernels.trellis import TILE, Trellis
+from tf_actor.workers.formats.exl3 import TILE, Trellis
+from tf_actor.workers.formats.quantised import Encoding, Quantised
 
 # A sign, a mantissa and one of four exponents: from 2 to 30, and never E4M3's NaN.
 _FP8_RANDOM_BITS, _FP8_RAISED_BITS, _FP8_SPREAD = 0b1001_1111, 0b0100_0000, 13.5

@@ -12,8 +12,8 @@ from tf_actor.workers.checkpoint import check_trellis_sides, fp8_block
 from tf_actor.workers.dummy import layout
 from tf_actor.workers.dummy.matrices import random_fp8, random_mxfp4, random_trellis
 from tf_actor.workers.dummy.noise import Noise
-from tf_actor.workers.kernels.quantised import Matrix, Quantised
-from tf_actor.workers.kernels.trellis import Trellis
+from tf_actor.workers.formats.exl3 import Trellis
+from tf_actor.workers.formats.quantised import Matrix, Quantised
 
 _LAYER = re.compile(r"(?:model\.(?:text_model\.)?)?layers\.(\d+)\.")
 

@@ -21,8 +21,8 @@ from tf_actor.workers.exactness.intercepting import (
     unwrapped,
     wrapping,
 )
+from tf_actor.workers.formats.exl3 import TrellisWeight
 from tf_actor.workers.kernels.interface import Batch, Routing, SamplerState, Weight
-from tf_actor.workers.kernels.trellis import TrellisWeight
 from tf_actor.workers.runner import Runner
 
 _NOT_BY_ROW = (Weight, TrellisWeight, SamplerState, Batch, Routing)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from tf_actor.protocol.families.deepseek.shape import STREAMS
-from tf_actor.workers.kernels.trellis import TrellisWeight
+from tf_actor.workers.formats.exl3 import TrellisWeight
 
 if TYPE_CHECKING:
     from tf_actor.workers.kernels.interface import Batch, Routing

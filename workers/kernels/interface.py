@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.messages.generation import MAX_STOP_TOKENS as MAX_STOP_TOKENS
+from tf_actor.workers.formats.quantised import Encoding, Matrix
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.host import Host
-from tf_actor.workers.kernels.quantised import Encoding, Matrix
 
 STACKED_ROW_UNIT = 32
 """In a weight of several matrices, each one's outputs are padded to a multiple of this."""

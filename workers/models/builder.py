@@ -12,8 +12,8 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.sharding import column_unit, split_columns
 from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.workers.checkpoint import Weights
+from tf_actor.workers.formats.quantised import Matrix, cut_inputs, join_outputs, pad_rows, to_int8
 from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, Kernels, Weight
-from tf_actor.workers.kernels.quantised import Matrix, cut_inputs, join_outputs, pad_rows, to_int8
 from tf_actor.workers.models.rotary import rotary_table
 from tf_actor.workers.peers import Peers
 

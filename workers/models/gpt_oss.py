@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from tf_actor.workers.formats.quantised import Matrix
 from tf_actor.workers.kernels.interface import Batch, Clamp
-from tf_actor.workers.kernels.quantised import Matrix
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.layers import ExpertMlp
 from tf_actor.workers.models.llama import Llama

@@ -11,9 +11,9 @@ from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.dummy.matrices import random_fp8, random_mxfp4, random_trellis
 from tf_actor.workers.dummy.noise import Noise
+from tf_actor.workers.formats.exl3 import TrellisWeight, pack_trellises
+from tf_actor.workers.formats.quantised import Matrix, to_int8
 from tf_actor.workers.kernels.interface import Kernels, Routing, Weight
-from tf_actor.workers.kernels.quantised import Matrix, to_int8
-from tf_actor.workers.kernels.trellis import TrellisWeight, pack_trellises
 from tf_actor.workers.speed.sizes import Product
 from tf_actor.workers.speed.stopwatch import Stopwatch, Timing
 

@@ -21,7 +21,7 @@ from tf_actor.protocol.settings import SchedulerSettings, Settings, WorkerSettin
 from tf_actor.protocol.system.concurrency import first_of
 from tf_actor.protocol.system.identity import checkpoint_fingerprint, software_versions
 from tf_actor.recipes.agent import Agent
-from tf_actor.recipes.fetching import Downloads
+from tf_actor.recipes.setup.fetching import Downloads
 
 MACHINE = Machine(LAYERS, 1, pages=100, context=40 * PAGE_TOKENS)
 

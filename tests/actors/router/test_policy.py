@@ -5,8 +5,8 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from tests.benchmarks.simulated_pools import LONG, ROUTINGS, SHORT, share_on_target, traffic
 from tf_actor.actors.router.policy import Demand, Load, choose
-from tf_actor.actors.simulator.routing import LONG, ROUTINGS, SHORT, share_on_target, traffic
 from tf_actor.protocol.messages.relay import Capacity
 
 ENGINE = Capacity(8192, 16, 131_072, 1e-3, 1e-7, 0.01, prefill_share=0.75, fingerprint="same")

@@ -13,7 +13,7 @@ if "--multiprocessing-fork" in sys.orig_argv:
     run_worker = entry.run_worker
 
     def run_planted_worker(*arguments):
-        from tf_actor.workers.engram.tables import Table
+        from tf_actor.workers.models.deepseek.engram.tables import Table
 
         read, stalled = Table.read, Path(os.environ["STALLED"])
 

@@ -10,11 +10,11 @@ from tests.workers.kernels import harness
 from tests.workers.kernels.test_rows import stored_matrix
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import Rows
+from tf_actor.workers.formats.quantised import Encoding
 from tf_actor.workers.kernels.cpu import attention, matmul, norm, sampling, tile
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 from tf_actor.workers.kernels.cpu.compiler import Kernel
 from tf_actor.workers.kernels.interface import Heads
-from tf_actor.workers.kernels.quantised import Encoding
 
 
 def _norm(kernels):

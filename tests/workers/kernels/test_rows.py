@@ -20,8 +20,7 @@ from tests.workers.kernels.harness import (
     rms_norm,
 )
 from tf_actor.protocol.messages.to_worker import Rows
-from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, in_parts
-from tf_actor.workers.kernels.quantised import (
+from tf_actor.workers.formats.quantised import (
     Encoding,
     Quantised,
     cut_inputs,
@@ -29,6 +28,7 @@ from tf_actor.workers.kernels.quantised import (
     pad_rows,
     to_int8,
 )
+from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, in_parts
 
 storages = pytest.mark.parametrize("storage", STORAGES, ids=str)
 matrix_storages = pytest.mark.parametrize(

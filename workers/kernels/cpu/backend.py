@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.workers.formats.quantised import Matrix, Quantised, join_outputs, pad_rows
 from tf_actor.workers.kernels.cpu import attention, experts, matmul, norm, panels, sampling
 from tf_actor.workers.kernels.cpu.deepseek import CpuDeepSeekKernels
 from tf_actor.workers.kernels.cpu.recorder import MATMUL_BLOCK_ROWS, Recorder, bits, optional
@@ -31,7 +32,6 @@ from tf_actor.workers.kernels.interface import (
     parted,
     strided,
 )
-from tf_actor.workers.kernels.quantised import Matrix, Quantised, join_outputs, pad_rows
 from tf_actor.workers.resources import available_memory
 
 _SPLIT_ATTENTION_ROWS = 16  # up to here, threads share a row's segments instead of sharing out rows

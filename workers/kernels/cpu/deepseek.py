@@ -6,13 +6,13 @@ from functools import cached_property
 from torch import Tensor
 
 from tf_actor.protocol.families.deepseek.shape import STREAMS, TRELLIS_BLOCK
+from tf_actor.workers.formats.exl3 import TrellisWeight, codebook
 from tf_actor.workers.kernels.cpu import experts, indexer, latents, matmul, norm, trellis
 from tf_actor.workers.kernels.cpu import streams as connections
 from tf_actor.workers.kernels.cpu.recorder import MATMUL_BLOCK_ROWS, Recorder, bits, optional
 from tf_actor.workers.kernels.cpu.tile import PANEL
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels, Picks, Rounding, Shelf, Steering, Weighing
 from tf_actor.workers.kernels.interface import Batch, Routing, count_parts, parted, strided
-from tf_actor.workers.kernels.trellis import TrellisWeight, codebook
 
 _Arguments = tuple[Tensor | int, ...]
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from tf_actor.workers.formats.quantised import Encoding
 from tf_actor.workers.kernels.cpu.compiler import Floats, Halves, Ints, Kernel, helper
 from tf_actor.workers.kernels.cpu.simd import (
     LANES,
@@ -28,7 +29,6 @@ from tf_actor.workers.kernels.cpu.tile import (
     product_fp8,
     product_int8,
 )
-from tf_actor.workers.kernels.quantised import Encoding
 
 _BFLOAT16, _FLOAT16, _FLOAT32 = range(-3, 0)
 _INT8, _MXFP4 = Encoding.INT8.value, Encoding.MXFP4.value

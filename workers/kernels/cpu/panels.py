@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from tf_actor.workers.formats.quantised import Encoding, Matrix, Quantised, pad_rows
 from tf_actor.workers.kernels.cpu.simd import LANES
 from tf_actor.workers.kernels.cpu.tile import FP4_FACTOR, FP8_FACTOR, PANEL
-from tf_actor.workers.kernels.quantised import Encoding, Matrix, Quantised, pad_rows
 
 
 def interleave_gated(gate_and_up: list[Tensor]) -> Tensor:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from tf_actor.protocol.families.deepseek.shape import TRELLIS_BLOCK
+from tf_actor.workers.formats.exl3 import TILE
 from tf_actor.workers.kernels.cpu.compiler import Floats, Halves, Ints, Kernel, Longs, helper
 from tf_actor.workers.kernels.cpu.simd import load_half
 from tf_actor.workers.kernels.cpu.tile import PANEL, TILE_ROWS, product_float16
-from tf_actor.workers.kernels.trellis import TILE
 
 _NORMALISER = TRELLIS_BLOCK**-0.5
 _DECODED_INPUTS = 256  # a panel this deep stays in L1

@@ -13,6 +13,7 @@ from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.workers.formats.quantised import Matrix, join_outputs
 from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, sampling
 from tf_actor.workers.kernels.cuda.attention_plan import BLOCK_ROWS, attention_tiling, plan_attention
 from tf_actor.workers.kernels.cuda.deepseek import CudaDeepSeekKernels
@@ -35,7 +36,6 @@ from tf_actor.workers.kernels.interface import (
     parted,
     strided,
 )
-from tf_actor.workers.kernels.quantised import Matrix, join_outputs
 
 _LARGE_ROUND_STEP = 16
 _STORE_TILE = 16

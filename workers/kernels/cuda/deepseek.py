@@ -5,13 +5,13 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from tf_actor.protocol.families.deepseek.shape import STREAMS, TRELLIS_BLOCK
+from tf_actor.workers.formats.exl3 import TrellisWeight
 from tf_actor.workers.kernels.cuda import experts, indexer, latents, matmul, trellis
 from tf_actor.workers.kernels.cuda import streams as connections
 from tf_actor.workers.kernels.cuda.launcher import COLUMN_STEP, Launcher, blocks_of, widths
 from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels, Picks, Rounding, Shelf, Steering, Weighing
 from tf_actor.workers.kernels.interface import Batch, Routing, count_parts, parted, strided
-from tf_actor.workers.kernels.trellis import TrellisWeight
 
 _TURNED_VALUES = 2048
 _SCORING_STEP = 64

@@ -6,8 +6,8 @@ An output is one chain of sums in the order of its inputs, in one program. A rou
 import triton
 import triton.language as tl
 
+from tf_actor.workers.formats.quantised import Encoding
 from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, Tiling, Tilings, block_of, own_tile
-from tf_actor.workers.kernels.quantised import Encoding
 
 WRITE, ADD, GELU, GATE = (tl.constexpr(ending) for ending in range(4))
 """What becomes of the sums. Gated weights alternate a gate row and its up row."""

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tf_actor.protocol.families.deepseek.shape import TRELLIS_BLOCK
-from tf_actor.workers.kernels import trellis
+from tf_actor.workers.formats import exl3 as trellis
 from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, Tiling, block_of, own_tile
 
 SEGMENT = 512

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, STREAMS
+from tf_actor.workers.formats.quantised import pad_rows
 from tf_actor.workers.kernels.deepseek import Weighing
 from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, Batch, in_parts
-from tf_actor.workers.kernels.quantised import pad_rows
 from tf_actor.workers.models.builder import Builder, SharedBuffer
 from tf_actor.workers.models.deepseek.projections import projection
 from tf_actor.workers.models.deepseek.space import Space

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.workers.formats.exl3 import Trellis, TrellisWeight, pack_trellises
 from tf_actor.workers.kernels.interface import Kernels, Routing, Weight
-from tf_actor.workers.kernels.trellis import Trellis, TrellisWeight, pack_trellises
 from tf_actor.workers.models.builder import Builder, Part
 
 

@@ -9,10 +9,10 @@ from tf_actor.protocol.families.sharding import split_heads
 from tf_actor.protocol.families.shards import damaged_shards, missing_shards
 from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.settings import ModelSettings, Settings
-from tf_actor.recipes.fetching import chosen_context, describe_model
-from tf_actor.recipes.preflight.findings import Finding
-from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, size_on_hub
-from tf_actor.recipes.shapes import fetch_shape
+from tf_actor.recipes.setup.fetching import chosen_context, describe_model
+from tf_actor.recipes.setup.preflight.findings import Finding
+from tf_actor.recipes.setup.preflight.weights import StoredWeights, is_folder_name, size_on_hub
+from tf_actor.recipes.setup.shapes import fetch_shape
 
 
 def check_model(settings: Settings, stored: StoredWeights) -> Finding:

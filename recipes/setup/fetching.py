@@ -26,9 +26,9 @@ from tf_actor.protocol.families.shards import (
 from tf_actor.protocol.families.spec import LocalModel, ModelSpec, read_model_spec
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.protocol.system.identity import NAMED_TEMPLATES
-from tf_actor.recipes.contents import TOKENIZER, check_config_is_there, check_contents, files_in
-from tf_actor.recipes.hub import OnProgress, Snapshot, look_up, matching, may_be_needed
-from tf_actor.recipes.hub_cache import files_listed_earlier
+from tf_actor.recipes.setup.contents import TOKENIZER, check_config_is_there, check_contents, files_in
+from tf_actor.recipes.setup.hub import OnProgress, Snapshot, look_up, matching, may_be_needed
+from tf_actor.recipes.setup.hub_cache import files_listed_earlier
 
 log = logging.getLogger(__name__)
 

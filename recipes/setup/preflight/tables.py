@@ -9,11 +9,11 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.shards import damaged_shards, weight_files
 from tf_actor.protocol.families.spec import LocalModel, read_model_spec
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.recipes.engram import find_tables, holds_tables
-from tf_actor.recipes.hub_cache import cached_repository
-from tf_actor.recipes.preflight.findings import Finding, describe_size
-from tf_actor.recipes.preflight.weights import is_folder_name, stored_folder, stored_weights
-from tf_actor.recipes.resuming import partial_bytes
+from tf_actor.recipes.setup.engram import find_tables, holds_tables
+from tf_actor.recipes.setup.hub_cache import cached_repository
+from tf_actor.recipes.setup.preflight.findings import Finding, describe_size
+from tf_actor.recipes.setup.preflight.weights import is_folder_name, stored_folder, stored_weights
+from tf_actor.recipes.setup.resuming import partial_bytes
 
 
 class Tables(Struct, frozen=True):

@@ -6,8 +6,8 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.system import network
 from tf_actor.protocol.system.network import Link, link_variables
 from tf_actor.protocol.system.placement import host_of
-from tf_actor.recipes.preflight.facts import NodeFacts
-from tf_actor.recipes.preflight.findings import Finding
+from tf_actor.recipes.setup.preflight.facts import NodeFacts
+from tf_actor.recipes.setup.preflight.findings import Finding
 
 
 def head_address(nodes: Sequence[str]) -> str:

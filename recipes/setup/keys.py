@@ -6,7 +6,7 @@ from pathlib import Path
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.keys import ApiKey, KeyAttributes
 from tf_actor.protocol.settings import MAX_KEYS, AccessSettings, Settings
-from tf_actor.recipes.key_file import Entry, read_key_file
+from tf_actor.recipes.setup.key_file import Entry, read_key_file
 
 
 def is_loopback(host: str) -> bool:

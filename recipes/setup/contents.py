@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.shards import ANY_SHARD, INDEX
-from tf_actor.recipes.hub import matching
+from tf_actor.recipes.setup.hub import matching
 
 TOKENIZER = "tokenizer.json"
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import ClusterSettings
 from tf_actor.protocol.system.placement import ssh_command
-from tf_actor.recipes.preflight.facts import NodeFacts, Question
+from tf_actor.recipes.setup.preflight.facts import NodeFacts, Question
 
 FACTS_FLAG = "--node-facts"
 ANSWER_SECONDS = 20

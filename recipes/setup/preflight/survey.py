@@ -17,20 +17,30 @@ from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.protocol.system.concurrency import in_daemon_thread
 from tf_actor.protocol.system.placement import place_workers
 from tf_actor.protocol.system.process import is_interpreting
-from tf_actor.recipes.devices import resolve_device
-from tf_actor.recipes.fetching import pin_revision
-from tf_actor.recipes.preflight.access import check_access
-from tf_actor.recipes.preflight.capacity import check_disk, check_gpu_memory, check_gpus, check_host_memory
-from tf_actor.recipes.preflight.facts import NodeFacts, Question, gather_facts
-from tf_actor.recipes.preflight.findings import Finding
-from tf_actor.recipes.preflight.link import check_link, head_address
-from tf_actor.recipes.preflight.model import check_dummy_model, check_model, weights_size
-from tf_actor.recipes.preflight.nccl import check_nccl
-from tf_actor.recipes.preflight.ports import check_ports
-from tf_actor.recipes.preflight.remote import ask_node
-from tf_actor.recipes.preflight.tables import Tables, check_tables
-from tf_actor.recipes.preflight.weights import StoredWeights, is_folder_name, stored_folder, stored_weights
-from tf_actor.recipes.shapes import fetch_shape, known_shape, rank_needs
+from tf_actor.recipes.setup.devices import resolve_device
+from tf_actor.recipes.setup.fetching import pin_revision
+from tf_actor.recipes.setup.preflight.access import check_access
+from tf_actor.recipes.setup.preflight.capacity import (
+    check_disk,
+    check_gpu_memory,
+    check_gpus,
+    check_host_memory,
+)
+from tf_actor.recipes.setup.preflight.facts import NodeFacts, Question, gather_facts
+from tf_actor.recipes.setup.preflight.findings import Finding
+from tf_actor.recipes.setup.preflight.link import check_link, head_address
+from tf_actor.recipes.setup.preflight.model import check_dummy_model, check_model, weights_size
+from tf_actor.recipes.setup.preflight.nccl import check_nccl
+from tf_actor.recipes.setup.preflight.ports import check_ports
+from tf_actor.recipes.setup.preflight.remote import ask_node
+from tf_actor.recipes.setup.preflight.tables import Tables, check_tables
+from tf_actor.recipes.setup.preflight.weights import (
+    StoredWeights,
+    is_folder_name,
+    stored_folder,
+    stored_weights,
+)
+from tf_actor.recipes.setup.shapes import fetch_shape, known_shape, rank_needs
 
 HUB_SECONDS = 8
 TABLES_SECONDS = 30  # two indexes of some megabytes each

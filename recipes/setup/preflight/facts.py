@@ -8,10 +8,15 @@ from msgspec import Struct
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.system.network import Link, link_towards, link_variables
-from tf_actor.recipes.devices import Gpu, torch_has_cuda, visible_gpus
-from tf_actor.recipes.preflight.nccl import Version, nccl_version
-from tf_actor.recipes.preflight.tables import StoredTables, stored_tables
-from tf_actor.recipes.preflight.weights import StoredWeights, download_space, is_folder_name, stored_weights
+from tf_actor.recipes.setup.devices import Gpu, torch_has_cuda, visible_gpus
+from tf_actor.recipes.setup.preflight.nccl import Version, nccl_version
+from tf_actor.recipes.setup.preflight.tables import StoredTables, stored_tables
+from tf_actor.recipes.setup.preflight.weights import (
+    StoredWeights,
+    download_space,
+    is_folder_name,
+    stored_weights,
+)
 
 
 class Question(Struct, frozen=True):

@@ -10,8 +10,8 @@ from tf_actor.protocol.families.shards import has_own_head
 from tf_actor.protocol.families.spec import ModelSpec, read_model_spec
 from tf_actor.protocol.footprint import Footprint, Share
 from tf_actor.protocol.settings import ModelSettings, Settings
-from tf_actor.recipes.fetching import fetch_config
-from tf_actor.recipes.preflight.weights import stored_folder
+from tf_actor.recipes.setup.fetching import fetch_config
+from tf_actor.recipes.setup.preflight.weights import stored_folder
 
 _LLAMA_3: dict[str, Any] = {
     "model_type": "llama",

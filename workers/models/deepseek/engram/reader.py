@@ -19,10 +19,10 @@ from tf_actor.protocol.families.sharding import split
 from tf_actor.protocol.families.shards import locate_tables
 from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.messages.to_worker import READ_AHEAD_CHUNKS, Load, Open, ReadAhead, Rows
-from tf_actor.workers.dummy.tables import RandomTable
-from tf_actor.workers.engram.hashing import Hasher
-from tf_actor.workers.engram.release import check_release
-from tf_actor.workers.engram.tables import Table
+from tf_actor.workers.models.deepseek.engram.dummy_table import RandomTable
+from tf_actor.workers.models.deepseek.engram.hashing import Hasher
+from tf_actor.workers.models.deepseek.engram.release import check_release
+from tf_actor.workers.models.deepseek.engram.tables import Table
 from tf_actor.workers.peers import Peers
 
 _THREADS = 16  # of each kind: a disk is fast only with many reads under way

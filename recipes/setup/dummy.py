@@ -8,10 +8,10 @@ import msgspec
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import LocalModel, ModelSpec, Vision
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.recipes.byte_tokenizer import byte_tokenizer_files
-from tf_actor.recipes.fetching import BESIDE_WEIGHTS, chosen_context
-from tf_actor.recipes.preflight.weights import stored_folder
-from tf_actor.recipes.shapes import PUBLISHED, fetch_shape
+from tf_actor.recipes.setup.byte_tokenizer import byte_tokenizer_files
+from tf_actor.recipes.setup.fetching import BESIDE_WEIGHTS, chosen_context
+from tf_actor.recipes.setup.preflight.weights import stored_folder
+from tf_actor.recipes.setup.shapes import PUBLISHED, fetch_shape
 
 _TILES_ALONG_AN_IMAGE, _LONGEST_EDGE = 4, 4096
 

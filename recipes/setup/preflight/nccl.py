@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from tf_actor.recipes.preflight.findings import Finding
+from tf_actor.recipes.setup.preflight.findings import Finding
 
 Version = tuple[int, int, int]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
-from tf_actor.recipes.keys import is_loopback, read_keys, refuse_open_server
-from tf_actor.recipes.preflight.findings import Finding
+from tf_actor.recipes.setup.keys import is_loopback, read_keys, refuse_open_server
+from tf_actor.recipes.setup.preflight.findings import Finding
 
 SHORTEST_SAFE_KEY = 16
 

@@ -10,9 +10,9 @@ from msgspec import Struct
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.shards import has_all_weights, weight_files
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.recipes.fetching import look_up_model, shards_to_fetch
-from tf_actor.recipes.hub_cache import cached_repository, cached_snapshots
-from tf_actor.recipes.resuming import partial_bytes
+from tf_actor.recipes.setup.fetching import look_up_model, shards_to_fetch
+from tf_actor.recipes.setup.hub_cache import cached_repository, cached_snapshots
+from tf_actor.recipes.setup.resuming import partial_bytes
 
 
 class StoredWeights(Struct, frozen=True):

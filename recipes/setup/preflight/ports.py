@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 
 from tf_actor.protocol.settings import Settings
-from tf_actor.recipes.preflight.findings import Finding
+from tf_actor.recipes.setup.preflight.findings import Finding
 
 
 def check_ports(settings: Settings, head: str | None) -> Iterator[Finding]:

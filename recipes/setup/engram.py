@@ -14,8 +14,8 @@ from tf_actor.protocol.families.shards import INDEX, ONLY_SHARD, locate, locate_
 from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.families.table_source import TableSource
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.recipes.fetching import describe_model, fetch_index, own_folder
-from tf_actor.recipes.hub import OnProgress, Snapshot, explaining_hub_errors, look_up
+from tf_actor.recipes.setup.fetching import describe_model, fetch_index, own_folder
+from tf_actor.recipes.setup.hub import OnProgress, Snapshot, explaining_hub_errors, look_up
 
 DOWNLOADING_TABLES = "Downloading the Engram tables (MB)"
 

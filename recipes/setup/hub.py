@@ -10,8 +10,8 @@ from typing import Any
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.system.identity import NAMED_TEMPLATES
-from tf_actor.recipes.hub_cache import MAIN, cached_snapshots, is_commit, note_commit, snapshot_folder
-from tf_actor.recipes.resuming import download_shards
+from tf_actor.recipes.setup.hub_cache import MAIN, cached_snapshots, is_commit, note_commit, snapshot_folder
+from tf_actor.recipes.setup.resuming import download_shards
 
 OnProgress = Callable[[int, int], None]
 """Given the bytes downloaded and the bytes expected, on any thread. Cached files count for neither."""
