@@ -44,7 +44,9 @@ def _cache_folder() -> Path:
     Numba itself misses changes to what a kernel calls, and numbers each processor's files without a lock.
     """
     here = Path(__file__).parent
-    sources = sorted([*here.parent.glob("*.py"), *here.glob("*.py")])
+    sources = sorted(
+        path for each in (here, here.parent, here.parents[1] / "formats") for path in each.glob("*.py")
+    )
     digest = hashlib.sha256(
         b"".join(path.read_bytes() for path in sources) + (CPU_NAME + CPU_FEATURES).encode()
     )
