@@ -2,11 +2,13 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
 MAILBOX_SIZE = 4096
 
 Message = TypeVar("Message")
+Answer = TypeVar("Answer")
 Accepts = TypeVar("Accepts", contravariant=True)
 
 
@@ -36,6 +38,13 @@ class Mailbox(Generic[Message]):
 
     def is_empty(self) -> bool:
         return self._queue.empty()
+
+
+async def ask(actor: Recipient[Message], question: Callable[[Recipient[Answer]], Message]) -> Answer:
+    """Send the message that `question` makes of a return address, and wait for the answer."""
+    reply: Mailbox[Answer] = Mailbox()
+    await actor.send(question(reply))
+    return await reply.take()
 
 
 class Actor(ABC, Generic[Message]):

@@ -27,7 +27,15 @@ class Question:
     payload: bytes
 
 
-ToAdmin = Question | Reply
+@dataclass(frozen=True)
+class Bind:
+    endpoint: str
+    secret: str | None
+    bound: Recipient[str]
+    """It is told the endpoint, with the port that was picked if none was named."""
+
+
+ToAdmin = Bind | Question | Reply
 
 
 class Admin(Actor[ToAdmin]):
@@ -38,18 +46,18 @@ class Admin(Actor[ToAdmin]):
         self._coordinator, self._supervisor = coordinator, supervisor
         self._open_questions = asyncio.Semaphore(MAX_OPEN_QUESTIONS)
         self._listener: Listener | None = None
-
-    def bind(self, endpoint: str, secret: str | None = None) -> str:
-        """Returns the endpoint, with the port that was picked if it named none."""
-        self._listener = Listener(endpoint, secret, "admin", (MAX_OPEN_QUESTIONS, MAX_MESSAGE_BYTES))
-        return self._listener.endpoint
+        self._is_bound = asyncio.Event()
 
     @property
     def _socket(self) -> zmq.asyncio.Socket:
         assert self._listener
         return self._listener.socket
 
-    async def listen(self) -> None:
+    async def run(self) -> None:
+        await all_of(super().run(), self._listen())
+
+    async def _listen(self) -> None:
+        await self._is_bound.wait()
         await all_of(self._read(), self._keep_socket())
 
     async def _keep_socket(self) -> None:
@@ -67,9 +75,17 @@ class Admin(Actor[ToAdmin]):
             await self.mailbox.send(Question(frames[:body], b"".join(frames[body:])))
 
     async def receive(self, message: ToAdmin) -> None:
-        if isinstance(message, Reply):
-            await self._reply(message.ticket, message.answer)
-            return
+        match message:
+            case Bind(endpoint, secret, bound):
+                self._listener = Listener(endpoint, secret, "admin", (MAX_OPEN_QUESTIONS, MAX_MESSAGE_BYTES))
+                self._is_bound.set()
+                await bound.send(self._listener.endpoint)
+            case Reply(ticket, answer):
+                await self._reply(ticket, answer)
+            case Question():
+                await self._pass_on(message)
+
+    async def _pass_on(self, message: Question) -> None:
         try:
             operation = msgspec.json.decode(message.payload, type=Operation)
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:

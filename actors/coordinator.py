@@ -6,14 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tf_actor.actors.actor import Actor, Mailbox, Recipient
-from tf_actor.actors.monitor.listing import foremost, status_of
-from tf_actor.actors.monitor.monitor import Monitor
+from tf_actor.actors.monitor.listing import foremost
+from tf_actor.actors.monitor.observer import Observer
+from tf_actor.actors.monitor.snapshots import Show, ShowCapacity, ShowDashboard, ShowMetrics
 from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
+from tf_actor.actors.scheduler.cost import Costs
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.protocol.messages import to_admin
 from tf_actor.protocol.messages.to_admin import Answer, EngineOperation, LiveSettings, Reply
 from tf_actor.protocol.messages.to_coordinator import Ask, Cancel, FromGateway, Result, Submit
 from tf_actor.protocol.messages.to_gateway import Availability, Finished, Refused, ToGateway
 from tf_actor.protocol.messages.to_worker import SlotCommand
+from tf_actor.protocol.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +29,13 @@ _MISSES_WORTH_EXPLAINING = 10  # fewer may be a moment's contention for the mach
 
 @dataclass(frozen=True)
 class WorkersReady:
-    """From the supervisor, once the workers are loaded. After a restart, the scheduler is the same one."""
+    """The supervisor sends this whenever workers have loaded. The scheduler outlives them, with what it has learnt."""
 
-    scheduler: Scheduler
     workers: Recipient[SlotCommand]
-    pages: int | None = None
-    """As in `Recovery`."""
+    machine: Machine
+    costs: Costs
+    fingerprint: str
+    """It covers all that decides the engine's replies."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Drain:
     """Told when the last request has ended."""
 
 
-ToCoordinator = FromGateway | Result | Ask | WorkersReady | WorkersLost | Drain
+ToCoordinator = FromGateway | Result | Ask | Show | WorkersReady | WorkersLost | Drain
 
 
 class Coordinator(Actor[ToCoordinator]):
@@ -54,14 +59,16 @@ class Coordinator(Actor[ToCoordinator]):
         mailbox: Mailbox[ToCoordinator],
         gateway: Recipient[ToGateway],
         admin: Recipient[Reply],
+        settings: Settings,
         clock: Callable[[], float] = time.monotonic,
-        monitor: Monitor | None = None,
     ) -> None:
         super().__init__(mailbox)
         self._gateway, self._admin, self._clock = gateway, admin, clock
-        self._observer = (monitor or Monitor()).observer
-        self._observer.trouble = _STARTING
+        self._settings = settings.scheduler
+        self._observer = Observer(settings.model.served_model_name or settings.model.model)
+        self._trouble = _STARTING
         self._engine: WorkersReady | None = None
+        self._scheduler: Scheduler | None = None
         self._draining = False
         self._drained: Recipient[None] | None = None
         self._explained_overload = False
@@ -70,7 +77,8 @@ class Coordinator(Actor[ToCoordinator]):
         match message:
             case WorkersReady():
                 self._engine = message
-                await self._step(Recovery(message.pages))
+                self._scheduler = self._scheduler or Scheduler(self._settings, message.machine, message.costs)
+                await self._step(Recovery(message.machine.pages))
                 await self._announce("")
             case WorkersLost(explained):
                 await self._announce(_RESTARTING)
@@ -80,25 +88,28 @@ class Coordinator(Actor[ToCoordinator]):
                 await self._announce(_DRAINING)
             case Ask(ticket, operation):
                 await self._admin.send(Reply(ticket, await self._answer(operation)))
+            case ShowDashboard() | ShowMetrics() | ShowCapacity():
+                fingerprint = self._engine.fingerprint if self._engine else ""
+                await self._observer.publish(message, self._clock(), self._trouble, fingerprint)
             case Submit(generation) if self._engine is None or self._draining:
                 refusal = Refused(generation.id, "unavailable", _DRAINING if self._draining else _STARTING)
                 self._observer.note_refusal(refusal)
                 await self._gateway.send(refusal)
             case _:
                 await self._step(message)
-        if self._drained and not (self._engine and self._engine.scheduler.requests):
+        if self._drained and not (self._scheduler and self._scheduler.requests):
             await self._drained.send(None)
             self._drained = None
 
     async def _announce(self, trouble: str) -> None:
-        self._observer.trouble = trouble = _DRAINING if self._draining else trouble
+        self._trouble = trouble = _DRAINING if self._draining else trouble
         await self._gateway.send(Availability(ready=not trouble, detail=trouble))
 
     async def _step(self, event: Event) -> bool:
         """Returns whether the event was a crash that a request explains."""
-        if self._engine is None:
+        scheduler, now = self._scheduler, self._clock()
+        if scheduler is None or self._engine is None:
             return False
-        scheduler, now = self._engine.scheduler, self._clock()
         commands = scheduler.handle(event, now)
         self._observer.note_step(scheduler, event, commands, now)
         for command in commands.to_workers:
@@ -107,11 +118,12 @@ class Coordinator(Actor[ToCoordinator]):
             await self._gateway.send(message)
             if isinstance(message, Finished) and message.reason == "error" and not message.is_bad_request:
                 log.error("%s: %s", message.id, message.message)
-        self._explain_overload(scheduler)
+        if commands.gaps and max(commands.gaps) > scheduler.policy.bound:
+            self._explain_overload(scheduler.stats().missed_gaps.get("decoding", 0))
         return commands.crash_explained
 
-    def _explain_overload(self, scheduler: Scheduler) -> None:
-        if scheduler.missed_gaps["decoding"] >= _MISSES_WORTH_EXPLAINING and not self._explained_overload:
+    def _explain_overload(self, misses: int) -> None:
+        if misses >= _MISSES_WORTH_EXPLAINING and not self._explained_overload:
             self._explained_overload = True
             log.warning(
                 "A decode round alone takes longer than --max-gap-ms allows, so streams miss the bound. "
@@ -120,21 +132,20 @@ class Coordinator(Actor[ToCoordinator]):
             )
 
     async def _answer(self, operation: EngineOperation) -> Answer:
-        if self._engine is None:
+        if (scheduler := self._scheduler) is None:
             return Answer(ok=False, error=_STARTING)
-        scheduler = self._engine.scheduler
         match operation:
             case to_admin.ListRequests(limit):
                 now = self._clock()
                 listed = scheduler.requests.values() if limit is None else foremost(scheduler, limit)
-                return Answer(ok=True, requests=[status_of(request, now) for request in listed])
+                return Answer(ok=True, requests=[request.status(now) for request in listed])
             case to_admin.CancelRequest(request_id):
                 if request_id not in scheduler.requests:
                     return Answer(ok=False, error=f"No request has the id {request_id[:100]!r}.")
                 await self._step(Cancel(request_id))
                 return Answer(ok=True)
-            case to_admin.SetSettings(max_gap_ms, decode_share):
-                scheduler.policy.retune(max_gap_ms, decode_share)
+            case to_admin.SetSettings():
+                await self._step(operation)
                 return Answer(ok=True, settings=_live_settings(scheduler))
             case to_admin.GetSettings():
                 return Answer(ok=True, settings=_live_settings(scheduler))

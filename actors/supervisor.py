@@ -5,29 +5,27 @@ import gc
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from tf_actor.actors.actor import Mailbox
-from tf_actor.actors.admin import Admin, ToAdmin
+from tf_actor.actors.actor import Mailbox, ask
+from tf_actor.actors.admin import Admin, Bind, ToAdmin
 from tf_actor.actors.coordinator import Coordinator, Drain, ToCoordinator, WorkersLost, WorkersReady
 from tf_actor.actors.fleet.fleet import Fleet, Launcher
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.loading import calibrate, load_weights, refit_cache, size_cache, wait_until_ready
 from tf_actor.actors.fleet.ranks import RankFailure
-from tf_actor.actors.gateway.gateway import Gateway
+from tf_actor.actors.gateway.gateway import ForGateway, Gateway, Listen, Serve
 from tf_actor.actors.http.access import Guard
 from tf_actor.actors.monitor.monitor import Monitor
-from tf_actor.actors.scheduler.calibration import Calibration, Machine
-from tf_actor.actors.scheduler.core import Scheduler
+from tf_actor.actors.scheduler.calibration import Calibration
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.generation_config import read_sampling_defaults
 from tf_actor.protocol.families.sharding import split_heads
 from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.messages.to_agent import Welcome
-from tf_actor.protocol.messages.to_gateway import ToGateway
 from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.protocol.messages.to_supervisor import Hello, Loading, Shutdown
 from tf_actor.protocol.messages.to_worker import Allocate
@@ -74,24 +72,24 @@ class Supervisor:
     def __init__(self, settings: Settings, wiring: Wiring) -> None:
         self._settings, self._wiring = settings, wiring
         self.mailbox: Mailbox[Shutdown] = Mailbox()
-        to_gateway: Mailbox[ToGateway] = Mailbox()
-        to_admin: Mailbox[ToAdmin] = Mailbox()
+        self._to_gateway: Mailbox[ForGateway] = Mailbox()
+        self._to_admin: Mailbox[ToAdmin] = Mailbox()
         self._to_coordinator: Mailbox[ToCoordinator] = Mailbox()
-        self._monitor = Monitor(settings.model.served_model_name or settings.model.model)
-        guard = Guard(settings.access, wiring.api_keys, settings.server.host)
-        self._gateway = Gateway(
-            to_gateway, self._to_coordinator, wiring.runtime_dir, self._monitor.add_to, guard
+        guard, monitor = (
+            Guard(settings.access, wiring.api_keys, settings.server.host),
+            Monitor(self._to_coordinator),
         )
-        self._admin = Admin(to_admin, self._to_coordinator, self.mailbox)
-        self._coordinator = Coordinator(self._to_coordinator, to_gateway, to_admin, monitor=self._monitor)
+        # Actors are only run and closed from here. All else is said in messages.
+        self._gateway = Gateway(
+            self._to_gateway, self._to_coordinator, self.mailbox, wiring.runtime_dir, guard, monitor.add_to
+        )
+        self._admin = Admin(self._to_admin, self._to_coordinator, self.mailbox)
+        self._coordinator = Coordinator(self._to_coordinator, self._to_gateway, self._to_admin, settings)
         self._fleet = Fleet(settings, wiring.launcher, wiring.display.loading)
         self._ready_at: float | None = None
         self._originals: originals.Originals | None = None
         self._fingerprint: dict[str, str] = {}
         self._fetching = asyncio.Lock()
-        self._is_stopping = False
-        self._problem = ""
-        """Why the server is draining, if it was not told to."""
 
     async def run(self) -> None:
         """Serve until told to stop. A failure that no restart mends ends everything, and is raised."""
@@ -99,8 +97,6 @@ class Supervisor:
         problem = ""
         try:
             await first_of(self._await_shutdown(), self._serve(), *actors)
-            if self._problem:
-                raise OperatorError(self._problem)
         except Exception as error:
             problem = f"Rank 0 failed: {error}"
             raise
@@ -111,39 +107,37 @@ class Supervisor:
 
     async def _await_shutdown(self) -> None:
         order = await self.mailbox.take()
-        self._is_stopping = True
-        log.info("Stopping: %s.", order.cause)
+        log.info("Stopping: %s.", order.cause.rstrip("."))
         if order.drain:
-            drained: Mailbox[None] = Mailbox()
-            await self._to_coordinator.send(Drain(drained))
-            await first_of(drained.take(), self.mailbox.take(), asyncio.sleep(self._settings.server.drain_s))
+            drain_s = self._settings.server.drain_s
+            await first_of(
+                ask(self._to_coordinator, Drain), self._await_second_order(), asyncio.sleep(drain_s)
+            )
+        if order.is_failure:
+            raise OperatorError(order.cause)
 
-    def _drain_and_fail(self, problem: str) -> None:
-        """For a failure that leaves open requests able to finish."""
-        if not (self._problem or self._is_stopping):  # a second order would cut the drain short
-            self._problem = problem
-            self.mailbox.offer(Shutdown(problem.rstrip(".")))
+    async def _await_second_order(self) -> None:
+        """Only an operator cuts a drain short."""
+        while (await self.mailbox.take()).is_failure:
+            pass
 
     async def _serve(self) -> None:
         server = self._settings.server
-        port = await self._gateway.listen(server.host, server.port)
-        admin_endpoint = self._admin.bind(*self._wiring.claim_admin_socket(port))
-        await all_of(self._admin.listen(), self._keep_workers(port, admin_endpoint))
-
-    async def _keep_workers(self, port: int, admin_endpoint: str) -> None:
+        port = await ask(self._to_gateway, partial(Listen, server.host, server.port))
+        admin_endpoint = await ask(self._to_admin, partial(Bind, *self._wiring.claim_admin_socket(port)))
         model = await self._wiring.describe_model()
         split_heads(model.spec, self._settings.workers.tp)
         await self._fleet.prepare(self._welcome(model), self._fetch_first(model))
         group = await self._fleet.launch()
         starting = asyncio.ensure_future(self._start(group, model))
         await first_of(starting, group.watch())
-        served, machine, scheduler = starting.result()
+        served, ready = starting.result()
         gc.collect()
         gc.freeze()  # what start-up made is never scanned again, which keeps collections short
-        await self._hand_over(group, scheduler, machine.pages)
-        self._wiring.display.ready(port, admin_endpoint, served, machine.pages * PAGE_TOKENS)
+        await self._hand_over(group, ready)
+        self._wiring.display.ready(port, admin_endpoint, served, ready.machine.pages * PAGE_TOKENS)
 
-        await self._restart_as_needed(group.watch(), partial(self._live_again, model, machine, scheduler))
+        await self._restart_as_needed(group.watch(), partial(self._live_again, model, ready))
 
     async def _restart_as_needed(
         self, life: Awaitable[None], live_again: Callable[[], Awaitable[None]]
@@ -200,13 +194,12 @@ class Supervisor:
         path.unlink(missing_ok=True)  # it holds the addresses of the last workers
         return str(path)
 
-    async def _start(self, group: WorkerGroup, model: LocalModel) -> tuple[ServedModel, Machine, Scheduler]:
+    async def _start(self, group: WorkerGroup, model: LocalModel) -> tuple[ServedModel, WorkersReady]:
         names, limits = self._settings.model, self._settings.scheduler
         sampling = read_sampling_defaults(model.folder) if names.generation_config == "auto" else {}
         machine = size_cache(limits, model, await self._load_weights(group, model))
-        self._monitor.layers = machine.layers
         bits = self._settings.workers.device, self._wiring.device_kind, names.quantization, names.load_format
-        self._monitor.fingerprint = await asyncio.to_thread(
+        fingerprint = await asyncio.to_thread(
             output_fingerprint, model.folder, (bits, sampling), model.tables
         )
         served = ServedModel(
@@ -221,15 +214,15 @@ class Supervisor:
             default_max_tokens=names.default_max_tokens,
         )
         await group.send(Allocate(machine.pages))
-        preparers = self._gateway.load(served, partial(self._fetch, model), self._drain_and_fail)
+        preparers = ask(self._to_gateway, partial(Serve, served, partial(self._fetch, model)))
         await all_of(preparers, wait_until_ready(group, self._settings))
         costs = await calibrate(group, Calibration(machine, limits), self._wiring.display.loading)
-        return served, machine, Scheduler(limits, machine, costs)
+        return served, WorkersReady(group, machine, costs, fingerprint)
 
-    async def _hand_over(self, group: WorkerGroup, scheduler: Scheduler, pages: int) -> None:
+    async def _hand_over(self, group: WorkerGroup, ready: WorkersReady) -> None:
         group.results = self._to_coordinator
         self._ready_at = time.monotonic()
-        await self._to_coordinator.send(WorkersReady(scheduler, group, pages))
+        await self._to_coordinator.send(ready)
 
     async def _mourn(self, failure: RankFailure) -> bool:
         """End what is left of the group. Returns whether the count of failures in a row starts afresh."""
@@ -240,16 +233,17 @@ class Supervisor:
         await all_of(self._fleet.halt(), self._to_coordinator.send(WorkersLost(explained)))
         return await explained.take() or was_healthy
 
-    async def _live_again(self, model: LocalModel, machine: Machine, scheduler: Scheduler) -> None:
-        """The scheduler, with its requests and what it has learnt of the device, goes on."""
+    async def _live_again(self, model: LocalModel, first: WorkersReady) -> None:
         await self._fleet.prepare(self._welcome(model), self._recheck(model))
         group = await self._fleet.launch()
 
         async def reload() -> None:
-            pages = refit_cache(machine, await self._load_weights(group, model))
+            pages = refit_cache(first.machine, await self._load_weights(group, model))
             await group.send(Allocate(pages))
             await wait_until_ready(group, self._settings)
-            await self._hand_over(group, scheduler, pages)
+            await self._hand_over(
+                group, replace(first, workers=group, machine=replace(first.machine, pages=pages))
+            )
             log.info("The workers are back.")
 
         await all_of(reload(), group.watch())

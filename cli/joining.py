@@ -56,7 +56,7 @@ def follow(args: argparse.Namespace) -> int:
         local_size=args.local_size,
         environment=link_environment(args.head),
         folder=_take_own_folder(given, "model"),
-        engram_folder=_take_own_folder(given, "engram"),
+        tables_folder=_take_own_folder(given, "engram"),
     )
     join = Join(args.rank, software_versions(), given)
     with abandonable_downloads() as downloads, contextlib.ExitStack() as cleanup:

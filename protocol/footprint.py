@@ -6,8 +6,9 @@ from msgspec import Struct
 
 from tf_actor.protocol.families.sharding import column_unit, split_columns, split_heads, summed_parts
 from tf_actor.protocol.families.spec import INT8_GROUP, MXFP4_GROUP, ModelSpec
+from tf_actor.protocol.families.state import pool_pages
 from tf_actor.protocol.messages.to_worker import HELD_TILES, MAX_SCORED_ROWS
-from tf_actor.protocol.pages import PAGE_TOKENS, pages_for, window_pool_pages
+from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import Settings
 
 HALF, FLOAT = 2, 4
@@ -126,14 +127,9 @@ class Share:
     def _cache(self) -> int:
         limits, whole = self._settings.scheduler, pages_for(self._context)
         rows = limits.parked_rows + limits.max_num_batched_tokens
-        pools = (
-            window_pool_pages(whole, group.window, limits.parallel, rows, group.spacing)
-            if group.window
-            else whole
-            for group in self._spec.cache_groups
-        )
+        pools = pool_pages(self._spec.state_groups, whole, limits.parallel, rows)
         return sum(pages * size for pages, size in zip(pools, self._page_bytes(), strict=True))
 
     def _page_bytes(self) -> list[int]:
         """For each cache group."""
-        return [len(group.layers) * PAGE_TOKENS * 2 * self._keys * HALF for group in self._spec.cache_groups]
+        return [len(group.layers) * PAGE_TOKENS * 2 * self._keys * HALF for group in self._spec.state_groups]

@@ -7,9 +7,6 @@ from hashlib import blake2b
 PAGE_TOKENS = 32
 TOKEN_BYTES = 4
 KEY_BYTES = 16
-CACHED_WINDOW_SPACING = 8
-
-_PAGES_PAST_A_WINDOW = 3  # its ragged ends, and the rows of rounds in flight
 
 
 def pack_tokens(tokens: Iterable[int]) -> bytes:
@@ -28,18 +25,6 @@ def pages_for(tokens: int) -> int:
 def first_page_seen(position: int, window: int) -> int:
     """The first page that the row at `position` attends to."""
     return max(0, position + 1 - window) // PAGE_TOKENS if window else 0
-
-
-def window_pool_pages(
-    pages: int, window: int, slots: int, chunk_rows: int, spacing: int = CACHED_WINDOW_SPACING
-) -> int:
-    """The size of a windowed group's pool, beside a first group of `pages`.
-
-    Running requests can never use it up, so admission need not count it. `chunk_rows` are those that may be
-    parked or running. The rest, a page for every `spacing`, keeps the ends of cached prefixes.
-    """
-    held = slots * (pages_for(window) + _PAGES_PAST_A_WINDOW) + pages_for(chunk_rows)
-    return min(pages, held + pages // spacing)
 
 
 def page_keys(salt: bytes, packed_tokens: bytes, marks: Mapping[int, bytes] | None = None) -> bytes:

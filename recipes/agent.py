@@ -50,7 +50,7 @@ class Agent:
         run_worker: Callable[[Start], None],
         downloads: Downloads,
     ) -> None:
-        """`start.folder` and `start.engram_folder` are where the operator put things on this node, if they said."""
+        """`start.folder` and `start.tables_folder` are where the operator put things on this node, if they said."""
         self._join, self._start, self._join_seconds = join, start, join_seconds
         self._given, self._run_worker, self._downloads = start, run_worker, downloads
         self._link: AsyncSpoke[ToAgent, FromAgent] = AsyncSpoke(start.endpoint, ToAgent, start.secret)
@@ -103,7 +103,7 @@ class Agent:
         log.info("Joined rank 0 at %s.", self._start.endpoint)
         folder, tables = await self._fetch()
         self._start = replace(
-            self._start, folder=str(folder), engram_folder=tables.folder if tables else None
+            self._start, folder=str(folder), tables_folder=tables.folder if tables else None
         )
         self._originals = await asyncio.to_thread(of_workers, folder, tables)
         await self._link.send(Fetched(await asyncio.to_thread(checkpoint_fingerprint, folder, tables)))
@@ -130,8 +130,8 @@ class Agent:
 
     async def _fetch_tables(self, source: TableSource) -> TableSource:
         """Returns it with this node's folder."""
-        if self._given.engram_folder:
-            return replace(source, folder=self._given.engram_folder)
+        if self._given.tables_folder:
+            return replace(source, folder=self._given.tables_folder)
         folder = await self._downloads.run(
             fetch_tables, source, partial(self._note_progress, DOWNLOADING_TABLES)
         )

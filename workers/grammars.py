@@ -4,8 +4,7 @@ A grammar is compiled on a thread of its own, while tasks go on. Its state is a 
 generated so far, so a replay rebuilds it.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -94,7 +93,6 @@ class Grammars:
         )
         self._vocabulary = vocabulary
         self._followers: dict[int, Future[_Follower]] = {}
-        self.compiling: deque[tuple[int, Future[_Follower]]] = deque()
 
     def warm_up(self) -> None:
         """A tokenizer that llguidance cannot read is no failure here: the preparers then pass no grammar."""
@@ -107,16 +105,12 @@ class Grammars:
         if previous := self._followers.pop(request.slot, None):
             previous.cancel()
         if request.sampling.grammar is not None:
-            follower = self._thread.submit(
+            self._followers[request.slot] = self._thread.submit(
                 lambda: _Follower(self._tokenizer.result(), self._vocabulary, request)
             )
-            self._followers[request.slot] = follower
-            self.compiling.append((request.ticket, follower))
 
-    def newly_ready(self) -> Iterator[int]:
-        """The tickets whose compiling has ended, each once."""
-        while self.compiling and self.compiling[0][1].done():
-            yield self.compiling.popleft()[0]
+    def compilation(self, slot: int) -> Future[_Follower]:
+        return self._followers[slot]
 
     def next_mask(self, slot: int) -> Tensor:
         """As a row of `SamplerState.allowed`. Waits for the slot's last draw. Raises GrammarError."""

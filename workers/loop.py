@@ -3,15 +3,18 @@
 import gc
 import socket
 from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 import torch
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.messages.to_coordinator import GrammarReady, RowsRead
-from tf_actor.protocol.messages.to_supervisor import Connected, Loaded, Loading, Ready
-from tf_actor.protocol.messages.to_worker import Allocate, Discard, Load, Open, ReadAhead, Start, Task
+from tf_actor.protocol.messages.to_coordinator import Ready
+from tf_actor.protocol.messages.to_supervisor import Allocated, Connected, Loaded, Loading
+from tf_actor.protocol.messages.to_worker import Allocate, Discard, Load, Open, Prepare, Start, Task
 from tf_actor.protocol.system.originals import check_untouched
 from tf_actor.workers.entry import WorkerLink
 from tf_actor.workers.exactness.startup import check_at_start
@@ -41,54 +44,40 @@ def serve(link: WorkerLink, start: Start, store: socket.socket | None) -> None:
 def obey(link: WorkerLink, runner: Runner, *, reporting: bool) -> None:
     """While the device is busy, this spins between it and the link, so that neither waits for the other."""
     running: deque[Launched] = deque()
+    preparing: dict[int, Sequence[Future[Any]]] = {}
 
     def report_finished() -> None:
         while running and running[0].end.is_reached():
             finished = running.popleft()
             if reporting:
                 link.send(finished.result())
-            if runner.engram:
-                drawing = {rows.slot for later in running for rows in later.task.groups}
-                runner.engram.see_draws({rows.slot for rows in finished.task.groups} - drawing)
+            drawing = {rows.slot for later in running for rows in later.task.groups}
+            runner.model.inputs.see_draws({rows.slot for rows in finished.task.groups} - drawing)
 
     while True:
         report_finished()
-        is_busy = _report_background(link, runner)
-        if (running or is_busy) and not link.has_message(wait_ms=0 if running else 1):
+        for ticket in [ticket for ticket, work in preparing.items() if all(map(Future.done, work))]:
+            del preparing[ticket]
+            link.send(Ready(ticket))
+        if (running or preparing) and not link.has_message(wait_ms=0 if running else 1):
             continue
-        message = link.receive()
-        if isinstance(message, Task):
-            running.append(runner.launch(message, meanwhile=report_finished))
-        else:
-            _apply(message, runner)
+        match message := link.receive():
+            case Open():
+                runner.open(message)
+            case Discard(slot):
+                runner.discard(slot)
+            case Prepare(ticket):
+                preparing[ticket] = runner.prepare(message)
+            case _:
+                assert isinstance(message, Task), message
+                running.append(runner.launch(message, meanwhile=report_finished))
 
 
-def _apply(message: object, runner: Runner) -> None:
-    match message:
-        case Open():
-            runner.open(message)
-        case Discard(slot):
-            runner.discard(slot)
-        case ReadAhead() if runner.engram:
-            runner.engram.read_ahead(message)
-        case _:
-            raise TypeError(f"unexpected message {message}")
-
-
-def _report_background(link: WorkerLink, runner: Runner) -> bool:
-    """Say what other threads have finished, and return whether they have more to do."""
-    for ticket in runner.grammars.newly_ready():
-        link.send(GrammarReady(ticket))
-    for ticket in runner.engram.newly_read() if runner.engram else ():
-        link.send(RowsRead(ticket))
-    return bool(runner.grammars.compiling or (runner.engram and runner.engram.reading))
-
-
-def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> tuple[Runner, Ready]:
+def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> tuple[Runner, Allocated]:
     load = link.receive()
     assert isinstance(load, Load)
     load = replace(
-        load, folder=start.folder or load.folder, engram_folder=start.engram_folder or load.engram_folder
+        load, folder=start.folder or load.folder, tables_folder=start.tables_folder or load.tables_folder
     )
     kernels = _make_kernels(load, start)
     peers = join_peers(load, start.rank, store, kernels.device)
@@ -103,7 +92,7 @@ def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> tuple
     assert isinstance(allocation, Allocate)
     runner.allocate(allocation.pages)
     runner.warm_up()
-    return runner, Ready(check_at_start(runner, allocation.pages))
+    return runner, Allocated(check_at_start(runner, allocation.pages))
 
 
 def _report_progress(link: WorkerLink, stage: str, done: int, total: int) -> None:

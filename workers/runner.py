@@ -2,10 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice, pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -14,7 +16,17 @@ from torch import Tensor
 from tf_actor.protocol.families.sharding import split
 from tf_actor.protocol.messages.generation import SampledToken, Sampling
 from tf_actor.protocol.messages.to_coordinator import TaskDone
-from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Load, Open, PageRun, Rows, Task
+from tf_actor.protocol.messages.to_worker import (
+    MAX_SCORED_ROWS,
+    Load,
+    Open,
+    PageRun,
+    Prepare,
+    Round,
+    Rows,
+    Slice,
+    Task,
+)
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.grammars import GrammarError, Grammars
@@ -22,7 +34,6 @@ from tf_actor.workers.kernels.host import Mark
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
-from tf_actor.workers.models.deepseek.engram.reader import Reader
 from tf_actor.workers.models.deepseek.model import DeepSeekModel
 from tf_actor.workers.models.gpt_oss import GptOss
 from tf_actor.workers.models.llama import Llama
@@ -84,7 +95,6 @@ class Runner:
         self.replays = not load.enforce_eager
         self.grammars = Grammars(Path(load.folder), load.spec.vocab_size)
         builder = Builder(kernels, open_weights(load, kernels, on_progress), load, self.peers)
-        self.engram = Reader(load, builder.peers) if load.spec.engram else None
         self._tiles = Tiles(builder, load.spec.vision) if load.spec.vision else None
         self._model = FAMILIES[load.spec.family](builder)
         if self.peers.rank == 0:
@@ -116,7 +126,7 @@ class Runner:
         self.allocate(0)
         self.warm_up(on_progress)
         parked = self._load.parked_rows * sum(tensor[0].nbytes for tensor in self._model.carried())
-        groups = self._load.spec.cache_groups
+        groups = self._load.spec.state_groups
         sizes = [self._model.page_bytes(self._kernels, group) for group in groups]
         room = self._kernels.free_bytes() - parked
 
@@ -134,7 +144,7 @@ class Runner:
                 pages=self._model.make_pages(self._kernels, group, count + 1),
                 table=torch.full(table_shape, count, dtype=torch.int32, device=self._kernels.device),
             )
-            for group, count in zip(self._load.spec.cache_groups, self._load.pool_pages(pages), strict=True)
+            for group, count in zip(self._load.spec.state_groups, self._load.pool_pages(pages), strict=True)
         ]
 
     def warm_up(self, on_progress: Callable[[int, int], None] | None = None) -> None:
@@ -143,7 +153,7 @@ class Runner:
             partial(self.rehearse_round, rows) for rows in self.rehearsed_rounds()
         ]
         if chunks := self._kernels.warm_up_chunks(self._load.max_rows):
-            tasks = (Task(0, 0, self._load.spec.layers, self._rehearsal_chunk(rows)) for rows in chunks)
+            tasks = (Slice(0, 0, self._load.spec.layers, self._rehearsal_chunk(rows)) for rows in chunks)
             steps += [*(partial(self.run, task) for task in tasks), self._rehearse_eager_round]
         for done, step in enumerate(steps, 1):
             step()
@@ -154,14 +164,15 @@ class Runner:
             self._tiles.warm_up()
         row_bytes = torch.int32.itemsize * max(self._load.context, self._load.spec.vocab_size)
         tile_bytes = self._load.spec.vision.tile_bytes if self._load.spec.vision else 0
-        engram_bytes = self._model.looked_up.nbytes if self.engram else 0
-        self._kernels.host.reserve_staging(max(row_bytes, self._batches.nbytes, tile_bytes, engram_bytes))
+        self._kernels.host.reserve_staging(
+            max(row_bytes, self._batches.nbytes, tile_bytes, self._model.inputs.nbytes)
+        )
 
     def rehearsed_rounds(self) -> list[int]:
         return self._kernels.warm_up_rounds(self._round_rows)
 
     def rehearse_round(self, rows: int) -> None:
-        self.run(Task(0, 0, self._load.spec.layers, [self._padding] * rows))
+        self.run(Round(0, [self._padding] * rows))
 
     def _rehearse_eager_round(self) -> None:
         """It takes the room that a deep chunk's attention needs, which recordings hold only in a pool of their own."""
@@ -172,10 +183,6 @@ class Runner:
     def round_rows(self, used: int) -> int:
         """With its padding."""
         return max(used, min(self._kernels.round_rows(used), self._round_rows))
-
-    def is_round(self, task: Task) -> bool:
-        is_whole = (task.first_layer, task.end_layer) == (0, self._load.spec.layers)
-        return is_whole and all(map(_is_decoding, task.groups))
 
     def _rehearsal_chunk(self, rows: int) -> list[Rows]:
         """With as many draws and scored rows as a real one can have."""
@@ -194,8 +201,13 @@ class Runner:
         self.grammars.open(request)
         if self._tiles:
             self._tiles.forget(request.slot)
-        if self.engram:
-            self.engram.open(request)
+        self._model.inputs.open(request)
+
+    def prepare(self, order: Prepare) -> Sequence[Future[Any]]:
+        """Return the work in the background that must end before the order is answered."""
+        if order.need == "grammar":
+            return [self.grammars.compilation(order.slot)]
+        return self._model.inputs.read_ahead(order)
 
     def discard(self, slot: int) -> None:
         del self._parked[slot]
@@ -209,44 +221,46 @@ class Runner:
         Queueing a slice takes a while, so `meanwhile` is called between its layers.
         """
         start = self._kernels.host.mark()
-        if self._tiles and task.encoding:
-            self._tiles.encode(task.groups[0], task.encoding)
-            return Launched(task, start, self._kernels.host.mark(), None, {})
-        finishing, is_round = task.end_layer == self._load.spec.layers, self.is_round(task)
-        self.map_pages(task.new_pages)
-        if is_round:
+        if isinstance(task, Round):
+            self.map_pages(task.new_pages)
             batch = self._batches.describe_round(task.groups, self._padding_for(task.groups))
             self._sampler.write_drafts(task.groups)
+            self._run_layers(task, range(self._load.spec.layers), batch, meanwhile)
+            return self._finish(task, batch, start)
+        if isinstance(task, Slice):
+            is_last = task.end_layer == self._load.spec.layers
+            self.map_pages(task.new_pages)
+            batch = self._batches.describe(task.groups, sampling=is_last)
+            if task.first_layer > 0:
+                self._unpark(task.groups)
+            self._run_layers(task, range(task.first_layer, task.end_layer), batch, meanwhile)
+            if is_last:
+                return self._finish(task, batch, start)
+            self._park(task.groups)
         else:
-            batch = self._batches.describe(task.groups, sampling=finishing)
-        if task.first_layer > 0:
-            self._unpark(task.groups)
-        self._run_layers(task, batch, is_round, meanwhile)
-        if finishing:
-            return self._finish(task, batch, start, is_round)
-        self._park(task.groups)
+            assert self._tiles
+            self._tiles.encode(task)
         return Launched(task, start, self._kernels.host.mark(), None, {})
 
+    def _is_replayed(self, task: Task) -> bool:
+        return self.replays and isinstance(task, Round)
+
     def _run_layers(
-        self, task: Task, batch: Batch, is_round: bool, meanwhile: Callable[[], None] | None
+        self, task: Task, layers: range, batch: Batch, meanwhile: Callable[[], None] | None
     ) -> None:
-        """In stages that start at Engram's layers, so that a GPU works on while the host waits for their rows."""
-        tabled = self.engram.tables if self.engram else ()
-        cuts = [layer for layer in sorted(tabled) if task.first_layer < layer < task.end_layer]
-        is_replayed = is_round and self.replays
-        for first, end in pairwise([task.first_layer, *cuts, task.end_layer]):
-            if self.engram and first in tabled:
-                found = self.engram.rows_for(first, task.groups)
-                self._kernels.host.upload(self._model.looked_up[: len(found)], found)
-            forward = partial(
-                self._forward, task.groups, range(first, end), batch, None if is_round else meanwhile
-            )
+        """A stage starts at each layer that has inputs on the host, so a GPU works on while the host reads them."""
+        inputs, between_layers = self._model.inputs, meanwhile if isinstance(task, Slice) else None
+        cuts = [layer for layer in sorted(inputs.layers) if layer in layers[1:]]
+        for first, end in pairwise([layers.start, *cuts, layers.stop]):
+            if first in inputs.layers:
+                inputs.upload(first, task.groups)
+            forward = partial(self._forward, task.groups, range(first, end), batch, between_layers)
             # Another runner may share the kernels, so `self` is part of a recording's key.
-            self._kernels.run(forward, (self, first, batch.rows) if is_replayed else None)
+            self._kernels.run(forward, (self, first, batch.rows) if self._is_replayed(task) else None)
             if cuts and meanwhile:
                 meanwhile()
 
-    def _finish(self, task: Task, batch: Batch, start: Mark, is_round: bool) -> Launched:
+    def _finish(self, task: Task, batch: Batch, start: Mark) -> Launched:
         """Draw the tokens. On a GPU, grammars find their masks while the layers run."""
         constrained = {
             rows.slot: group
@@ -262,15 +276,14 @@ class Runner:
         if len(batch.sampled_rows):
             self._kernels.run(
                 lambda: self._sampler.draw(self._model.logits(batch), batch),
-                (self, "draw", batch.rows) if is_round and self.replays else None,
+                (self, "draw", batch.rows) if self._is_replayed(task) else None,
             )
         read_tokens = self._sampler.fetch([rows.slot for rows in task.groups for _ in range(rows.outputs)])
         launched = Launched(task, start, self._kernels.host.mark(), read_tokens, failures)
         for slot in constrained.keys() - failures:
             self.grammars.note_draw(slot, partial(launched.token_drawn_by, constrained[slot]))
-        if self.engram:
-            for group, rows in enumerate(task.groups):
-                self.engram.finish(rows, partial(launched.drawn_by, group))
+        for group, rows in enumerate(task.groups) if self._model.inputs.layers else ():
+            self._model.inputs.finish(rows, partial(launched.drawn_by, group))
         return launched
 
     def _padding_for(self, groups: Sequence[Rows]) -> list[Rows]:
@@ -308,10 +321,6 @@ class Runner:
         for slot, rows in _row_ranges(groups):
             for tensor, parked in zip(self._model.carried(), self._parked.pop(slot), strict=True):
                 tensor[rows] = parked
-
-
-def _is_decoding(rows: Rows) -> bool:
-    return rows.sample and rows.count == 1 + len(rows.draft)
 
 
 def _row_ranges(groups: Sequence[Rows]) -> Iterator[tuple[int, slice]]:

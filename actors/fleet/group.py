@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 from tf_actor.actors.actor import Mailbox, Recipient
 from tf_actor.actors.fleet.ranks import Rank, RankFailure
 from tf_actor.protocol.messages.to_agent import PULSE_SECONDS, SILENT_PULSES
-from tf_actor.protocol.messages.to_coordinator import GrammarReady, Result, RowsRead, TaskDone
+from tf_actor.protocol.messages.to_coordinator import Ready, Result, TaskDone
 from tf_actor.protocol.messages.to_supervisor import Failed, FromWorker, Hello, Loading
 from tf_actor.protocol.messages.to_worker import Task, ToWorker
 from tf_actor.protocol.system.concurrency import all_of, first_of
@@ -52,7 +52,7 @@ class WorkerGroup:
             case TaskDone():
                 self._unanswered.popleft()
                 await self.results.send(message)
-            case GrammarReady(ticket) | RowsRead(ticket):
+            case Ready(ticket):
                 self._answers_by_ticket[ticket] += 1
                 if self._answers_by_ticket[ticket] == len(self._ranks):
                     del self._answers_by_ticket[ticket]

@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.ranks import RankFailure
-from tf_actor.actors.scheduler.calibration import Calibration, Machine
+from tf_actor.actors.scheduler.calibration import Calibration
 from tf_actor.actors.scheduler.cost import Costs
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.messages.to_coordinator import TaskDone
-from tf_actor.protocol.messages.to_supervisor import Connected, Hello, Loaded, Loading, Ready
+from tf_actor.protocol.messages.to_supervisor import Allocated, Connected, Hello, Loaded, Loading
 from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings, Settings
@@ -49,7 +50,7 @@ async def load_weights(
             store=find_store(first),
             draft_rows=limits.draft_rows,
             quantization=settings.model.quantization,
-            engram_folder=model.tables.folder if model.tables else None,
+            tables_folder=model.tables.folder if model.tables else None,
             enforce_eager=settings.workers.enforce_eager,
             allow_inexact=settings.workers.allow_inexact,
             connect_seconds=settings.workers.connect_timeout_s,
@@ -67,7 +68,7 @@ async def load_weights(
 
 
 async def wait_until_ready(group: WorkerGroup, settings: Settings) -> None:
-    first, *_ = await group.expect_from_all(Ready, settings.workers.load_timeout_s, _LOADING)
+    first, *_ = await group.expect_from_all(Allocated, settings.workers.load_timeout_s, _LOADING)
     if first.warning:  # the ranks agree on it
         log.warning("%s", first.warning)
 
@@ -86,18 +87,16 @@ def size_cache(limits: SchedulerSettings, model: LocalModel, that_fit: int) -> M
     context = min(model.context, pages * PAGE_TOKENS)
     if context < model.context:
         log.warning("The KV cache holds %d tokens, so that is the longest context.", context)
-    groups = model.spec.cache_groups
+    spec = model.spec
     return Machine(
-        model.spec.layers,
-        len(groups),
+        spec.layers,
         pages,
         context,
-        groups[-1].window,
-        model.spec.vision,
-        model.spec.vocab_size,
-        groups[-1].spacing,
-        model.spec.engram is not None,
-        model.spec.depth_shares,
+        spec.state_groups,
+        spec.vision,
+        spec.vocab_size,
+        spec.reads_inputs,
+        spec.depth_shares,
     )
 
 

@@ -1,6 +1,7 @@
 """The gateway actor: owns the HTTP server and the preparers, and hears from the coordinator."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from aiohttp import web
@@ -13,32 +14,52 @@ from tf_actor.actors.http.errors import SHUTTING_DOWN
 from tf_actor.actors.http.server import HttpServer
 from tf_actor.actors.preparer.pool import PreparerLost, Preparers
 from tf_actor.protocol.messages.to_coordinator import FromGateway
-from tf_actor.protocol.messages.to_gateway import Availability, ToGateway
+from tf_actor.protocol.messages.to_gateway import Availability, GenerationEvent, ToGateway
 from tf_actor.protocol.messages.to_preparer import ServedModel
-from tf_actor.protocol.settings import AccessSettings
+from tf_actor.protocol.messages.to_supervisor import Shutdown
 from tf_actor.protocol.system.concurrency import Background, all_of
 
-__all__ = ["Gateway", "ServedModel"]
+
+@dataclass(frozen=True)
+class Listen:
+    """Start answering, with 503 until a model is ready."""
+
+    host: str
+    port: int
+    listening: Recipient[int]
+    """It is told the port, which matters for port 0."""
 
 
-class Gateway(Actor[ToGateway]):
+@dataclass(frozen=True)
+class Serve:
+    """Start the preparers for a model."""
+
+    served: ServedModel
+    fetch: Callable[[], Awaitable[None]] | None
+    """It brings back the model's files, if a preparer must be replaced after they have gone."""
+    started: Recipient[None]
+
+
+ForGateway = ToGateway | Listen | Serve
+
+
+class Gateway(Actor[ForGateway]):
     def __init__(
         self,
-        mailbox: Mailbox[ToGateway],
+        mailbox: Mailbox[ForGateway],
         coordinator: Recipient[FromGateway],
+        supervisor: Recipient[Shutdown],
         runtime_dir: Path,
-        add_routes: Callable[[web.Application], None] | None = None,
-        guard: Guard | None = None,
+        guard: Guard,
+        add_routes: Callable[[web.Application], None],
     ) -> None:
-        """The default guard is that of a local server without keys."""
         super().__init__(mailbox)
-        self._runtime_dir = runtime_dir
+        self._supervisor, self._runtime_dir = supervisor, runtime_dir
         self._switchboard = Switchboard(coordinator)
         self._routes = Routes(self._switchboard)
-        self._server = HttpServer(guard or Guard(AccessSettings(), keys={}))
+        self._server = HttpServer(guard)
         self._routes.add_to(self._server.application)
-        if add_routes:
-            add_routes(self._server.application)
+        add_routes(self._server.application)
         self._preparers: Preparers | None = None
         self._background = Background()
 
@@ -47,49 +68,35 @@ class Gateway(Actor[ToGateway]):
         chores = self._switchboard.forward_messages(), self._switchboard.keep_time()
         await all_of(super().run(), *chores, self._background.watch())
 
-    async def receive(self, message: ToGateway) -> None:
-        """Never waits: the coordinator may be waiting on this mailbox."""
-        if isinstance(message, Availability):
-            self._routes.availability = message
-        else:
-            self._switchboard.deliver(message)
+    async def receive(self, message: ForGateway) -> None:
+        """Once it listens this never waits, since the coordinator may be waiting on this mailbox."""
+        match message:
+            case Listen(host, port, listening):
+                await listening.send(await self._server.listen(host, port))
+            case Serve():
+                self._background.start(self._keep_preparers(message))
+            case Availability():
+                self._routes.availability = message
+            case _:
+                self._switchboard.deliver(message)
 
-    async def listen(self, host: str, port: int) -> int:
-        """Start answering, with 503 until a model is ready. Returns the port, which matters for port 0."""
-        return await self._server.listen(host, port)
-
-    async def load(
-        self,
-        served: ServedModel,
-        fetch: Callable[[], Awaitable[None]] | None = None,
-        on_lost: Callable[[str], None] | None = None,
-    ) -> None:
-        """Start the preparers, and return when they are ready.
-
-        `fetch` brings back the model's files. If a preparer cannot be replaced, `on_lost` is told why, or else
-        `run` raises it.
-        """
-        self._preparers = Preparers(served, self._runtime_dir, fetch=fetch)
-        vocabulary = await self._preparers.start()
-        self._background.start(_watch(self._preparers, on_lost))
-        self._routes.model = LoadedModel(served, vocabulary, self._preparers)
+    async def _keep_preparers(self, order: Serve) -> None:
+        self._preparers = Preparers(order.served, self._runtime_dir, fetch=order.fetch)
+        self._routes.model = LoadedModel(order.served, await self._preparers.start(), self._preparers)
+        await order.started.send(None)
+        try:
+            await self._preparers.watch()
+        except PreparerLost as error:
+            await self._supervisor.send(Shutdown(str(error), is_failure=True))
 
     async def close(self) -> None:
         """Let finished replies leave, end the others with an error, and stop. Safe in any state."""
         while not self.mailbox.is_empty():
-            await self.receive(await self.mailbox.take())
+            if isinstance(message := await self.mailbox.take(), GenerationEvent):
+                self._switchboard.deliver(message)
         self._routes.availability = Availability(ready=False, detail=SHUTTING_DOWN)
         self._switchboard.fail_all(SHUTTING_DOWN)
         await self._server.close()
+        await self._background.cancel()
         if self._preparers:
             await self._preparers.close()
-        await self._background.cancel()
-
-
-async def _watch(preparers: Preparers, on_lost: Callable[[str], None] | None) -> None:
-    try:
-        await preparers.watch()
-    except PreparerLost as error:
-        if on_lost is None:
-            raise
-        on_lost(str(error))

@@ -35,7 +35,7 @@ from tf_actor.actors.preparer.pool import Preparers
 from tf_actor.protocol.messages.from_preparer import Prepared, ReplyOptions, Vocabulary
 from tf_actor.protocol.messages.relay import Relay
 from tf_actor.protocol.messages.to_gateway import Availability
-from tf_actor.protocol.messages.to_preparer import Dialect, Prepare, Query, ServedModel
+from tf_actor.protocol.messages.to_preparer import Dialect, Order, Query, ServedModel
 from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
 
 _LOADING = "The model is still loading."
@@ -116,7 +116,7 @@ class Routes:
     async def _answer(self, query: Query, request: web.Request) -> web.Response:
         preparers = self._loaded_model().preparers
         async with self._bodies.read(request) as body:
-            answer = await preparers.answer(Prepare("", query), body)
+            answer = await preparers.answer(Order("", query), body)
         return web.Response(body=answer, content_type="application/json")
 
     async def _generate(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
@@ -130,9 +130,7 @@ class Routes:
             async with self._bodies.read(request) as body:
                 if relay and relay.resume:
                     tail = body.take_tail(relay.resume.tokens * TOKEN_BYTES)
-                order = Prepare(
-                    context.id, endpoint.dialect, context.tenant, date=relay.date if relay else ""
-                )
+                order = Order(context.id, endpoint.dialect, context.tenant, date=relay.date if relay else "")
                 prepared = await model.preparers.prepare(order, body)
         except ApiError as error:
             if error.stream and (refusal := new_reply(ReplyOptions()).stream_refusal(error)):

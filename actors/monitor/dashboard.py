@@ -3,23 +3,16 @@
 Polling keeps nothing open for a page, so a stalled one needs no buffer and none can delay a shutdown.
 """
 
-import secrets
-from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 
 import msgspec
 from aiohttp import web
-from msgspec import Struct
 
+from tf_actor.actors.actor import Recipient, ask
 from tf_actor.actors.http.context import context_of
-from tf_actor.actors.monitor.listing import foremost
-from tf_actor.actors.monitor.observer import Observer, Totals
-from tf_actor.actors.monitor.timeline import Row, Span, Timeline
+from tf_actor.actors.monitor.snapshots import ShowDashboard
 from tf_actor.protocol.messages.relay import VIEWER_HEADER
-from tf_actor.protocol.messages.to_admin import Stats
-from tf_actor.protocol.pages import PAGE_TOKENS
-
-MAX_ROWS = 40
 
 _ASSET_TYPES = {"css": "text/css", "js": "text/javascript"}
 _HEADERS = {
@@ -33,41 +26,9 @@ _HEADERS = {
 }
 
 
-class _Engine(Struct, frozen=True):
-    policy: str
-    bound: float
-    layers: int
-    page_tokens: int
-    stats: Stats
-    streams: int
-    totals: Totals
-    rows: list[Row]
-    running: Span | None
-
-
-class _State(Struct, frozen=True):
-    server: str
-    """Differs from one run of the server to the next, as its clock and its count of spans do."""
-    model: str
-    now: float
-    trouble: str
-    recorded: int
-    spans: list[Span]
-    engine: _Engine | None
-
-
 class Dashboard:
-    def __init__(
-        self,
-        model_name: str,
-        observer: Observer,
-        timeline: Timeline,
-        layers: Callable[[], int],
-        clock: Callable[[], float],
-    ) -> None:
-        self._model_name, self._observer, self._timeline = model_name, observer, timeline
-        self._layers, self._clock = layers, clock
-        self._server = secrets.token_hex(8)
+    def __init__(self, coordinator: Recipient[ShowDashboard]) -> None:
+        self._coordinator = coordinator
 
     def add_to(self, application: web.Application) -> None:
         application.router.add_get("/dashboard/", _redirect_to_page)
@@ -85,36 +46,9 @@ class Dashboard:
             seen = -1
         if seen < 0:
             return web.Response(status=400, text="`seen` must be a count of spans.", headers=_HEADERS)
-        now, timeline, viewer = self._clock(), self._timeline, _viewer(request)
-        timeline.watch(now)
-        state = _State(
-            server=self._server,
-            model=self._model_name,
-            now=now,
-            trouble=self._observer.trouble,
-            recorded=timeline.recorded,
-            spans=timeline.since(seen, viewer),
-            engine=self._engine(now, viewer),
-        )
+        state = await ask(self._coordinator, partial(ShowDashboard, _viewer(request), seen))
         return web.Response(
             body=msgspec.json.encode(state), content_type="application/json", headers=_HEADERS
-        )
-
-    def _engine(self, now: float, viewer: str) -> _Engine | None:
-        observer, scheduler = self._observer, self._observer.scheduler
-        if scheduler is None:
-            return None
-        rows = [observer.row(request, now) for request in foremost(scheduler, MAX_ROWS, viewer)]
-        return _Engine(
-            policy=scheduler.policy.name,
-            bound=scheduler.policy.bound,
-            layers=self._layers(),
-            page_tokens=PAGE_TOKENS,
-            stats=scheduler.stats(),
-            streams=sum(each.state == "decode" and not each.paused for each in scheduler.requests.values()),
-            totals=observer.totals,
-            rows=[*rows, *self._timeline.last_ended(viewer)],
-            running=observer.running_span(now, viewer),
         )
 
 

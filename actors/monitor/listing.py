@@ -2,11 +2,8 @@
 
 from itertools import chain, islice
 
-from msgspec.structs import replace
-
 from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.messages.to_admin import RequestStatus
 
 
 def may_see(viewer: str, caller: str) -> bool:
@@ -22,7 +19,3 @@ def foremost(scheduler: Scheduler, limit: int, viewer: str = "") -> list[Request
     # Knowing how many run ends the search early: they are mostly among the oldest.
     ordered = chain(islice(running, scheduler.stats().running), queued)
     return list(islice((each for each in ordered if may_see(viewer, each.generation.caller)), limit))
-
-
-def status_of(request: Request, now: float) -> RequestStatus:
-    return replace(request.status(now), max_tokens=request.generation.max_tokens)

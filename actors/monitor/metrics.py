@@ -1,13 +1,11 @@
 """The figures at `/metrics`. Those that the scheduler keeps anyway are read from it at each scrape."""
 
 from collections.abc import Iterator
-from typing import Protocol, get_args
+from typing import get_args
 
 import prometheus_client
-from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.protocol.messages.to_admin import MissCause, Stats
@@ -19,11 +17,6 @@ _FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120,
 _NO_STATS = Stats(
     queued=0, running=0, pages=0, pages_in_use=0, pages_cached=0, evictions=0, missed_gaps={}, busy_seconds=0
 )
-
-
-class Engine(Protocol):
-    scheduler: Scheduler | None
-    trouble: str
 
 
 class Metrics:
@@ -57,40 +50,27 @@ class Metrics:
             counter.labels(reason)  # a series that starts at zero lets `rate` see its first event
         return counter
 
-    def report_engine(self, model_name: str, engine: Engine) -> None:
-        self._registry.register(_EngineCollector(model_name, engine))
-
-    async def serve(self, _: web.Request) -> web.Response:
-        return web.Response(
-            body=prometheus_client.generate_latest(self._registry),
-            headers={"Content-Type": prometheus_client.CONTENT_TYPE_PLAIN_0_0_4, "Cache-Control": "no-store"},
-        )
-
-
-class _EngineCollector(Collector):
-    def __init__(self, model_name: str, engine: Engine) -> None:
-        self._model_name, self._engine = model_name, engine
-
-    def collect(self) -> Iterator[Metric]:
-        scheduler = self._engine.scheduler
+    def collect(self, model_name: str, scheduler: Scheduler | None, is_ready: bool) -> Iterator[Metric]:
+        yield from self._registry.collect()
         stats = scheduler.stats() if scheduler else _NO_STATS
-        yield GaugeMetricFamily("tf_actor_ready", "1 while requests are served.", not self._engine.trouble)
+        yield GaugeMetricFamily("tf_actor_ready", "1 while requests are served.", is_ready)
         if scheduler:
             yield GaugeMetricFamily("tf_actor_gap_bound_seconds", "--max-gap-ms.", scheduler.policy.bound)
         yield from _scheduler_metrics(stats)
-        yield from self._gateway_gauges(stats)
+        yield from _gateway_gauges(model_name, stats)
 
-    def _gateway_gauges(self, stats: Stats) -> Iterator[Metric]:
-        """Under the names by which inference gateways choose a replica."""
-        usage = stats.pages_in_use / max(stats.pages, 1)
-        for name, meaning, value in (
-            ("num_requests_waiting", "Requests in the queue.", stats.queued),
-            ("num_requests_running", "Requests that hold a slot.", stats.running),
-            ("kv_cache_usage_perc", "The share of the KV cache that requests hold, from 0 to 1.", usage),
-        ):
-            gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
-            gauge.add_metric([self._model_name], value)
-            yield gauge
+
+def _gateway_gauges(model_name: str, stats: Stats) -> Iterator[Metric]:
+    """Inference gateways choose a replica by these names."""
+    usage = stats.pages_in_use / max(stats.pages, 1)
+    for name, meaning, value in (
+        ("num_requests_waiting", "Requests in the queue.", stats.queued),
+        ("num_requests_running", "Requests that hold a slot.", stats.running),
+        ("kv_cache_usage_perc", "The share of the KV cache that requests hold, from 0 to 1.", usage),
+    ):
+        gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
+        gauge.add_metric([model_name], value)
+        yield gauge
 
 
 def _scheduler_metrics(stats: Stats) -> Iterator[Metric]:

@@ -10,6 +10,7 @@ from tf_actor.actors.monitor.listing import may_see
 from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.protocol.messages.to_admin import RequestStatus
 from tf_actor.protocol.messages.to_gateway import FinishReason
+from tf_actor.protocol.messages.to_worker import Encode, Round, layers_of
 
 MAX_SPANS = 1024
 MAX_ENDED = 5
@@ -70,24 +71,31 @@ class Record(Struct, frozen=True):
 
 
 def record_of(
-    sent: SentTask, start: float, end: float, tokens: int = 0, gap: float | None = None, missed: bool = False
+    sent: SentTask,
+    layers: int,
+    start: float,
+    end: float,
+    tokens: int = 0,
+    gap: float | None = None,
+    missed: bool = False,
 ) -> Record:
-    task = sent.task
-    members = [] if sent.is_round else [*islice(zip(sent.runs, task.groups, strict=True), _MAX_PARTS)]
+    task, is_round = sent.task, isinstance(sent.task, Round)
+    passed = layers_of(task, layers)
+    members = [] if is_round else [*islice(zip(sent.runs, task.groups, strict=True), _MAX_PARTS)]
     parts = tuple(Part(request.generation.id, rows.start, rows.count) for (request, _), rows in members)
     row_count = sum(rows.count for rows in task.groups)
     span = Span(
         start,
         end,
-        task.first_layer,
-        task.end_layer,
+        passed.start,
+        passed.stop,
         len(task.groups),
         row_count,
-        None if sent.is_round else parts,
+        None if is_round else parts,
         tokens,
         gap,
         missed,
-        encoding=task.encoding is not None,
+        encoding=isinstance(task, Encode),
     )
     return Record(span, tuple(request.generation.caller for (request, _), _ in members))
 

@@ -26,7 +26,7 @@ from tf_actor.protocol.messages.from_preparer import (
     Rejected,
     Vocabulary,
 )
-from tf_actor.protocol.messages.to_preparer import Prepare, ServedModel
+from tf_actor.protocol.messages.to_preparer import Order, ServedModel
 from tf_actor.protocol.system.concurrency import Background, all_of, first_of
 from tf_actor.protocol.system.folders import usable_folder
 from tf_actor.protocol.system.originals import ChangedError, Originals, of_preparers
@@ -55,7 +55,7 @@ class _AbandonedError(Exception):
 
 
 class _Job(msgspec.Struct, frozen=True):
-    order: Prepare
+    order: Order
     body: Body
     answer: asyncio.Future[_Answer | ApiError]
     """Cancelled when the client hangs up."""
@@ -100,7 +100,7 @@ class _Lane:
         self._failing_since: float | None = None
         self._has_ended = False
 
-    async def submit(self, order: Prepare, body: Body) -> _Answer:
+    async def submit(self, order: Order, body: Body) -> _Answer:
         if self._has_ended:
             raise unavailable(_NO_PREPARER)
         if self._jobs.full():
@@ -254,19 +254,19 @@ class Preparers:
         """Raise what ends a lane: PreparerLost, or a fault of ours."""
         await self._background.watch()
 
-    async def prepare(self, order: Prepare, body: Body) -> Prepared:
+    async def prepare(self, order: Order, body: Body) -> Prepared:
         """For an order that names a `Dialect`."""
         prepared = await self._submit(order, body)
         assert isinstance(prepared, Prepared)
         return prepared
 
-    async def answer(self, order: Prepare, body: Body) -> bytes:
+    async def answer(self, order: Order, body: Body) -> bytes:
         """For an order that names a `Query`. The answer is JSON."""
         answered = await self._submit(order, body)
         assert isinstance(answered, Answered)
         return answered.body
 
-    async def _submit(self, order: Prepare, body: Body) -> _Answer:
+    async def _submit(self, order: Order, body: Body) -> _Answer:
         if body.is_large:
             return await self._large.submit(order, body)
         answer = await self._small.submit(replace(order, defers_grammar=True), body)

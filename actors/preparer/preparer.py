@@ -31,7 +31,7 @@ from tf_actor.protocol.messages.from_preparer import (
     Vocabulary,
 )
 from tf_actor.protocol.messages.generation import Generation, Sampling, Tile, page_marks
-from tf_actor.protocol.messages.to_preparer import Prepare, ServedModel
+from tf_actor.protocol.messages.to_preparer import Order, ServedModel
 from tf_actor.protocol.pages import pack_tokens, page_keys
 
 PARSERS: dict[str, Callable[[bytes, SamplingDefaults], ParsedRequest]] = {
@@ -62,7 +62,7 @@ class Preparer:
     def vocabulary(self) -> Vocabulary:
         return read_vocabulary(self._tokenizer.backend, self._served.vocab_size)
 
-    def prepare(self, order: Prepare, body: bytes) -> Prepared | Answered | Deferred | Rejected:
+    def prepare(self, order: Order, body: bytes) -> Prepared | Answered | Deferred | Rejected:
         request = None
         try:
             if order.dialect in _QUERIES:
@@ -85,7 +85,7 @@ class Preparer:
             stream = request is not None and request.options.stream
             return Rejected(error.status, message, error.param, error.code, stream)
 
-    def _parsed(self, order: Prepare, body: bytes) -> ParsedRequest:
+    def _parsed(self, order: Order, body: bytes) -> ParsedRequest:
         request = PARSERS[order.dialect](body, self._served.sampling_defaults)
         if not isinstance(request.prompt, Conversation):
             return request
@@ -95,7 +95,7 @@ class Preparer:
             thinking_budget=request.thinking_budget if self._tokenizer.template.can_reason else None,
         )
 
-    def _prepared(self, order: Prepare, request: ParsedRequest) -> Prepared:
+    def _prepared(self, order: Order, request: ParsedRequest) -> Prepared:
         tokens, tiles = self._tokens_and_tiles(request.prompt)
         room = self._served.max_model_len - len(tokens)
         wanted = request.max_tokens or max(self._served.default_max_tokens, request.sampling.min_tokens)

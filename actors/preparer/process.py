@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tf_actor.actors.preparer.main import run_preparer
 from tf_actor.protocol.messages.from_preparer import FromPreparer, Prepared
 from tf_actor.protocol.messages.generation import Tile
-from tf_actor.protocol.messages.to_preparer import BodyPart, Prepare, ServedModel, ToPreparer
+from tf_actor.protocol.messages.to_preparer import BodyPart, Order, ServedModel, ToPreparer
 from tf_actor.protocol.system.children import ChildProcess
 from tf_actor.protocol.system.concurrency import first_of
 from tf_actor.protocol.system.link import Hub
@@ -40,7 +40,7 @@ class PreparerProcess:
             self._close_socket()
             raise
 
-    async def send(self, order: Prepare, parts: list[bytearray]) -> None:
+    async def send(self, order: Order, parts: list[bytearray]) -> None:
         for part in parts:
             await self._hub.send(BodyPart(bytes(part)), self._address)
             if len(parts) > 1:

@@ -17,7 +17,7 @@ from tf_actor.actors.preparer.tokenizer import PromptTokenizer
 from tf_actor.actors.router.measured import Measured, Scope
 from tf_actor.actors.router.policy import Demand
 from tf_actor.protocol.messages.from_preparer import Answered, Vocabulary
-from tf_actor.protocol.messages.to_preparer import Prepare, ServedModel, Tenant
+from tf_actor.protocol.messages.to_preparer import Order, ServedModel, Tenant
 from tf_actor.protocol.pages import KEY_BYTES, pack_tokens
 
 _BYTES_PER_TOKEN = 4  # without a tokenizer
@@ -50,7 +50,7 @@ class Measurer:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary([], frozenset())
 
-    def prepare(self, order: Prepare, body: bytes) -> Answered:
+    def prepare(self, order: Order, body: bytes) -> Answered:
         try:
             request = PARSERS[order.dialect](body, {})
         except ApiError:  # perhaps for a field that only the backend knows
@@ -61,7 +61,7 @@ class Measurer:
         measured = Measured(demand, is_exact, request.options.stream, scope, _closing_brace(body))
         return Answered(msgspec.msgpack.encode(measured))
 
-    def _demand(self, order: Prepare, request: ParsedRequest) -> tuple[Demand, bool]:
+    def _demand(self, order: Order, request: ParsedRequest) -> tuple[Demand, bool]:
         """Of several prompts, the longest decides where they fit."""
         sizes = [self._size(prompt, order.date) for prompt in (request.prompt, *request.further_prompts)]
         tokens, _, text = max(sizes)
@@ -100,7 +100,7 @@ def _image_count(prompt: Prompt) -> int:
     return len(prompt.images) if isinstance(prompt, Conversation) else 0
 
 
-def _outline(body: bytes, order: Prepare) -> ParsedRequest:
+def _outline(body: bytes, order: Order) -> ParsedRequest:
     """Whose request it is and whether it wants a stream, from a body that our own parsers refuse."""
     try:
         fields = decode(body, _Anything)

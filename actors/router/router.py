@@ -5,11 +5,12 @@ import gc
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from tf_actor.actors.actor import Actor, Mailbox
-from tf_actor.actors.admin import Admin, ToAdmin
+from tf_actor.actors.actor import Actor, Mailbox, ask
+from tf_actor.actors.admin import Admin, Bind, ToAdmin
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.access import Guard
 from tf_actor.actors.http.errors import SHUTTING_DOWN, ApiError, unavailable
@@ -133,8 +134,8 @@ class Router(Actor[Ask]):
     async def _listen(self) -> None:
         server = self._settings.server
         port = await self._server.listen(server.host, server.port)
-        admin_endpoint = self._admin.bind(*self._wiring.claim_admin_socket(port))
-        await all_of(self._admin.listen(), self._start(port, admin_endpoint), self._keep_time())
+        admin_endpoint = await ask(self._to_admin, partial(Bind, *self._wiring.claim_admin_socket(port)))
+        await all_of(self._start(port, admin_endpoint), self._keep_time())
 
     async def _start(self, port: int, admin_endpoint: str) -> None:
         await _until(self.backends.up)

@@ -21,7 +21,7 @@ from tf_actor.actors.router.backends import Backend, Backends, read_at_most
 from tf_actor.actors.router.exchange import Exchange
 from tf_actor.actors.router.measured import Measured
 from tf_actor.protocol.messages.relay import VIEWER_HEADER
-from tf_actor.protocol.messages.to_preparer import Prepare
+from tf_actor.protocol.messages.to_preparer import Order
 
 _MAX_ANSWER_BYTES = 64 * limits.MIB
 _ANSWER_SECONDS = 120.0
@@ -77,7 +77,7 @@ class Routes:
         async with self._bodies.read(request) as body:  # it is kept to the end, for another backend
             assert self.measurers
             date = datetime.now().isoformat(timespec="seconds")
-            order = Prepare("", endpoint.dialect, context_of(request).tenant, date=date)
+            order = Order("", endpoint.dialect, context_of(request).tenant, date=date)
             measured = msgspec.msgpack.decode(await self.measurers.answer(order, body), type=Measured)
             exchange = Exchange(request, endpoint, body, measured, date, self._backends)
             self.exchanges[exchange.id] = exchange

@@ -7,10 +7,9 @@ Only a growing stream can find the pool empty.
 from collections.abc import Iterator
 
 from tf_actor.actors.scheduler.blame import may_run_beside
-from tf_actor.actors.scheduler.memory import Memory
+from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.request import Request, Size
 from tf_actor.actors.scheduler.waiting import WaitingLine
-from tf_actor.protocol.messages.to_admin import MissCause
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings
 
@@ -35,8 +34,7 @@ class Admission:
         return [request for request in self.running if request.state == "prefill"]
 
     def enqueue(self, request: Request) -> None:
-        request.size = self._size_of(request)
-        self.waiting.join(request)
+        self.waiting.join(request, self._size_of(request))
 
     def _size_of(self, request: Request) -> Size:
         uncached = request.length - self._memory.cached_pages(request) * PAGE_TOKENS
@@ -48,13 +46,8 @@ class Admission:
         """Give slots to the waiting requests that fit."""
         while self._free_slots and self.waiting and (request := self._next_that_fits(now)):
             self.waiting.leave(request, admitted=True)
-            request.move_to("prefill")
-            request.slot, request.prefill_end = self._free_slots.pop(), request.length
-            request.run += 1
+            request.start(self._free_slots.pop(), self._memory.cached_pages(request) * PAGE_TOKENS)
             self._memory.open(request)
-            self._memory.adopt(request)
-            if request.generated == 0:
-                request.cached = min(request.cached, request.planned)
             if request is self._starving and request.run == 1:
                 self._starving = None  # its pages are reserved now
             self.running.append(request)
@@ -70,20 +63,25 @@ class Admission:
         candidates = self.waiting.front(with_long=with_long)
         if self._starving and self._starving.state == "queued":
             candidates.insert(0, self._starving)
-        room = self.spare_pages() - sum(map(_growth, self.running))
+        room = self.spare_pages() - sum(map(self._growth, self.running))
         for request in candidates:
             if self._memory.pages_to_admit(request) > room:
                 if request.run > 0 or now - request.arrived_at > _PATIENCE_SECONDS:
                     self._protect(request)
             elif self._leaves_room(request) and may_run_beside(request, self.running):
                 self.waiting.change_lane(request, self._size_of(request))  # the cache may have changed
-                if with_long or request.size != "long":
+                if with_long or request.place.size != "long":
                     return request
         return None
 
+    def _growth(self, request: Request) -> int:
+        if request.state != "decode":
+            return 0
+        return min(_GROWTH_PAGES, pages_for(request.final_length - 1) - self._memory.held_pages(request))
+
     def _has_room_for_long(self, prefilling: list[Request]) -> bool:
         """By default, a further long prompt leaves the last slot to short ones: it would only wait there."""
-        long = sum(request.size == "long" for request in prefilling)
+        long = sum(request.place.size == "long" for request in prefilling)
         if self._max_long:
             return long < self._max_long
         return long == 0 or (long < self._parallel // 2 and len(self._free_slots) > 1)
@@ -103,7 +101,7 @@ class Admission:
 
     def spare_pages(self) -> int:
         reserved = sum(
-            pages_for(request.prefill_end) - len(request.tables[0]) for request in self.prefilling()
+            pages_for(request.prefill_end) - self._memory.held_pages(request) for request in self.prefilling()
         )
         return self._memory.available - reserved
 
@@ -116,10 +114,9 @@ class Admission:
 
         return max(self.running, key=expendability)
 
-    def evict(self, request: Request, excuse: MissCause) -> None:
+    def evict(self, request: Request) -> None:
         self.remove(request)
         request.move_to("queued")
-        request.prefilled, request.excuse = 0, excuse
         self.enqueue(request)
         self._protect(request)
 
@@ -130,9 +127,3 @@ class Admission:
         self.running.remove(request)
         self._free_slots.append(request.slot)
         self._memory.release(request)
-
-
-def _growth(request: Request) -> int:
-    if request.state != "decode":
-        return 0
-    return min(_GROWTH_PAGES, pages_for(request.final_length - 1) - len(request.tables[0]))

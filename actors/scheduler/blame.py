@@ -22,14 +22,18 @@ VERDICT = f"This request crashed the workers {_CONVICTING_STRIKES} times, so it 
 
 
 def may_run_beside(request: Request, running: Iterable[Request]) -> bool:
-    return request.strikes < _QUARANTINE_STRIKES or all(
-        other.strikes < _QUARANTINE_STRIKES for other in running
+    return request.suspicion.strikes < _QUARANTINE_STRIKES or all(
+        other.suspicion.strikes < _QUARANTINE_STRIKES for other in running
     )
 
 
+def note_opening(request: Request, pipeline: Pipeline) -> None:
+    request.suspicion.first_task = pipeline.next_id
+
+
 def note_progress(request: Request, position: int) -> None:
-    if position >= request.suspect_until:
-        request.strikes = request.suspect_until = 0
+    if position >= request.suspicion.until:
+        request.suspicion.strikes = request.suspicion.until = 0
 
 
 class Blame:
@@ -47,9 +51,9 @@ class Blame:
         """
         suspects = _suspects(running, pipeline)
         for request, position in suspects.items():
-            request.strikes += 1
-            request.suspect_until = max(request.suspect_until, position)
-        culprits = [request for request in suspects if request.strikes >= _CONVICTING_STRIKES]
+            request.suspicion.strikes += 1
+            request.suspicion.until = max(request.suspicion.until, position)
+        culprits = [request for request in suspects if request.suspicion.strikes >= _CONVICTING_STRIKES]
         if not culprits:
             return [], False
         self._convicted += (_likeness(request.generation) for request in culprits)
@@ -63,7 +67,7 @@ class Blame:
 
 def _suspects(running: Iterable[Request], pipeline: Pipeline) -> dict[Request, int]:
     """The requests that the workers may have been opening or computing, each with how far it had got."""
-    suspects = {request: 1 for request in running if request.opened_before > pipeline.last_answered}
+    suspects = {request: 1 for request in running if request.suspicion.first_task > pipeline.last_answered}
     for sent in pipeline.sent:
         for (request, _), rows in zip(sent.runs, sent.task.groups, strict=True):
             if request.state != "ended":

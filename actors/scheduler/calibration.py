@@ -2,58 +2,33 @@
 
 import random
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 
-from tf_actor.actors.scheduler.cost import CostModel, Costs, Work, encoding_work, work_of
-from tf_actor.protocol.families.spec import Vision
+from msgspec.structs import replace
+
+from tf_actor.actors.scheduler.cost import CostModel, Costs, Work
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.protocol.messages.generation import Sampling
-from tf_actor.protocol.messages.to_worker import Discard, Encoding, Open, PageRun, Rows, SlotCommand, Task
-from tf_actor.protocol.pages import CACHED_WINDOW_SPACING, pack_tokens, pages_for, window_pool_pages
+from tf_actor.protocol.messages.to_worker import (
+    Discard,
+    Encode,
+    Open,
+    PageRun,
+    Round,
+    Rows,
+    Slice,
+    SlotCommand,
+    Task,
+)
+from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.protocol.settings import SchedulerSettings
 
 _DEPTH = 4096
 _STREAMS = 8
 _REPEATS = 3
 
-
-@dataclass(frozen=True)
-class Machine:
-    """What the scheduler knows of the workers."""
-
-    layers: int
-    cache_groups: int
-    pages: int
-    context: int
-    window: int = 0
-    """If set, that of every cache group but the first."""
-    vision: Vision | None = None
-    vocabulary: int = 1
-    window_spacing: int = CACHED_WINDOW_SPACING
-    has_engram: bool = False
-    depth_shares: tuple[float, ...] = ()
-    """As in `ModelSpec`."""
-
-    def deep_layers(self, end: int) -> float:
-        """What the first so many layers count for in a slice's terms that grow with the context."""
-        return sum(self.depth_shares[:end]) if self.depth_shares else end
-
-    def pool_pages(self, settings: SchedulerSettings) -> list[int]:
-        """For each cache group."""
-        rows = settings.parked_rows + settings.max_num_batched_tokens
-        others = (
-            window_pool_pages(self.pages, self.window, settings.parallel, rows, self.window_spacing)
-            if self.window
-            else self.pages
-        )
-        return [self.pages, *[others] * (self.cache_groups - 1)]
-
-
-@dataclass(frozen=True)
-class _Probe:
-    is_round: bool
-    layers: int
-    groups: list[Rows]
+_Probe = tuple[Task, Sequence[float]]
+"""A task, and the work that it stands for."""
 
 
 class Calibration:
@@ -62,18 +37,17 @@ class Calibration:
         self._depth = min(_DEPTH, machine.context - 1)
         self._streams = min(_STREAMS, settings.parallel)
         self._drafts = min(_STREAMS, settings.draft_rows)
-        self._probes = [*self._rounds(), *self._slices(settings.max_num_batched_tokens)]
-        self._encodings = _encoding_probes(machine.vision) if machine.vision else []
+        self._probes = [*self._rounds(), *self._slices(settings.max_num_batched_tokens)] * _REPEATS
+        self._probes += [*self._encoding_probes()] * _REPEATS
 
     def _rounds(self) -> Iterator[_Probe]:
         last, several = self._depth - 1, self._streams
-        for streams, position in ((1, 0), (1, last), (several, 0), (several, last // 4)):
-            yield _Probe(
-                True, self._machine.layers, [Rows(slot, position, 1, True) for slot in range(streams)]
-            )
+        shapes = (1, 0), (1, last), (several, 0), (several, last // 4)
+        rounds = [[Rows.of_round(slot, position) for slot in range(streams)] for streams, position in shapes]
         # One stream's drafts cost less than as many streams, which each have their own keys to read.
         if draft := (0,) * min(self._drafts, last // 2):
-            yield _Probe(True, self._machine.layers, [Rows.of_round(0, last // 4, draft)])
+            rounds.append([Rows.of_round(0, last // 4, draft)])
+        return ((Round(0, groups), self._machine.round_work(groups)) for groups in rounds)
 
     def _slices(self, max_rows: int) -> Iterator[_Probe]:
         every = self._machine.layers
@@ -90,13 +64,22 @@ class Calibration:
         ]
         for wanted, deep, layers in shapes:
             rows = min(wanted, max_rows, self._depth)
-            while deep and layers < every and not self._machine.deep_layers(layers):
+            while deep and layers < every and not self._machine.depth_before[layers]:
                 layers += 1
-            yield _Probe(False, min(layers, every), [Rows(0, deep * (self._depth - rows), rows, True)])
+            groups, end = [Rows(0, deep * (self._depth - rows), rows, True)], min(layers, every)
+            yield Slice(0, 0, end, groups), self._machine.slice_work(groups, 0, end)
+
+    def _encoding_probes(self) -> Iterator[_Probe]:
+        if vision := self._machine.vision:
+            for tokens, first, end, pixels in vision.probes():
+                yield (
+                    Encode(0, Rows(0, 0, tokens, False), 0, first, end, pixels),
+                    vision.work(tokens, first, end),
+                )
 
     @property
     def task_count(self) -> int:
-        return _REPEATS * (len(self._probes) + len(self._encodings))
+        return len(self._probes)
 
     def commands(self) -> Iterator[SlotCommand]:
         """The probes share their pages: what they compute is never read."""
@@ -108,48 +91,27 @@ class Calibration:
         tables = [
             PageRun(slot, group, 0, run) for slot in range(self._streams) for group, run in enumerate(pages)
         ]
-        for index, probe in enumerate(self._probes * _REPEATS):
-            yield Task(index, 0, probe.layers, probe.groups, tables if index == 0 else [])
-            if probe.layers < self._machine.layers:
+        for index, (task, _) in enumerate(self._probes):
+            yield replace(task, id=index) if index else replace(task, new_pages=tables)
+            if isinstance(task, Slice) and task.end_layer < self._machine.layers:
                 yield Discard(0)
-        for index, encoding in enumerate(self._encodings * _REPEATS, _REPEATS * len(self._probes)):
-            yield Task(index, 0, 0, [Rows(0, 0, 0, False)], encoding=encoding)
 
     def fit(self, seconds: Mapping[int, float]) -> Costs:
-        """`seconds` is by task id. Each probe's best time counts, as the rest of the server is starting too."""
-        timings: dict[bool, list[tuple[Work, float]]] = {True: [], False: []}
-        for index, probe in enumerate(self._probes):
-            best = min(
-                seconds[task] for task in range(index, _REPEATS * len(self._probes), len(self._probes))
-            )
-            deep = None if probe.is_round else self._machine.deep_layers(probe.layers)
-            work = work_of(
-                probe.groups, probe.layers, finishing=probe.layers == self._machine.layers, deep_layers=deep
-            )
-            timings[probe.is_round].append((work, best))
-        *_, (small, small_seconds), (large, large_seconds) = timings[False]
-        efficient_rows = _efficient_rows(
-            (small.row_layers / small.layers, small_seconds / small.layers),
-            (large.row_layers / large.layers, large_seconds / large.layers),
-        )
-        rounds, slices = CostModel.fit(timings[True]), CostModel.fit(timings[False])
-        return Costs(rounds, slices, efficient_rows, self._fit_encodings(seconds))
+        """`seconds` is by task id."""
+        rounds, slices, encodings = (self._timings(kind, seconds) for kind in (Round, Slice, Encode))
+        efficient_rows = _efficient_rows(*(_per_layer(Work(*work), taken) for work, taken in slices[-2:]))
+        encoding_cost = CostModel.fit(encodings) if encodings else None
+        return Costs(CostModel.fit(rounds), CostModel.fit(slices), efficient_rows, encoding_cost)
 
-    def _fit_encodings(self, seconds: Mapping[int, float]) -> CostModel | None:
-        if (vision := self._machine.vision) is None:
-            return None
-        timings = []
-        for index, probe in enumerate(self._encodings, _REPEATS * len(self._probes)):
-            best = min(seconds[task] for task in range(index, self.task_count, len(self._encodings)))
-            timings.append((encoding_work(vision, probe.first_step, probe.end_step), best))
-        return CostModel.fit(timings)
+    def _timings(self, kind: type[Task], seconds: Mapping[int, float]) -> list[tuple[Sequence[float], float]]:
+        """Each probe's best time counts, as the rest of the server is starting too."""
+        ids = [index for index, (task, _) in enumerate(self._probes) if isinstance(task, kind)]
+        count = len(ids) // _REPEATS
+        return [(self._probes[ids[at]][1], min(seconds[id] for id in ids[at::count])) for at in range(count)]
 
 
-def _encoding_probes(vision: Vision) -> list[Encoding]:
-    """Short and long runs in the first stage and the second, and one across both."""
-    side, half = vision.side, -(-vision.side // 2)
-    spans = [(0, 1), (0, side), (side, side + 1), (side, side + half), (side - 1, side + 1)]
-    return [Encoding(0, first, end, b"" if first else bytes(vision.tile_bytes)) for first, end in spans]
+def _per_layer(work: Work, seconds: float) -> tuple[float, float]:
+    return work.row_layers / work.layers, seconds / work.layers
 
 
 def _efficient_rows(small: tuple[float, float], large: tuple[float, float]) -> int:

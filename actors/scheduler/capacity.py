@@ -1,7 +1,6 @@
 """What a router needs to know of a scheduler, to predict a request's wait here."""
 
 from tf_actor.actors.scheduler.core import Scheduler
-from tf_actor.actors.scheduler.cost import work_of
 from tf_actor.protocol.messages.relay import Capacity
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
@@ -12,14 +11,7 @@ _CHUNK, _DEPTH = 256, 4096
 def capacity_of(scheduler: Scheduler, fingerprint: str) -> Capacity:
     machine, costs, stats = scheduler.machine, scheduler.costs, scheduler.stats()
     shallow, deep = (
-        costs.slices.seconds(
-            work_of(
-                [Rows(0, start, _CHUNK, False)],
-                machine.layers,
-                deep_layers=machine.deep_layers(machine.layers),
-            )
-        )
-        / _CHUNK
+        costs.slices.seconds(machine.slice_work([Rows(0, start, _CHUNK, False)], 0, machine.layers)) / _CHUNK
         for start in (0, _DEPTH)
     )
     pair_seconds = (deep - shallow) / _DEPTH
@@ -38,9 +30,7 @@ def capacity_of(scheduler: Scheduler, fingerprint: str) -> Capacity:
         kv_tokens=stats.pages * PAGE_TOKENS,
         row_seconds=shallow,
         pair_seconds=pair_seconds,
-        round_seconds=costs.rounds.seconds(
-            work_of(streams or [Rows.of_round(0, 0)], machine.layers, finishing=True)
-        ),
+        round_seconds=costs.rounds.seconds(machine.round_work(streams or [Rows.of_round(0, 0)])),
         prefill_share=1 - policy.decode_share if policy.name == "deadline" else 0.0,
         requests=len(scheduler.requests),
         streams=len(streams),

@@ -1,11 +1,11 @@
 """Cutting prompts into chunks of rows, and chunks into slices of layers."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
-from tf_actor.actors.scheduler.cost import Costs, Work, work_of
+from tf_actor.actors.scheduler.cost import Costs, work_of
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
@@ -37,26 +37,19 @@ class ChunkLimits:
 
 
 class Chunks:
-    def __init__(
-        self, settings: SchedulerSettings, layers: int, costs: Costs, depth_shares: Sequence[float] = ()
-    ) -> None:
-        self._settings, self._layers, self._costs = settings, layers, costs
-        self._depth_before = list(accumulate(depth_shares or [1.0] * layers, initial=0.0))
+    def __init__(self, settings: SchedulerSettings, machine: Machine, costs: Costs) -> None:
+        self._settings, self._layers, self._efficient_rows = settings, machine.layers, costs.efficient_rows
+        self.machine, self.cost = machine, costs.slices
         self.parked: dict[Request, Chunk] = {}
 
     def seconds(self, groups: Iterable[Rows], layers: int = 1, *, finishing: bool = False) -> float:
-        """Of layers like the slowest."""
-        return self._costs.slices.seconds(work_of(groups, layers, finishing=finishing))
-
-    def work(self, groups: Iterable[Rows], first: int, end: int, *, may_finish: bool = True) -> Work:
-        """Of these very layers."""
-        deep = self._depth_before[end] - self._depth_before[first]
-        return work_of(groups, end - first, finishing=may_finish and end == self._layers, deep_layers=deep)
+        """This assumes that every layer is as slow as the slowest."""
+        return self.cost.seconds(work_of(groups, layers, finishing=finishing))
 
     def span_seconds(
         self, groups: Iterable[Rows], first: int, end: int, *, may_finish: bool = False
     ) -> float:
-        return self._costs.slices.seconds(self.work(groups, first, end, may_finish=may_finish))
+        return self.cost.seconds(self.machine.slice_work(groups, first, end, may_finish=may_finish))
 
     def remaining_seconds(self, request: Request) -> float:
         total = self.span_seconds(
@@ -65,7 +58,21 @@ class Chunks:
         chunk = self.parked.get(request)
         return total - self.span_seconds([chunk.members[request]], 0, chunk.next_layer) if chunk else total
 
-    def leader_of(self, request: Request, prompts: Sequence[Request]) -> Request:
+    def best(
+        self, ranked: Sequence[Request], limits: ChunkLimits, discard: Callable[[Request], None]
+    ) -> Chunk:
+        """Return the chunk that the first prompt needs next. With no room to park it, one under way goes on."""
+        for request in (ranked[0], *(other for other in ranked if other in self.parked)):
+            first = self._leader_of(request, ranked)
+            if first in self.parked and self._has_outgrown(self.parked[first], limits):
+                for member in list(self.parked[first].members):
+                    discard(member)
+            others = (other for other in ranked if other is not first)
+            if chunk := self.parked.get(first) or self._propose(first, others, limits):
+                return chunk
+        raise AssertionError("with nothing parked, any chunk has room")
+
+    def _leader_of(self, request: Request, prompts: Sequence[Request]) -> Request:
         """The request, or another that is already computing the page it needs next."""
         index = request.planned // PAGE_TOKENS
         if request in self.parked or not self._settings.prefix_cache or index >= request.reusable_pages:
@@ -75,13 +82,13 @@ class Chunks:
             twins, key=lambda other: (other in self.parked, other.planned, other.next_tile, other is request)
         )
 
-    def has_outgrown(self, chunk: Chunk, limits: ChunkLimits) -> bool:
+    def _has_outgrown(self, chunk: Chunk, limits: ChunkLimits) -> bool:
         """Whether the limits have tightened so much that the chunk must be cut again."""
         deepest = max(chunk.members, key=lambda request: request.planned)
         longest = max(limits.longest_layer_seconds, self._shortest_layer(deepest))
         return self.seconds(chunk.members.values()) > _RECUT_FACTOR * longest
 
-    def propose(self, first: Request, others: Iterable[Request], limits: ChunkLimits) -> Chunk | None:
+    def _propose(self, first: Request, others: Iterable[Request], limits: ChunkLimits) -> Chunk | None:
         """A chunk for `first`, shared with those of `others` that fit whole. None if it could not be parked."""
         layer_limit = self._layer_limit(first, limits)
         chunk = Chunk({first: self._largest_rows(first, layer_limit)})
@@ -112,7 +119,7 @@ class Chunks:
         return _OVERHEAD_FACTOR * self.seconds([_next_rows(request, 1)])
 
     def _layer_limit(self, request: Request, limits: ChunkLimits) -> float:
-        efficient = self.seconds([_next_rows(request, self._costs.efficient_rows)])
+        efficient = self.seconds([_next_rows(request, self._efficient_rows)])
         affordable = min(efficient, limits.longest_layer_seconds)
         return max(limits.layer_seconds, affordable, self._shortest_layer(request))
 

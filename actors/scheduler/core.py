@@ -1,4 +1,7 @@
-"""The scheduler: (event, time) in, commands out.
+"""The scheduler takes an event and the time, and returns commands.
+
+Every decode round, prefill chunk and image encoding is a preemptible task from one priority queue: `_dispatch`
+takes the first job, and cuts its next task so short that the streams' next round still comes on time.
 
 A request waits, takes a slot and reserves its prompt's pages, passes the layers in chunks, and then joins
 every decode round until it ends. State changes when a task is *sent*: workers obey in order and keep each
@@ -7,34 +10,33 @@ deliver tokens and correct the clock, and take back the rows of drafts that were
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from tf_actor.actors.scheduler.admission import Admission
-from tf_actor.actors.scheduler.blame import VERDICT, Blame, note_progress
-from tf_actor.actors.scheduler.calibration import Machine
+from tf_actor.actors.scheduler.blame import VERDICT, Blame, note_opening, note_progress
 from tf_actor.actors.scheduler.chunks import Chunks
-from tf_actor.actors.scheduler.cost import CostModel, Costs, encoding_work, work_of
-from tf_actor.actors.scheduler.drafting import NgramDrafter
-from tf_actor.actors.scheduler.encodings import Encodings
-from tf_actor.actors.scheduler.memory import Memory
+from tf_actor.actors.scheduler.cost import Costs
+from tf_actor.actors.scheduler.gaps import Gaps
+from tf_actor.actors.scheduler.jobs.decoding import Decoding
+from tf_actor.actors.scheduler.jobs.encoding import ImageEncoding
+from tf_actor.actors.scheduler.jobs.prefill import Prefill
+from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.pipeline import Pipeline, SentTask
-from tf_actor.actors.scheduler.planner import Planner, Round, Slice, TileSlice
-from tf_actor.actors.scheduler.policies import Deadline, Streams, make_policy
-from tf_actor.actors.scheduler.reads import Reads
+from tf_actor.actors.scheduler.planner import Planner
+from tf_actor.actors.scheduler.policies import make_policy
 from tf_actor.actors.scheduler.request import Caller, Request
-from tf_actor.actors.scheduler.speculation import Drafts, can_speculate, choose_drafts
+from tf_actor.actors.scheduler.speculation import Speculation
+from tf_actor.actors.scheduler.waits import Waits
 from tf_actor.protocol.messages.generation import Generation, SampledToken
-from tf_actor.protocol.messages.to_admin import MissCause, Stats
+from tf_actor.protocol.messages.to_admin import MissCause, SetSettings, Stats
 from tf_actor.protocol.messages.to_coordinator import (
     Cancel,
     FromGateway,
-    GrammarReady,
     Pause,
+    Ready,
     Result,
-    RowsRead,
     Submit,
     TaskDone,
 )
@@ -48,11 +50,8 @@ from tf_actor.protocol.messages.to_gateway import (
     Scores,
     Token,
 )
-from tf_actor.protocol.messages.to_worker import Discard, Open, Rows, SlotCommand, Task
-from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.messages.to_worker import Discard, Open, Round, Rows, Slice, SlotCommand
 from tf_actor.protocol.settings import SchedulerSettings
-
-_IN_FLIGHT_SHARE = 0.75  # of the bound: how much work a cancel or a newcomer may find ahead of it
 
 
 class Crash:
@@ -63,46 +62,54 @@ class Crash:
 class Recovery:
     """New workers are ready."""
 
-    pages: int | None = None
-    """In their cache, which holds at least one context. By default, as many as before."""
+    pages: int
+    """Their cache has so many, which hold at least one context."""
 
 
-Event = FromGateway | Result | Crash | Recovery
+Event = FromGateway | Result | SetSettings | Crash | Recovery
 
 
 @dataclass
 class Commands:
+    """The scheduler's answer to one event. The monitor reads the last three lists."""
+
     to_workers: list[SlotCommand] = field(default_factory=list)
     to_gateway: list[GenerationEvent] = field(default_factory=list)
     crash_explained: bool = False
+    gaps: list[float] = field(default_factory=list)
+    first_tokens: list[Request] = field(default_factory=list)
+    endings: list[tuple[Request, FinishReason]] = field(default_factory=list)
 
 
 class Scheduler:
     def __init__(self, settings: SchedulerSettings, machine: Machine, costs: Costs) -> None:
         self.settings, self.machine, self.costs = settings, machine, costs
-        self.policy = make_policy(settings)
-        self.memory = Memory(
-            machine.pages,
-            machine.cache_groups,
-            settings.prefix_cache,
-            machine.window,
-            machine.pool_pages(settings),
+        self.policy = policy = make_policy(settings)
+        self.memory = memory = Memory(
+            machine.state_groups, machine.pool_pages(settings), settings.prefix_cache
         )
         self.requests: dict[str, Request] = {}
-        self.missed_gaps: Counter[MissCause] = Counter()
-        self._admission = Admission(settings, self.memory)
-        self._chunks = Chunks(settings, machine.layers, costs, machine.depth_shares)
-        self._encodings = Encodings(machine.vision, costs) if machine.vision else None
-        self._planner = Planner(self.policy, self._chunks, self._discard_parked, self._encodings)
-        self._pipeline = Pipeline()
         self._callers: dict[str, Caller] = {}
-        self._last_draw: dict[Request, SentTask] = {}
-        self._blame = Blame()
-        self._has_workers = True
-        self._arrivals, self._tickets = itertools.count(), itertools.count()
-        self._reads = Reads(settings.max_num_batched_tokens, self._tickets) if machine.has_engram else None
+        self._admission, self._chunks = Admission(settings, memory), Chunks(settings, machine, costs)
+        self._pipeline, self._gaps, self._blame = Pipeline(), Gaps(policy), Blame()
+        self._waits = Waits(settings.max_num_batched_tokens, machine.reads_inputs)
+        self._speculation = Speculation(settings, machine, costs.rounds)
+        decoding = Decoding(
+            machine,
+            costs.rounds,
+            policy,
+            memory,
+            self._admission,
+            self._pipeline,
+            self._speculation,
+            self._evict,
+        )
+        encoding = (
+            ImageEncoding(machine.vision, costs.encodings) if machine.vision and costs.encodings else None
+        )
+        self._planner = Planner(policy, self._chunks, decoding, encoding, self._discard_parked)
+        self._has_workers, self._arrivals = True, itertools.count()
         self._evictions, self._busy_seconds = 0, 0.0
-        self._drafted = self._accepted = 0
         self._out = Commands()
 
     def handle(self, event: Event, now: float) -> Commands:
@@ -112,29 +119,56 @@ class Scheduler:
             case Cancel(request_id, is_answered) if request_id in self.requests:
                 self._end(self.requests[request_id], "stop" if is_answered else "cancelled")
             case Pause(request_id, paused) if request_id in self.requests:
-                self.requests[request_id].paused = paused
-                self.requests[request_id].last_token_at = None
+                self.requests[request_id].pause(paused)
+                self._gaps.note_pause(self.requests[request_id])
             case TaskDone():
                 self._apply_result(event, now)
-            case GrammarReady(ticket):
-                self._note_grammar(ticket)
-            case RowsRead(ticket) if self._reads:
-                self._reads.note(ticket, self._admission.running)
+            case Ready(ticket):
+                self._waits.note_ready(ticket, self._admission.running)
+            case SetSettings(max_gap_ms, decode_share):
+                self.policy.retune(max_gap_ms, decode_share)
             case Crash():
                 self._survive_crash()
             case Recovery(pages):
-                self._recover(pages or self.machine.pages)
+                self._recover(pages)
         self.memory.settle()
         self._dispatch(now)
-        while self.memory.releasing and not self._pipeline.sent:  # no result will come to prompt the rest
+        while self.memory.is_releasing and not self._pipeline.sent:  # No result will come to prompt the rest.
             self.memory.settle()
             self._dispatch(now)
         commands, self._out = self._out, Commands()
         return commands
 
+    def _dispatch(self, now: float) -> None:
+        policy, pipeline = self.policy, self._pipeline
+        while self._has_workers and not pipeline.is_full:
+            self._admit(now)
+            prompts = self._ready_prompts()
+            streams = self._planner.rank(prompts, now)
+            job = self._planner.queue.first()
+            cut = job.cut(policy.slice_seconds(streams)) if job else None
+            if not job or not cut or (pipeline.sent and cut.seconds > pipeline.room(policy.bound, now)):
+                return
+            if sent := job.advance(cut, pipeline.next_id, now):
+                pipeline.add(sent, now)
+                self._out.to_workers.append(sent.task)
+                if isinstance(sent.task, Round):
+                    policy.note_round(sent.task.expected_seconds)
+                else:
+                    policy.note_slice(sent.task.expected_seconds, sent.requests, prompts, streams is not None)
+
+    def _ready_prompts(self) -> list[Request]:
+        """Move each past what the cache holds, and have the workers read ahead for it."""
+        prompts = self._admission.prefilling()
+        for request in prompts:
+            if request not in self._chunks.parked:
+                self.memory.adopt(request)
+        self._out.to_workers += self._waits.read_ahead(prompts)
+        return [request for request in prompts if request.can_prefill]
+
     @property
     def in_flight(self) -> Sequence[SentTask]:
-        """The tasks that have been sent and not answered, oldest first."""
+        """These tasks have been sent and not answered, oldest first."""
         return self._pipeline.sent
 
     def stats(self) -> Stats:
@@ -143,12 +177,12 @@ class Scheduler:
             running=len(self._admission.running),
             pages=self.memory.capacity,
             pages_in_use=self.memory.capacity - self.memory.available,
-            pages_cached=len(self.memory.pools[0].idle),
+            pages_cached=self.memory.only_cached,
             evictions=self._evictions,
-            missed_gaps=dict(self.missed_gaps),
+            missed_gaps=dict(self._gaps.missed),
             busy_seconds=self._busy_seconds,
-            drafted_tokens=self._drafted,
-            accepted_drafts=self._accepted,
+            drafted_tokens=self._speculation.drafted,
+            accepted_drafts=self._speculation.accepted,
         )
 
     # Arrivals and departures.
@@ -176,29 +210,22 @@ class Scheduler:
             rivals = [other.caller for other in self._admission.prefilling() if other is not request]
             if request.caller not in rivals:
                 request.caller.service = min((rival.service for rival in rivals), default=0.0)
-            generation, ticket = request.generation, next(self._tickets)
-            self._out.to_workers.append(
-                Open(
-                    request.slot,
-                    request.packed_tokens(),
-                    generation.prompt_length,
-                    generation.sampling,
-                    ticket,
-                )
+            generation = request.generation
+            opening = Open(
+                request.slot, request.packed_tokens(), generation.prompt_length, generation.sampling
             )
-            request.awaited_grammar = ticket if generation.sampling.grammar else None
-            if self.settings.speculate and request.drafter is None and can_speculate(generation.sampling):
-                request.drafter = NgramDrafter(request.packed_tokens())
-            if self._reads:
-                self._reads.open(request)
-            request.opened_before = self._pipeline.next_id
+            self._out.to_workers += [opening, *self._waits.open(request)]
+            self._speculation.open(request)
+            note_opening(request, self._pipeline)
+            self._planner.queue.push(Prefill(request, self._chunks, self.memory))
             self._report_progress(request)
 
     def _end(
         self, request: Request, reason: FinishReason, message: str = "", is_bad_request: bool = False
     ) -> None:
         self._discard_parked(request)
-        self._last_draw.pop(request, None)
+        self._pipeline.last_draws.pop(request, None)
+        self._speculation.drafters.pop(request, None)
         self._admission.remove(request)
         request.move_to("ended")
         del self.requests[request.generation.id]
@@ -206,13 +233,18 @@ class Scheduler:
         if request.caller.requests == 0:
             del self._callers[request.generation.caller]
         self._out.to_gateway.append(Finished(request.generation.id, reason, message, is_bad_request))
+        self._out.endings.append((request, reason))
         if reason in ("stop", "length"):
             self._blame.note_success()
 
     def _evict(self, request: Request) -> None:
         self._discard_parked(request)
-        self._admission.evict(request, "eviction")
+        self._requeue(request, "eviction")
         self._evictions += 1
+
+    def _requeue(self, request: Request, cause: MissCause) -> None:
+        self._admission.evict(request)
+        self._gaps.excuse(request, cause)
 
     def _survive_crash(self) -> None:
         """Every running request goes back to the queue, to be replayed from its tokens."""
@@ -222,30 +254,30 @@ class Scheduler:
         self._pipeline.sent.clear()
         self._chunks.parked.clear()
         for request in running:
-            self._admission.evict(request, "restart")
-        self.memory.clear()
+            self._requeue(request, "restart")
+        self.memory.clear(self.machine.pool_pages(self.settings))
         for request in culprits:
             self._end(request, "error", VERDICT)
 
     def _recover(self, pages: int) -> None:
         if pages != self.machine.pages:
             self.machine = replace(self.machine, pages=pages)
-            self.memory.resize(pages, self.machine.pool_pages(self.settings))
+            self.memory.clear(self.machine.pool_pages(self.settings))
         self._has_workers = True
 
     def _discard_parked(self, request: Request) -> None:
         if self._chunks.withdraw(request):
             self._out.to_workers.append(Discard(request.slot))
-            self.memory.rewind(request)
+            self.memory.roll_back(request, request.planned)
 
     # Results.
 
     def _apply_result(self, result: TaskDone, now: float) -> None:
         sent = self._pipeline.finish(result.task, now)
         self._busy_seconds += result.seconds
-        self.policy.note_result(sent.estimate, result.seconds)
-        self._cost_model_of(sent).correct(sent.work, result.seconds)
-        if sent.task.end_layer < self.machine.layers:
+        self.policy.note_result(sent.task.expected_seconds, result.seconds)
+        sent.cost.correct(sent.work, result.seconds)
+        if not result.tokens:
             return
         for (request, run), rows, tokens in zip(sent.runs, sent.task.groups, result.tokens, strict=True):
             note_progress(request, rows.start + rows.count)
@@ -258,32 +290,21 @@ class Scheduler:
                 continue
             if rows.draft:
                 self._note_draft(request, rows, accepted=len(tokens) - 1)
-            elif not sent.is_round:
+            elif isinstance(sent.task, Slice):
                 self._note_chunk(request, rows, tokens[: rows.scored])
             self._deliver(request, tokens[rows.scored :], result.seconds, now)
 
-    def _cost_model_of(self, sent: SentTask) -> CostModel:
-        if self._encodings and sent.task.encoding:
-            return self._encodings.cost
-        return self.costs.rounds if sent.is_round else self.costs.slices
-
     def _note_draft(self, request: Request, rows: Rows, accepted: int) -> None:
-        self._drafted += len(rows.draft)
-        self._accepted += accepted
+        self._speculation.note_draft(rows, accepted)
         if request.state == "decode":
-            request.planned, request.drafted = rows.start + 1 + accepted, 0
-
-    def _note_grammar(self, ticket: int) -> None:
-        for request in self._admission.running:
-            if request.awaited_grammar == ticket:
-                request.awaited_grammar = None
+            request.settle_draft(rows.start + 1 + accepted)
+            self.memory.roll_back(request, room=request.final_length)  # It will soon need the pages again.
 
     def _note_chunk(self, request: Request, rows: Rows, scores: tuple[SampledToken, ...]) -> None:
-        if new_scores := scores[request.scored - rows.start :]:  # an earlier run may have given some
-            request.scored += len(new_scores)
+        if new_scores := scores[request.scored - rows.start :]:  # An earlier run may have given some.
             self._out.to_gateway.append(Scores(request.generation.id, new_scores))
+        request.note_prefilled(rows)
         if request.state != "queued":
-            request.prefilled = max(request.prefilled, rows.start + rows.count)
             self._report_progress(request)
 
     def _report_progress(self, request: Request) -> None:
@@ -291,23 +312,13 @@ class Scheduler:
             progress = Progress(request.generation.id, request.prefilled, request.length, request.cached)
             self._out.to_gateway.append(progress)
 
-    def _count_gap(self, request: Request, task_seconds: float, now: float) -> None:
-        if request.last_token_at is not None and now - request.last_token_at > self.policy.bound:
-            self.missed_gaps[request.excuse or self._cause_of_miss(task_seconds)] += 1
-        request.last_token_at = None if request.paused else now
-        if request.state == "decode":
-            request.excuse = None
-
-    def _cause_of_miss(self, round_seconds: float) -> MissCause:
-        if not isinstance(self.policy, Deadline):
-            return "policy"
-        return "decoding" if self.policy.is_overloaded(round_seconds) else "late"
-
     def _deliver(
         self, request: Request, tokens: Sequence[SampledToken], task_seconds: float, now: float
     ) -> None:
-        if tokens:
-            self._count_gap(request, task_seconds, now)
+        if tokens and request.latency.first_token is None:
+            self._out.first_tokens.append(request)
+        if tokens and (gap := self._gaps.note_tokens(request, task_seconds, now)):
+            self._out.gaps.append(gap)
         for sampled in tokens:
             request.append(sampled.token)
             if request.state == "decode":
@@ -317,122 +328,5 @@ class Scheduler:
             if is_stop or request.length == request.final_length:
                 self._end(request, "stop" if is_stop else "length")
                 return
-            if request.drafter:
-                request.drafter.observe(sampled.token, len(self._admission.running) or 1)
-
-    # Tasks.
-
-    def _dispatch(self, now: float) -> None:
-        while self._has_workers and not self._pipeline.is_full:
-            self._admit(now)
-            prompts, live = self._ready_prompts(), self._live()
-            task = self._planner.next_task(prompts, partial(self._streams, live, now))
-            if task is None or not self._fits_in_flight(task.seconds, now):
-                return
-            if isinstance(task, Round):
-                if self._pipeline.has_drafts:
-                    return
-                self._send_round(now)
-            elif isinstance(task, TileSlice):
-                self._send_encoding(task, now)
-                self.policy.note_slice(task.seconds, [task.job.request], prompts, streaming=bool(live))
-            else:
-                served = list(task.chunk.members)
-                self.policy.note_slice(self._send_slice(task, now), served, prompts, streaming=bool(live))
-
-    def _ready_prompts(self) -> list[Request]:
-        """Move each past what the cache holds, and have the workers read ahead for it."""
-        prompts = list(self._admission.prefilling())
-        for request in prompts:
-            if request not in self._chunks.parked:
-                self.memory.adopt(request)
-        if self._reads:
-            self._out.to_workers += self._reads.order(prompts)
-        return [request for request in prompts if request.can_prefill]
-
-    def _fits_in_flight(self, seconds: float, now: float) -> bool:
-        return not self._pipeline.sent or seconds <= self._room_in_flight(now)
-
-    def _room_in_flight(self, now: float) -> float:
-        return _IN_FLIGHT_SHARE * self.policy.bound - (self._pipeline.free_at(now) - now)
-
-    def _live(self) -> list[Request]:
-        return [request for request in self._admission.running if request.wants_round]
-
-    def _streams(self, live: list[Request], now: float, joining: Sequence[Request]) -> Streams | None:
-        if not live:
-            return None
-        rows = [Rows.of_round(each.slot, max(each.planned, each.prefill_end)) for each in (*live, *joining)]
-        return Streams(
-            round_seconds=self.costs.rounds.seconds(work_of(rows, self.machine.layers, finishing=True)),
-            waited=self._pipeline.free_at(now) - min(self._last_draw[request].ends_at for request in live),
-        )
-
-    def _send_round(self, now: float) -> None:
-        for request in sorted(self._live(), key=lambda request: request.seniority):
-            if request.state == "decode" and request.planned == len(request.tables[0]) * PAGE_TOKENS:
-                self._add_page(request)
-        live = self._live()
-        drafts = self._choose_drafts(live, now)
-        for request, draft in drafts.items():
-            self.memory.grow(request, request.planned + 1 + len(draft))
-            request.drafted = len(draft)
-        if members := {each: Rows.of_round(each.slot, each.planned, drafts.get(each, ())) for each in live}:
-            self.policy.note_round(self._send(members, 0, self.machine.layers, is_round=True, now=now))
-
-    def _choose_drafts(self, live: list[Request], now: float) -> Drafts:
-        if not self.settings.draft_rows or (streams := self._streams(live, now, ())) is None:
-            return {}
-        seconds = min(self.policy.drafted_round_seconds(streams), self._room_in_flight(now))
-        limits = self.settings.draft_rows, seconds, self._admission.spare_pages()
-        return choose_drafts(live, self.costs.rounds, self.machine.layers, *limits)
-
-    def _add_page(self, stream: Request) -> None:
-        while stream.state == "decode" and self._admission.spare_pages() < 1:
-            if self.memory.releasing:
-                self.memory.settle()
-            else:
-                self._evict(self._admission.next_victim())
-        if stream.state == "decode":
-            self.memory.grow(stream, stream.planned + 1)
-
-    def _send_slice(self, piece: Slice, now: float) -> float:
-        chunk, first_layer = piece.chunk, piece.chunk.next_layer
-        for request, rows in chunk.members.items():
-            self.memory.grow(request, rows.start + rows.count)
-        self._chunks.advance(chunk, piece.end_layer)
-        return self._send(chunk.members, first_layer, piece.end_layer, is_round=False, now=now)
-
-    def _send_encoding(self, piece: TileSlice, now: float) -> None:
-        assert self._encodings
-        job, encoding = piece.job, self._encodings.advance(piece.job, piece.end_step)
-        work = encoding_work(self._encodings.vision, encoding.first_step, encoding.end_step)
-        task = Task(self._pipeline.next_id, 0, 0, [job.rows], [], piece.seconds, encoding)
-        self._pipeline.add(SentTask(task, False, [(job.request, job.run)], work, piece.seconds), now)
-        self._out.to_workers.append(task)
-
-    def _send(
-        self, members: dict[Request, Rows], first: int, end: int, *, is_round: bool, now: float
-    ) -> float:
-        """Send a task, move its requests on, and return how long it should take."""
-        finishing = end == self.machine.layers
-        pages = [run for request in members for run in self.memory.unmapped(request)]
-        groups = list(members.values())
-        work = (
-            work_of(groups, self.machine.layers, finishing=True)
-            if is_round
-            else self._chunks.work(groups, first, end)
-        )
-        estimate = (self.costs.rounds if is_round else self.costs.slices).seconds(work)
-        task = Task(self._pipeline.next_id, first, end, groups, pages, estimate)
-        sent = SentTask(task, is_round, [(request, request.run) for request in members], work, estimate)
-        self._pipeline.add(sent, now)
-        self._out.to_workers.append(task)
-        for request, rows in members.items() if finishing else ():
-            request.planned += rows.count
-            self.memory.publish(request)
-            if rows.sample:
-                self._last_draw[request] = sent
-                if not is_round:
-                    request.move_to("decode")
-        return estimate
+            if drafter := self._speculation.drafters.get(request):
+                drafter.observe(sampled.token, len(self._admission.running) or 1)

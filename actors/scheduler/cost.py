@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from operator import mul
 from typing import NamedTuple
 
-from tf_actor.protocol.families.spec import Vision
 from tf_actor.protocol.messages.to_worker import Rows
 
 _LEARNING_RATE = 0.5
@@ -48,22 +47,6 @@ def work_of(
         samples += finishing * group.outputs
     experts = rows / (rows + _ROWS_FOR_HALF_THE_EXPERTS)
     return Work(1, layers, layers * experts, layers * rows, deep * pairs, deep * keys, samples > 0, samples)
-
-
-class EncodingWork(NamedTuple):
-    """The same for some steps of encoding a tile."""
-
-    tasks: float
-    stages: float
-    first_steps: float
-    """Those of the first stage, which has no attention."""
-    other_steps: float
-
-
-def encoding_work(vision: Vision, first_step: int, end_step: int) -> EncodingWork:
-    stages = (end_step - 1) // vision.side - first_step // vision.side + 1
-    first_steps = max(0, min(end_step, vision.side) - first_step)
-    return EncodingWork(1, stages, first_steps, end_step - first_step - first_steps)
 
 
 class CostModel:

@@ -4,22 +4,28 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tf_actor.actors.scheduler.cost import CostModel
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.messages.to_worker import Task
 
-_DEPTH = 2  # one task running, and one queued so that the workers never wait for rank 0
+_DEPTH = 2  # One task runs, and one is queued so that the workers never wait for rank 0.
+_IN_FLIGHT_SHARE = 0.75  # A cancel or a newcomer may find this much of the bound ahead of it.
 
 
 @dataclass(eq=False)
 class SentTask:
     task: Task
-    is_round: bool
     runs: list[tuple[Request, int]]
     """For each row group, its request and that request's `run`."""
     work: Sequence[float]
-    estimate: float
+    cost: CostModel
+    """It gave the estimate, and learns from the result."""
     ends_at: float = 0.0
     """Expected, until the answer comes."""
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for request, _ in self.runs]
 
 
 class Pipeline:
@@ -27,6 +33,8 @@ class Pipeline:
         self.sent: deque[SentTask] = deque()
         self.next_id = 0
         self.last_answered = -1
+        self.last_draws: dict[Request, SentTask] = {}
+        """Each stream's next gap starts when this task ends."""
 
     @property
     def is_full(self) -> bool:
@@ -40,10 +48,15 @@ class Pipeline:
     def free_at(self, now: float) -> float:
         return max(now, self.sent[-1].ends_at) if self.sent else now
 
+    def room(self, bound: float, now: float) -> float:
+        """Return how many more seconds of work may be in flight."""
+        return _IN_FLIGHT_SHARE * bound - (self.free_at(now) - now)
+
     def add(self, sent: SentTask, now: float) -> None:
-        sent.ends_at = self.free_at(now) + sent.estimate
+        sent.ends_at = self.free_at(now) + sent.task.expected_seconds
         self.sent.append(sent)
         self.next_id += 1
+        self.last_draws |= {request: sent for request in sent.requests if request.state == "decode"}
 
     def finish(self, task_id: int, now: float) -> SentTask:
         finished = self.sent.popleft()
@@ -51,5 +64,5 @@ class Pipeline:
         self.last_answered = task_id
         finished.ends_at = ends_at = now
         for sent in self.sent:
-            sent.ends_at = ends_at = ends_at + sent.estimate
+            sent.ends_at = ends_at = ends_at + sent.task.expected_seconds
         return finished

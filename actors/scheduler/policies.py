@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tf_actor.actors.scheduler.chunks import ChunkLimits
+from tf_actor.actors.scheduler.queue import Rank
 from tf_actor.actors.scheduler.request import Request
+from tf_actor.protocol.messages.to_admin import MissCause
 from tf_actor.protocol.settings import SchedulerSettings
-
-Rank = tuple[float, ...]
 
 _DEFAULT_INTERLEAVE_MS = 250.0
 
@@ -56,8 +56,11 @@ class Policy(ABC):
             self.decode_share = decode_share
 
     @abstractmethod
-    def round_is_due(self, streams: Streams, layer_seconds: float) -> bool:
-        """Whether a round goes before a chunk whose next layer would take `layer_seconds`."""
+    def round_due_in(self, streams: Streams) -> float:
+        """Return how many seconds of prefill may still come before the next round."""
+
+    def cause_of_miss(self, round_seconds: float) -> MissCause:
+        return "policy"
 
     def rank(self, prompts: Sequence[Request], remaining: Callable[[Request], float]) -> list[Rank]:
         """One rank for each prompt. The lowest runs first."""
@@ -88,8 +91,8 @@ class Policy(ABC):
 class Whole(Policy):
     """A prompt runs to its end while every stream waits."""
 
-    def round_is_due(self, streams: Streams, layer_seconds: float) -> bool:
-        return False
+    def round_due_in(self, streams: Streams) -> float:
+        return math.inf
 
 
 class Interleave(Policy):
@@ -100,8 +103,9 @@ class Interleave(Policy):
         self._turn = (settings.prefill_interleave_ms or _DEFAULT_INTERLEAVE_MS) / 1000
         self._decoded = 0.0
 
-    def round_is_due(self, streams: Streams, layer_seconds: float) -> bool:
-        return self._decoded == 0 or self._decoded + streams.round_seconds <= self._turn
+    def round_due_in(self, streams: Streams) -> float:
+        has_turn = self._decoded == 0 or self._decoded + streams.round_seconds <= self._turn
+        return -math.inf if has_turn else math.inf
 
     def note_round(self, seconds: float) -> None:
         self._decoded += seconds
@@ -129,20 +133,20 @@ class Deadline(Policy):
         self._worst_overrun = 0.0
         """Of a gap's worth of tasks together. It fades."""
 
-    def is_overloaded(self, round_seconds: float) -> bool:
+    def _is_overloaded(self, round_seconds: float) -> bool:
         return round_seconds >= _OVERLOADED_ROUND * self.bound
 
     def _allowance(self, streams: Streams | None) -> float:
         """The prefill that fits between two rounds."""
         round_seconds = streams.round_seconds if streams else 0.0
-        if not self.is_overloaded(round_seconds):
+        if not self._is_overloaded(round_seconds):
             return _USABLE_SLACK * (self.bound - round_seconds)
         return round_seconds * _PREFILL_SHARE_WHEN_OVERLOADED / (1 - _PREFILL_SHARE_WHEN_OVERLOADED)
 
     def _time_left(self, streams: Streams) -> float:
         """For prefill before the next round. On a machine that others disturb, the margin grows to match."""
         allowance = self._allowance(streams)
-        if not self.is_overloaded(streams.round_seconds):
+        if not self._is_overloaded(streams.round_seconds):
             safe = self.bound - streams.round_seconds - _OVERRUN_FACTOR * self._worst_overrun
             allowance = min(allowance, max(safe, _LEAST_ALLOWANCE * allowance))
         return allowance - streams.waited
@@ -152,9 +156,13 @@ class Deadline(Policy):
         faded = self._worst_overrun * 0.5 ** (seconds / _OVERRUN_HALF_LIFE_SECONDS)
         self._worst_overrun = max(faded, min(sum(self._overruns), self.bound))
 
-    def round_is_due(self, streams: Streams, layer_seconds: float) -> bool:
-        out_of_time = layer_seconds > self._time_left(streams)
-        return self._owed_to_streams > 0 or (out_of_time and self._sliced_since_round)
+    def round_due_in(self, streams: Streams) -> float:
+        if self._owed_to_streams > 0:
+            return -math.inf
+        return self._time_left(streams) if self._sliced_since_round else math.inf  # Prompts never starve.
+
+    def cause_of_miss(self, round_seconds: float) -> MissCause:
+        return "decoding" if self._is_overloaded(round_seconds) else "late"
 
     def rank(self, prompts: Sequence[Request], remaining: Callable[[Request], float]) -> list[Rank]:
         favoured, head_start = self._favoured(prompts), _HEAD_START * self.bound

@@ -1,15 +1,17 @@
-"""A request as the scheduler sees it: one progress counter serves prefill and decode."""
+"""A request as the scheduler sees it: one progress counter serves prefill and decode.
+
+Only its own methods write its fields. Each of its parts is written by the one module that the part names.
+"""
 
 import sys
 from array import array
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from tf_actor.actors.scheduler.drafting import Drafter
 from tf_actor.protocol.messages.generation import Generation, page_marks
 from tf_actor.protocol.messages.to_admin import MissCause, RequestState, RequestStatus
-from tf_actor.protocol.messages.to_worker import HELD_TILES, ReadAhead
+from tf_actor.protocol.messages.to_worker import HELD_TILES, Need, Prepare, Rows
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, pages_for
 
 Size = Literal["short", "medium", "long"]
@@ -34,64 +36,112 @@ class Caller:
     """Seconds of prefill received, on a scale shared by the callers now in prefill."""
 
 
+@dataclass
+class Place:
+    """`waiting` keeps its place in line."""
+
+    turn: int = 0
+    size: Size = "short"
+
+
+@dataclass
+class Readiness:
+    """`waits` keeps what the workers are preparing for it."""
+
+    awaited: dict[Need, Prepare] = field(default_factory=dict)
+    read_until: int = sys.maxsize
+    """Rows before this position need nothing more from the disk."""
+
+
+@dataclass
+class Latency:
+    """`gaps` keeps how long its reader has waited, in seconds."""
+
+    first_token: float | None = None
+    longest_gap: float | None = None
+    last_token_at: float | None = None
+    """It is None across a pause, which is the reader's doing and no gap."""
+    excuse: MissCause | None = None
+
+
+@dataclass
+class Suspicion:
+    """`blame` keeps the crashes that it may have caused."""
+
+    first_task: int = 0
+    """This is the first task sent after its slot was opened."""
+    strikes: int = 0
+    until: int = 0
+
+
 class Request:
     def __init__(self, generation: Generation, caller: Caller, arrival: int, now: float) -> None:
         self.generation, self.caller, self.arrived_at = generation, caller, now
         self.seniority = generation.priority, arrival
-        """The lower, the longer it keeps its memory."""
+        """The lower this is, the longer it keeps its memory."""
+        self.place, self.readiness, self.latency, self.suspicion = (
+            Place(),
+            Readiness(),
+            Latency(),
+            Suspicion(),
+        )
         self.state: RequestState = "queued"
         self.paused = False
-        self.turn = 0
-        self.size: Size = "short"
-
-        self.length = generation.token_count
-        """Tokens known so far."""
-        self._generated = array("i")
-        self._keys = generation.page_keys
+        self.length = self.prefill_end = generation.token_count
+        """So many tokens are known now, and so many were when it was last admitted."""
+        self._generated, self._keys = array("i"), generation.page_keys
 
         self.run = 0
-        """Counts admissions. Results of an earlier run are dropped, and computed again."""
+        """This counts admissions. Results of an earlier run are dropped, and computed again."""
         self.slot = -1
-        self.prefill_end = self.length
         self.planned = 0
-        """Positions that will have passed every layer once the tasks sent so far have run."""
-        self.tables: list[list[int]] = []
-        """Pages, for each cache group."""
-        self.mapped = 0
-        """Leading table entries that the workers know."""
-        self.published = 0
-        """Leading table entries that are in the prefix cache."""
-        self.passed = 0
-        """Leading table entries that the window has passed."""
-        self.branch = 0
-        """Where it leaves the sequences that were cached when it was admitted, on a model with a window."""
-        self.encoded = 0
-        """One past the last tile whose encoding has been sent in full."""
-        self.awaited_grammar: int | None = None
-        """The ticket of its `Open`, while the workers compile its grammar."""
-        self.read_until = sys.maxsize
-        """Rows before this position need nothing more from the disk."""
-        self.awaited_read: ReadAhead | None = None
-
-        self.drafter: Drafter | None = None
+        """So many positions will have passed every layer once the tasks sent so far have run."""
         self.drafted = 0
-        """How many of the planned positions are guesses in flight."""
-
-        self.scored = 0
-        """Leading rows of the prompt whose scores have been delivered."""
-        self.prefilled = 0
-        self.cached = 0
-        self.last_token_at: float | None = None
-        self.excuse: MissCause | None = None
-
-        self.opened_before = 0
-        """The first task sent after its slot was opened."""
-        self.strikes = 0
-        self.suspect_until = 0
+        """So many of the planned positions are guesses in flight."""
+        self.encoded = 0
+        """The encoding of so many tiles has been sent in full."""
+        self.prefilled = self.cached = self.scored = 0
+        """Its client is told how many rows of the prompt are done, came from the cache, and have been scored."""
 
     def move_to(self, state: RequestState) -> None:
         assert state in _NEXT_STATES[self.state], f"{self.state} -> {state}"
         self.state = state
+        if state == "queued":
+            self.prefilled = 0
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+
+    def start(self, slot: int, cached: int) -> None:
+        """Begin a run, when the cache holds so many of its tokens."""
+        self.move_to("prefill")
+        self.run, self.slot, self.prefill_end = self.run + 1, slot, self.length
+        self.planned = self.drafted = self.encoded = 0
+        if self.generated == 0:
+            self.cached = min(self.cached, cached)
+
+    def skip_to(self, position: int) -> None:
+        if self.run == 1:  # A later run finds pages that the request computed itself.
+            self.cached += position - self.planned
+        self.planned = self.prefilled = position
+
+    def plan(self, rows: Rows) -> None:
+        """A task has been sent that takes these rows through the last layer."""
+        self.planned, self.drafted = self.planned + rows.count, len(rows.draft)
+        if rows.sample and self.state == "prefill":
+            self.move_to("decode")
+
+    def settle_draft(self, position: int) -> None:
+        """The guesses before this position were right."""
+        self.planned, self.drafted = position, 0
+
+    def note_encoded(self, tile: int) -> None:
+        self.encoded = tile + 1
+
+    def note_prefilled(self, rows: Rows) -> None:
+        self.scored = max(self.scored, rows.start + rows.scored) if rows.scored else self.scored
+        if self.state != "queued":
+            self.prefilled = max(self.prefilled, rows.start + rows.count)
 
     @property
     def generated(self) -> int:
@@ -120,7 +170,7 @@ class Request:
     @property
     def can_prefill(self) -> bool:
         """Whether the workers could start on its next row without waiting."""
-        return self.awaited_grammar is None and self.planned < self.read_until
+        return "grammar" not in self.readiness.awaited and self.planned < self.readiness.read_until
 
     @property
     def _first_unread_tile(self) -> int:
@@ -138,10 +188,9 @@ class Request:
 
     @property
     def longest_chunk(self) -> int:
-        """A slot must hold all the tiles that a chunk reads, and all its Engram rows."""
-        return (
-            min(self._position_of_tile(self._first_unread_tile + HELD_TILES), self.read_until) - self.planned
-        )
+        """A slot must hold all the tiles that a chunk reads, and all its inputs."""
+        unheld = self._position_of_tile(self._first_unread_tile + HELD_TILES)
+        return min(unheld, self.readiness.read_until) - self.planned
 
     def _position_of_tile(self, index: int) -> int:
         tiles = self.generation.tiles
@@ -180,4 +229,5 @@ class Request:
             priority=self.generation.priority,
             paused=self.paused,
             age_seconds=now - self.arrived_at,
+            max_tokens=self.generation.max_tokens,
         )

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from tf_actor.actors.scheduler.cost import CostModel, work_of
+from tf_actor.actors.scheduler.cost import CostModel
+from tf_actor.actors.scheduler.drafting import Drafter, NgramDrafter
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.settings import SchedulerSettings
 
 _LONGEST_DRAFT = 15
 _LEAST_CHANCE = 0.1
@@ -24,51 +27,67 @@ class _Guess(NamedTuple):
     """That the round yields one more token for it."""
 
 
-def can_speculate(sampling: Sampling) -> bool:
+def _can_speculate(sampling: Sampling) -> bool:
     """A round's rows draw side by side, so none may depend on state that the row before it changes."""
     return sampling.grammar is None and not sampling.has_penalties
 
 
-def choose_drafts(
-    streams: Sequence[Request],
-    costs: CostModel,
-    layers: int,
-    most_rows: int,
-    most_seconds: float,
-    spare_pages: int,
-) -> Drafts:
-    """A draft never causes an eviction: it takes a new page only if every stream could have one."""
-    may_grow = spare_pages >= 2 * len(streams)
-    guesses = [guess for request in streams for guess in _guesses(request, may_grow)]
-    if not guesses:
-        return {}
+class Speculation:
+    def __init__(self, settings: SchedulerSettings, machine: Machine, costs: CostModel) -> None:
+        self._settings, self._machine, self._costs = settings, machine, costs
+        self.drafters: dict[Request, Drafter] = {}
+        self.drafted = self.accepted = 0
 
-    def seconds_of(drafts: Drafts) -> float:
-        rows = (Rows.of_round(each.slot, each.planned, drafts.get(each, ())) for each in streams)
-        return costs.seconds(work_of(rows, layers, finishing=True))
+    def open(self, request: Request) -> None:
+        if (
+            self._settings.speculate
+            and request not in self.drafters
+            and _can_speculate(request.generation.sampling)
+        ):
+            self.drafters[request] = NgramDrafter(request.packed_tokens())
 
-    drafts: Drafts = {}
-    tokens, seconds = float(len(streams)), seconds_of(drafts)
-    plain_rate = tokens / seconds
-    for request, token, chance in sorted(guesses, key=lambda guess: -guess.chance)[:most_rows]:
-        longer = drafts | {request: (*drafts.get(request, ()), token)}
-        longer_seconds = seconds_of(longer)
-        if longer_seconds > most_seconds or (tokens + chance) / longer_seconds <= tokens / seconds:
-            break
-        drafts, tokens, seconds = longer, tokens + chance, longer_seconds
-    return drafts if tokens / seconds >= _LEAST_GAIN * plain_rate else {}
+    def note_draft(self, rows: Rows, accepted: int) -> None:
+        self.drafted += len(rows.draft)
+        self.accepted += accepted
+
+    def choose(self, streams: Sequence[Request], most_seconds: float, spare_pages: int) -> Drafts:
+        """A draft never causes an eviction: it takes a new page only if every stream could have one."""
+        may_grow = spare_pages >= 2 * len(streams)
+        guesses = [
+            guess
+            for each in streams
+            if each in self.drafters
+            for guess in _guesses(each, self.drafters[each], may_grow)
+        ]
+        if not guesses:
+            return {}
+
+        def seconds_of(drafts: Drafts) -> float:
+            rows = (Rows.of_round(each.slot, each.planned, drafts.get(each, ())) for each in streams)
+            return self._costs.seconds(self._machine.round_work(rows))
+
+        drafts: Drafts = {}
+        tokens, seconds = float(len(streams)), seconds_of(drafts)
+        plain_rate = tokens / seconds
+        for request, token, chance in sorted(guesses, key=lambda guess: -guess.chance)[
+            : self._settings.draft_rows
+        ]:
+            longer = drafts | {request: (*drafts.get(request, ()), token)}
+            longer_seconds = seconds_of(longer)
+            if longer_seconds > most_seconds or (tokens + chance) / longer_seconds <= tokens / seconds:
+                break
+            drafts, tokens, seconds = longer, tokens + chance, longer_seconds
+        return drafts if tokens / seconds >= _LEAST_GAIN * plain_rate else {}
 
 
-def _guesses(request: Request, may_grow: bool) -> Iterator[_Guess]:
+def _guesses(request: Request, drafter: Drafter, may_grow: bool) -> Iterator[_Guess]:
     """Likeliest first. Those for draws that are still in flight must be right too, but take no row."""
-    if request.drafter is None:
-        return
     in_flight = request.planned + 1 - request.length
     room = min(_LONGEST_DRAFT, request.final_length - request.planned - 2)
     if not may_grow:
         room = min(room, -(request.planned + 1) % PAGE_TOKENS)
     chance = 1.0
-    for index, (token, own_chance) in enumerate(islice(request.drafter.guesses(), in_flight + room)):
+    for index, (token, own_chance) in enumerate(islice(drafter.guesses(), in_flight + room)):
         chance *= own_chance
         if chance < _LEAST_CHANCE:
             return

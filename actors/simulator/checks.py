@@ -5,9 +5,9 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.core import Scheduler
-from tf_actor.actors.scheduler.memory import GONE
+from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.scheduler.memory.pool import GONE
 from tf_actor.actors.simulator.contents import Contents, require, solo_run, solo_scores
 from tf_actor.actors.simulator.world import Client, Ran, World
 from tf_actor.protocol.messages.to_gateway import Finished
@@ -19,9 +19,9 @@ _COMFORTABLE_ROUND = 0.5
 
 def check_pages(scheduler: Scheduler) -> None:
     """Each page is free, cached, or held by exactly the requests whose tables name it."""
-    for group, pool in enumerate(scheduler.memory.pools):
-        holders = [*(request.tables for request in scheduler.requests.values()), *scheduler.memory.releasing]
-        tables = (each[group] for each in holders if each)
+    for group in scheduler.memory.groups:
+        require(set(group.tables) <= set(scheduler.requests.values()), "pages are conserved")
+        pool, tables = group.pool, [*(table.pages for table in group.tables.values()), *group.releasing]
         held = Counter(page for table in tables for page in table if page != GONE)
         require(
             sorted([*held, *pool.free, *pool.idle]) == list(range(len(pool.holders))), "pages are conserved"
@@ -37,7 +37,9 @@ def check_limits(world: World, memory: Contents, settings: SchedulerSettings) ->
         prefills <= (settings.max_num_partial_prefills or settings.parallel),
         "prefills stay within their limit",
     )
-    long = sum(each.state == "prefill" and each.size == "long" for each in world.scheduler.requests.values())
+    long = sum(
+        each.state == "prefill" and each.place.size == "long" for each in world.scheduler.requests.values()
+    )
     require(long <= (settings.max_long_partial_prefills or long), "long prefills stay within their limit")
     if world.history:
         rows = sum(group.count for group in world.history[-1].task.groups)
@@ -50,14 +52,14 @@ def check_endings(world: World, memory: Contents, machine: Machine) -> None:
     require(world.scheduler.stats().pages_in_use == 0, "pages are conserved")
     for client in world.clients.values():
         if isinstance(client.ending, Finished):
-            solo = solo_run(client.generation, machine.layers, machine.cache_groups)
+            solo = solo_run(client.generation, machine.layers, len(machine.state_groups))
             expected = solo if client.ending.reason in ("stop", "length") else solo[: len(client.tokens)]
             is_poison = world.poison and world.poison[0] == client.generation.id
             require(
                 client.ending.reason != "error" or is_poison, "only a request that kills the workers fails"
             )
             require(client.tokens == expected, "tokens equal a solo run")
-            scores = solo_scores(client.generation, machine.layers, machine.cache_groups)
+            scores = solo_scores(client.generation, machine.layers, len(machine.state_groups))
             expected = scores if client.tokens else scores[: len(client.scores)]
             require(client.scores == expected, "each prompt token is scored once")
 
@@ -76,7 +78,7 @@ def check_timing(world: World, paused: Collection[str]) -> None:
                 require(excused or later - earlier <= _allowed(world, earlier, later), "the gap holds")
         if (lingered := client.worked_until - client.ended_at) > bound:
             require(lingered <= _allowed(world, client.ended_at, client.worked_until), "a cancel is prompt")
-    require(paused or sum(world.scheduler.missed_gaps.values()) == missed, "missed gaps are counted")
+    require(paused or sum(world.scheduler.stats().missed_gaps.values()) == missed, "missed gaps are counted")
 
 
 def _was_evicted(client: Client, earlier: float, later: float) -> bool:

@@ -11,10 +11,11 @@ from tf_actor.protocol.messages.to_worker import (
     HELD_TILES,
     MAX_SCORED_ROWS,
     Discard,
-    Encoding,
+    Encode,
     Open,
     Rows,
     Task,
+    layers_of,
 )
 from tf_actor.protocol.pages import PAGE_TOKENS, first_page_seen, pages_for, unpack_tokens
 
@@ -89,7 +90,7 @@ class Blank:
         pass
 
     def run(self, task: Task) -> Drawn:
-        if task.end_layer < self.layers:
+        if layers_of(task, self.layers).stop < self.layers:
             return ()
         return tuple(
             rows.accepted((SampledToken(VOCABULARY + rows.start, 0.0),) * rows.outputs)
@@ -128,16 +129,17 @@ class Contents(Blank):
         self._tiles[command.slot] = {}
 
     def run(self, task: Task) -> Drawn:
-        if task.encoding:
-            self._encode(task.groups[0], task.encoding)
+        if isinstance(task, Encode):
+            self._encode(task.rows, task)
             return ()
         require(sum(rows.scored for rows in task.groups) <= MAX_SCORED_ROWS, "scored rows have room")
         for run in task.new_pages:
             self._tables.setdefault((run.slot, run.group), {}).update(enumerate(run.pages, run.first))
-        drawn = tuple(self._run_rows(rows, task.first_layer, task.end_layer) for rows in task.groups)
-        return drawn if task.end_layer == self.layers else ()
+        layers = layers_of(task, self.layers)
+        drawn = tuple(self._run_rows(rows, layers.start, layers.stop) for rows in task.groups)
+        return drawn if layers.stop == self.layers else ()
 
-    def _encode(self, rows: Rows, encoding: Encoding) -> None:
+    def _encode(self, rows: Rows, encoding: Encode) -> None:
         require(encoding.place < HELD_TILES, "a slot's tiles have room")
         if encoding.first_step:
             require(self._under_way == (rows, encoding.first_step), "an encoding goes on where it stopped")

@@ -4,16 +4,18 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.core import Crash
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator import checks
 from tf_actor.actors.simulator.contents import VOCABULARY, Contents, solo_run
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
 from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.families.state import Paged, Windowed
 from tf_actor.protocol.messages.generation import Generation, Sampling, Tile
 from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
 from tf_actor.protocol.messages.to_gateway import Refused
+from tf_actor.protocol.messages.to_worker import Encode
 from tf_actor.protocol.pages import PAGE_TOKENS, unpack_tokens
 from tf_actor.protocol.settings import PolicyName, SchedulerSettings
 
@@ -29,11 +31,11 @@ def run_seed(seed: int) -> Counter[str]:
     layers, groups = rng.choice([6, 12, 20]), rng.choice([1, 1, 2])
     window = (0, 2, 33, 100)[seed % 4] if groups > 1 else 0
     vision = _VISION if seed % 5 == 4 else None
-    machine = Machine(layers, groups, pages, min(512, pages * PAGE_TOKENS), window, vision)
-    if seed % 3 == 2 and not vision:  # like DeepSeek-V4.1
-        machine = replace(
-            machine, has_engram=True, depth_shares=tuple(1 / (1 + at % 3) for at in range(layers))
-        )
+    state = (Paged(), Windowed((), window) if window else Paged())[:groups]
+    machine = Machine(layers, pages, min(512, pages * PAGE_TOKENS), state, vision)
+    if seed % 3 == 2 and not vision:
+        shares = tuple(1 / (1 + at % 3) for at in range(layers))
+        machine = replace(machine, reads_inputs=True, depth_shares=shares)
     memory = Contents(layers, groups, pages, window, _VISION.steps)
     bound = settings.max_gap_ms / 1000
     world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed)
@@ -128,7 +130,7 @@ def _generation(name: str, earlier: list[Generation], machine: Machine, rng: ran
     ):  # the same prompt again, a branch of it, or the conversation's next turn
         source = rng.choice(earlier)
         known = list(unpack_tokens(source.tokens))
-        reply = [sampled.token for sampled in solo_run(source, machine.layers, machine.cache_groups)]
+        reply = [sampled.token for sampled in solo_run(source, machine.layers, len(machine.state_groups))]
         prompt = rng.choice([known, known[: rng.randint(0, len(known))] + prompt, known + reply + prompt[:9]])
     max_tokens = rng.choice([1, 2, 10, 40, 90, 150])
     if rng.random() < 0.95:
@@ -174,7 +176,9 @@ def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
             seen[f"cancelled: {last_states[name]}"] += 1
         elif client.ending and client.ending.reason == "error":
             seen["failed for killing the workers"] += 1
-    seen["slices of tiles"] = sum(ran.task.encoding is not None for ran in world.history)
+    seen["slices of tiles"] = sum(isinstance(ran.task, Encode) for ran in world.history)
     seen["shared chunks"] = sum(len(ran.names) > 1 and not ran.is_round for ran in world.history)
-    seen.update({f"missed gaps: {cause}": count for cause, count in world.scheduler.missed_gaps.items()})
+    seen.update(
+        {f"missed gaps: {cause}": count for cause, count in world.scheduler.stats().missed_gaps.items()}
+    )
     return seen

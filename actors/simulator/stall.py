@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tf_actor.actors.scheduler.calibration import Machine
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.timing import Description
 from tf_actor.actors.simulator.world import Client, World, make_generation
 from tf_actor.protocol.errors import OperatorError
@@ -37,7 +37,7 @@ class _Scene:
         context = max(described.prompt_tokens, stream_tokens) + 2 * _SHORT_TOKENS
         pages = pages_for(settings.kv_cache_tokens or (streams + 2) * (context + PAGE_TOKENS))
         stream_tokens = min(stream_tokens, pages * PAGE_TOKENS - _SHORT_TOKENS)
-        machine = Machine(described.layers, 1, pages, min(context, pages * PAGE_TOKENS))
+        machine = Machine(described.layers, pages, min(context, pages * PAGE_TOKENS))
         self.world = World(settings, machine, described.timing(_JITTER), seed=seed)
         self.world.reply_delay = lambda: _REPLY_SECONDS
         self.streams = [

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.messages.to_worker import Encoding, Rows
+from tf_actor.protocol.messages.to_worker import Encode, Rows
 
 _CHUNK_ROWS = 2048
 
@@ -42,7 +42,7 @@ class Timing:
     def draw(self, groups: Sequence[Rows], layers: int, rng: random.Random) -> float:
         return self.expected(groups, layers) * rng.uniform(1 - self.jitter, 1 + self.jitter)
 
-    def draw_encoding(self, encoding: Encoding, rng: random.Random) -> float:
+    def draw_encoding(self, encoding: Encode, rng: random.Random) -> float:
         steps = encoding.end_step - encoding.first_step
         return steps * self.per_step * rng.uniform(1 - self.jitter, 1 + self.jitter)
 

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tf_actor.actors.scheduler.calibration import Calibration, Machine
+from tf_actor.actors.scheduler.calibration import Calibration
 from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Blank, require
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.protocol.messages.generation import Generation, SampledToken, Sampling, Tile, page_marks
-from tf_actor.protocol.messages.to_coordinator import GrammarReady, Result, RowsRead, Submit, TaskDone
+from tf_actor.protocol.messages.to_coordinator import Ready, Result, Submit, TaskDone
 from tf_actor.protocol.messages.to_gateway import (
     Accepted,
     Finished,
@@ -24,7 +25,17 @@ from tf_actor.protocol.messages.to_gateway import (
     Scores,
     Token,
 )
-from tf_actor.protocol.messages.to_worker import Open, ReadAhead, Rows, SlotCommand, Task
+from tf_actor.protocol.messages.to_worker import (
+    Encode,
+    Open,
+    Prepare,
+    Round,
+    Rows,
+    Slice,
+    SlotCommand,
+    Task,
+    layers_of,
+)
 from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.settings import SchedulerSettings
 
@@ -82,10 +93,13 @@ class Client:
 class Ran:
     task: Task
     names: list[str]
-    is_round: bool
     start: float
     end: float
     answered_at: float
+
+    @property
+    def is_round(self) -> bool:
+        return isinstance(self.task, Round)
 
 
 class World:
@@ -157,7 +171,7 @@ class World:
     def _lose_workers(self) -> None:
         self._events = [entry for entry in self._events if not isinstance(entry[2], Result | Recovery)]
         heapq.heapify(self._events)
-        self.at(self.now + self.restart_seconds, Recovery())
+        self.at(self.now + self.restart_seconds, Recovery(self.scheduler.machine.pages))
         self.history = [ran for ran in self.history if ran.answered_at <= self.now]
         for client in self.clients.values():
             client.worked_until = min(client.worked_until, self.now)
@@ -165,30 +179,30 @@ class World:
         self._dying = False
 
     def _time(self, task: Task) -> float:
-        if task.encoding:
-            return self.timing.draw_encoding(task.encoding, self.rng)
-        return self.timing.draw(task.groups, task.end_layer - task.first_layer, self.rng)
+        if isinstance(task, Encode):
+            return self.timing.draw_encoding(task, self.rng)
+        return self.timing.draw(task.groups, len(layers_of(task, self.memory.layers)), self.rng)
 
     def _obey(self, command: SlotCommand) -> None:
         if isinstance(command, Task):
             self._run_task(command)
-            return
-        if isinstance(command, ReadAhead):
-            self._read_ahead(command)
-            return
-        self.memory.obey(command)
+        elif isinstance(command, Prepare):
+            self._prepare(command)
+        else:
+            self.memory.obey(command)
         if isinstance(command, Open):
             self._slots[command.slot] = self._senders[id(command.sampling)]
             self._slots[command.slot].admissions.append(self.now)
-            self._compiled_at[command.slot], self._read_at[command.slot] = self.now, {}
-            if command.sampling.grammar:
-                self._compiled_at[command.slot] += self.grammar_seconds
-                self.at(self._compiled_at[command.slot], GrammarReady(command.ticket))
+            self._compiled_at[command.slot] = math.inf if command.sampling.grammar else self.now
+            self._read_at[command.slot] = {}
 
-    def _read_ahead(self, order: ReadAhead) -> None:
-        done = self.now + self.read_seconds
-        self._read_at[order.slot] |= dict.fromkeys(range(order.start, order.end), done)
-        self.at(done, RowsRead(order.ticket))
+    def _prepare(self, order: Prepare) -> None:
+        if order.need == "grammar":
+            done = self._compiled_at[order.slot] = self.now + self.grammar_seconds
+        else:
+            done = self.now + self.read_seconds
+            self._read_at[order.slot] |= dict.fromkeys(range(order.start, order.end), done)
+        self.at(done, Ready(order.ticket))
 
     def _is_read(self, rows: Rows) -> bool:
         times = self._read_at[rows.slot]
@@ -201,18 +215,14 @@ class World:
         end = start + self._time(task)
         answered_at = max(end + self.reply_delay(), previous.answered_at if previous else 0.0)
         clients = [self._slots[rows.slot] for rows in task.groups]
-        is_round = all(
-            rows.count == 1 + len(rows.draft) and rows.start >= client.generation.token_count
-            for rows, client in zip(task.groups, clients, strict=True)
-        )
         for rows, client in zip(task.groups, clients, strict=True):
             require(client.ending is None, "no task is sent for a request that has ended")
             require(self._compiled_at[rows.slot] <= self.now, "no task waits for a grammar")
-            if self.scheduler.machine.has_engram and not (is_round or task.encoding):
+            if self.scheduler.machine.reads_inputs and isinstance(task, Slice):
                 require(self._is_read(rows), "no slice waits for the disk")
             client.worked_until = end
         names = [client.generation.id for client in clients]
-        self.history.append(Ran(task, names, is_round, start, end, answered_at))
+        self.history.append(Ran(task, names, start, end, answered_at))
         if not self._dying and any(map(self._is_poison, names, task.groups)):
             self._dying = True
             self.at(answered_at, Crash())

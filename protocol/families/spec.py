@@ -7,8 +7,8 @@ from typing import Literal
 from msgspec import Struct
 
 from tf_actor.protocol.families.deepseek.shape import DeepSeek, Engram
+from tf_actor.protocol.families.state import Paged, StateGroup, Windowed
 from tf_actor.protocol.families.table_source import TableSource
-from tf_actor.protocol.pages import CACHED_WINDOW_SPACING
 
 MAX_VOCABULARY = 1 << 20
 MAX_CONTEXT = 1 << 24
@@ -17,16 +17,6 @@ INT8_GROUP = 64
 MXFP4_GROUP = 32
 
 _DEEPSEEK_WINDOW_SPACING = 64  # a page of its windows is some fifteen times a page of its entries
-
-
-class CacheGroup(Struct, frozen=True):
-    """Layers that share a page table. A prefix is cached only where every group holds what follows it needs."""
-
-    layers: tuple[int, ...]
-    window: int = 0
-    """If set, a sequence holds only the pages of its last so many tokens."""
-    spacing: int = CACHED_WINDOW_SPACING
-    """With a window: its pool caches one page for every so many of the first group."""
 
 
 class Llama3Scaling(Struct, frozen=True, tag=True):
@@ -105,6 +95,24 @@ class Vision(Struct, frozen=True):
     def steps(self) -> int:
         return (self.layers + 1) * self.side
 
+    def steps_for(self, tokens: int) -> int:
+        """The scheduler knows an encoder only by this and the two methods below, and a tile by its tokens."""
+        return self.steps
+
+    def work(self, tokens: int, first_step: int, end_step: int) -> tuple[int, ...]:
+        """The amounts that these steps' time is made of. The first stage has no attention, so it counts apart."""
+        stages = (end_step - 1) // self.side - first_step // self.side + 1
+        first_steps = max(0, min(end_step, self.side) - first_step)
+        return 1, stages, first_steps, end_step - first_step - first_steps
+
+    def probes(self) -> list[tuple[int, int, int, bytes]]:
+        """The tokens, first step, end step and pixels of the runs that are timed at start-up."""
+        side, half = self.side, -(-self.side // 2)
+        spans = [(0, 1), (0, side), (side, side + 1), (side, side + half), (side - 1, side + 1)]
+        return [
+            (self.tile_tokens, first, end, b"" if first else bytes(self.tile_bytes)) for first, end in spans
+        ]
+
     def stages(self, first_step: int, end_step: int) -> Iterator[tuple[int, range]]:
         """Each stage that these steps touch, with its lines."""
         for stage in range(first_step // self.side, -(-end_step // self.side)):
@@ -146,22 +154,27 @@ class ModelSpec(Struct, frozen=True):
         return self.deepseek.engram if self.deepseek else None
 
     @property
+    def reads_inputs(self) -> bool:
+        """Whether its rows need inputs from the disk, which the scheduler then has the workers read ahead."""
+        return self.engram is not None
+
+    @property
     def depth_shares(self) -> tuple[float, ...]:
         """If layers differ in it: how much a longer context slows each, beside the one that it slows most."""
         costs = self.deepseek.depth_costs(self.query_heads * self.head_width) if self.deepseek else ()
         return tuple(cost / max(costs) for cost in costs) if any(costs) else ()
 
     @property
-    def cache_groups(self) -> tuple[CacheGroup, ...]:
+    def state_groups(self) -> tuple[StateGroup, ...]:
         """The first keeps all its pages, and so measures a sequence's memory. That holds even if it has a window."""
         if self.deepseek:
             window = max(self.window, self.deepseek.longest_pool)
-            recent = CacheGroup(self.windowed_layers, window, _DEEPSEEK_WINDOW_SPACING)
-            return CacheGroup(self.deepseek.sources), recent
+            recent = Windowed(self.windowed_layers, window, _DEEPSEEK_WINDOW_SPACING)
+            return Paged(self.deepseek.sources), recent
         full = tuple(layer for layer in range(self.layers) if layer not in self.windowed_layers)
         if full and self.windowed_layers:
-            return CacheGroup(full), CacheGroup(self.windowed_layers, self.window)
-        return (CacheGroup(tuple(range(self.layers))),)
+            return Paged(full), Windowed(self.windowed_layers, self.window)
+        return (Paged(tuple(range(self.layers))),)
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers

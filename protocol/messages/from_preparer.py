@@ -1,4 +1,4 @@
-"""What a preparer tells the gateway: `Loaded` or `LoadFailed`, then one answer to each `Prepare`.
+"""What a preparer tells the gateway: `Loaded` or `LoadFailed`, then one answer to each `Order`.
 
 A generation's tiles go ahead of it, one by one, so that rank 0 never stops to copy them all.
 """

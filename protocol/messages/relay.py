@@ -48,7 +48,7 @@ class Relay(Struct, frozen=True):
     """The router's. An engine puts it under that of the key that the router came with."""
     resume: Resume | None = None
     date: Annotated[str, Meta(max_length=32)] = ""
-    """The router's local time when the request came, for `Prepare`."""
+    """The router's local time when the request came, for `Order`."""
 
 
 class Capacity(Struct, frozen=True):

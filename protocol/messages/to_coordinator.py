@@ -30,19 +30,13 @@ class TaskDone(Struct, frozen=True, tag=True):
     seconds: float
     """Time on the device."""
     tokens: tuple[tuple[SampledToken, ...], ...] = ()
-    """Zero or more tokens for each of the task's row groups."""
+    """A task that passes the last layer has zero or more tokens for each row group. Any other has no entry."""
     failures: dict[int, str] = {}
     """By slot: why its grammar cannot go on. Its token is void."""
 
 
-class GrammarReady(Struct, frozen=True, tag=True):
-    """The grammar of the `Open` with this ticket has been compiled, or has failed to."""
-
-    ticket: int
-
-
-class RowsRead(Struct, frozen=True, tag=True):
-    """What the `ReadAhead` with this ticket named is in memory, or is no longer wanted."""
+class Ready(Struct, frozen=True, tag=True):
+    """The work of the `Prepare` with this ticket has ended, or is no longer wanted."""
 
     ticket: int
 
@@ -55,4 +49,4 @@ class Ask(Struct, frozen=True, tag=True):
 
 
 FromGateway = Submit | Cancel | Pause
-Result = TaskDone | GrammarReady | RowsRead
+Result = TaskDone | Ready

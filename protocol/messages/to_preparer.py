@@ -1,4 +1,4 @@
-"""What the gateway tells a preparer: for each request, any number of `BodyPart`s, then `Prepare`."""
+"""What the gateway tells a preparer: for each request, any number of `BodyPart`s, then `Order`."""
 
 from typing import Literal
 
@@ -49,8 +49,8 @@ class Tenant(Struct, frozen=True):
     """Whether each end user has a part of the scope to themselves."""
 
 
-class Prepare(Struct, frozen=True, tag=True):
-    """Turn the parts sent since the last `Prepare` into a generation with this id, or answer them."""
+class Order(Struct, frozen=True, tag=True):
+    """Turn the parts sent since the last `Order` into a generation with this id, or answer them."""
 
     id: str
     dialect: Dialect | Query
@@ -61,4 +61,4 @@ class Prepare(Struct, frozen=True, tag=True):
     """What a template takes for the present, in ISO 8601. By default, this machine's local time."""
 
 
-ToPreparer = BodyPart | Prepare
+ToPreparer = BodyPart | Order

@@ -28,7 +28,7 @@ class Loaded(Struct, frozen=True, tag=True):
     pages_that_fit: int
 
 
-class Ready(Struct, frozen=True, tag=True):
+class Allocated(Struct, frozen=True, tag=True):
     """The pages are made, and every kernel is compiled."""
 
     warning: str | None = None
@@ -65,7 +65,9 @@ class Exited(Struct, frozen=True, tag=True):
 class Shutdown(Struct, frozen=True, tag=True):
     cause: str
     drain: bool = True
+    is_failure: bool = False
+    """A failure lets open requests finish, and then ends the server with an error."""
 
 
-FromWorker = Hello | Connected | Loading | Loaded | Ready | Failed
+FromWorker = Hello | Connected | Loading | Loaded | Allocated | Failed
 FromAgent = Join | Pulse | Loading | Fetched | Exited | Failed

@@ -9,8 +9,8 @@ from typing import Literal
 from msgspec import Struct
 
 from tf_actor.protocol.families.spec import ModelSpec
+from tf_actor.protocol.families.state import pool_pages
 from tf_actor.protocol.messages.generation import SampledToken, Sampling
-from tf_actor.protocol.pages import window_pool_pages
 from tf_actor.protocol.settings import CONNECT_SECONDS, LoadFormat, Quantization
 from tf_actor.protocol.system.originals import Stamps
 
@@ -19,7 +19,7 @@ MAX_SCORED_ROWS = 64
 HELD_TILES = 8
 """How many encoded tiles a slot has room for."""
 READ_AHEAD_CHUNKS = 2
-"""How far a prompt's Engram rows are read past what has run, in chunks of the largest size."""
+"""How far a prompt's inputs are read past what has run, in chunks of the largest size."""
 
 
 class Start(Struct, frozen=True):
@@ -36,7 +36,7 @@ class Start(Struct, frozen=True):
     """For worker 0 of several machines: the address on which the others find it."""
     folder: str | None = None
     """The checkpoint on this node, in place of rank 0's folder."""
-    engram_folder: str | None = None
+    tables_folder: str | None = None
     """Likewise."""
     stamps: Stamps | None = None
     """Likewise."""
@@ -63,8 +63,8 @@ class Load(Struct, frozen=True, tag=True):
     draft_rows: int = 0
     """The most drafted tokens in one round."""
     quantization: Quantization | None = None
-    engram_folder: str | None = None
-    """Where the Engram tables are, if not in `folder`."""
+    tables_folder: str | None = None
+    """Where the tables that the model reads from the disk are, if not in `folder`."""
     enforce_eager: bool = False
     allow_inexact: bool = False
     connect_seconds: float = CONNECT_SECONDS
@@ -74,16 +74,12 @@ class Load(Struct, frozen=True, tag=True):
     """Of the checkpoint's files, when they were last checked."""
 
     def pool_pages(self, pages: int) -> list[int]:
-        """For each cache group, when the first has `pages`."""
-        rows = self.parked_rows + self.max_rows
-        return [
-            window_pool_pages(pages, group.window, self.slots, rows, group.spacing) if group.window else pages
-            for group in self.spec.cache_groups
-        ]
+        """For each state group, when the first has `pages`."""
+        return pool_pages(self.spec.state_groups, pages, self.slots, self.parked_rows + self.max_rows)
 
 
 class Allocate(Struct, frozen=True, tag=True):
-    """The second message: make this many pages in the first cache group, and as `Load.pool_pages` says in others."""
+    """The second message: make this many pages in the first state group, and as `Load.pool_pages` says in others."""
 
     pages: int
 
@@ -95,8 +91,6 @@ class Open(Struct, frozen=True, tag=True):
     tokens: bytes
     prompt_length: int
     sampling: Sampling
-    ticket: int = 0
-    """With a grammar: the slot gets no task until every worker has answered `GrammarReady` with this."""
 
 
 class Discard(Struct, frozen=True, tag=True):
@@ -105,13 +99,21 @@ class Discard(Struct, frozen=True, tag=True):
     slot: int
 
 
-class ReadAhead(Struct, frozen=True, tag=True):
-    """Read these positions' Engram rows from the disk in the background, and then answer `RowsRead`."""
+Need = Literal["grammar", "inputs"]
 
-    slot: int
-    start: int
-    end: int
+
+class Prepare(Struct, frozen=True, tag=True):
+    """Get ready in the background something that a slot's rows need, and then answer `Ready` with the ticket.
+
+    A task that waited for it would hold up every round behind it, so none is sent until all workers answer.
+    """
+
     ticket: int
+    slot: int
+    need: Need
+    start: int = 0
+    end: int = 0
+    """These are the positions whose inputs are needed."""
 
 
 class PageRun(Struct, frozen=True, array_like=True):
@@ -151,21 +153,23 @@ class Rows(Struct, frozen=True, array_like=True):
         return drawn[: next(wrong, len(drawn)) + 1]
 
 
-class Encoding(Struct, frozen=True, array_like=True):
-    """Some steps of encoding a tile. One tile is under way at a time: a first step abandons the last."""
-
-    place: int
-    """Which of its slot's `HELD_TILES` it replaces. It stays there until the slot is opened again."""
-    first_step: int
-    end_step: int
-    pixels: bytes = b""
-    """With the first step."""
+class _Task(Struct, frozen=True, tag=True, kw_only=True):
+    expected_seconds: float = 60.0
+    """The supervisor gives up on a task that takes far longer."""
 
 
-class Task(Struct, frozen=True, tag=True):
-    """A range of layers over groups of rows.
+class Round(_Task, frozen=True):
+    """A decode round takes each stream's next row, and its draft, through every layer."""
 
-    Rows that stop short of the last layer are parked under their slot, and a later task takes them on.
+    id: int
+    groups: list[Rows]
+    new_pages: list[PageRun] = []
+
+
+class Slice(_Task, frozen=True):
+    """A slice takes a prefill chunk through some layers.
+
+    Rows that stop short of the last layer are parked under their slot, and a later slice takes them on.
     """
 
     id: int
@@ -173,11 +177,32 @@ class Task(Struct, frozen=True, tag=True):
     end_layer: int
     groups: list[Rows]
     new_pages: list[PageRun] = []
-    expected_seconds: float = 60.0
-    """For the supervisor, which gives up on a task that takes far longer."""
-    encoding: Encoding | None = None
-    """If set, the task has no layers, and its one group names the tile's positions."""
 
 
-SlotCommand = Open | Discard | ReadAhead | Task
+class Encode(_Task, frozen=True):
+    """This takes a tile through some steps of the image encoder. A first step abandons any tile under way."""
+
+    id: int
+    rows: Rows
+    """The tile stands at these positions."""
+    place: int
+    """It replaces this one of its slot's `HELD_TILES`, and stays there until the slot is opened again."""
+    first_step: int
+    end_step: int
+    pixels: bytes = b""
+    """They come with the first step."""
+
+    @property
+    def groups(self) -> list[Rows]:
+        return [self.rows]
+
+
+Task = Round | Slice | Encode
+SlotCommand = Open | Discard | Prepare | Task
 ToWorker = Load | Allocate | SlotCommand
+
+
+def layers_of(task: Task, layers: int) -> range:
+    if isinstance(task, Slice):
+        return range(task.first_layer, task.end_layer)
+    return range(0 if isinstance(task, Encode) else layers)

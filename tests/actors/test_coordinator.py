@@ -7,25 +7,25 @@ import pytest
 
 from tf_actor.actors.actor import Mailbox
 from tf_actor.actors.coordinator import Coordinator, WorkersReady
-from tf_actor.actors.scheduler.calibration import Calibration, Machine
-from tf_actor.actors.scheduler.core import Scheduler
+from tf_actor.actors.scheduler.calibration import Calibration
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.protocol.messages.generation import Generation, SampledToken, Sampling
 from tf_actor.protocol.messages.to_admin import CancelRequest, ListRequests
 from tf_actor.protocol.messages.to_coordinator import Ask, Cancel, Submit, TaskDone
 from tf_actor.protocol.messages.to_gateway import Finished, Refused, Token
-from tf_actor.protocol.messages.to_worker import Discard, Open, Task
+from tf_actor.protocol.messages.to_worker import Discard, Open, Round, Slice, Task, layers_of
 from tf_actor.protocol.pages import pack_tokens, page_keys
-from tf_actor.protocol.settings import SchedulerSettings
+from tf_actor.protocol.settings import SchedulerSettings, Settings
 
 LAYERS, CHUNK_ROWS = 48, 64
 LONG_PROMPT = 6 * CHUNK_ROWS
 BOUND = 0.1
-MACHINE = Machine(layers=LAYERS, cache_groups=1, pages=512, context=8192)
+MACHINE = Machine(layers=LAYERS, pages=512, context=8192)
 
 
 def seconds_for(task):
     """A round takes about 20 ms and a chunk about 320 ms, which is three times the bound."""
-    return (task.end_layer - task.first_layer) * (0.0003 + 0.0001 * sum(rows.count for rows in task.groups))
+    return len(layers_of(task, LAYERS)) * (0.0003 + 0.0001 * sum(rows.count for rows in task.groups))
 
 
 class Inbox(list):
@@ -48,37 +48,40 @@ class ScriptedWorker:
         match self.unread.popleft():
             case Discard(slot):
                 del self.parked[slot]
-            case Task() as task:
+            case Round() | Slice() as task:
                 tokens = tuple(self._advance(task, rows) for rows in task.groups)
-                return TaskDone(task.id, seconds_for(task), tokens if task.end_layer == LAYERS else ())
+                return TaskDone(
+                    task.id, seconds_for(task), tokens if layers_of(task, LAYERS).stop == LAYERS else ()
+                )
         return None
 
     def _advance(self, task, rows):
-        assert self.parked.pop(rows.slot, (rows, 0)) == (rows, task.first_layer)
-        if task.end_layer < LAYERS:
-            self.parked[rows.slot] = rows, task.end_layer
+        assert self.parked.pop(rows.slot, (rows, 0)) == (rows, layers_of(task, LAYERS).start)
+        if layers_of(task, LAYERS).stop < LAYERS:
+            self.parked[rows.slot] = rows, layers_of(task, LAYERS).stop
         return (SampledToken(rows.start + rows.count, 0.0),) if rows.sample else ()
 
 
 class Rig:
-    def __init__(self):
+    def __init__(self, policy=None):
         self.now = 0.0
+        self.settings = SchedulerSettings(
+            max_gap_ms=1000 * BOUND, max_num_batched_tokens=CHUNK_ROWS, policy=policy
+        )
         self.worker, self.admin = ScriptedWorker(), Inbox()
         self.heard = []
         """What the gateway was told, and when."""
-        self.coordinator = Coordinator(Mailbox(), gateway=self, admin=self.admin, clock=lambda: self.now)
+        self.coordinator = Coordinator(
+            Mailbox(), self, self.admin, Settings(scheduler=self.settings), lambda: self.now
+        )
 
     async def send(self, event):
         self.heard.append((self.now, event))
 
-    async def start(self, policy=None):
-        settings = SchedulerSettings(
-            max_gap_ms=1000 * BOUND, max_num_batched_tokens=CHUNK_ROWS, policy=policy
-        )
-        calibration = Calibration(MACHINE, settings)
+    async def start(self):
+        calibration = Calibration(MACHINE, self.settings)
         timings = {task.id: seconds_for(task) for task in calibration.commands() if isinstance(task, Task)}
-        self.scheduler = Scheduler(settings, MACHINE, calibration.fit(timings))
-        await self.coordinator.receive(WorkersReady(self.scheduler, self.worker))
+        await self.coordinator.receive(WorkersReady(self.worker, MACHINE, calibration.fit(timings), ""))
 
     async def submit(self, name, prompt_length, max_tokens):
         tokens = pack_tokens(range(prompt_length))
@@ -120,8 +123,8 @@ def rows_of(slot, commands):
 
 
 async def stream_beside_a_long_prompt(policy=None):
-    rig = Rig()
-    await rig.start(policy)
+    rig = Rig(policy)
+    await rig.start()
     await rig.submit("stream", 8, max_tokens=4000)
     await rig.run_until(lambda: len(rig.token_times("stream")) >= 3)
     await rig.submit("long", LONG_PROMPT, max_tokens=1)

@@ -18,7 +18,14 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.reading import describe
 from tf_actor.protocol.footprint import HALF, Share
 from tf_actor.protocol.messages.generation import Sampling
-from tf_actor.protocol.messages.to_worker import Load, Open, PageRun, Rows, Task
+from tf_actor.protocol.messages.to_worker import (
+    Load,
+    Open,
+    PageRun,
+    Round,
+    Rows,
+    Slice,
+)
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.protocol.system.process import is_interpreting
@@ -61,7 +68,7 @@ def time_model(stopwatch, spec):
                 sampling,
             )
         )
-        task = Task(0, 0, spec.layers, [rows], [pages])
+        task = Round(0, [rows], [pages]) if rows.sample else Slice(0, 0, spec.layers, [rows], [pages])
         runner.run(task)  # which compiles, and records a step's graph
         return statistics.median(runner.run(task).seconds for _ in range(stopwatch.repeats))
 

@@ -9,8 +9,8 @@ from functools import partial
 from tf_actor.actors.router import policy
 from tf_actor.actors.router.backends import CHECK_SECONDS
 from tf_actor.actors.router.policy import Demand, Flight, Load
-from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.capacity import capacity_of
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import Client, World, make_generation
 from tf_actor.protocol.messages.to_gateway import Finished
@@ -79,7 +79,7 @@ def traffic(rng: random.Random, conversations_per_second: float, seconds: float)
 
 class Replica:
     def __init__(self, pool: Pool, seed: int) -> None:
-        machine = Machine(_LAYERS, 1, pool.kv_tokens // PAGE_TOKENS, pool.context)
+        machine = Machine(_LAYERS, pool.kv_tokens // PAGE_TOKENS, pool.context)
         self.pool, self.world = (
             pool,
             World(SchedulerSettings(parallel=64, speculate=False), machine, pool.timing, seed=seed),

@@ -11,12 +11,12 @@ from statistics import median
 
 import torch
 
+from tests.support.driver import Driver
 from tests.support.server import short_folder
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 from tf_actor.workers.resources import usable_cores
 from tf_actor.workers.selftest.checkpoints.families import write_family
-from tf_actor.workers.selftest.driver import Driver
 
 LAYERS, TOKENS = 16, 1024
 SHAPE = {"hidden_size": 384, "num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 256}

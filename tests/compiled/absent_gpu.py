@@ -19,7 +19,13 @@ from tests.compiled.machine_code import describe_variant
 from tests.compiled.report import Launch, Report, Stage
 from tests.compiled.targets import CHUNK_ROWS, CONTEXT, GPUS, MODELS, SLOTS
 from tf_actor.protocol.families.reading import describe
-from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Load, Rows, Task
+from tf_actor.protocol.messages.to_worker import (
+    MAX_SCORED_ROWS,
+    Load,
+    Round,
+    Rows,
+    Slice,
+)
 from tf_actor.workers import peers, runner
 from tf_actor.workers.dummy import weights
 from tf_actor.workers.kernels.cuda.backend import CudaKernels
@@ -78,7 +84,7 @@ class Observer:
         self.stages, model = [Stage()], worker.model
         steps = {name: partial(begin_stage, getattr(model, name)) for name in ("run_layer", "logits")}
         with mock.patch.multiple(model, **steps):
-            worker.run(Task(0, 0, worker.load.spec.layers, [rows]))
+            worker.run(Round(0, [rows]) if rows.count == 1 else Slice(0, 0, worker.load.spec.layers, [rows]))
         return self.stages
 
 
@@ -110,23 +116,23 @@ def make_runner(model, gpu):
         worker = runner.Runner(
             CudaKernels(AbsentGpu(gpu)), load, peers=peers.Peers(model.ranks - 1, model.ranks)
         )
-    if worker.engram:
-        worker.engram.rows_for = lambda layer, groups: worker.model.looked_up[:1]
+    if worker.model.inputs.layers:
+        worker.model.inputs.upload = lambda layer, groups: None
     return worker
 
 
 def serve_all_sorts(worker):
     layers = worker.load.spec.layers
     for rows in (1, 2, 16, 17, 33, 64, 65, 256, 257, 1000, 1025, CHUNK_ROWS):
-        worker.run(Task(0, 0, layers, [Rows(0, 0, rows, True, scored=min(rows - 1, MAX_SCORED_ROWS))]))
-        worker.run(Task(0, 0, 1, [Rows(0, 100_001, rows, True)]))
-        worker.run(Task(0, 1, layers, [Rows(0, 100_001, rows, True)]))
+        worker.run(Slice(0, 0, layers, [Rows(0, 0, rows, True, scored=min(rows - 1, MAX_SCORED_ROWS))]))
+        worker.run(Slice(0, 0, 1, [Rows(0, 100_001, rows, True)]))
+        worker.run(Slice(0, 1, layers, [Rows(0, 100_001, rows, True)]))
     for streams in (1, 3, 17, SLOTS):
         draft = (1,) * (_DRAFT_ROWS // streams)
-        worker.run(Task(0, 0, layers, [Rows(slot, 7 * slot, 1, True) for slot in range(streams)]))
-        worker.run(Task(0, 0, layers, [Rows.of_round(slot, 9, draft) for slot in range(streams)]))
+        worker.run(Round(0, [Rows(slot, 7 * slot, 1, True) for slot in range(streams)]))
+        worker.run(Round(0, [Rows.of_round(slot, 9, draft) for slot in range(streams)]))
         worker.run(
-            Task(0, 0, layers, [Rows(slot, 100_001 * (slot % 2), 3, slot > 0) for slot in range(streams)])
+            Slice(0, 0, layers, [Rows(slot, 100_001 * (slot % 2), 3, slot > 0) for slot in range(streams)])
         )
 
 

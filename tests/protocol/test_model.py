@@ -28,7 +28,7 @@ def test_defaults_are_those_of_transformers(read):
     spec = read()
     assert (spec.key_heads, spec.head_width, spec.context) == (6, 16, 2048)
     assert (spec.norm_eps, spec.rope_theta, spec.tied_embeddings) == (1e-6, 10000, False)
-    assert [group.layers for group in spec.cache_groups] == [(0, 1, 2, 3)]
+    assert [group.layers for group in spec.state_groups] == [(0, 1, 2, 3)]
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,7 @@ async def join(model, expected, own_tables=None):
         fleet = Fleet(
             Settings(workers=WorkerSettings(tp=2)), launcher, lambda each: stages.append(each.stage)
         )
-        start = Start(endpoint, None, 1, 0, 0, 1, {}, engram_folder=own_tables)
+        start = Start(endpoint, None, 1, 0, 0, 1, {}, tables_folder=own_tables)
         agent = Agent(Join(1, software_versions(), {}), start, 10, print, Downloads())
 
         async def prepare():

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
-from tf_actor.workers.selftest.driver import load_message
+from tf_actor.workers.selftest.scripts import load_message
 
 
 @pytest.fixture(scope="module")

@@ -9,11 +9,11 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.driver import GREEDY, Driver
 from tf_actor.protocol.grammar import ANY_TOKENS
 from tf_actor.protocol.messages.generation import Sampling, ThoughtBudget
-from tf_actor.protocol.messages.to_worker import Rows, Task
+from tf_actor.protocol.messages.to_worker import Prepare, Round, Rows, Slice
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
-from tf_actor.workers.selftest.driver import GREEDY, Driver
 
 pytestmark = pytest.mark.cases_without_gpu(0)  # test_sample.py interprets the kernel's part
 
@@ -92,10 +92,10 @@ def test_a_grammar_that_fails_is_reported_for_its_slot_alone(driver):
     driver.open(0, PROMPT, following("start: missing"))
     driver.open(1, PROMPT)
     driver.run([Rows(slot, 0, len(PROMPT) - 1, False) for slot in range(2)])
-    done = driver.runner.run(Task(0, 0, 4, [Rows(slot, len(PROMPT) - 1, 1, True) for slot in range(2)]))
+    done = driver.runner.run(Round(0, [Rows(slot, len(PROMPT) - 1, 1, True) for slot in range(2)]))
     assert list(done.failures) == [0] and "missing" in done.failures[0]
     assert list(done.tokens[1]) == expected
-    assert list(driver.runner.grammars.newly_ready()) == [0]
+    assert [work.done() for work in driver.runner.prepare(Prepare(0, 0, "grammar"))] == [True]
 
 
 def test_a_thought_is_closed_at_its_budget_however_it_is_scheduled(driver, folder):
@@ -125,7 +125,7 @@ def scores(driver, chunk, sampling):
         count, last = min(chunk, len(PROMPT) - start), start + chunk >= len(PROMPT)
         groups = [Rows(0, start, count, last, count - last)]
         driver.run(groups, 0, 1)
-        scored += driver.runner.run(Task(0, 1, 4, groups)).tokens[0]
+        scored += driver.runner.run(Slice(0, 1, 4, groups)).tokens[0]
     return scored
 
 

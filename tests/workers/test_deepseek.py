@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.driver import Driver
 from tests.support.references import assert_within
 from tests.workers.conftest import TRITON, cpu_kernels
 from tests.workers.kernels.harness import affordable
@@ -16,7 +17,6 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Rows
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, V4, V41, write_deepseek
-from tf_actor.workers.selftest.driver import Driver
 from tf_actor.workers.selftest.lockstep import run_in_lockstep
 from tf_actor.workers.selftest.reference import UNROUNDED_BOUND, read_recorded, without_rounding
 from tf_actor.workers.selftest.scripts import FULL, SHORT, Scale, load_for, start_runner

@@ -2,11 +2,11 @@
 
 import random
 
+from tests.support.driver import GREEDY, Driver
 from tests.workers.kernels.harness import affordable
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
-from tf_actor.workers.selftest.driver import GREEDY, Driver
 
 SAMPLINGS = [GREEDY, Sampling(seed=2, top_k=30, top_p=0.9, top_logprobs=2, logit_bias={7: 3.0})]
 

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from tests.support.driver import Driver
 from tests.workers.conftest import cpu_kernels
 from tf_actor.protocol.families.reading import describe
 from tf_actor.recipes.setup.shapes import PUBLISHED
@@ -26,7 +27,7 @@ from tf_actor.workers.selftest.checkpoints.families import (
     write_family,
     write_quantised,
 )
-from tf_actor.workers.selftest.driver import Driver, load_message
+from tf_actor.workers.selftest.scripts import load_message
 
 CPU = torch.device("cpu")
 PROMPT = [50 + at * at % 200 for at in range(70)]

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from tests.support.driver import Driver
 from tests.support.references import assert_agrees
 from tests.workers.kernels.harness import affordable
 from tf_actor.protocol.errors import OperatorError
@@ -17,7 +18,6 @@ from tf_actor.workers.selftest.checkpoints.families import (
     write_quantised,
 )
 from tf_actor.workers.selftest.choices import noting_choices
-from tf_actor.workers.selftest.driver import Driver
 
 
 def checkpoints(kernels, folder, name):

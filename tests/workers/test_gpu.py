@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.support.driver import Driver
 from tests.support.interpreter import needs_triton
 from tests.support.server import running_server
 from tf_actor.protocol.messages.generation import Sampling
-from tf_actor.protocol.messages.to_worker import Rows, Task
+from tf_actor.protocol.messages.to_worker import Round, Rows, Slice
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
-from tf_actor.workers.selftest.driver import Driver
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GIB = 1 << 30
@@ -28,7 +28,7 @@ def test_cuda_tasks_never_wait_for_the_device(tmp_path):
     torch.cuda.set_sync_debug_mode("error")
     try:
         driver.open(1, [1, 2, 3], Sampling(frequency_penalty=1, stop_tokens=(2,)))
-        tasks = Task(0, 0, 2, chunk), Task(1, 2, 4, chunk), Task(2, 0, 4, [Rows(0, 100, 1, True)])
+        tasks = Slice(0, 0, 2, chunk), Slice(1, 2, 4, chunk), Round(2, [Rows(0, 100, 1, True)])
         launched = [driver.runner.launch(task) for task in tasks]
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.messages.to_worker import Task
+from tf_actor.protocol.messages.to_worker import Slice
 from tf_actor.workers import loop
 from tf_actor.workers.loop import obey
+from tf_actor.workers.models.inputs import HostInputs
 
 
 class Idle(Exception):
@@ -19,10 +20,9 @@ class SlowDevice:
     """Both the link and the runner. A task ends only after it has been asked about a few times."""
 
     def __init__(self, tasks):
-        self.messages, self.log = [Task(task, 0, 1, []) for task in range(tasks)], []
+        self.messages, self.log = [Slice(task, 0, 1, []) for task in range(tasks)], []
 
-    grammars = SimpleNamespace(newly_ready=list, compiling=[])
-    engram = None
+    model = SimpleNamespace(inputs=HostInputs())
 
     def has_message(self, wait_ms):
         return bool(self.messages)
@@ -38,7 +38,9 @@ class SlowDevice:
     def launch(self, task, meanwhile):
         self.log.append(f"launched {task.id}")
         answers = iter([False] * 5 + [True])
-        return SimpleNamespace(end=SimpleNamespace(is_reached=answers.__next__), result=lambda: task.id)
+        return SimpleNamespace(
+            task=task, end=SimpleNamespace(is_reached=answers.__next__), result=lambda: task.id
+        )
 
 
 @pytest.mark.parametrize(("reporting", "answers"), [(True, ["answered 0", "answered 1"]), (False, [])])

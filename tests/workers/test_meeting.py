@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tf_actor.workers import meeting
 from tf_actor.workers.entry import LostPeer
-from tf_actor.workers.selftest.driver import load_message
+from tf_actor.workers.selftest.scripts import load_message
 
 
 def test_a_hang_between_gpus_names_the_usual_cures(monkeypatch, tiny_model):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.support.checkpoints import real_checkpoint
+from tests.support.driver import Driver
 from tests.support.references import assert_agrees, assert_within
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
-from tf_actor.workers.selftest.driver import Driver
 
 REAL_TOLERANCES = {torch.float32: 0.05, torch.bfloat16: 0.5}
 

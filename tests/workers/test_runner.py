@@ -4,10 +4,10 @@ import random
 
 import pytest
 
+from tests.support.driver import GREEDY, Driver
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
-from tf_actor.workers.selftest.driver import GREEDY, Driver
 
 pytestmark = pytest.mark.cases_without_gpu(0)  # tests/server/test_triton.py runs the interpreter whole
 

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file, save_model
 from transformers import AutoModelForCausalLM
 
+from tests.support.driver import Driver
 from tests.support.references import assert_agrees, assert_within
 from tests.workers.conftest import cpu_kernels
 from tf_actor.protocol.errors import OperatorError
@@ -18,7 +19,6 @@ from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, 
 from tf_actor.workers.selftest.checkpoints.families import FORMATS, write_family, write_quantised
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama, write_tokenizer
 from tf_actor.workers.selftest.checkpoints.vision import write_tiny_idefics3
-from tf_actor.workers.selftest.driver import Driver
 from tf_actor.workers.selftest.reference import UNROUNDED_BOUND
 
 PROMPT = [3 + at * at % 250 for at in range(60)]
@@ -233,7 +233,7 @@ def test_engram_tables_of_another_release_are_refused(tmp_path, place, warnings)
 
     def reply_with(tables):
         if place == "apart":
-            return reply(pack, engram_folder=str(tables))
+            return reply(pack, tables_folder=str(tables))
         shutil.copy(tables / TABLES, pack)
         return reply(pack)
 

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from tests.support.driver import Driver
 from tests.support.references import as_positions
 from tests.workers.conftest import TRITON, cpu_kernels
 from tests.workers.kernels.harness import affordable
@@ -13,12 +14,11 @@ from tf_actor.workers.selftest import bits
 from tf_actor.workers.selftest.cases import CASES, Size
 from tf_actor.workers.selftest.checkpoints.families import write_family
 from tf_actor.workers.selftest.choices import noting_choices
-from tf_actor.workers.selftest.driver import Driver, load_message
 from tf_actor.workers.selftest.lockstep import run_in_lockstep
 from tf_actor.workers.selftest.messages import Setup
 from tf_actor.workers.selftest.reference import Reference
 from tf_actor.workers.selftest.rig import Rig
-from tf_actor.workers.selftest.scripts import FULL, SHORT, load_for, start_runner
+from tf_actor.workers.selftest.scripts import FULL, SHORT, load_for, load_message, start_runner
 from tf_actor.workers.selftest.values import check_values
 
 

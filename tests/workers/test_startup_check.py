@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from tests.support.driver import Driver
 from tests.workers.kernels.harness import affordable
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.generation import Sampling
@@ -17,7 +18,7 @@ from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, 
 from tf_actor.workers.selftest.checkpoints.families import write_family
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 from tf_actor.workers.selftest.checkpoints.vision import write_tiny_idefics3
-from tf_actor.workers.selftest.driver import Driver, load_message
+from tf_actor.workers.selftest.scripts import load_message
 
 WRITERS = {
     "qwen3_moe": partial(write_family, name="qwen3_moe"),

@@ -9,13 +9,13 @@ import pytest
 
 from tf_actor.protocol.families import sharding
 from tf_actor.protocol.messages.generation import Sampling
-from tf_actor.protocol.messages.to_worker import Open, PageRun, Rows, Task
+from tf_actor.protocol.messages.to_worker import Open, PageRun, Rows, Slice
 from tf_actor.protocol.pages import pack_tokens
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4
-from tf_actor.workers.selftest.driver import load_message
+from tf_actor.workers.selftest.scripts import load_message
 
 LAYERS = 2
 _SHAPE = {
@@ -73,8 +73,8 @@ def prefill(load, peers):
     runner = Runner(CpuKernels(1), load, peers=peers)
     runner.allocate(1)
     runner.open(Open(0, pack_tokens(range(20)), 20, Sampling(seed=1, top_logprobs=20)))
-    pages = [PageRun(0, group, 0, [0]) for group in range(len(load.spec.cache_groups))]
-    return runner.run(Task(0, 0, LAYERS, [Rows(0, 0, 20, True)], pages)).tokens
+    pages = [PageRun(0, group, 0, [0]) for group in range(len(load.spec.state_groups))]
+    return runner.run(Slice(0, 0, LAYERS, [Rows(0, 0, 20, True)], pages)).tokens
 
 
 def on_ranks(load, count):

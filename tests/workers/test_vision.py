@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from tests.support.driver import Driver
 from tests.support.pictures import (
     noise,
     question,
@@ -20,11 +21,10 @@ from tests.support.references import assert_agrees
 from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import read_model_spec
-from tf_actor.protocol.messages.to_preparer import Prepare
-from tf_actor.protocol.messages.to_worker import Encoding, Rows, Task
+from tf_actor.protocol.messages.to_preparer import Order
+from tf_actor.protocol.messages.to_worker import Encode, Rows
 from tf_actor.protocol.pages import unpack_tokens
 from tf_actor.workers.selftest.checkpoints.vision import TINY_TILE_SIZE
-from tf_actor.workers.selftest.driver import Driver
 
 REAL_TOLERANCES = {torch.float32: 0.02, torch.bfloat16: 0.4}
 
@@ -43,17 +43,15 @@ def with_longest_edge(source, folder, edge):
 
 def prepared(folder, *parts):
     body = json.dumps({"messages": question(*parts)}).encode()
-    generation = Preparer(served_model(folder)).prepare(Prepare("id", "chat"), body).generation
+    generation = Preparer(served_model(folder)).prepare(Order("id", "chat"), body).generation
     return unpack_tokens(generation.tokens).tolist(), generation.tiles
 
 
 def encode(driver, slot, tiles, cuts=(), between=lambda: None):
     for place, tile in enumerate(tiles):
         for first, end in pairwise([0, *cuts, driver.load.spec.vision.steps]):
-            encoding = Encoding(place, first, end, b"" if first else tile.pixels)
-            driver.runner.run(
-                Task(0, 0, 0, [Rows(slot, tile.position, tile.length, False)], encoding=encoding)
-            )
+            rows = Rows(slot, tile.position, tile.length, False)
+            driver.runner.run(Encode(0, rows, place, first, end, b"" if first else tile.pixels))
             between()
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling
-from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Open, PageRun, Rows, Task
+from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Open, PageRun, Round, Rows, Slice, Task
 from tf_actor.protocol.pages import PAGE_TOKENS, pack_tokens, pages_for
 from tf_actor.workers.exactness.comparing import difference
 from tf_actor.workers.exactness.ways import Way
@@ -94,7 +94,7 @@ class _Check:
             Rows(slot, self._lengths[slot] - count, count, slot in outputs, outputs.get(slot, 1) - 1)
             for slot, count in self._shares(rows).items()
         ]
-        return Task(0, 0, self._runner.load.spec.layers, groups, list(runs))
+        return Slice(0, 0, self._runner.load.spec.layers, groups, list(runs))
 
     def _round(self, rows: int) -> Task:
         """A stream gets several rows as a draft that is right."""
@@ -102,7 +102,7 @@ class _Check:
         groups = [
             Rows.of_round(slot, at, tuple(self._prompts[slot][at + 1 :])) for slot, at in starts.items()
         ]
-        return Task(0, 0, self._runner.load.spec.layers, groups)
+        return Round(0, groups)
 
     def _shares(self, rows: int) -> dict[int, int]:
         """By slot, how many of its last rows are among so many. Fewer rows are always a part of more."""

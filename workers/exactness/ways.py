@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from tf_actor.protocol.messages.generation import SampledToken
-from tf_actor.protocol.messages.to_worker import Open, Task
+from tf_actor.protocol.messages.to_worker import Encode, Open, Round, Task
 from tf_actor.workers.exactness.tracing import Trace, Tracer, Watch
 from tf_actor.workers.runner import Runner
 
@@ -55,7 +55,7 @@ class Way:
     def _watching(self, tracer: Tracer, task: Task, watch: Watch) -> Iterator[None]:
         self.runner.kernels.forget_replays()
         with tracer.watching(watch):
-            if self.replayed and self.runner.is_round(task):
+            if self.replayed and isinstance(task, Round):
                 tracer.is_muted = True
                 self.runner.rehearse_round(watch.task_rows)
                 tracer.is_muted = False
@@ -64,7 +64,7 @@ class Way:
 
 
 def _watch(runner: Runner, task: Task, slot: int, positions: range) -> Watch | None:
-    if task.encoding and (vision := runner.load.spec.vision):
+    if isinstance(task, Encode) and (vision := runner.load.spec.vision):
         return Watch("the image encoder", vision.patches, 0, range(vision.patches))
     total, row, output = sum(rows.count for rows in task.groups), 0, 0
     for rows in task.groups:
@@ -74,7 +74,7 @@ def _watch(runner: Runner, task: Task, slot: int, positions: range) -> Watch | N
         if rows.slot == slot and first < stop:
             return Watch(
                 "the embedding",
-                runner.round_rows(total) if runner.is_round(task) else total,
+                runner.round_rows(total) if isinstance(task, Round) else total,
                 first,
                 range(row - (end - first), row - (end - stop)),
                 range(output - min(rows.outputs, end - first), output - (end - stop)),

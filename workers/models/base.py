@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tf_actor.protocol.families.spec import CacheGroup
+from tf_actor.protocol.families.state import StateGroup
 from tf_actor.workers.kernels.interface import Batch, Heads, Kernels, PagedCache
+from tf_actor.workers.models.inputs import HostInputs
 
 
 class Model(ABC):
@@ -14,13 +15,12 @@ class Model(ABC):
 
     heads: Heads
     """For a model whose pages hold plain keys and values. Another overrides the two methods below."""
-    looked_up: Tensor
-    """With Engram: where this rank's rows of a table must be before a layer that has one runs."""
+    inputs = HostInputs()
 
-    def page_bytes(self, kernels: Kernels, group: CacheGroup) -> int:
+    def page_bytes(self, kernels: Kernels, group: StateGroup) -> int:
         return kernels.page_bytes(len(group.layers), self.heads)
 
-    def make_pages(self, kernels: Kernels, group: CacheGroup, count: int) -> Tensor:
+    def make_pages(self, kernels: Kernels, group: StateGroup, count: int) -> Tensor:
         return kernels.make_pages(count, len(group.layers), self.heads)
 
     @abstractmethod
@@ -33,7 +33,7 @@ class Model(ABC):
 
     @abstractmethod
     def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch) -> None:
-        """Take the batch's rows through one layer. `caches` follows the spec's cache groups."""
+        """Take the batch's rows through one layer. `caches` follows the spec's state groups."""
 
     @abstractmethod
     def logits(self, batch: Batch) -> Tensor:

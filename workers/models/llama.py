@@ -25,7 +25,7 @@ class Llama(Model):
         ]
         self._cache_places = {
             layer: (group, place)
-            for group, cache_group in enumerate(spec.cache_groups)
+            for group, cache_group in enumerate(spec.state_groups)
             for place, layer in enumerate(cache_group.layers)
         }
         self._final_gain = builder.gain(f"{root}.norm")

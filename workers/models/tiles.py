@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.families.spec import Vision
-from tf_actor.protocol.messages.to_worker import HELD_TILES, Encoding, Rows
+from tf_actor.protocol.messages.to_worker import HELD_TILES, Encode, Rows
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.vision import ImageEncoder
 
@@ -34,12 +34,12 @@ class Tiles:
     def forget(self, slot: int) -> None:
         self._positions.pop(slot, None)
 
-    def encode(self, rows: Rows, encoding: Encoding) -> None:
-        if encoding.first_step == 0:
-            self._encoder.begin(encoding.pixels)
-        self._encoder.run(encoding.first_step, encoding.end_step, self._tokens[rows.slot, encoding.place])
-        if encoding.end_step == self._vision.steps:
-            self._positions.setdefault(rows.slot, {})[encoding.place] = rows.start
+    def encode(self, task: Encode) -> None:
+        if task.first_step == 0:
+            self._encoder.begin(task.pixels)
+        self._encoder.run(task.first_step, task.end_step, self._tokens[task.rows.slot, task.place])
+        if task.end_step == self._vision.steps:
+            self._positions.setdefault(task.rows.slot, {})[task.place] = task.rows.start
 
     def embed(self, rows: Rows, hidden: Tensor) -> None:
         """Overwrite the embeddings of those rows that belong to a tile. This names kernels."""

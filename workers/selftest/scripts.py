@@ -10,15 +10,24 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from tf_actor.protocol.families.sharding import split
-from tf_actor.protocol.families.spec import ModelSpec, Vision
+from tf_actor.protocol.families.spec import ModelSpec, Vision, read_model_spec
 from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling
-from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Encoding, Load, Open, PageRun, Rows, Task
+from tf_actor.protocol.messages.to_worker import (
+    MAX_SCORED_ROWS,
+    Encode,
+    Load,
+    Open,
+    PageRun,
+    Round,
+    Rows,
+    Slice,
+    Task,
+)
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.workers.exactness.ways import Way
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.runner import Runner
-from tf_actor.workers.selftest.driver import load_message
 
 WATCHED = 0
 """The slot whose prompt is compared. The others are its neighbours."""
@@ -41,6 +50,14 @@ FULL = Scale(646, (7, 1, 33, 20, 97, 280), (1, 2, 3, 4, 8, 16, 20, 40))
 it makes a chunk of the largest kind."""
 SHORT = Scale(19, (19,), (1, 3))
 """For Triton's interpreter, where every task costs seconds. It has just room for a tile before its rounds."""
+
+
+def load_message(
+    folder: Path, context: int = 1024, slots: int = 4, max_rows: int = 1024, **others: Any
+) -> Load:
+    return Load(
+        str(folder), read_model_spec(folder), context, slots, max_rows, 4 * max_rows, threads=2, **others
+    )
 
 
 def load_for(folder: Path, scale: Scale, **others: Any) -> Load:
@@ -102,7 +119,7 @@ class Script:
         for rows in rounds:
             shares = split(rows - _watched_share(rows), _SLOTS - 2)
             others = [self._round_rows(slot, len(share)) for slot, share in enumerate(shares, 2) if share]
-            self._add([*others, self._round_rows(WATCHED, _watched_share(rows))], 0, self._spec.layers)
+            self._add(Round(0, [*others, self._round_rows(WATCHED, _watched_share(rows))]))
         return self
 
     def _add_chunk(self, groups: list[Rows]) -> None:
@@ -110,11 +127,11 @@ class Script:
         layers = self._spec.layers
         for first, end in pairwise(range(layers + 1) if self._sliced else (0, layers)):
             if first:
-                self._add([self._round_rows(2, 1)], 0, layers)
-            self._add(groups, first, end)
+                self._add(Round(0, [self._round_rows(2, 1)]))
+            self._add(Slice(0, first, end, groups))
 
-    def _add(self, groups: list[Rows], first_layer: int, end_layer: int) -> None:
-        self._commands.append(Task(0, first_layer, end_layer, groups, self._new_pages))
+    def _add(self, task: Round | Slice) -> None:
+        self._commands.append(replace(task, new_pages=self._new_pages))
         self._new_pages = []
 
     def _round_rows(self, slot: int, count: int) -> Rows:
@@ -130,13 +147,12 @@ class Script:
         cuts = range(0, vision.steps, vision.side - 1 if self._sliced else vision.steps)
         rows = Rows(WATCHED, _TILE_POSITION, vision.tile_tokens, False)
         for first, end in pairwise([*cuts, vision.steps]):
-            encoding = Encoding(0, first, end, b"" if first else tile_of(vision))
-            self._commands.append(Task(0, 0, 0, [rows], encoding=encoding))
+            self._commands.append(Encode(0, rows, 0, first, end, b"" if first else tile_of(vision)))
 
     def _page_runs(self) -> Iterator[PageRun]:
         pages = list(range(_SLOTS * pages_for(self._runner.load.context)))
         random.Random(self._name).shuffle(pages)
-        for group in range(len(self._spec.cache_groups)):
+        for group in range(len(self._spec.state_groups)):
             for slot in range(_SLOTS):
                 yield PageRun(slot, group, 0, pages[slot::_SLOTS])
 

@@ -7,7 +7,7 @@ from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.ranks import Rank, RankFailure
 from tf_actor.protocol.messages.to_coordinator import TaskDone
 from tf_actor.protocol.messages.to_supervisor import Failed, Hello, Loaded, Loading
-from tf_actor.protocol.messages.to_worker import Task
+from tf_actor.protocol.messages.to_worker import Slice
 
 
 class ScriptedRank(Rank):
@@ -55,7 +55,7 @@ async def failure_within(group, seconds):
 
 
 def task(expected_seconds):
-    return Task(1, 0, 1, [], expected_seconds=expected_seconds)
+    return Slice(1, 0, 1, [], expected_seconds=expected_seconds)
 
 
 async def test_a_task_that_is_never_answered_is_a_hang(group):

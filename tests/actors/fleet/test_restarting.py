@@ -8,8 +8,8 @@ from tests.support.server import PATIENCE_SECONDS, short_folder
 from tf_actor.actors.fleet.fleet import Fleet, Local, Remote
 from tf_actor.actors.fleet.loading import refit_cache
 from tf_actor.actors.fleet.ranks import LocalRank, RankFailure
-from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.core import Crash, Recovery
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Contents
 from tf_actor.actors.simulator.world import World
 from tf_actor.protocol.errors import OperatorError
@@ -23,7 +23,7 @@ from tf_actor.protocol.system.identity import checkpoint_fingerprint, software_v
 from tf_actor.recipes.agent import Agent
 from tf_actor.recipes.setup.fetching import Downloads
 
-MACHINE = Machine(LAYERS, 1, pages=100, context=40 * PAGE_TOKENS)
+MACHINE = Machine(LAYERS, pages=100, context=40 * PAGE_TOKENS)
 
 
 @pytest.mark.parametrize(("that_fit", "pages"), [(500, 100), (70, 70), (40, 40), (39, 40)])

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tf_actor.protocol.messages.to_preparer import Prepare
+from tf_actor.protocol.messages.to_preparer import Order
 from tf_actor.protocol.pages import unpack_tokens
 
 SCHEMA = {
@@ -190,7 +190,7 @@ def with_special_markers(served):
 
 
 def prepare(preparer, dialect, body, **order):
-    return preparer.prepare(Prepare("id", dialect, **order), json.dumps(body).encode())
+    return preparer.prepare(Order("id", dialect, **order), json.dumps(body).encode())
 
 
 def tokens(preparer, dialect, body):

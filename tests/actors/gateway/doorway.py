@@ -4,17 +4,20 @@ import asyncio
 import contextlib
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 from aiohttp import web
 
-from tf_actor.actors.actor import Mailbox
-from tf_actor.actors.gateway.gateway import Gateway
+from tf_actor.actors.actor import Mailbox, ask
+from tf_actor.actors.coordinator import Coordinator
+from tf_actor.actors.gateway.gateway import Gateway, Listen
 from tf_actor.actors.http.access import Guard
 from tf_actor.actors.http.context import context_of
 from tf_actor.actors.monitor.monitor import Monitor
-from tf_actor.protocol.settings import AccessSettings
+from tf_actor.protocol.settings import AccessSettings, Settings
+from tf_actor.protocol.system.concurrency import all_of
 
 KEYS = {"ana": "ana-0123456789abcdef", "bo": "bo:0123456789abcdef"}
 PATIENCE = 30
@@ -29,9 +32,10 @@ class Doorway:
         self.release = asyncio.Event()
         """Ends the replies of `/stream`."""
         self._writers = []
+        self.coordinator = Coordinator(Mailbox(), Mailbox(), Mailbox(), Settings())
 
     def add_routes(self, application):
-        Monitor("model").add_to(application)
+        Monitor(self.coordinator.mailbox).add_to(application)
         application.router.add_route("*", "/tenant", self._tenant)
         application.router.add_get("/user", self._user)
         application.router.add_get("/stream", self._stream)
@@ -77,14 +81,16 @@ async def doorway(keys=None, **access):
     door = Doorway()
     with tempfile.TemporaryDirectory() as folder:
         guard = Guard(AccessSettings(**access), keys or {})
-        door.gateway = Gateway(Mailbox(), Mailbox(), Path(folder), door.add_routes, guard)
-        door.port = await door.gateway.listen("127.0.0.1", 0)
+        door.gateway = Gateway(Mailbox(), Mailbox(), Mailbox(), Path(folder), guard, door.add_routes)
+        running = asyncio.create_task(all_of(door.gateway.run(), door.coordinator.run()))
+        door.port = await ask(door.gateway.mailbox, partial(Listen, "127.0.0.1", 0))
         try:
             async with aiohttp.ClientSession(f"http://127.0.0.1:{door.port}") as door.http:
                 yield door
         finally:
             door.hang_up()
             await door.gateway.close()
+            running.cancel()
 
 
 async def read_until(reader, ending):

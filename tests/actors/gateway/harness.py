@@ -5,15 +5,19 @@ import json
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import aiohttp
 
-from tf_actor.actors.actor import Mailbox
-from tf_actor.actors.gateway.gateway import Gateway, ServedModel
+from tf_actor.actors.actor import Mailbox, ask
+from tf_actor.actors.gateway.gateway import Gateway, Listen, Serve, ServedModel
+from tf_actor.actors.http.access import Guard
 from tf_actor.protocol.messages.generation import Generation, SampledToken
 from tf_actor.protocol.messages.to_coordinator import Submit
 from tf_actor.protocol.messages.to_gateway import Accepted, Availability, Finished, Progress, Token
+from tf_actor.protocol.settings import AccessSettings
+from tf_actor.protocol.system.concurrency import first_of
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -75,8 +79,11 @@ class Harness:
         self.url = f"http://127.0.0.1:{port}"
         self.http = aiohttp.ClientSession(self.url)
 
+    async def load(self, served: ServedModel) -> None:
+        await first_of(ask(self.gateway.mailbox, partial(Serve, served, None)), asyncio.shield(self.running))
+
     async def make_ready(self, served: ServedModel) -> None:
-        await self.gateway.load(served)
+        await self.load(served)
         await self.gateway.receive(Availability(ready=True))
 
     def post(self, path: str, **fields) -> "asyncio.Task[aiohttp.ClientResponse]":
@@ -106,14 +113,19 @@ class Harness:
         return reader, writer
 
 
+def local_gateway(coordinator: ScriptedCoordinator, runtime_dir, supervisor=None) -> Gateway:
+    guard = Guard(AccessSettings(), keys={})
+    return Gateway(coordinator.gateway, coordinator, supervisor, Path(runtime_dir), guard, lambda _: None)
+
+
 @asynccontextmanager
 async def listening_gateway() -> AsyncIterator[Harness]:
     with tempfile.TemporaryDirectory() as runtime_dir:  # pytest's own paths can be too long for a socket
-        coordinator = ScriptedCoordinator()
-        gateway = Gateway(coordinator.gateway, coordinator, Path(runtime_dir))
+        coordinator, supervisor = ScriptedCoordinator(), Mailbox()
+        gateway = local_gateway(coordinator, runtime_dir, supervisor)
         running = asyncio.create_task(gateway.run())
-        harness = Harness(gateway, coordinator, await gateway.listen("127.0.0.1", 0))
-        harness.running = running
+        harness = Harness(gateway, coordinator, await ask(gateway.mailbox, partial(Listen, "127.0.0.1", 0)))
+        harness.running, harness.supervisor = running, supervisor
         try:
             yield harness
         finally:

@@ -24,7 +24,7 @@ from tf_actor.actors.http import limits
 from tf_actor.actors.http.errors import ApiError
 from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.from_preparer import Deferred
-from tf_actor.protocol.messages.to_preparer import Prepare
+from tf_actor.protocol.messages.to_preparer import Order
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, unpack_tokens
 from tf_actor.workers.selftest.checkpoints.vision import TINY_TILE_SIZE
 
@@ -39,7 +39,7 @@ def seer(tiny_vision_model):
 
 
 def prepare(preparer, dialect="chat", defers=False, **body):
-    return preparer.prepare(Prepare("id", dialect, defers_grammar=defers), json.dumps(body).encode())
+    return preparer.prepare(Order("id", dialect, defers_grammar=defers), json.dumps(body).encode())
 
 
 def sideways_jpeg():

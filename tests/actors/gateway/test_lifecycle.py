@@ -23,9 +23,11 @@ from tests.actors.gateway.harness import (
     chunks,
     error_of,
     listening_gateway,
+    local_gateway,
 )
+from tf_actor.actors.actor import Mailbox
 from tf_actor.actors.gateway.channels import Switchboard
-from tf_actor.actors.gateway.gateway import Gateway
+from tf_actor.actors.gateway.gateway import Listen
 from tf_actor.actors.http import limits
 from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.actors.preparer.process import PreparerProcess
@@ -60,16 +62,16 @@ async def test_nothing_is_served_before_the_model_is_loaded():
 async def test_a_port_in_use_is_explained(tmp_path):
     async with listening_gateway() as server:
         coordinator = ScriptedCoordinator()
-        second = Gateway(coordinator.gateway, coordinator, tmp_path)
+        second = local_gateway(coordinator, tmp_path)
         with pytest.raises(OperatorError, match="the port is in use"):
-            await second.listen("127.0.0.1", server.port)
+            await second.receive(Listen("127.0.0.1", server.port, Mailbox()))
         await second.close()
 
 
 async def test_a_broken_template_fails_the_load(tiny):
     async with listening_gateway() as server:
         with pytest.raises(OperatorError, match="chat template failed"):
-            await server.gateway.load(tiny("{% if %}"))
+            await server.load(tiny("{% if %}"))
         assert not preparers()
 
 
@@ -150,9 +152,8 @@ async def test_a_stopped_or_starved_preparer_is_replaced_even_without_its_folder
 
 async def test_no_preparer_ever_reads_files_that_have_changed(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("tf_actor.actors.preparer.pool.ABANDONED_SECONDS", 0.0)
-    problems = []
     async with listening_gateway() as server:
-        await server.gateway.load(tiny(SLOW_ON_REQUEST), on_lost=problems.append)
+        await server.load(tiny(SLOW_ON_REQUEST))
         await server.gateway.receive(Availability(ready=True))
         tiny("b")
         (tmp_path / "tokenizer.json").unlink()
@@ -160,10 +161,10 @@ async def test_no_preparer_ever_reads_files_that_have_changed(tiny, tmp_path, mo
         connection.close()
         before = large.cpu_times().user
         await eventually(lambda: large.cpu_times().user > before + 0.3)  # the hang-up has not ended it
-        assert problems == []
+        assert server.supervisor.is_empty()
         large.kill()
-        await eventually(lambda: problems)
-        assert "chat_template.jinja has changed" in problems[0]
+        order = await asyncio.wait_for(server.supervisor.take(), PATIENCE)
+        assert order.is_failure and "chat_template.jinja has changed" in order.cause
         await error_of(await server.post(CHAT, messages=HELLO, padding=PADDING), 503)
         assert (await server.serve(server.post(CHAT, messages=HELLO))).status == 200
         posted = server.post(CHAT, messages=HELLO, response_format=SCHEMA)  # the first to need llguidance
@@ -180,7 +181,7 @@ async def test_a_chore_that_raises_ends_the_gateway(chore, monkeypatch, tmp_path
     monkeypatch.setattr(Switchboard, chore, fail)
     coordinator = ScriptedCoordinator()
     with pytest.raises(ZeroDivisionError):
-        await asyncio.wait_for(Gateway(coordinator.gateway, coordinator, tmp_path).run(), PATIENCE)
+        await asyncio.wait_for(local_gateway(coordinator, tmp_path).run(), PATIENCE)
 
 
 async def test_a_lane_that_raises_answers_its_requests_and_ends_the_gateway(tiny, monkeypatch):

@@ -11,7 +11,7 @@ from tests.actors.gateway.harness import EOS, HELLO
 from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.from_preparer import Prepared
 from tf_actor.protocol.messages.generation import Sampling
-from tf_actor.protocol.messages.to_preparer import Prepare
+from tf_actor.protocol.messages.to_preparer import Order
 from tf_actor.protocol.pages import page_keys, unpack_tokens
 
 TEXTS = [
@@ -24,7 +24,7 @@ TEXTS = [
 
 def prepare(preparer, body: dict | bytes):
     encoded = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return preparer.prepare(Prepare("id", "completions" if b'"prompt"' in encoded else "chat"), encoded)
+    return preparer.prepare(Order("id", "completions" if b'"prompt"' in encoded else "chat"), encoded)
 
 
 def tokens(preparer, body: dict | bytes) -> list[int]:

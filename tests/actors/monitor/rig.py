@@ -6,8 +6,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.actors.scheduler.worlds import LAYERS, make_world
+from tests.actors.scheduler.worlds import make_world
 from tf_actor.actors.monitor.monitor import Monitor
+from tf_actor.actors.monitor.observer import Observer
 from tf_actor.actors.scheduler.core import Recovery
 
 MODEL = "org/model"
@@ -25,20 +26,22 @@ def values_of(scraped):
 class Rig:
     def __init__(self, model=MODEL, **settings):
         self.world = make_world(**settings)
-        self.monitor = Monitor(model, clock=lambda: self.world.now)
-        self.monitor.layers = LAYERS
+        self.observer, self.trouble = Observer(model), ""
         self.client = None
         scheduler, handle = self.world.scheduler, self.world.scheduler.handle
 
         def observed(event, now):
             commands = handle(event, now)
-            self.monitor.observer.note_step(scheduler, event, commands, now)
+            self.observer.note_step(scheduler, event, commands, now)
             return commands
 
         scheduler.handle = observed
 
+    async def send(self, question):
+        await self.observer.publish(question, self.world.now, self.trouble, "")
+
     def start(self):
-        self.world.scheduler.handle(Recovery(), self.world.now)
+        self.world.scheduler.handle(Recovery(self.world.scheduler.machine.pages), self.world.now)
 
     def run_to(self, time):
         self.world.run(until=lambda: self.world.now >= time)
@@ -47,7 +50,7 @@ class Rig:
     @contextlib.asynccontextmanager
     async def serving(self, port=0, middlewares=()):
         application = web.Application(middlewares=middlewares)
-        self.monitor.add_to(application)
+        Monitor(self).add_to(application)
         async with TestClient(TestServer(application, host="127.0.0.1", port=port)) as self.client:
             yield self
 

@@ -21,7 +21,7 @@ async def rig():
 
 
 async def test_it_answers_while_the_model_loads(rig):
-    rig.monitor.observer.trouble = "The model is still loading."
+    rig.trouble = "The model is still loading."
     response = await rig.client.get("/metrics")
     assert response.headers["Content-Type"].startswith("text/plain; version=0.0.4")
     assert set((await rig.scrape()).values()) == {0}

@@ -10,7 +10,7 @@ from playwright.async_api import async_playwright, expect
 from tests.actors.monitor.rig import MODEL, Rig
 from tests.actors.scheduler.worlds import longest_gap, send, start_streams
 from tf_actor.actors.http.access import Guard
-from tf_actor.actors.monitor.dashboard import MAX_ROWS
+from tf_actor.actors.monitor.observer import MAX_ROWS
 from tf_actor.protocol.messages.to_coordinator import Cancel
 from tf_actor.protocol.settings import AccessSettings
 
@@ -142,10 +142,10 @@ async def test_a_missed_bound_stands_out(page):
 
 async def test_it_follows_a_server_that_loads_stops_and_comes_back(page):
     async with Rig().serving() as rig:
-        rig.monitor.observer.trouble = "The model is still loading."
+        rig.trouble = "The model is still loading."
         await page.goto(str(rig.client.make_url("/dashboard")))
         await expect(page.locator("#notice")).to_have_text("The model is still loading.")
-        rig.monitor.observer.trouble = ""
+        rig.trouble = ""
         await play_long_prompt(page, rig)
         port = rig.client.port
     await expect(page.locator("#status")).to_have_text("Offline")

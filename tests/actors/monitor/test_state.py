@@ -6,9 +6,9 @@ import pytest
 from pytest import approx
 
 from tests.actors.monitor.rig import Rig
-from tests.actors.scheduler.worlds import send, start_streams
+from tests.actors.scheduler.worlds import LAYERS, send, start_streams
 from tf_actor.actors.http.access import Guard
-from tf_actor.actors.monitor.dashboard import MAX_ROWS
+from tf_actor.actors.monitor.observer import MAX_ROWS
 from tf_actor.actors.monitor.timeline import MAX_ENDED, MAX_SPANS, WATCH_SECONDS
 from tf_actor.protocol.keys import ApiKey, KeyAttributes
 from tf_actor.protocol.messages.relay import VIEWER_HEADER
@@ -33,7 +33,9 @@ async def test_polls_give_each_task_once_as_the_device_ran_it(rig):
     assert len(spans) == len(rig.world.history) > len(first["spans"]) > 0
     for span, ran in zip(spans, rig.world.history, strict=True):
         assert (span["start"], span["end"]) == approx((ran.start, ran.end))
-        assert (span["first_layer"], span["end_layer"]) == (ran.task.first_layer, ran.task.end_layer)
+        assert (span["first_layer"], span["end_layer"]) == (
+            (0, LAYERS) if ran.is_round else (ran.task.first_layer, ran.task.end_layer)
+        )
         assert [part["id"] for part in span.get("parts", ())] == ([] if ran.is_round else ran.names)
     assert first["engine"]["running"]["start"] == approx(spans[len(first["spans"])]["start"])
 

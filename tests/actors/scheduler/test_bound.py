@@ -17,6 +17,7 @@ from tests.actors.scheduler.worlds import (
     start_streams,
 )
 from tf_actor.actors.scheduler import policies
+from tf_actor.protocol.messages.to_admin import SetSettings
 from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
 
 
@@ -29,7 +30,7 @@ def test_streams_keep_the_bound_and_their_share(bound_ms, long_prompts):
     run_until_ended(world, *longs)
     assert longest_gap(streams) <= bound_ms / 1000
     assert decode_share(world, 1, world.now) >= 0.24
-    assert not world.scheduler.missed_gaps
+    assert not world.scheduler.stats().missed_gaps
 
 
 @pytest.mark.parametrize("share", [0.25, 0.5, 0.8])
@@ -68,7 +69,7 @@ def test_the_margin_grows_on_a_disturbed_machine(monkeypatch):
         long = send(world, "long", 6000, at=1)
         world.timing = slower(weights=0.015, jitter=0.9)
         run_until_ended(world, long)
-        return world.scheduler.missed_gaps["late"]
+        return world.scheduler.stats().missed_gaps.get("late", 0)
 
     adapting = missed_gaps()
     monkeypatch.setattr(policies, "_OVERRUN_FACTOR", 0)
@@ -81,7 +82,7 @@ def test_a_tighter_bound_applies_to_a_chunk_under_way():
     long = send(world, "long", 6000, at=1)
     world.run(until=lambda: world.now > 6)
     assert longest_gap(streams) > 0.15
-    world.scheduler.policy.retune(max_gap_ms=40, decode_share=None)
+    world.at(world.now, SetSettings(max_gap_ms=40))
     run_until_ended(world, long)
     settled = [pair for stream in streams for pair in itertools.pairwise(stream.arrivals) if pair[0] > 8]
     assert max(later - earlier for earlier, later in settled) <= 0.04
@@ -114,7 +115,7 @@ def test_when_decoding_alone_exceeds_the_bound_prefill_goes_on_and_misses_are_co
     run_until_ended(world, send(world, "long", 2000, at=2))
     assert 0.7 < decode_share(world, 2, world.now) < 0.85
     gaps = sum(len(stream.gaps) for stream in streams)
-    assert world.scheduler.missed_gaps == {"decoding": gaps}
+    assert world.scheduler.stats().missed_gaps == {"decoding": gaps}
 
 
 def test_a_paused_stream_stops_alone_and_goes_on_later():
@@ -126,7 +127,7 @@ def test_a_paused_stream_stops_alone_and_goes_on_later():
     assert not any(1.05 < time < 3 for time in paused.arrivals)
     assert longest_gap([other]) <= 0.1
     assert len(paused.tokens) == 400
-    assert not world.scheduler.missed_gaps
+    assert not world.scheduler.stats().missed_gaps
 
 
 def test_whole_stalls_streams_and_newcomers_for_the_whole_prompt():
@@ -137,7 +138,7 @@ def test_whole_stalls_streams_and_newcomers_for_the_whole_prompt():
     world.run(until=lambda: streams[0].arrivals[-1] > long.ended_at)
     assert longest_gap(streams) > 0.95 * first_token_wait(long)
     assert short.ended_at >= long.ended_at
-    assert set(world.scheduler.missed_gaps) == {"policy"}
+    assert set(world.scheduler.stats().missed_gaps) == {"policy"}
 
 
 def test_interleave_runs_whole_chunks_with_up_to_the_given_decoding_between():

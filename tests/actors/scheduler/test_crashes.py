@@ -29,7 +29,7 @@ def test_repeated_crashes_that_no_request_causes_fail_none():
         world.at(time, Crash())
     world.run()
     assert all(map(has_solo_tokens, clients))
-    assert set(world.scheduler.missed_gaps) == {"restart"}
+    assert set(world.scheduler.stats().missed_gaps) == {"restart"}
 
 
 @pytest.mark.parametrize("position", [300, 620], ids=["prefill", "decode"])

@@ -10,13 +10,14 @@ from tests.actors.scheduler.worlds import (
     slower,
     start_streams,
 )
-from tf_actor.actors.scheduler.calibration import Machine
 from tf_actor.actors.scheduler.core import Crash
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Contents
 from tf_actor.actors.simulator.world import World
 from tf_actor.protocol.families.spec import Vision
 from tf_actor.protocol.messages.generation import Tile
 from tf_actor.protocol.messages.to_coordinator import Cancel
+from tf_actor.protocol.messages.to_worker import Encode
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
 
@@ -26,7 +27,7 @@ BOUND = 0.1
 
 def make_world(contents=True, **settings):
     """A tile takes 1.2 s."""
-    machine = Machine(LAYERS, 1, 512, 512 * PAGE_TOKENS, vision=VISION)
+    machine = Machine(LAYERS, 512, 512 * PAGE_TOKENS, vision=VISION)
     memory = Contents(LAYERS, 1, 512, encoding_steps=VISION.steps) if contents else None
     return World(SchedulerSettings(**settings), machine, slower(per_step=0.003), memory)
 
@@ -40,7 +41,7 @@ def show(world, name, shades, max_tokens=3, at=0.0, **options):
 
 
 def tiles_begun(world):
-    return b"".join(ran.task.encoding.pixels for ran in world.history if ran.task.encoding)
+    return b"".join(ran.task.pixels for ran in world.history if isinstance(ran.task, Encode))
 
 
 def test_streams_keep_the_bound_and_a_text_overtakes():

@@ -154,4 +154,4 @@ def test_streams_that_outgrow_the_pool_all_finish_with_their_own_tokens(prefix_c
     assert 0 < world.scheduler.stats().evictions < 20
     assert len(streams[0].admissions) == 1
     assert all(map(has_solo_tokens, streams))
-    assert set(world.scheduler.missed_gaps) == {"eviction"}
+    assert set(world.scheduler.stats().missed_gaps) == {"eviction"}

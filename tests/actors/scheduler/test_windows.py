@@ -1,21 +1,24 @@
 """A cache group with a window holds few pages, and still serves cache hits."""
 
 from tests.actors.scheduler.worlds import LAYERS, SMALL_CPU, has_solo_tokens, run_until_ended, send
-from tf_actor.actors.scheduler.calibration import Machine
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Contents
 from tf_actor.actors.simulator.world import World
+from tf_actor.protocol.families.state import Paged, Windowed
+from tf_actor.protocol.messages.to_admin import SetSettings
 from tf_actor.protocol.settings import SchedulerSettings
 
+STATE = Paged(), Windowed((), 64)
 PROMPT = [index % 47 for index in range(2000)]
 
 
 def test_old_pages_are_freed_and_a_hit_needs_only_the_last():
     machine, settings = (
-        Machine(LAYERS, 2, 200, 6400, window=64),
+        Machine(LAYERS, 200, 6400, STATE),
         SchedulerSettings(parallel=2, max_num_batched_tokens=32),
     )
     world = World(settings, machine, SMALL_CPU, Contents(LAYERS, 2, 200, window=64))
-    pool, most_held = world.scheduler.memory.pools[1], []
+    pool, most_held = world.scheduler.memory.groups[1].pool, []
     world.after_event = lambda: most_held.append(sum(map(bool, pool.holders)))
     clients = []
     for name, prompt in ("first", PROMPT), ("again", PROMPT), ("most of it", PROMPT[:1500]):
@@ -30,7 +33,7 @@ def test_old_pages_are_freed_and_a_hit_needs_only_the_last():
 
 def test_long_prompts_push_out_neither_a_conversations_end_nor_a_shared_start():
     world = World(
-        SchedulerSettings(parallel=2, max_num_batched_tokens=32), Machine(LAYERS, 2, 400, 6400, 64), SMALL_CPU
+        SchedulerSettings(parallel=2, max_num_batched_tokens=32), Machine(LAYERS, 400, 6400, STATE), SMALL_CPU
     )
     branches = [PROMPT[:500] + [turn] * 300 for turn in (1, 2)]
     cached = []
@@ -42,11 +45,11 @@ def test_long_prompts_push_out_neither_a_conversations_end_nor_a_shared_start():
 
 
 def test_a_chunk_that_is_cut_again_gives_its_pages_back():
-    world = World(SchedulerSettings(max_gap_ms=5000), Machine(LAYERS, 2, 400, 6400, 64), SMALL_CPU)
+    world = World(SchedulerSettings(max_gap_ms=5000), Machine(LAYERS, 400, 6400, STATE), SMALL_CPU)
     send(world, "long", 3000)
     world.run(until=lambda: world.history)
-    [request] = world.scheduler.requests.values()
-    held = len(request.tables[1])
-    world.scheduler.policy.retune(20, None)
+    [table] = world.scheduler.memory.groups[1].tables.values()
+    held = len(table.pages)
+    world.at(world.now, SetSettings(max_gap_ms=20))
     world.run(until=lambda: sum(ran.task.first_layer == 0 for ran in world.history) > 1)
-    assert len(request.tables[1]) < held / 2
+    assert len(table.pages) < held / 2

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from tf_actor.actors.scheduler.calibration import Machine
+from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Contents, solo_run
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
+from tf_actor.protocol.families.state import Paged
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
 
@@ -18,7 +19,7 @@ SMALL_CPU = Timing(
 
 
 def make_world(*, pages=8192, timing=SMALL_CPU, contents=False, groups=1, **settings):
-    machine = Machine(LAYERS, groups, pages, pages * PAGE_TOKENS)
+    machine = Machine(LAYERS, pages, pages * PAGE_TOKENS, (Paged(),) * groups)
     memory = Contents(LAYERS, groups, pages) if contents else None
     return World(SchedulerSettings(**settings), machine, timing, memory)
 
@@ -62,7 +63,7 @@ def decode_share(world, start, end):
 def chunks_of(world, name):
     """The request's rows in each chunk that it started."""
     firsts = (
-        ran for ran in world.history if name in ran.names and ran.task.first_layer == 0 and not ran.is_round
+        ran for ran in world.history if name in ran.names and not ran.is_round and ran.task.first_layer == 0
     )
     return [ran.task.groups[ran.names.index(name)] for ran in firsts]
 

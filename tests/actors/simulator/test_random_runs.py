@@ -1,10 +1,12 @@
 """Random runs keep the rules, and the rules catch bugs planted in the scheduler."""
 
+import math
 from collections import Counter
 
 import pytest
 
-from tf_actor.actors.scheduler import admission, chunks, core, memory, policies, request
+from tf_actor.actors.scheduler import admission, chunks, core, policies, request
+from tf_actor.actors.scheduler.memory import memory
 from tf_actor.actors.simulator.contents import Violation
 from tf_actor.actors.simulator.random_runs import run_seed
 
@@ -33,8 +35,8 @@ def leak_the_last_page(patch):
     release = memory.Memory.release
 
     def leaky(self, holder):
-        for table in holder.tables:
-            del table[-1:]
+        for group in self.groups:
+            del group.tables[holder].pages[-1:]
         release(self, holder)
 
     patch.setattr(memory.Memory, "release", leaky)
@@ -69,7 +71,7 @@ def never_slice(patch):
 
 
 def never_hurry_a_round(patch):
-    patch.setattr(policies.Deadline, "round_is_due", lambda self, streams, layer_seconds: False)
+    patch.setattr(policies.Deadline, "round_due_in", lambda self, streams: math.inf)
 
 
 def end_twice(patch):
@@ -83,7 +85,8 @@ def end_twice(patch):
 
 
 def keep_the_cache_through_a_crash(patch):
-    patch.setattr(memory.Memory, "clear", lambda self: None)
+    clear = memory.Memory.clear
+    patch.setattr(memory.Memory, "clear", lambda self, sizes: hasattr(self, "groups") or clear(self, sizes))
 
 
 def never_readmit(patch):

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from tf_actor.protocol.families.deepseek.shape import STREAMS, Engram
 from tf_actor.protocol.families.sharding import split
-from tf_actor.protocol.families.spec import CacheGroup
+from tf_actor.protocol.families.state import StateGroup
 from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.deepseek.attention import LatentAttention
 from tf_actor.workers.models.deepseek.connections import HEAD_PARTS, Mixer, Recall
+from tf_actor.workers.models.deepseek.engram.reader import Reader
 from tf_actor.workers.models.deepseek.experts import Experts, ExpertSpace
 from tf_actor.workers.models.deepseek.projections import projection
 from tf_actor.workers.models.deepseek.space import Space
@@ -81,16 +82,16 @@ class DeepSeekModel(Model):
         shares = [range(part.start * engram.width, part.stop * engram.width) for part in parts]
         found = builder.shared(builder.buffer(engram.lookups * engram.width).zero_(), shares)
         out = builder.shared(builder.buffer((STREAMS + 1) * self._spec.hidden_size))
-        self.looked_up = found.mine
+        self.inputs = Reader(builder, engram, found.mine)
         return {
             layer: Recall(builder, self._space, f"layers.{layer}.engram", found, out)
             for layer in engram.layers
         }
 
-    def page_bytes(self, kernels: Kernels, group: CacheGroup) -> int:
-        return self._space.pages.page_bytes[self._spec.cache_groups.index(group)]
+    def page_bytes(self, kernels: Kernels, group: StateGroup) -> int:
+        return self._space.pages.page_bytes[self._spec.state_groups.index(group)]
 
-    def make_pages(self, kernels: Kernels, group: CacheGroup, count: int) -> Tensor:
+    def make_pages(self, kernels: Kernels, group: StateGroup, count: int) -> Tensor:
         return kernels.make_raw_pages(count, self.page_bytes(kernels, group))
 
     def carried(self) -> Sequence[Tensor]:

@@ -18,12 +18,13 @@ from tf_actor.protocol.families.deepseek.shape import Engram
 from tf_actor.protocol.families.sharding import split
 from tf_actor.protocol.families.shards import locate_tables
 from tf_actor.protocol.messages.generation import SampledToken
-from tf_actor.protocol.messages.to_worker import READ_AHEAD_CHUNKS, Load, Open, ReadAhead, Rows
+from tf_actor.protocol.messages.to_worker import READ_AHEAD_CHUNKS, Load, Open, Prepare, Rows
+from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.deepseek.engram.dummy_table import RandomTable
 from tf_actor.workers.models.deepseek.engram.hashing import Hasher
 from tf_actor.workers.models.deepseek.engram.release import check_release
 from tf_actor.workers.models.deepseek.engram.tables import Table
-from tf_actor.workers.peers import Peers
+from tf_actor.workers.models.inputs import HostInputs
 
 _THREADS = 16  # of each kind: a disk is fast only with many reads under way
 _FEWEST_ROWS, _MOST_ROWS = 4, 1024  # for one thread at a time
@@ -49,25 +50,25 @@ def _open_tables(load: Load, engram: Engram) -> tuple[Hasher, dict[int, Table | 
     if load.load_format == "dummy":
         return Hasher(engram, None, vocabulary), {layer: RandomTable(layer) for layer in engram.layers}
     hasher = Hasher(engram, folder / "tokenizer.json", vocabulary)
-    source = Path(load.engram_folder or folder)
+    source = Path(load.tables_folder or folder)
     stored = locate_tables(source, engram)
     check_release(engram, folder, source)
     return hasher, {layer: Table(stored, layer) for layer in engram.layers}
 
 
-class Reader:
-    def __init__(self, load: Load, peers: Peers) -> None:
-        engram = load.spec.engram
-        assert engram
-        self._hasher, self.tables = _open_tables(load, engram)
+class Reader(HostInputs):
+    def __init__(self, builder: Builder, engram: Engram, looked_up: Tensor) -> None:
+        """A layer finds this rank's rows of its table in `looked_up`."""
+        load, peers = builder.load, builder.peers
+        self._hasher, self._tables = _open_tables(load, engram)
+        self._host, self._looked_up = builder.kernels.host, looked_up
+        self.layers, self.nbytes = engram.layers, looked_up.nbytes
         self._lookups, self._width = split(engram.lookups, peers.size)[peers.rank], engram.width
         self._reach = READ_AHEAD_CHUNKS * load.max_rows
         self._for_prompts, self._for_streams = (ThreadPoolExecutor(_THREADS, "engram") for _ in range(2))
         self._tokens = np.zeros((load.slots + 1, load.context + 1), np.int32)
         self._spans: list[list[_Span]] = [[] for _ in self._tokens]
         self._unseen_draws: dict[int, tuple[int, Callable[[], Sequence[SampledToken]]]] = {}
-        self.reading: dict[int, _Span] = {}
-        """By ticket."""
 
     def open(self, request: Open) -> None:
         tokens = np.frombuffer(request.tokens, np.int32)
@@ -75,19 +76,11 @@ class Reader:
         self._unseen_draws.pop(request.slot, None)
         self._forget(request.slot, before=self._tokens.shape[1])
 
-    def read_ahead(self, order: ReadAhead) -> None:
-        self._forget(order.slot, before=order.end - self._reach)  # a cache hit may have passed them by
-        self.reading[order.ticket] = self._read(order.slot, order.start, order.end, self._for_prompts)
-
-    def newly_read(self) -> list[int]:
-        """Tickets."""
-        tickets = [ticket for ticket, span in self.reading.items() if all(map(Future.done, span.all_reads()))]
-        for ticket in tickets:
-            del self.reading[ticket]
-        return tickets
+    def read_ahead(self, order: Prepare) -> list[Future[None]]:
+        self._forget(order.slot, before=order.end - self._reach)  # A cache hit may have passed them by.
+        return list(self._read(order.slot, order.start, order.end, self._for_prompts).all_reads())
 
     def finish(self, rows: Rows, draws: Callable[[], Sequence[SampledToken]]) -> None:
-        """These rows have passed the last layer. `draws` waits for the device."""
         self._forget(rows.slot, before=rows.start + rows.count)
         if rows.sample:
             first = rows.start + rows.count - len(rows.draft)
@@ -101,14 +94,14 @@ class Reader:
             self._tokens[slot, first : first + len(tokens)] = tokens
             self._read(slot, first + len(tokens) - 1, first + len(tokens), self._for_streams)
 
-    def rows_for(self, layer: int, groups: Sequence[Rows]) -> Tensor:
-        """[rows, this rank's columns]."""
+    def upload(self, layer: int, groups: Sequence[Rows]) -> None:
         self.see_draws({rows.slot for rows in groups})
         pieces = [piece for rows in groups for piece in self._cover(rows)]
         for span, _ in pieces:
             for read in span.reads[layer]:
                 read.result()
-        return torch.cat([span.values[layer][part] for span, part in pieces])
+        found = torch.cat([span.values[layer][part] for span, part in pieces])
+        self._host.upload(self._looked_up[: len(found)], found)
 
     def _cover(self, rows: Rows) -> Iterator[tuple[_Span, slice]]:
         position, end = rows.start, rows.start + rows.count
@@ -121,7 +114,7 @@ class Reader:
 
     def _read(self, slot: int, start: int, end: int, threads: ThreadPoolExecutor) -> _Span:
         span, lookups = _Span(start, end), self._lookups
-        for layer, table in sorted(self.tables.items()):
+        for layer, table in sorted(self._tables.items()):
             rows = self._hasher.rows(layer, self._tokens[slot], start, end)[
                 :, lookups.start : lookups.stop
             ].ravel()

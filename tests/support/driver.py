@@ -7,22 +7,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tf_actor.protocol.families.spec import read_model_spec
 from tf_actor.protocol.messages.generation import SampledToken, Sampling
-from tf_actor.protocol.messages.to_worker import Load, Open, PageRun, Rows, Task
+from tf_actor.protocol.messages.to_worker import Open, PageRun, Round, Rows, Slice
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.runner import Runner
+from tf_actor.workers.selftest.scripts import load_message
 
 GREEDY = Sampling(temperature=0, top_logprobs=20)
-
-
-def load_message(
-    folder: Path, context: int = 1024, slots: int = 4, max_rows: int = 1024, **others: Any
-) -> Load:
-    return Load(
-        str(folder), read_model_spec(folder), context, slots, max_rows, 4 * max_rows, threads=2, **others
-    )
 
 
 class Driver:
@@ -42,7 +34,7 @@ class Driver:
     ) -> None:
         self.runner.open(Open(slot, pack_tokens([*prompt, *generated]), len(prompt), sampling))
         pages = self._pages[slot :: self.load.slots]
-        for group in range(len(self.load.spec.cache_groups)):
+        for group in range(len(self.load.spec.state_groups)):
             self._new_pages += [PageRun(slot, group, 0, pages[:1]), PageRun(slot, group, 1, pages[1:])]
 
     def run(
@@ -55,7 +47,11 @@ class Driver:
     def run_for_all(
         self, groups: list[Rows], first_layer: int = 0, end_layer: int | None = None
     ) -> dict[int, tuple[SampledToken, ...]]:
-        task = Task(0, first_layer, end_layer or self.load.spec.layers, groups, self._new_pages)
+        """Rows that each decode go as a round, unless some layers are named."""
+        task = Slice(0, first_layer, end_layer or self.load.spec.layers, groups, self._new_pages)
+        is_whole = task.end_layer - first_layer == self.load.spec.layers
+        if is_whole and all(rows.sample and rows.count == 1 + len(rows.draft) for rows in groups):
+            task = Round(0, groups, self._new_pages)
         self._new_pages = []
         return {group.slot: drawn for group, drawn in zip(groups, self.runner.run(task).tokens, strict=False)}
 

@@ -1,0 +1,1 @@
+"""The three kinds of job in the priority queue."""

@@ -1,0 +1,112 @@
+"""All of a model's state groups together. The first keeps every page, so memory is counted in its pages.
+
+Workers run tasks in the order sent. So a page may be shared once the task that writes its last layer has
+been sent, and reused once the last task that reads it has been.
+"""
+
+from collections.abc import Sequence
+
+from tf_actor.actors.scheduler.memory.paged import PagedGroup, Table, leading_pages
+from tf_actor.actors.scheduler.memory.windowed import WindowedGroup
+from tf_actor.actors.scheduler.request import Request
+from tf_actor.protocol.families.state import Paged, StateGroup, Windowed
+from tf_actor.protocol.messages.to_worker import PageRun
+from tf_actor.protocol.pages import PAGE_TOKENS
+
+
+def _make_group(declared: StateGroup, size: int) -> PagedGroup:
+    match declared:
+        case Paged():
+            return PagedGroup(size)
+        case Windowed():
+            return WindowedGroup(size, declared.window)
+
+
+class Memory:
+    def __init__(self, declared: Sequence[StateGroup], sizes: Sequence[int], caching: bool) -> None:
+        self._declared, self._caching = declared, caching
+        self.clear(sizes)
+
+    def clear(self, sizes: Sequence[int]) -> None:
+        """Forget everything, as the workers have. No request may hold pages."""
+        self.groups = list(map(_make_group, self._declared, sizes))
+        self.capacity, self._pool = sizes[0], self.groups[0].pool
+
+    @property
+    def available(self) -> int:
+        return len(self._pool.free) + self.only_cached
+
+    @property
+    def only_cached(self) -> int:
+        return len(self._pool.idle)
+
+    @property
+    def is_releasing(self) -> bool:
+        return any(group.releasing for group in self.groups)
+
+    def held_pages(self, request: Request) -> int:
+        return len(self.groups[0].tables[request].pages)
+
+    def cached_pages(self, request: Request) -> int:
+        """Return the longest prefix after which every group lets a hit end."""
+        end, previous = request.reusable_pages, 0
+        while 0 < end != previous:
+            previous = end
+            for group in self.groups:
+                end = group.hit_end(request, end)
+        return end
+
+    def pages_to_admit(self, request: Request) -> int:
+        """Return how far `available` must fall to hold the request."""
+        return request.starting_pages - leading_pages(request, self.cached_pages(request), self._pool.is_held)
+
+    def open(self, request: Request) -> None:
+        branch = leading_pages(request, request.reusable_pages, self._pool.has) * PAGE_TOKENS
+        for group in self.groups:
+            group.tables[request] = Table(branch)
+        self.adopt(request)
+
+    def adopt(self, request: Request) -> None:
+        """Move a prompt with no chunk under way past whatever the cache holds of it."""
+        first = request.planned // PAGE_TOKENS
+        if first >= request.reusable_pages or not self._pool.has(request.page_key(first)):
+            return
+        if (end := self.cached_pages(request)) > first:
+            for group in self.groups:
+                group.adopt(request, first, end)
+            request.skip_to(end * PAGE_TOKENS)
+
+    def grow(self, request: Request, tokens: int) -> None:
+        for group in self.groups:
+            group.grow(request, tokens)
+
+    def roll_back(self, request: Request, room: int) -> None:
+        """Undo the rows past `planned`, of a dropped chunk or a wrong draft, and keep room for so many tokens."""
+        for group in self.groups:
+            group.roll_back(request, room)
+
+    def publish(self, request: Request) -> None:
+        """The request has moved on, so cache what it has finished."""
+        for group in self.groups:
+            if self._caching:
+                group.publish(request)
+            group.pass_to(request, min(request.planned - request.drafted, request.length))
+
+    def unmapped(self, request: Request) -> list[PageRun]:
+        """Return the table entries that the workers have yet to learn."""
+        runs = []
+        for index, group in enumerate(self.groups):
+            table = group.tables[request]
+            if table.mapped < len(table.pages):
+                runs.append(PageRun(request.slot, index, table.mapped, table.pages[table.mapped :]))
+                table.mapped = len(table.pages)
+        return runs
+
+    def release(self, request: Request) -> None:
+        for group in self.groups:
+            group.release(request)
+        self.settle()
+
+    def settle(self) -> None:
+        for group in self.groups:
+            group.settle()

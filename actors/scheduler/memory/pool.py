@@ -1,0 +1,58 @@
+"""The pages of one state group. Each is free, in use, or held only by the cache."""
+
+from collections import OrderedDict
+
+GONE = -1
+"""A table has this in place of a page that it has let go."""
+
+
+class PagePool:
+    def __init__(self, size: int) -> None:
+        self.free = list(reversed(range(size)))
+        self.holders = [0] * size
+        self.idle: OrderedDict[int, None] = OrderedDict()
+        """Cached pages that nobody holds, least recently used first."""
+        self._pages: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    def has(self, key: bytes) -> bool:
+        return key in self._pages
+
+    def is_held(self, key: bytes) -> bool:
+        return key in self._pages and self.holders[self._pages[key]] > 0
+
+    def take(self) -> int:
+        if self.free:
+            page = self.free.pop()
+        else:
+            page, _ = self.idle.popitem(last=False)
+            del self._pages[self._keys.pop(page)]
+        self.holders[page] = 1
+        return page
+
+    def share(self, key: bytes) -> int:
+        page = self._pages[key]
+        self.idle.pop(page, None)
+        self.holders[page] += 1
+        return page
+
+    def publish(self, key: bytes, page: int) -> int:
+        """Cache a full page. If the cache has its twin, the holder gets that one in exchange."""
+        if key in self._pages:
+            self.release(page)
+            return self.share(key)
+        self._pages[key], self._keys[page] = page, key
+        return page
+
+    def release(self, page: int, *, is_cold: bool = False) -> None:
+        """A cold page stays cached, but is the first to give way."""
+        if page == GONE:
+            return
+        self.holders[page] -= 1
+        if self.holders[page] > 0:
+            return
+        if page in self._keys:
+            self.idle[page] = None
+            self.idle.move_to_end(page, last=not is_cold)
+        else:
+            self.free.append(page)
