@@ -20,7 +20,7 @@ class Recipient(Protocol[Accepts]):
 
 
 class Mailbox(Generic[Message]):
-    """Made before its actor, so that two actors can be given each other's address."""
+    """A mailbox is made before its actor, so that two actors can be given each other's address."""
 
     def __init__(self, size: int = MAILBOX_SIZE) -> None:
         self._queue: asyncio.Queue[Message] = asyncio.Queue(size)

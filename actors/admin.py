@@ -15,7 +15,7 @@ from tf_actor.protocol.system.link import Listener
 
 MAX_MESSAGE_BYTES = 1024 * 1024
 MAX_OPEN_QUESTIONS = 64
-"""Far fewer than a mailbox holds, so the coordinator never waits on this actor."""
+"""A mailbox holds far more, so the coordinator never waits on this actor."""
 
 _MAX_ERROR_CHARS = 500
 _SOCKET_CHECK_SECONDS = 2.0

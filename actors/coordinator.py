@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _STARTING = "The model is still loading."
 _RESTARTING = "The workers are restarting."
 _DRAINING = "The server is shutting down."
-_MISSES_WORTH_EXPLAINING = 10  # fewer may be a moment's contention for the machine
+_MISSES_WORTH_EXPLAINING = 10  # Fewer may be a moment's contention for the machine.
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class WorkersReady:
 @dataclass(frozen=True)
 class WorkersLost:
     explained: Recipient[bool]
-    """Told whether a request was found to be the cause, and removed."""
+    """It is told whether a request was found to be the cause, and removed."""
 
 
 @dataclass(frozen=True)
 class Drain:
     drained: Recipient[None]
-    """Told when the last request has ended."""
+    """It is told when the last request has ended."""
 
 
 ToCoordinator = FromGateway | Result | Ask | Show | WorkersReady | WorkersLost | Drain
@@ -106,7 +106,7 @@ class Coordinator(Actor[ToCoordinator]):
         await self._gateway.send(Availability(ready=not trouble, detail=trouble))
 
     async def _step(self, event: Event) -> bool:
-        """Returns whether the event was a crash that a request explains."""
+        """Return whether the event was a crash that a request explains."""
         scheduler, now = self._scheduler, self._clock()
         if scheduler is None or self._engine is None:
             return False

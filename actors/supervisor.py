@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 _HEALTHY_SECONDS = 60.0
 """Workers that served this long did not fail "in a row" with those before them."""
 _PAUSE_SECONDS = 1.0
-"""For each restart so far, after one that failed, so that a passing shortage does not use them all up."""
+"""A failed restart waits this long for each so far, so that a passing shortage does not use them all up."""
 
 
 class Display(Protocol):
@@ -64,7 +64,7 @@ class Wiring:
     launcher: Launcher
     display: Display
     api_keys: Mapping[str, str] = field(repr=False)
-    """By name."""
+    """Each key stands under its name."""
     device_kind: str = ""
 
 
@@ -133,7 +133,7 @@ class Supervisor:
         await first_of(starting, group.watch())
         served, ready = starting.result()
         gc.collect()
-        gc.freeze()  # what start-up made is never scanned again, which keeps collections short
+        gc.freeze()  # What start-up made is never scanned again, which keeps collections short.
         await self._hand_over(group, ready)
         self._wiring.display.ready(port, admin_endpoint, served, ready.machine.pages * PAGE_TOKENS)
 
@@ -166,14 +166,14 @@ class Supervisor:
             await self._wiring.fetch_model(model)
 
     async def _fetch_first(self, model: LocalModel) -> dict[str, str]:
-        """Returns the checkpoint's fingerprint."""
+        """Return the checkpoint's fingerprint."""
         await self._fetch(model)
         self._originals = await asyncio.to_thread(originals.of_workers, model.folder, model.tables)
         self._fingerprint = await asyncio.to_thread(checkpoint_fingerprint, model.folder, model.tables)
         return self._fingerprint
 
     async def _recheck(self, model: LocalModel) -> dict[str, str]:
-        """Returns the fingerprint, if new workers would load what the first did."""
+        """Return the fingerprint, if new workers would load what the first did."""
         assert self._originals
         try:
             await self._originals.recover(partial(self._fetch, model))
@@ -191,7 +191,7 @@ class Supervisor:
         if first.store_port:
             return self._wiring.launcher.store_host, first.store_port
         path = usable_folder(self._wiring.runtime_dir) / "store"
-        path.unlink(missing_ok=True)  # it holds the addresses of the last workers
+        path.unlink(missing_ok=True)  # It holds the addresses of the last workers.
         return str(path)
 
     async def _start(self, group: WorkerGroup, model: LocalModel) -> tuple[ServedModel, WorkersReady]:

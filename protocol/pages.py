@@ -10,7 +10,7 @@ KEY_BYTES = 16
 
 
 def pack_tokens(tokens: Iterable[int]) -> bytes:
-    """Token ids as 32-bit integers, so that a huge prompt crosses a socket as one copy."""
+    """Pack token ids as 32-bit integers, so that a huge prompt crosses a socket as one copy."""
     return array("i", tokens).tobytes()
 
 
@@ -23,12 +23,12 @@ def pages_for(tokens: int) -> int:
 
 
 def first_page_seen(position: int, window: int) -> int:
-    """The first page that the row at `position` attends to."""
+    """Return the first page that the row at `position` attends to."""
     return max(0, position + 1 - window) // PAGE_TOKENS if window else 0
 
 
 def page_keys(salt: bytes, packed_tokens: bytes, marks: Mapping[int, bytes] | None = None) -> bytes:
-    """The salt's key, then one key per full page, each covering everything before it.
+    """Return the salt's key, then one key per full page, each covering everything before it.
 
     `marks` holds, by page, what else decides a page besides its tokens.
     """
@@ -37,7 +37,7 @@ def page_keys(salt: bytes, packed_tokens: bytes, marks: Mapping[int, bytes] | No
 
 
 def chain_keys(previous: bytes, packed_tokens: bytes, marks: Mapping[int, bytes] | None = None) -> bytes:
-    """The keys of the full pages that follow the page whose key is `previous`."""
+    """Return the keys of the full pages that follow the page whose key is `previous`."""
     page_bytes = PAGE_TOKENS * TOKEN_BYTES
     keys = []
     for index in range(len(packed_tokens) // page_bytes):

@@ -19,19 +19,19 @@ from tf_actor.protocol.system.originals import Stamps
 
 log = logging.getLogger(__name__)
 
-_START_SECONDS = 60.0  # to import torch from a cold disk, on top of the time allowed for joining
+_START_SECONDS = 60.0  # Importing torch from a cold disk may take this long, on top of joining.
 _LOADING = "get on with loading or compiling (is its disk slow? see --load-timeout-s)"
 _RESERVE_SHARE = 0.05
-"""Of the pages that fit: how many more a restart may take from the memory held in reserve."""
+"""A restart may exceed the pages that fit by this share, from the memory held in reserve."""
 
 FindStore = Callable[[Hello], str | tuple[str, int]]
-"""Given worker 0's greeting, `Load.store`."""
+"""It makes `Load.store` from worker 0's greeting."""
 
 
 async def load_weights(
     group: WorkerGroup, settings: Settings, model: LocalModel, stamps: Stamps, find_store: FindStore
 ) -> int:
-    """Returns how many pages fit beside them."""
+    """Return how many pages fit beside them."""
     limits, seconds = settings.scheduler, _START_SECONDS + settings.cluster.join_timeout_s
     first, *_ = await group.expect_from_all(Hello, seconds, "start")
     assert settings.workers.device != "auto"
@@ -69,7 +69,7 @@ async def load_weights(
 
 async def wait_until_ready(group: WorkerGroup, settings: Settings) -> None:
     first, *_ = await group.expect_from_all(Allocated, settings.workers.load_timeout_s, _LOADING)
-    if first.warning:  # the ranks agree on it
+    if first.warning:  # The ranks agree on it.
         log.warning("%s", first.warning)
 
 
@@ -101,7 +101,7 @@ def size_cache(limits: SchedulerSettings, model: LocalModel, that_fit: int) -> M
 
 
 def refit_cache(first: Machine, that_fit: int) -> int:
-    """The pages for a restart, when others may have taken memory. Open requests count on the whole context."""
+    """Size the cache again, since others may have taken memory. Open requests count on the whole context."""
     if first.pages <= that_fit:
         return first.pages
     pages = max(that_fit, pages_for(first.context))

@@ -12,7 +12,7 @@ def may_see(viewer: str, caller: str) -> bool:
 
 
 def foremost(scheduler: Scheduler, limit: int, viewer: str = "") -> list[Request]:
-    """The running requests and then the queued, each in order of arrival."""
+    """List the running requests and then the queued, each in order of arrival."""
     requests = scheduler.requests.values()
     running = (request for request in requests if request.state != "queued")
     queued = (request for request in requests if request.state == "queued")

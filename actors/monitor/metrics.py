@@ -47,7 +47,7 @@ class Metrics:
     def _counter(self, name: str, meaning: str, reasons: tuple[str, ...] = ()) -> Counter:
         counter = Counter(f"tf_actor_{name}", meaning, ["reason"] if reasons else [], registry=self._registry)
         for reason in reasons:
-            counter.labels(reason)  # a series that starts at zero lets `rate` see its first event
+            counter.labels(reason)  # A series that starts at zero lets `rate` see its first event.
         return counter
 
     def collect(self, model_name: str, scheduler: Scheduler | None, is_ready: bool) -> Iterator[Metric]:

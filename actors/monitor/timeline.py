@@ -15,10 +15,10 @@ from tf_actor.protocol.messages.to_worker import Encode, Round, layers_of
 MAX_SPANS = 1024
 MAX_ENDED = 5
 WATCH_SECONDS = 10.0
-"""How long recording goes on after a page last asked."""
+"""Recording goes on this long after a page last asked."""
 
 _MAX_PARTS = 8
-_KEPT_ENDED = 256  # of all keys, so that a busy one does not soon push out another's
+_KEPT_ENDED = 256  # All keys share these, and a busy one should not soon push out another's.
 
 
 class Part(Struct, frozen=True, gc=False):
@@ -39,10 +39,10 @@ class Span(Struct, frozen=True, omit_defaults=True):
     requests: int
     rows: int
     parts: tuple[Part, ...] | None = None
-    """Of a prefill slice's first few requests, those that the viewer may see. None in a decode round."""
+    """A prefill slice lists those of its first few requests that the viewer may see. A decode round has None."""
     tokens: int = 0
     gap: float | None = None
-    """The longest that its tokens ended."""
+    """This is the longest gap that the task's tokens ended."""
     missed: bool = False
     encoding: bool = False
     """Whether it encodes the image that its one part stands for."""
@@ -58,7 +58,7 @@ class Row(Struct, frozen=True):
 
 
 class Record(Struct, frozen=True):
-    """A span, and whose each of its parts is."""
+    """This adds to a span the caller of each of its parts."""
 
     span: Span
     callers: tuple[str, ...]
@@ -103,7 +103,7 @@ def record_of(
 class Timeline:
     def __init__(self) -> None:
         self.recorded = 0
-        """Spans so far. A page sends back the last count that it saw, and gets what is new."""
+        """This counts the spans. A page sends back the last count that it saw, and gets what is new."""
         self._ended: deque[tuple[str, Row]] = deque(maxlen=_KEPT_ENDED)
         self._spans: deque[Record] = deque(maxlen=MAX_SPANS)
         self._watched_until = -float("inf")
@@ -112,7 +112,7 @@ class Timeline:
         return now < self._watched_until
 
     def watch(self, now: float) -> None:
-        if not self.is_watched(now):  # what is left has a hole after it
+        if not self.is_watched(now):  # What is left has a hole after it.
             self._spans.clear()
             self._ended.clear()
         self._watched_until = now + WATCH_SECONDS
@@ -129,5 +129,5 @@ class Timeline:
         return [record.seen_by(viewer) for record in newest_first][::-1]
 
     def last_ended(self, viewer: str) -> list[Row]:
-        """The latest first."""
+        """The latest comes first."""
         return [row for caller, row in reversed(self._ended) if may_see(viewer, caller)][:MAX_ENDED]

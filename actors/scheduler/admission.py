@@ -14,7 +14,7 @@ from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings
 
 _SHORT_PROMPT_TOKENS, _LONG_PROMPT_TOKENS = 128, 1024
-_GROWTH_PAGES = 4  # kept free for each live stream when a prompt is admitted
+_GROWTH_PAGES = 4  # Admitting a prompt leaves this many free for each live stream.
 _PATIENCE_SECONDS = 5.0
 
 
@@ -28,7 +28,7 @@ class Admission:
         self.waiting = WaitingLine(settings.max_queue)
         self.running: list[Request] = []
         self._starving: Request | None = None
-        """A request that was evicted or has long waited for pages. Later ones must leave it room."""
+        """This request was evicted or has long waited for pages. Later ones must leave it room."""
 
     def prefilling(self) -> list[Request]:
         return [request for request in self.running if request.state == "prefill"]
@@ -49,7 +49,7 @@ class Admission:
             request.start(self._free_slots.pop(), self._memory.cached_pages(request) * PAGE_TOKENS)
             self._memory.open(request)
             if request is self._starving and request.run == 1:
-                self._starving = None  # its pages are reserved now
+                self._starving = None  # Its pages are reserved now.
             self.running.append(request)
             yield request
 
@@ -69,7 +69,7 @@ class Admission:
                 if request.run > 0 or now - request.arrived_at > _PATIENCE_SECONDS:
                     self._protect(request)
             elif self._leaves_room(request) and may_run_beside(request, self.running):
-                self.waiting.change_lane(request, self._size_of(request))  # the cache may have changed
+                self.waiting.change_lane(request, self._size_of(request))  # The cache may have changed.
                 if with_long or request.place.size != "long":
                     return request
         return None

@@ -45,7 +45,7 @@ class Blame:
         self._workers_can_work = True
 
     def judge(self, running: Iterable[Request], pipeline: Pipeline) -> tuple[list[Request], bool]:
-        """After a crash: the requests to fail, and whether they explain it.
+        """Return the requests to fail after a crash, and whether they explain it.
 
         They do not if nothing has succeeded since the last conviction: then any request may be killing them.
         """
@@ -66,7 +66,7 @@ class Blame:
 
 
 def _suspects(running: Iterable[Request], pipeline: Pipeline) -> dict[Request, int]:
-    """The requests that the workers may have been opening or computing, each with how far it had got."""
+    """Return the requests that the workers may have been opening or computing, each with how far it had got."""
     suspects = {request: 1 for request in running if request.suspicion.first_task > pipeline.last_answered}
     for sent in pipeline.sent:
         for (request, _), rows in zip(sent.runs, sent.task.groups, strict=True):

@@ -115,7 +115,7 @@ def _per_layer(work: Work, seconds: float) -> tuple[float, float]:
 
 
 def _efficient_rows(small: tuple[float, float], large: tuple[float, float]) -> int:
-    """From a layer's rows and seconds at two sizes: the rows at which a tenth of its time is fixed."""
+    """Given a layer's rows and seconds at two sizes, return the rows at which a tenth of its time is fixed."""
     (small_rows, small_seconds), (large_rows, large_seconds) = small, large
     if large_rows == small_rows or large_seconds <= small_seconds:
         return sys.maxsize

@@ -11,7 +11,7 @@ from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
 
-_OVERHEAD_FACTOR = 1.5  # a layer may always take this much longer than it would for one row
+_OVERHEAD_FACTOR = 1.5  # A layer may always take this much longer than it would for one row.
 _RECUT_FACTOR = 1.5
 
 
@@ -31,7 +31,7 @@ class Chunk:
 class ChunkLimits:
     layer_seconds: float
     longest_layer_seconds: float
-    """Allowed where a shorter layer would waste the device."""
+    """A layer may take this long where a shorter one would waste the device."""
     shared_seconds: float
     """Other prompts join a chunk only while all its layers together take no longer."""
 
@@ -73,7 +73,7 @@ class Chunks:
         raise AssertionError("with nothing parked, any chunk has room")
 
     def _leader_of(self, request: Request, prompts: Sequence[Request]) -> Request:
-        """The request, or another that is already computing the page it needs next."""
+        """Return the request, or another that is already computing the page it needs next."""
         index = request.planned // PAGE_TOKENS
         if request in self.parked or not self._settings.prefix_cache or index >= request.reusable_pages:
             return request
@@ -89,7 +89,7 @@ class Chunks:
         return self.seconds(chunk.members.values()) > _RECUT_FACTOR * longest
 
     def _propose(self, first: Request, others: Iterable[Request], limits: ChunkLimits) -> Chunk | None:
-        """A chunk for `first`, shared with those of `others` that fit whole. None if it could not be parked."""
+        """Make a chunk for `first` and those of `others` that fit whole, or None if it could not be parked."""
         layer_limit = self._layer_limit(first, limits)
         chunk = Chunk({first: self._largest_rows(first, layer_limit)})
         room = self._settings.parked_rows - sum(
@@ -137,11 +137,11 @@ class Chunks:
         count = max(1, bisect_right(counts, layer_limit, key=longest_layer))
         past_page = (request.planned + count) % PAGE_TOKENS
         if past_page < count < remaining:
-            count -= past_page  # whole pages survive a cancel
+            count -= past_page  # Whole pages survive a cancel.
         return _next_rows(request, count)
 
     def slice_end(self, chunk: Chunk, seconds: float) -> int:
-        """The layer before which a slice of about `seconds` stops. It takes at least one."""
+        """Return the layer before which a slice of about `seconds` stops. It takes at least one."""
 
         def taken(end: int) -> float:
             return self.span_seconds(chunk.members.values(), chunk.next_layer, end, may_finish=True)
@@ -175,5 +175,5 @@ def _next_rows(request: Request, count: int) -> Rows:
 
 
 def _next_page(request: Request) -> bytes:
-    """Its key, or nothing if the prompt does not fill it."""
+    """Return the key of the page that it computes next, or nothing if the prompt does not fill that page."""
     return request.page_key(request.planned // PAGE_TOKENS)

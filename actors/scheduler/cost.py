@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tf_actor.protocol.messages.to_worker import Rows
 
 _LEARNING_RATE = 0.5
-_LARGEST_SURPRISE = 2.0  # one result counts for no more than this factor, so an outlier does little harm
+_LARGEST_SURPRISE = 2.0  # One result counts for no more than this factor, so an outlier does little harm.
 _FIT_ROUNDS = 300
 _LEAST_SHARE = 0.03
 _ROWS_FOR_HALF_THE_EXPERTS = 48
@@ -22,14 +22,14 @@ class Work(NamedTuple):
 
     tasks: float
     layers: float
-    """Each reads its weights, whatever the rows."""
+    """Each layer reads its weights, whatever the rows."""
     expert_layers: float
-    """Rises with the first rows and then levels off, as the experts that they are routed to do."""
+    """This rises with the first rows and then levels off, as the experts that they are routed to do."""
     row_layers: float
     pair_layers: float
-    """Query and key pairs."""
+    """Attention computes every pair of a query and a key."""
     key_layers: float
-    """Keys read from the cache, whatever the queries."""
+    """Each key is read from the cache once, whatever the queries."""
     heads: float
     samples: float
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from tf_actor.protocol.pages import TOKEN_BYTES, pack_tokens, unpack_tokens
 
 SEARCHED_TOKENS = 1 << 17
-"""The most that one round's searches cover together, which takes under a millisecond."""
+"""One round's searches together cover no more than this, which takes under a millisecond."""
 
 _NGRAMS = 2, 4, 8
-_LONGEST_MATCH = 12  # longer ones count as this
+_LONGEST_MATCH = 12  # Longer matches count as this long.
 _PRIOR_WEIGHT = 2.0
-_MEMORY = 0.98  # of what earlier guesses taught, at each new one
+_MEMORY = 0.98  # Each new guess keeps this share of what earlier ones taught.
 _MOST_MISALIGNED = 4
 
 
@@ -24,7 +24,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def guesses(self) -> Iterator[tuple[int, float]]:
-        """The tokens that may follow, each with its chance of being right if those before it are."""
+        """Yield the tokens that may follow, each with its chance of being right if those before it are."""
 
 
 class NgramDrafter(Drafter):
@@ -37,9 +37,9 @@ class NgramDrafter(Drafter):
     def __init__(self, packed_tokens: bytes) -> None:
         self._text = bytearray(packed_tokens[-SEARCHED_TOKENS * TOKEN_BYTES :])
         self._source = 0
-        """The byte offset of the guess."""
+        """The guess stands at this byte offset."""
         self._matched = 0
-        """How many tokens before it equal the last ones."""
+        """So many tokens before the guess equal the stream's last ones."""
         lengths = range(_LONGEST_MATCH + 1)
         self._tries = [_PRIOR_WEIGHT for _ in lengths]
         self._hits = [_PRIOR_WEIGHT * length / (length + 3) for length in lengths]
@@ -65,7 +65,7 @@ class NgramDrafter(Drafter):
                 self._hits[matched] / self._tries[matched],
             )
             at, matched = at + TOKEN_BYTES, min(matched + 1, _LONGEST_MATCH)
-            if at == len(self._text):  # the guesses would themselves be copied next
+            if at == len(self._text):  # The guesses would themselves be copied next.
                 at = self._source
 
     def _find(self, length: int, window: int) -> bool:

@@ -27,7 +27,7 @@ class Machine:
 
     @cached_property
     def depth_before(self) -> list[float]:
-        """For each layer, how much those before it count in the costs that grow with the context."""
+        """For each layer, this says how much those before it count in the costs that grow with the context."""
         return list(accumulate(self.depth_shares or [1.0] * self.layers, initial=0.0))
 
     def slice_work(self, groups: Iterable[Rows], first: int, end: int, *, may_finish: bool = True) -> Work:

@@ -16,12 +16,12 @@ _IN_FLIGHT_SHARE = 0.75  # A cancel or a newcomer may find this much of the boun
 class SentTask:
     task: Task
     runs: list[tuple[Request, int]]
-    """For each row group, its request and that request's `run`."""
+    """Each row group belongs to this request, in this `run` of it."""
     work: Sequence[float]
     cost: CostModel
     """It gave the estimate, and learns from the result."""
     ends_at: float = 0.0
-    """Expected, until the answer comes."""
+    """This is an estimate until the answer comes."""
 
     @property
     def requests(self) -> list[Request]:
@@ -42,7 +42,7 @@ class Pipeline:
 
     @property
     def has_drafts(self) -> bool:
-        """If so, where the next round starts is not yet known."""
+        """While drafts are in flight, the position at which the next round starts is not known."""
         return any(rows.draft for sent in self.sent for rows in sent.task.groups)
 
     def free_at(self, now: float) -> float:

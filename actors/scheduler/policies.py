@@ -14,21 +14,21 @@ from tf_actor.protocol.settings import SchedulerSettings
 
 _DEFAULT_INTERLEAVE_MS = 250.0
 
-# Shares of the bound. What they leave over absorbs wrong estimates and the way to the client.
+# These are shares of the bound. What they leave over absorbs wrong estimates and the way to the client.
 _SLICE_SHARE = 0.3
 _USABLE_SLACK = 0.65
 _OVERLOADED_ROUND = 0.9
 _DRAFTED_ROUND = 0.45
 
-_LONGEST_LAYER = 0.8  # of the prefill that fits between two rounds
+_LONGEST_LAYER = 0.8  # One layer may take this share of the prefill that fits between two rounds.
 _PREFILL_SHARE_WHEN_OVERLOADED = 0.25
 _OLDEST_PROMPT_SHARE = 0.2
-_HEAD_START = 10  # bounds
+_HEAD_START = 10  # A prompt that needs less than so many bounds overtakes at once.
 
 _TASKS_IN_A_GAP = 3
 _OVERRUN_FACTOR = 1.5
 _OVERRUN_HALF_LIFE_SECONDS = 1.5
-_LEAST_ALLOWANCE = 0.4  # of the undisturbed one
+_LEAST_ALLOWANCE = 0.4  # Overruns never cut the prefill between two rounds below this share.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Streams:
 
     round_seconds: float
     waited: float
-    """How long the most overdue one will have waited when the tasks in flight have run."""
+    """The most overdue stream will have waited this long when the tasks in flight have run."""
 
 
 class Policy(ABC):
@@ -63,7 +63,7 @@ class Policy(ABC):
         return "policy"
 
     def rank(self, prompts: Sequence[Request], remaining: Callable[[Request], float]) -> list[Rank]:
-        """One rank for each prompt. The lowest runs first."""
+        """Return one rank for each prompt. The lowest runs first."""
         return [request.seniority for request in prompts]
 
     def chunk_limits(self, streams: Streams | None) -> ChunkLimits:
@@ -73,7 +73,7 @@ class Policy(ABC):
         return math.inf
 
     def drafted_round_seconds(self, streams: Streams) -> float:
-        """How long drafts may make the next round."""
+        """Return how long drafts may make the next round."""
         return min(_DRAFTED_ROUND * self.bound, _USABLE_SLACK * self.bound - streams.waited)
 
     def note_result(self, estimate: float, seconds: float) -> None:  # noqa: B027
@@ -96,7 +96,7 @@ class Whole(Policy):
 
 
 class Interleave(Policy):
-    """Whole chunks, with a fixed time of decoding between them."""
+    """Chunks run whole, with a fixed time of decoding between them."""
 
     def __init__(self, settings: SchedulerSettings) -> None:
         super().__init__(settings)
@@ -131,20 +131,20 @@ class Deadline(Policy):
         self._sliced_since_round = False
         self._overruns: deque[float] = deque(maxlen=_TASKS_IN_A_GAP)
         self._worst_overrun = 0.0
-        """Of a gap's worth of tasks together. It fades."""
+        """The tasks of one gap together have lately overrun their estimates by this much. It fades."""
 
     def _is_overloaded(self, round_seconds: float) -> bool:
         return round_seconds >= _OVERLOADED_ROUND * self.bound
 
     def _allowance(self, streams: Streams | None) -> float:
-        """The prefill that fits between two rounds."""
+        """Return the seconds of prefill that fit between two rounds."""
         round_seconds = streams.round_seconds if streams else 0.0
         if not self._is_overloaded(round_seconds):
             return _USABLE_SLACK * (self.bound - round_seconds)
         return round_seconds * _PREFILL_SHARE_WHEN_OVERLOADED / (1 - _PREFILL_SHARE_WHEN_OVERLOADED)
 
     def _time_left(self, streams: Streams) -> float:
-        """For prefill before the next round. On a machine that others disturb, the margin grows to match."""
+        """Return the time left for prefill before the next round. The margin grows on a machine that others disturb."""
         allowance = self._allowance(streams)
         if not self._is_overloaded(streams.round_seconds):
             safe = self.bound - streams.round_seconds - _OVERRUN_FACTOR * self._worst_overrun
@@ -208,7 +208,7 @@ class Deadline(Policy):
         self._sliced_since_round = True
         if streaming:
             self._owed_to_streams += seconds * self._owed_per_second
-        if self._favoured(prompts) not in served:  # what is owed does not use up its caller's turn
+        if self._favoured(prompts) not in served:  # What is owed does not use up its caller's turn.
             for request in served:
                 request.caller.service += seconds / len(served)
         if _oldest(prompts) in served:

@@ -15,11 +15,11 @@ from tf_actor.protocol.messages.to_worker import HELD_TILES, Need, Prepare, Rows
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, pages_for
 
 Size = Literal["short", "medium", "long"]
-"""Of the part of a prompt that is not cached."""
+"""A prompt's size counts only the part that is not cached."""
 
 _NEXT_STATES: dict[RequestState, tuple[RequestState, ...]] = {
     "queued": ("prefill", "ended"),
-    "prefill": ("decode", "queued", "ended"),  # back to the queue when evicted
+    "prefill": ("decode", "queued", "ended"),  # An evicted request goes back to the queue.
     "decode": ("queued", "ended"),
     "ended": (),
 }
@@ -33,7 +33,7 @@ class Caller:
     queued: int = 0
     last_turn: int = 0
     service: float = 0.0
-    """Seconds of prefill received, on a scale shared by the callers now in prefill."""
+    """It has received so many seconds of prefill, on a scale shared by the callers now in prefill."""
 
 
 @dataclass
@@ -157,7 +157,7 @@ class Request:
 
     @property
     def starting_pages(self) -> int:
-        """Room for its tokens and a page's worth more, so that an admission always buys progress."""
+        """It needs room for its tokens and a page's worth more, so that an admission always buys progress."""
         return pages_for(min(self.length + PAGE_TOKENS, self.final_length - 1))
 
     @property
@@ -178,7 +178,7 @@ class Request:
 
     @property
     def next_tile(self) -> int:
-        """The first that is needed and not encoded."""
+        """Return the index of the first tile that is needed and not encoded."""
         return max(self.encoded, self._first_unread_tile) if self.generation.tiles else 0
 
     @property
@@ -205,7 +205,7 @@ class Request:
         if self.length % PAGE_TOKENS == 0:
             size = PAGE_TOKENS * TOKEN_BYTES
             page = (self.generation.tokens[-size:] + self._generated[-PAGE_TOKENS:].tobytes())[-size:]
-            tiles = self.generation.tiles[-PAGE_TOKENS:]  # some may start in the prompt's unfilled page
+            tiles = self.generation.tiles[-PAGE_TOKENS:]  # Some may start in the prompt's unfilled page.
             mark = page_marks(tiles).get(self.length // PAGE_TOKENS - 1, b"")
             self._keys += chain_keys(self._keys[-KEY_BYTES:], page, {0: mark})
 

@@ -15,7 +15,7 @@ from tf_actor.protocol.settings import SchedulerSettings
 
 _LONGEST_DRAFT = 15
 _LEAST_CHANCE = 0.1
-_LEAST_GAIN = 1.2  # the next round cannot be queued behind one with drafts, and chances are only estimates
+_LEAST_GAIN = 1.2  # The next round cannot be queued behind one with drafts, and chances are only estimates.
 
 Drafts = dict[Request, tuple[int, ...]]
 
@@ -24,7 +24,7 @@ class _Guess(NamedTuple):
     request: Request
     token: int
     chance: float
-    """That the round yields one more token for it."""
+    """This is the probability that the guess yields one more token."""
 
 
 def _can_speculate(sampling: Sampling) -> bool:
@@ -81,7 +81,7 @@ class Speculation:
 
 
 def _guesses(request: Request, drafter: Drafter, may_grow: bool) -> Iterator[_Guess]:
-    """Likeliest first. Those for draws that are still in flight must be right too, but take no row."""
+    """The likeliest comes first. Those for draws that are still in flight must be right too, but take no row."""
     in_flight = request.planned + 1 - request.length
     room = min(_LONGEST_DRAFT, request.final_length - request.planned - 2)
     if not may_grow:

@@ -14,7 +14,7 @@ from tf_actor.protocol.messages.to_gateway import Finished
 from tf_actor.protocol.settings import SchedulerSettings
 
 _COMFORTABLE_ROUND = 0.5
-"""Of the bound. Past this, the noise in a round's own time can use up the scheduler's margin."""
+"""Once a round takes this share of the bound, the noise in its own time can use up the scheduler's margin."""
 
 
 def check_pages(scheduler: Scheduler) -> None:
@@ -65,7 +65,7 @@ def check_endings(world: World, memory: Contents, machine: Machine) -> None:
 
 
 def check_timing(world: World, paused: Collection[str]) -> None:
-    """The deadline policy's promises, less the exceptions that it states."""
+    """Check the deadline policy's promises, less the exceptions that it states."""
     bound = world.scheduler.policy.bound
     missed = 0
     for name, client in world.clients.items():
@@ -86,7 +86,7 @@ def _was_evicted(client: Client, earlier: float, later: float) -> bool:
 
 
 def _allowed(world: World, start: float, end: float) -> float:
-    """The bound, stretched by replies that came late and by rounds that are themselves too long."""
+    """Return the bound, stretched by replies that came late and by rounds that are themselves too long."""
     bound, tasks = world.scheduler.policy.bound, _tasks_around(world.history, start, end)
     lateness = sum(ran.answered_at - ran.end for ran in tasks)
     longest_round = max((ran.end - ran.start for ran in tasks if ran.is_round), default=0.0)

@@ -34,12 +34,12 @@ def require(condition: object, rule: str) -> None:
 
 
 def _cell(before: int, token: int, layers: int) -> int:
-    """What a slot holds once this many layers are written. It depends on the whole prefix."""
+    """Return what a slot holds once this many layers are written. It depends on the whole prefix."""
     return hash((before >> 8, token)) >> 12 << 8 | layers
 
 
 def _shade(pixels: bytes) -> int:
-    """What a tile puts in place of its tokens."""
+    """Return what a tile puts in place of its tokens."""
     return VOCABULARY + int.from_bytes(pixels)
 
 
@@ -66,7 +66,7 @@ def solo_scores(generation: Generation, layers: int, groups: int) -> list[Sample
 
 
 def solo_run(generation: Generation, layers: int, groups: int) -> list[SampledToken]:
-    """The tokens that a generation must give, worked out with no pages and no scheduler."""
+    """Return the tokens that a generation must give, worked out with no pages and no scheduler."""
     cells = _prompt_cells(generation, layers)
     drawn: list[SampledToken] = []
     while generation.token_count + len(drawn) < generation.prompt_length + generation.max_tokens:
@@ -78,7 +78,7 @@ def solo_run(generation: Generation, layers: int, groups: int) -> list[SampledTo
 
 
 class Blank:
-    """Keeps nothing and never repeats itself, for runs in which time alone matters."""
+    """This memory keeps nothing and never repeats itself, for runs in which time alone matters."""
 
     def __init__(self, layers: int) -> None:
         self.layers = layers
@@ -115,7 +115,7 @@ class Contents(Blank):
         self._seeds: dict[int, int] = {}
         self.parked: dict[int, tuple[Rows, int]] = {}
         self._tiles: dict[int, dict[int, dict[int, int]]] = {}
-        """By slot, place and position."""
+        """The keys are slot, place and position."""
         self._under_way: tuple[Rows, int] | None = None
         self._pixels = b""
 
@@ -159,7 +159,7 @@ class Contents(Blank):
             require(rows.start < len(self._tokens[rows.slot]), "a draft follows a token that is known")
             self._tokens[rows.slot][rows.start + 1 :] = rows.draft
         read = [self._attend(group, rows, first_layer, end_layer) for group in range(len(self._pages))]
-        for cells in read[1:]:  # what lies before a window is not read, so it cannot be wrong
+        for cells in read[1:]:  # What lies before a window is not read, so it cannot be wrong.
             cells[:0] = read[0][: len(read[0]) - len(cells)]
         if end_layer < self.layers:
             self.parked[rows.slot] = rows, end_layer

@@ -77,7 +77,7 @@ def _settings(rng: random.Random) -> SchedulerSettings:
 
 
 def _timing(rng: random.Random, layers: int, bound: float) -> Timing:
-    """From devices on which a round is a small part of the bound to those that decoding alone overloads."""
+    """Devices range from those on which a round is a small part of the bound to those that decoding alone overloads."""
     weights = bound * rng.choice([0.02, 0.1, 0.1, 0.3, 1.2])
     per_row = bound * rng.uniform(0.002, 0.03)
     return Timing(
@@ -93,11 +93,11 @@ def _timing(rng: random.Random, layers: int, bound: float) -> Timing:
 
 
 def _add_traffic(world: World, machine: Machine, rng: random.Random, bound: float) -> set[str]:
-    """Returns the names of the streams that pause."""
+    """Return the names of the streams that pause."""
     time, paused = 0.0, set()
     generations: list[Generation] = []
     for index in range(rng.randint(3, 18)):
-        time += 0 if rng.random() < 0.5 else rng.expovariate(1 / (4 * bound))  # half come in bursts
+        time += 0 if rng.random() < 0.5 else rng.expovariate(1 / (4 * bound))  # Half come in bursts.
         generation = _generation(f"r{index}", generations, machine, rng)
         generations.append(generation)
         world.submit(time, generation)
@@ -127,7 +127,7 @@ def _generation(name: str, earlier: list[Generation], machine: Machine, rng: ran
     )
     if (
         earlier and rng.random() < 0.4
-    ):  # the same prompt again, a branch of it, or the conversation's next turn
+    ):  # This is the same prompt again, a branch of it, or the conversation's next turn.
         source = rng.choice(earlier)
         known = list(unpack_tokens(source.tokens))
         reply = [sampled.token for sampled in solo_run(source, machine.layers, len(machine.state_groups))]

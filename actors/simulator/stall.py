@@ -28,7 +28,7 @@ class Outcome(Struct, frozen=True):
     long_s: float
     long_alone_s: float
     cancel_ms: float
-    """The longest of a few cancels, spread over the pass."""
+    """This is the longest of a few cancels, spread over the pass."""
 
 
 class _Scene:

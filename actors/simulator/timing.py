@@ -12,21 +12,21 @@ _CHUNK_ROWS = 2048
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds, for all layers together."""
+    """Times are in seconds, for all layers together."""
 
     layers: int
     weights: float
-    """To read every weight once."""
+    """Reading every weight once takes this long."""
     active_share: float
-    """Of the weights, those that one row needs: 1 for a dense model."""
+    """One row needs this share of the weights, which is 1 for a dense model."""
     per_row: float
     per_pair: float
-    """For one query and one key."""
+    """Attention takes this long for one query and one key."""
     per_key: float = 0.0
-    """To read one position of the cache."""
+    """Reading one position of the cache takes this long."""
     jitter: float = 0.0
     per_step: float = 0.0
-    """Of encoding a tile."""
+    """One step of encoding a tile takes this long."""
 
     def expected(self, groups: Sequence[Rows], layers: int) -> float:
         rows = sum(group.count for group in groups)
@@ -53,17 +53,17 @@ class Description:
 
     layers: int
     prefill_tokens_per_s: float
-    """Of one 2,048-token prompt."""
+    """This is measured on one 2,048-token prompt."""
     decode_tokens_per_s: float
-    """Of one stream."""
+    """This is measured on one stream."""
     prompt_tokens: int
     prompt_seconds: float
-    """Of that long prompt alone, in 2,048-row chunks."""
+    """That long prompt takes this long alone, in 2,048-row chunks."""
     weights_ms: float | None = None
-    """To read every weight once. For a dense model, a decode round."""
+    """Reading every weight once takes this long. For a dense model, that is a decode round."""
 
     def timing(self, jitter: float) -> Timing:
-        """The rates that reproduce these figures."""
+        """Return the rates that reproduce these figures."""
         round_seconds = 1 / self.decode_tokens_per_s
         weights = max(round_seconds, (self.weights_ms or 0) / 1000)
         chunk_seconds, chunks = _CHUNK_ROWS / self.prefill_tokens_per_s, self.prompt_tokens / _CHUNK_ROWS

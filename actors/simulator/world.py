@@ -82,7 +82,7 @@ class Client:
     ended_at: float = math.inf
     admissions: list[float] = field(default_factory=list)
     worked_until: float = 0.0
-    """When the device finished the last task that had rows of this generation."""
+    """At this time the device finished the last task that had rows of this generation."""
 
     @property
     def gaps(self) -> list[float]:
@@ -121,14 +121,14 @@ class World:
         self.restart_seconds = 1.0
         self.grammar_seconds = self.read_seconds = 0.01
         self.poison: tuple[str, int] | None = None
-        """A request, and the position at which its row kills the workers."""
+        """This request's row at this position kills the workers."""
         self._dying = False
         self._events: list[tuple[float, int, Event]] = []
         self._order = itertools.count()
         self._slots: dict[int, Client] = {}
         self._compiled_at: dict[int, float] = {}
         self._read_at: dict[int, dict[int, float]] = {}
-        """By slot and position."""
+        """The keys are slot and position."""
         self._senders: dict[int, Client] = {}
 
         calibration = Calibration(machine, settings)

@@ -34,7 +34,7 @@ class GetStats(_Operation, frozen=True, tag="stats"):
 
 
 class ChangeBackends(_Operation, frozen=True, tag="backends"):
-    """For a router. The answer lists them."""
+    """Only a router takes this. The answer lists its backends."""
 
     add: tuple[str, ...] = ()
     drain: tuple[str, ...] = ()
@@ -63,7 +63,7 @@ class RequestStatus(Struct, frozen=True):
     age_seconds: float
     max_tokens: int = 0
     backend: str = ""
-    """On a router."""
+    """Only a router sets this."""
 
 
 BackendState = Literal["up", "down", "draining"]
@@ -91,7 +91,7 @@ class Stats(Struct, frozen=True):
     pages: int
     pages_in_use: int
     pages_cached: int
-    """Held only by the prefix cache."""
+    """Only the prefix cache holds these."""
     evictions: int
     missed_gaps: dict[MissCause, int]
     busy_seconds: float

@@ -28,11 +28,11 @@ class Pause(Struct, frozen=True, tag=True):
 class TaskDone(Struct, frozen=True, tag=True):
     task: int
     seconds: float
-    """Time on the device."""
+    """The task took this long on the device."""
     tokens: tuple[tuple[SampledToken, ...], ...] = ()
     """A task that passes the last layer has zero or more tokens for each row group. Any other has no entry."""
     failures: dict[int, str] = {}
-    """By slot: why its grammar cannot go on. Its token is void."""
+    """This says, by slot, why a grammar cannot go on. That slot's token is void."""
 
 
 class Ready(Struct, frozen=True, tag=True):

@@ -59,7 +59,7 @@ class Availability(Struct, frozen=True, tag=True):
 
     ready: bool
     detail: str = ""
-    """Why not."""
+    """This says why they cannot."""
 
 
 GenerationEvent = Accepted | Refused | Progress | Scores | Token | Finished

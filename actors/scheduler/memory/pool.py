@@ -11,7 +11,7 @@ class PagePool:
         self.free = list(reversed(range(size)))
         self.holders = [0] * size
         self.idle: OrderedDict[int, None] = OrderedDict()
-        """Cached pages that nobody holds, least recently used first."""
+        """These pages are cached and nobody holds them. The least recently used comes first."""
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
