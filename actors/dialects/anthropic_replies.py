@@ -6,9 +6,9 @@ import msgspec
 
 from tf_actor.actors.chat.request import Json
 from tf_actor.actors.chat.transcript import Usage
-from tf_actor.actors.dialects.anthropic_errors import error_body
 from tf_actor.actors.dialects.blocks import Block, BlockReply, named_event
 from tf_actor.actors.dialects.reply import data_event, progress_comment
+from tf_actor.actors.http.error_bodies import anthropic_error
 from tf_actor.actors.http.errors import ApiError
 from tf_actor.protocol.messages.from_preparer import ReplyOptions, Vocabulary
 from tf_actor.protocol.messages.to_gateway import Progress
@@ -44,7 +44,7 @@ class MessagesReply(BlockReply):
         return delta + named_event("message_stop", {})
 
     def stream_error(self, error: ApiError) -> bytes:
-        return b"event: error\n" + data_event(error_body(error))
+        return b"event: error\n" + data_event(anthropic_error(error))
 
     def heartbeat(self, progress: Progress | None) -> bytes:
         return progress_comment(None if self._has_token else progress) + named_event("ping", {})

@@ -26,6 +26,7 @@ from tf_actor.actors.dialects.tools import (
 )
 from tf_actor.actors.dialects.turns import Turns
 from tf_actor.actors.http import limits
+from tf_actor.actors.http.errors import PromptTooLongError
 
 _UNSUPPORTED = unsupported_fields(
     **OPENAI_FIELDS, container=(), mcp_servers=([],), thread=(), compaction=(), resumption=()
@@ -106,3 +107,9 @@ def _effort(request: _Request) -> str | None:
     """A system message may change it."""
     configs = [request.output_config, *(message.output_config for message in request.messages)]
     return next((config.effort for config in reversed(configs) if config and config.effort), None)
+
+
+def too_long_message(error: PromptTooLongError) -> str:
+    """Agents match this wording. A prompt that fills the context exactly is over it by its reply's first token."""
+    limit = error.max_model_len
+    return f"prompt is too long: {max(error.tokens, limit + 1)} tokens > {limit} maximum"

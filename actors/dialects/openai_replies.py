@@ -1,4 +1,4 @@
-"""Replies of OpenAI's chat and completions routes, its model list and its errors."""
+"""Replies of OpenAI's chat and completions routes, and its model list."""
 
 import math
 import time
@@ -18,6 +18,7 @@ from tf_actor.actors.chat.request import Json
 from tf_actor.actors.chat.transcript import UNSCORED, Ending, Step, Usage
 from tf_actor.actors.dialects.json_pieces import EncodedList, json_pieces
 from tf_actor.actors.dialects.reply import ReplyFormat, data_event, id_within, progress_comment
+from tf_actor.actors.http.error_bodies import openai_error
 from tf_actor.actors.http.errors import ApiError
 from tf_actor.protocol.messages.from_preparer import ClientTool, ReplyOptions, Vocabulary
 from tf_actor.protocol.messages.generation import SampledToken
@@ -27,15 +28,6 @@ from tf_actor.protocol.messages.to_preparer import ServedModel
 _DONE = b"data: [DONE]\n\n"
 _IMPOSSIBLE_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _FUNCTION, _CUSTOM = ("function", "arguments"), ("custom", "input")
-
-
-def error_body(error: ApiError) -> bytes:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    if error.status == 429:
-        kind = "rate_limit_error"
-    return encode(
-        {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-    )
 
 
 def model_entry(served: ServedModel, created: int) -> Json:
@@ -126,7 +118,7 @@ class _OpenAIReply(ReplyFormat):
         return data_event(encode(chunk)) + _DONE
 
     def stream_error(self, error: ApiError) -> bytes:
-        return data_event(error_body(error)) + _DONE
+        return data_event(openai_error(error)) + _DONE
 
     def heartbeat(self, progress: Progress | None) -> bytes:
         return progress_comment(None if self._choices[0].has_started else progress) + b"\n"

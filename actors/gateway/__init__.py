@@ -1,6 +1,5 @@
 """The HTTP side of rank 0.
 
-A request's body is read (`bodies`), parsed and tokenised in another process (`preparers`, `preparer/`)
-and submitted to the coordinator (`channels`). Its tokens become text (`transcript`, `markup/`), written
-(`responses`) in the format of its route (`dialects/`). `routes` joins these steps.
+`routes` reads a request's body, has a preparer parse and tokenise it, and submits it to the coordinator through
+`channels`. A `chat.transcript` turns its tokens into text, which `replies` writes in the route's dialect.
 """

@@ -1,4 +1,4 @@
-"""An engine's side of a router's requests, which `protocol.relay` describes."""
+"""An engine's side of a router's requests, which `protocol.messages.relay` describes."""
 
 from datetime import datetime
 from hashlib import blake2b

@@ -1,7 +1,6 @@
 """Writes the reply to one submitted request, streamed or whole, in any dialect."""
 
 import asyncio
-import socket
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
@@ -13,19 +12,14 @@ from tf_actor.actors.chat.transcript import Ending, Step, Transcript, Usage
 from tf_actor.actors.dialects.reply import ReplyFormat
 from tf_actor.actors.gateway.channels import Channel, Event, Heartbeat
 from tf_actor.actors.gateway.whole_replies import send_in_pieces
-from tf_actor.actors.http import limits
 from tf_actor.actors.http.context import Context, context_of
 from tf_actor.actors.http.errors import SHUTTING_DOWN, ApiError, context_exceeded, overloaded, unavailable
+from tf_actor.actors.http.streaming import STREAM_HEADERS, limit_socket_buffer
 from tf_actor.protocol.messages import relay
 from tf_actor.protocol.messages.generation import Generation, SampledToken
 from tf_actor.protocol.messages.to_gateway import Accepted, Finished, Refused, Scores, Token
 
 _STEPS_PER_TURN = 32  # of the event loop: a scored prompt brings thousands at once
-STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
 
 
 async def await_admission(channel: Channel, max_model_len: int) -> None:
@@ -216,9 +210,3 @@ class Responder:
             sum(transcript.token_count for transcript in self._transcripts),
             sum(transcript.reasoning_tokens for transcript in self._transcripts),
         )
-
-
-def limit_socket_buffer(request: web.Request) -> None:
-    """Left alone, the kernel would take megabytes of tokens from us before a stalled reader showed."""
-    if request.transport and (connection := request.transport.get_extra_info("socket")):
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, limits.SOCKET_BUFFER_BYTES)

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from tf_actor.actors.chat.transcript import Transcript
 from tf_actor.actors.dialects import openai_replies
-from tf_actor.actors.dialects.anthropic_replies import MessagesReply
+from tf_actor.actors.dialects.endpoints import ENDPOINTS, QUERIES, Endpoint
 from tf_actor.actors.dialects.reply import ReplyFormat, new_id
-from tf_actor.actors.dialects.responses_replies import ResponsesReply
 from tf_actor.actors.gateway.channels import Switchboard
 from tf_actor.actors.gateway.choices import each_choice
 from tf_actor.actors.gateway.relaying import (
@@ -23,42 +22,22 @@ from tf_actor.actors.gateway.relaying import (
     read_relay,
     tenant_under,
 )
-from tf_actor.actors.gateway.replies import STREAM_HEADERS, Responder, await_admission
+from tf_actor.actors.gateway.replies import Responder, await_admission
 from tf_actor.actors.gateway.whole_replies import WholeReplies, check_logprobs
 from tf_actor.actors.http.bodies import BodyReader
 from tf_actor.actors.http.context import context_of
-from tf_actor.actors.http.error_responses import shape_errors
 from tf_actor.actors.http.errors import ApiError, unavailable
 from tf_actor.actors.http.open_requests import OpenRequests
+from tf_actor.actors.http.streaming import STREAM_HEADERS
 from tf_actor.actors.preparer.checks import check_model
 from tf_actor.actors.preparer.pool import Preparers
 from tf_actor.protocol.messages.from_preparer import Prepared, ReplyOptions, Vocabulary
 from tf_actor.protocol.messages.relay import Relay
 from tf_actor.protocol.messages.to_gateway import Availability
-from tf_actor.protocol.messages.to_preparer import Dialect, Order, Query, ServedModel
+from tf_actor.protocol.messages.to_preparer import Order, Query, ServedModel
 from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
 
 _LOADING = "The model is still loading."
-
-
-class Endpoint(Struct, frozen=True):
-    path: str
-    dialect: Dialect
-    id_prefix: str
-    reply_format: type[ReplyFormat]
-
-
-ENDPOINTS = (
-    Endpoint("/v1/chat/completions", "chat", "chatcmpl-", openai_replies.ChatReply),
-    Endpoint("/v1/completions", "completions", "cmpl-", openai_replies.CompletionReply),
-    Endpoint("/v1/messages", "messages", "msg_", MessagesReply),
-    Endpoint("/v1/responses", "responses", "resp_", ResponsesReply),
-)
-QUERIES: dict[str, Query] = {
-    "/tokenize": "tokenize",
-    "/detokenize": "detokenize",
-    "/v1/messages/count_tokens": "count_tokens",
-}
 
 
 class LoadedModel(Struct, frozen=True):
@@ -77,13 +56,7 @@ class Routes:
         self._whole_replies = WholeReplies()
         self._started = int(time.time())
 
-    def application(self) -> web.Application:
-        application = web.Application(middlewares=[shape_errors])
-        self.add_to(application)
-        return application
-
     def add_to(self, application: web.Application) -> None:
-        """The application needs `shape_errors` among its middlewares."""
         application.router.add_get("/health", self._health)
         application.router.add_get("/v1/models", self._models)
         application.router.add_get("/v1/models/{name:.+}", self._one_model)

@@ -10,7 +10,7 @@ from typing import cast
 from aiohttp import StreamReader, web
 from aiohttp.typedefs import Handler
 
-from tf_actor.actors.dialects import openai_replies
+from tf_actor.actors.http.error_bodies import openai_error
 from tf_actor.actors.http.errors import ApiError, overloaded
 
 MAX_CONNECTIONS = 4096
@@ -144,7 +144,7 @@ def _connection_of(request: web.Request) -> Connection | None:
 
 
 def _timeout_response(seconds: float) -> bytes:
-    body = openai_replies.error_body(ApiError(408, f"The headers did not arrive within {seconds:g} s."))
+    body = openai_error(ApiError(408, f"The headers did not arrive within {seconds:g} s."))
     head = "HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Type: application/json\r\n"
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 

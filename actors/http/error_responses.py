@@ -1,11 +1,11 @@
-"""Gives an error that no reply has begun for its status, its headers and its dialect's shape."""
+"""Turns an error that is raised before a reply has begun into a response, in its dialect's shape."""
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tf_actor.actors.dialects import anthropic_errors, openai_replies
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.context import context_of
+from tf_actor.actors.http.error_bodies import anthropic_error, openai_error
 from tf_actor.actors.http.errors import CLIENT_CLOSED_REQUEST, ApiError
 
 
@@ -33,10 +33,8 @@ async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResp
 
 def _error_response(request: web.Request, error: ApiError) -> web.Response:
     context_of(request).outcome = error.outcome
-    dialect = anthropic_errors if request.path.startswith("/v1/messages") else openai_replies
-    response = web.Response(
-        status=error.status, body=dialect.error_body(error), content_type="application/json"
-    )
+    shape = anthropic_error if request.path.startswith("/v1/messages") else openai_error
+    response = web.Response(status=error.status, body=shape(error), content_type="application/json")
     if error.status in (429, 503):
         response.headers["Retry-After"] = str(limits.RETRY_AFTER_SECONDS)
     if error.status == 401:

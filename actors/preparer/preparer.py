@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from tf_actor.actors.chat.deepseek_template import DeepSeekTemplate
 from tf_actor.actors.chat.request import Conversation, ParsedRequest, Prompt
 from tf_actor.actors.chat.thoughts import reasoning_state
-from tf_actor.actors.dialects.anthropic_errors import too_long_message
-from tf_actor.actors.dialects.anthropic_requests import parse_messages
+from tf_actor.actors.dialects.anthropic_requests import parse_messages, too_long_message
 from tf_actor.actors.dialects.fields import SamplingDefaults
 from tf_actor.actors.dialects.openai_requests import parse_chat, parse_completion
 from tf_actor.actors.dialects.responses_requests import parse_response

@@ -1,10 +1,15 @@
-"""Works out the bytes of every token once, so that detokenising in rank 0 is a table look-up."""
+"""Works out the bytes of every token once, so that detokenising in rank 0 is a table look-up.
+
+llguidance's `decode_bytes` would not do: it drops the byte 0xFF, and cannot read a `Metaspace` decoder.
+"""
 
 import json
 import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.from_preparer import Vocabulary
@@ -28,20 +33,12 @@ def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes]:
     steps = decoder.get("decoders", [decoder])
     kinds = {step.get("type") for step in steps}
     if "ByteLevel" in kinds:
-        return partial(_spell_byte_level, _byte_level_alphabet())
+        return partial(_spell_byte_level, {name: bytes([byte]) for byte, name in bytes_to_unicode().items()})
     if kinds & {"Metaspace", "Replace", "ByteFallback"}:
         return partial(_spell_sentencepiece, "ByteFallback" in kinds)
     raise OperatorError(
         f"its decoder, {decoder.get('type')}, is neither byte-level BPE nor in SentencePiece's style."
     )
-
-
-def _byte_level_alphabet() -> dict[str, bytes]:
-    """GPT-2's: a printable byte stands for itself, and the others take the code points from 256 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = sorted(set(range(256)).difference(printable))
-    alphabet = {chr(byte): bytes([byte]) for byte in printable}
-    return alphabet | {chr(256 + index): bytes([byte]) for index, byte in enumerate(others)}
 
 
 def _spell_byte_level(alphabet: dict[str, bytes], name: str) -> bytes:

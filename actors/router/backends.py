@@ -178,12 +178,18 @@ class Backends:
         self.own_keys: dict[str, str] = {}
         """By URL, for those that do not take the router's usual one."""
         self._watchers = Background()
+        self._has_checked = asyncio.Event()
 
     def __iter__(self) -> Iterator[Backend]:
         return iter(self._backends.values())
 
     def up(self) -> list[Backend]:
         return [backend for backend in self if backend.state == "up"]
+
+    async def until_up(self, count: int) -> None:
+        while len(self.up()) < count:
+            self._has_checked.clear()
+            await self._has_checked.wait()
 
     def _names_in_use(self) -> set[str]:
         return {backend.model.label for backend in self.up()}
@@ -221,6 +227,7 @@ class Backends:
         silent = 0
         while not backend.is_draining or backend.load.flights:
             silent = 0 if await backend.check(self.session) else silent + 1
+            self._has_checked.set()
             for interrupt in list(backend.on_silence) if silent >= _SILENT_CHECKS else ():
                 interrupt()
             await asyncio.sleep(CHECK_SECONDS)

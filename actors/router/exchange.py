@@ -10,11 +10,11 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from tf_actor.actors.gateway.replies import STREAM_HEADERS, limit_socket_buffer
-from tf_actor.actors.gateway.routes import Endpoint
+from tf_actor.actors.dialects.endpoints import Endpoint
 from tf_actor.actors.http.bodies import Body
 from tf_actor.actors.http.context import context_of
 from tf_actor.actors.http.errors import ApiError, unavailable
+from tf_actor.actors.http.streaming import STREAM_HEADERS, limit_socket_buffer
 from tf_actor.actors.router import policy
 from tf_actor.actors.router.attempts import Attempts
 from tf_actor.actors.router.backends import CHECK_SECONDS, Backend, Backends, read_at_most

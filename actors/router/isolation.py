@@ -6,7 +6,7 @@ from hashlib import blake2b
 import msgspec
 from msgspec import Struct, field
 
-from tf_actor.actors.gateway.routes import ENDPOINTS
+from tf_actor.actors.dialects.endpoints import ENDPOINTS
 from tf_actor.actors.router.measured import Scope
 
 SCHEMA_PATH = "/openapi.json"

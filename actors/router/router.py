@@ -33,7 +33,6 @@ from tf_actor.protocol.system.concurrency import all_of, first_of
 log = logging.getLogger(__name__)
 
 _MEASURER = "tf_actor.actors.router.measuring:Measurer"
-_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,9 @@ class Wiring:
     runtime_dir: Path
     claim_admin_socket: Callable[[int], tuple[str, str | None]]
     fetch_tokenizer: Callable[[str, bool], Awaitable[Path]]
-    """Given the model, and whether it is served with random weights."""
+    """It takes the model, and whether it is served with random weights."""
     announce: Callable[[int, str, str], None]
-    """Given the port, the admin socket and the model's name, once requests are served."""
+    """It is called with the port, the admin socket and the model's name, once requests are served."""
     api_keys: Mapping[str, str] = field(repr=False)
 
 
@@ -56,7 +55,7 @@ class Router(Actor[Ask]):
         self.orders: Mailbox[Shutdown] = Mailbox()
         self.backends = Backends(len(wiring.api_keys) > 1 and not settings.access.share_prefix_cache)
         self.awaited_backends = 0
-        """How many must be up before it serves, if more than one."""
+        """The router serves once this many backends are up, and never before one is."""
         self._to_admin: Mailbox[ToAdmin] = Mailbox()
         self._admin = Admin(self._to_admin, self.mailbox, self.orders)
         self._routes = Routes(self.backends, settings.router.long_prompt_tokens)
@@ -65,7 +64,7 @@ class Router(Actor[Ask]):
         self._routes.add_to(self._server.application)
 
     async def serve(self, *companions: Awaitable[None]) -> None:
-        """Until told to stop, or until one of the companions fails. They are cancelled once requests have drained."""
+        """Serves until it is told to stop or a companion fails. Companions are cancelled once requests have drained."""
         try:
             for url in self._settings.router.backend:
                 self.backends.add(url, self._settings.router.backend_api_key)
@@ -128,7 +127,7 @@ class Router(Actor[Ask]):
         log.info("Stopping: %s.", order.cause)
         self._routes.trouble = SHUTTING_DOWN
         if order.drain:
-            drained = _until(lambda: not self._routes.exchanges)
+            drained = self._routes.is_idle.wait()
             await first_of(drained, self.orders.take(), asyncio.sleep(self._settings.server.drain_s))
 
     async def _listen(self) -> None:
@@ -138,9 +137,9 @@ class Router(Actor[Ask]):
         await all_of(self._start(port, admin_endpoint), self._keep_time())
 
     async def _start(self, port: int, admin_endpoint: str) -> None:
-        await _until(self.backends.up)
+        await self.backends.until_up(1)
         await self._start_measurers()
-        await _until(lambda: len(self.backends.up()) >= self.awaited_backends)
+        await self.backends.until_up(self.awaited_backends)
         gc.collect()
         gc.freeze()
         if self._routes.trouble != SHUTTING_DOWN:
@@ -187,8 +186,3 @@ class Router(Actor[Ask]):
         while True:
             await asyncio.sleep(limits.TICK_SECONDS)
             self._routes.drop_stalled_readers()
-
-
-async def _until(condition: Callable[[], object]) -> None:
-    while not condition():  # noqa: ASYNC110
-        await asyncio.sleep(_POLL_SECONDS)

@@ -1,5 +1,6 @@
 """The engine's routes, as the router serves them."""
 
+import asyncio
 import re
 import time
 from datetime import datetime
@@ -10,7 +11,7 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
-from tf_actor.actors.gateway.routes import ENDPOINTS, QUERIES, Endpoint
+from tf_actor.actors.dialects.endpoints import ENDPOINTS, QUERIES, Endpoint
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.bodies import BodyReader
 from tf_actor.actors.http.context import context_of
@@ -40,6 +41,8 @@ class Routes:
         self.measurers: Preparers | None = None
         self.trouble = "The router is starting."
         self.exchanges: dict[str, Exchange] = {}
+        self.is_idle = asyncio.Event()
+        self.is_idle.set()
         self.resumptions = 0
         self._backends, self._long_prompt_tokens = backends, long_prompt_tokens
         self._bodies = BodyReader()
@@ -81,11 +84,14 @@ class Routes:
             measured = msgspec.msgpack.decode(await self.measurers.answer(order, body), type=Measured)
             exchange = Exchange(request, endpoint, body, measured, date, self._backends)
             self.exchanges[exchange.id] = exchange
+            self.is_idle.clear()
             try:
                 return await exchange.run(self._long_prompt_tokens)
             finally:
                 del self.exchanges[exchange.id]
                 self.resumptions += exchange.resumptions
+                if not self.exchanges:
+                    self.is_idle.set()
 
     async def _ask_any(self, request: web.Request) -> web.Response:
         """The longest context is the one that clients should know of."""
