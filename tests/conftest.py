@@ -7,6 +7,8 @@ import torch
 from huggingface_hub import is_offline_mode
 from huggingface_hub.errors import LocalEntryNotFoundError
 
+from tf_actor.workers.resources import usable_cores
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     if find_spec("triton"):  # whether a kernel is interpreted is fixed as it is imported, by whichever test
@@ -29,6 +31,20 @@ def pytest_runtest_call():
 
 
 pytest_runtest_setup = pytest_runtest_call
+
+
+def pytest_xdist_auto_num_workers():
+    """xdist itself would count the host's cores, whatever a container's limit."""
+    return usable_cores()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_servers():
+    from tests.support.preloading import ForkServers
+    from tests.support.server import Job, short_folder
+
+    with short_folder() as folder, ForkServers(folder) as Job.fork_servers:
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import has_loaded_torch, planted, running_server, wait_for
+from tests.support.server import planted, running_server, wait_for
 
 FAULTY = planted(Path(__file__).with_name("faulty_peer"))
 thorough = pytest.mark.thorough
@@ -29,7 +29,7 @@ def test_the_start_ends_with_the_cause_within_a_minute(tiny_model, fault, patien
     environment = FAULTY | {"FAULT": fault}
     flags = "--tp", 2, "--load-timeout-s", 5, *(("--connect-timeout-s", patience) if patience else ())
     with running_server(tiny_model, *flags, environment=environment, ready=False) as server:
-        wait_for(lambda: sum(map(has_loaded_torch, server.processes())) == 2, "the workers to start")
+        wait_for(lambda: len(server.workers()) == 2, "the workers to start")
         began = time.monotonic()
         assert server.wait_until_gone() == 1 and time.monotonic() - began < 60
         assert expected in server.log and "Traceback" not in server.log

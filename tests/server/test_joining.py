@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.support.server import planted, running_server, running_worker
+from tests.support.server import FAKE_WORKER, SPAWNED, planted, running_server, running_worker
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 SECRET = {"TF_ACTOR_SECRET": "a" * 32}
@@ -35,15 +35,15 @@ def free_port():
 
 @pytest.mark.thorough
 def test_a_worker_joins_with_the_secret_file_is_awaited_when_lost_and_ends_with_rank_0(tiny_model):
-    with waiting_server(tiny_model, environment={}) as (server, rank_1):
+    with waiting_server(tiny_model, environment=FAKE_WORKER) as (server, rank_1):
         flags = *rank_1, "--secret-file", server.runtime_dir / "config/tf-actor/secret", "--device", "auto"
-        with running_worker(*flags) as worker:
+        with running_worker(*flags, environment=FAKE_WORKER) as worker:
             server.wait_until_ready()
             before = server.send(prompt="Hello", seed=1).reply()[1]["choices"]
             worker.process.terminate()
             assert worker.wait_until_gone() == 0
         server.wait_for_log("Worker 1 failed: it was told to stop")
-        with running_worker(*flags) as successor:
+        with running_worker(*flags, environment=FAKE_WORKER) as successor:
             server.wait_for_log("The workers are back")
             assert server.send(prompt="Hello", seed=1).reply()[1]["choices"] == before
             server.process.kill()
@@ -52,7 +52,7 @@ def test_a_worker_joins_with_the_secret_file_is_awaited_when_lost_and_ends_with_
 
 @pytest.mark.thorough
 def test_one_command_serves_every_rank_of_a_job(tiny_model):
-    job = SECRET | {"MASTER_ADDR": "localhost", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    job = SECRET | SPAWNED | {"MASTER_ADDR": "localhost", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     flags = "--control-port", free_port()
     with (
         running_worker("--model", tiny_model, *flags, environment=job | {"RANK": "1"}) as worker,

@@ -4,7 +4,7 @@ from urllib.request import Request, urlopen
 import openai
 import pytest
 
-from tests.support.server import running_server, wait_for
+from tests.support.server import SPAWNED, running_server, wait_for
 
 ANA, BO = "ana-0123456789abcdef", "bo-0123456789abcdef"
 PROMPT = "A secret plan. " * 10
@@ -12,7 +12,7 @@ PROMPT = "A secret plan. " * 10
 
 @pytest.fixture(scope="module")
 def keyed(tiny_model):
-    with running_server(tiny_model, "--api-key", ANA, f"--api-key={BO}") as server:
+    with running_server(tiny_model, "--api-key", ANA, f"--api-key={BO}", environment=SPAWNED) as server:
         yield server
 
 

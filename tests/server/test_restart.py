@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from tests.support.server import (
+    FAKE_WORKER,
+    SPAWNED,
     START_SECONDS,
     Server,
     endless_reply,
@@ -42,10 +44,10 @@ def full_disk():
 
 
 @contextlib.contextmanager
-def server_without_log(model, output, cwd):
+def server_without_log(model, output, cwd, environment):
     """It is found by its admin socket, whose name has the port."""
     arguments = "up", "--model", model, "--port", 0, "--device", "cpu"
-    with running(partial(Server, output=output, cwd=cwd), arguments, None, None) as server:
+    with running(partial(Server, output=output, cwd=cwd), arguments, environment, None) as server:
         [socket] = wait_for(lambda: [*server.socket_folder.glob("admin-*")], "the socket", START_SECONDS)
         server.admin_endpoint, server.port = f"ipc://{socket}", int(socket.name.removeprefix("admin-"))
         server.model = str(model)
@@ -67,13 +69,19 @@ def stream_whose_worker_is_killed(server, beforehand=lambda: None, reply=REPLY):
         yield call
 
 
-@pytest.mark.parametrize("bad_log", [unread_pipe, full_disk])
-def test_without_a_log_sockets_or_a_directory_a_killed_worker_costs_no_token(tiny_model, tmp_path, bad_log):
+@pytest.mark.parametrize(
+    ("bad_log", "environment"),
+    [(unread_pipe, FAKE_WORKER), (full_disk, SPAWNED)],
+    ids=["unread pipe", "full disk and a real worker"],
+)
+def test_without_a_log_sockets_or_a_directory_a_killed_worker_costs_no_token(
+    tiny_model, tmp_path, bad_log, environment
+):
     def clean_up():
         shutil.rmtree(server.socket_folder)
         tmp_path.rmdir()
 
-    with bad_log() as output, server_without_log(tiny_model, output, tmp_path) as server:
+    with bad_log() as output, server_without_log(tiny_model, output, tmp_path, environment) as server:
         undisturbed = server.send(**REPLY).tokens()
         with stream_whose_worker_is_killed(server, clean_up) as call:
             assert call.tokens() == undisturbed
@@ -110,7 +118,7 @@ def test_a_restart_waits_for_memory_and_makes_do_with_less(tiny_model):
 
 @pytest.mark.thorough
 def test_a_preparer_that_cannot_be_replaced_drains_the_server(tmp_path):
-    with running_server(write_tiny_llama(tmp_path), "--drain-s", 3600) as server:
+    with running_server(write_tiny_llama(tmp_path), "--drain-s", 3600, environment=FAKE_WORKER) as server:
         with server.send(**endless_reply(logprobs=20)) as call:  # it is paused until its client reads
             server.wait_for_request(is_decoding)
             (tmp_path / "tokenizer_config.json").write_text("{}")

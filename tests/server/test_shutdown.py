@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from tests.support.server import endless_reply, is_decoding, running_server, wait_for
+from tests.support.server import FAKE_WORKER, SPAWNED, endless_reply, is_decoding, running_server, wait_for
 from tf_actor.recipes.setup.runtime import is_served
 
 
@@ -19,7 +19,6 @@ ENDINGS = {
     "sigterm": (terminate_twice, 0),
     "sigkill": (lambda server: server.process.kill(), -signal.SIGKILL),
 }
-every_ending = pytest.mark.parametrize(("end", "status"), ENDINGS.values(), ids=ENDINGS)
 
 
 def open_stream(server):
@@ -35,9 +34,17 @@ def assert_ends_in_an_error(call):
     assert error["error"]["message"] and done == "[DONE]"
 
 
-@every_ending
-def test_nothing_outlives_a_serving_rank_0(tiny_model, end, status):
-    with running_server(tiny_model, "--drain-s", 3600) as server, open_stream(server) as call:
+@pytest.mark.parametrize(
+    ("ending", "kind"),
+    [("ctrl-c", {}), ("sigterm", FAKE_WORKER), ("sigkill", FAKE_WORKER)],
+    ids=["ctrl-c with a real worker", "sigterm", "sigkill"],
+)
+def test_nothing_outlives_a_serving_rank_0(tiny_model, ending, kind):
+    end, status = ENDINGS[ending]
+    with (
+        running_server(tiny_model, "--drain-s", 3600, environment=SPAWNED | kind) as server,
+        open_stream(server) as call,
+    ):
         [worker] = server.workers()
         assert worker.pid != server.process.pid
         end(server)
@@ -49,11 +56,13 @@ def test_nothing_outlives_a_serving_rank_0(tiny_model, end, status):
             assert list(server.socket_folder.iterdir()) == []
 
 
-@every_ending
-@pytest.mark.parametrize("children", [2, 4], ids=["worker-spawning", "preparers-spawning"])
-def test_nothing_outlives_a_starting_rank_0(tiny_model, children, end, status):
+@pytest.mark.parametrize(("end", "status"), ENDINGS.values(), ids=ENDINGS)
+@pytest.mark.parametrize(
+    ("children", "kind"), [(2, {}), (4, FAKE_WORKER)], ids=["real-worker-spawning", "preparers-spawning"]
+)
+def test_nothing_outlives_a_starting_rank_0(tiny_model, children, kind, end, status):
     """The first child is multiprocessing's resource tracker."""
-    with running_server(tiny_model, ready=False) as server:
+    with running_server(tiny_model, environment=SPAWNED | kind, ready=False) as server:
         wait_for(lambda: len(server.processes()) > children, "the children to be spawned")
         end(server)
         assert server.wait_until_gone() == status
@@ -64,7 +73,10 @@ def test_nothing_outlives_a_starting_rank_0(tiny_model, children, end, status):
 @pytest.mark.parametrize("by_signal", [True, False], ids=["sigterm", "down"])
 @pytest.mark.thorough
 def test_a_drain_refuses_new_requests_and_lets_a_stream_finish(tiny_model, by_signal):
-    with running_server(tiny_model, "--drain-s", 3600) as server, open_stream(server) as call:
+    with (
+        running_server(tiny_model, "--drain-s", 3600, environment=FAKE_WORKER) as server,
+        open_stream(server) as call,
+    ):
         if by_signal:
             server.process.terminate()
         else:
@@ -76,7 +88,10 @@ def test_a_drain_refuses_new_requests_and_lets_a_stream_finish(tiny_model, by_si
 
 
 def test_down_ends_a_stream_that_outlasts_the_drain(tiny_model):
-    with running_server(tiny_model, "--drain-s", 0.5) as server, open_stream(server) as call:
+    with (
+        running_server(tiny_model, "--drain-s", 0.5, environment=FAKE_WORKER) as server,
+        open_stream(server) as call,
+    ):
         assert server.admin({"op": "down"})["ok"]
         wait_for(lambda: not is_served(server.url.replace("http", "tcp")), "the port to close")
         assert_ends_in_an_error(call)
@@ -85,7 +100,10 @@ def test_down_ends_a_stream_that_outlasts_the_drain(tiny_model):
 
 
 def test_workers_that_keep_dying_fail_their_streams_and_the_server(tiny_model):
-    with running_server(tiny_model, "--max-restarts", 1) as server, open_stream(server) as call:
+    with (
+        running_server(tiny_model, "--max-restarts", 1, environment=FAKE_WORKER) as server,
+        open_stream(server) as call,
+    ):
         server.workers()[0].kill()
         server.wait_for_log(r"Restarting the workers \(1 of 1\)")
         wait_for(server.workers, "the next worker")[0].kill()

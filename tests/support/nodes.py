@@ -15,7 +15,8 @@ import pytest
 
 from tests.support.server import (
     COMMAND,
-    has_loaded_torch,
+    SPAWNED,
+    is_worker,
     live_processes,
     running_server,
     short_folder,
@@ -64,7 +65,7 @@ class Node:
         )
 
     def workers(self):
-        return list(filter(has_loaded_torch, self.processes()))
+        return list(filter(is_worker, self.processes()))
 
     def listening(self):
         """The address and port of each listening TCP socket."""
@@ -134,7 +135,7 @@ def serving_spark2(model, *flags, before_remote_command=""):
         except NodesUnavailable as reason:
             pytest.skip(str(reason))
         flags = "--recipe", "spark2", *flags, *nodes.flags(before_remote_command)
-        yield nodes, stack.enter_context(running_server(model, *flags))
+        yield nodes, stack.enter_context(running_server(model, *flags, environment=SPAWNED))
 
 
 @contextlib.contextmanager

@@ -17,12 +17,20 @@ import openai
 import psutil
 import zmq
 
+from tests.support import fake_worker
+from tests.support.preloading import ROOT, name_in_session
 from tf_actor.recipes.options import OPTIONS
 
 COMMAND = str(Path(sys.executable).with_name("tf-actor"))
 PATIENCE_SECONDS = 60
 START_SECONDS = 240
 """The first start compiles the kernels."""
+
+# A command's `environment` may include these.
+SPAWNED = {"SPAWNED": "1"}
+"""Its children are spawned as in production, and not forked from a preloaded process."""
+FAKE_WORKER = {"FAKE_WORKER": "1"}
+"""Its workers load no model."""
 
 _SETTING_VARIABLES = {
     "TRITON_INTERPRET",
@@ -75,9 +83,12 @@ def live_processes(condition):
     return found
 
 
-def has_loaded_torch(process):
-    with contextlib.suppress(OSError):
-        return "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
+def is_worker(process):
+    with contextlib.suppress(psutil.Error, OSError):
+        return (
+            process.name() == fake_worker.PROCESS_NAME
+            or "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
+        )
     return False
 
 
@@ -110,13 +121,17 @@ def running(kind, arguments, environment, runtime_dir):
 class Job:
     """A `tf-actor` command, as the operating system sees it."""
 
+    fork_servers = None
+    """The tests set this. Benchmarks do not, so they measure the command as it is installed."""
+
     def __init__(self, arguments, environment, runtime_dir, log_path, output=None, cwd=None):
         """`output` takes the log's place."""
+        command, environment = self._command_for(arguments, environment)
         self.runtime_dir, self._log_path = runtime_dir, log_path
         self.socket_folder = runtime_dir / f"tf-actor-{os.getuid()}"
         with log_path.open("wb") as log:
             self.process = subprocess.Popen(
-                [COMMAND, *map(str, arguments)],
+                [*command, *map(str, arguments)],
                 env=_environment(runtime_dir) | environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output or log,
@@ -124,6 +139,18 @@ class Job:
                 cwd=cwd,
                 start_new_session=True,  # its own process group, as a shell would give it
             )
+
+    def _command_for(self, arguments, environment):
+        forked = ["preparer", "worker"] if self.fork_servers and "SPAWNED" not in environment else []
+        if environment.keys() & {"PYTHONPATH", "FAKE_WORKER"} or "cuda" in arguments:
+            forked = forked[:1]  # such a worker must do its own imports
+        if not forked and "FAKE_WORKER" not in environment:
+            return [COMMAND], environment
+        path = environment.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        return [sys.executable, "-P", "-m", "tests.support.command"], environment | {
+            "FORK_SERVERS": json.dumps({kind: self.fork_servers.path_for(kind) for kind in forked}),
+            "PYTHONPATH": os.pathsep.join(filter(None, [path, str(ROOT)])),
+        }
 
     @property
     def log(self):
@@ -142,10 +169,13 @@ class Job:
 
     def processes(self):
         """Every live process that the command started, even if its parent is gone, and its own."""
-        return live_processes(lambda process: os.getsid(process.pid) == self.process.pid)
+        session = self.process.pid
+        return live_processes(
+            lambda process: os.getsid(process.pid) == session or process.name() == name_in_session(session)
+        )
 
     def workers(self):
-        return list(filter(has_loaded_torch, self.processes()))
+        return list(filter(is_worker, self.processes()))
 
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
@@ -157,9 +187,12 @@ class Job:
         return status
 
     def destroy(self):
-        if self.processes():
+        if processes := self.processes():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
+        for process in processes:  # those that were forked are outside the group
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         self.process.wait()
 
 
