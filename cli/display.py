@@ -14,7 +14,6 @@ from tf_actor.cli.log_relay import is_terminal
 from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.protocol.messages.to_supervisor import Loading
 from tf_actor.protocol.settings import Settings
-from tf_actor.recipes.setup.fetching import DOWNLOADING, megabytes
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 class StartupDisplay:
-    """Bars on a terminal, and elsewhere a line as each stage starts and now and then while it lasts."""
+    """Draws bars on a terminal. Elsewhere it logs a line as each stage starts, and now and then while it lasts."""
 
     def __init__(self, settings: Settings, subject: str | None = None, bars: bool = True) -> None:
         self._settings, self._subject = settings, subject or settings.model.model
@@ -71,9 +70,6 @@ class StartupDisplay:
             self._over = True
             if self._bars.live.is_started:
                 self._bars.stop()
-
-    def downloading(self, done_bytes: int, total_bytes: int, stage: str = DOWNLOADING) -> None:
-        self.loading(Loading(stage, megabytes(done_bytes), megabytes(total_bytes)))
 
     def loading(self, progress: Loading) -> None:
         with self._lock:

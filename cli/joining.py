@@ -8,12 +8,14 @@ import os
 import signal
 import sys
 import threading
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import uvloop
 
+from tf_actor.actors.fleet.agent import Agent, Fetch
 from tf_actor.cli.downloading import abandonable_downloads
 from tf_actor.cli.flags import explicit_settings, read_settings
 from tf_actor.protocol.errors import OperatorError
@@ -24,9 +26,8 @@ from tf_actor.protocol.system.identity import software_versions
 from tf_actor.protocol.system.link import tcp_endpoint
 from tf_actor.protocol.system.network import link_environment
 from tf_actor.protocol.system.secret import read_secret
-from tf_actor.recipes.agent import Agent
 from tf_actor.recipes.setup import runtime
-from tf_actor.recipes.setup.fetching import Downloads
+from tf_actor.recipes.setup.node_files import NodeFiles
 from tf_actor.workers.entry import run_worker
 
 
@@ -55,16 +56,17 @@ def follow(args: argparse.Namespace) -> int:
         local_rank=args.local_rank,
         local_size=args.local_size,
         environment=link_environment(args.head),
-        folder=_take_own_folder(given, "model"),
-        tables_folder=_take_own_folder(given, "engram"),
     )
+    own_folders = _take_own_folder(given, "model"), _take_own_folder(given, "engram")
     join = Join(args.rank, software_versions(), given)
     with abandonable_downloads() as downloads, contextlib.ExitStack() as cleanup:
         if args.attached:
             cleanup.enter_context(
                 runtime.sole_agent(f"{args.head}-{settings.cluster.control_port}-{args.rank}")
             )
-        uvloop.run(_follow(join, start, settings.cluster.join_timeout_s, downloads, attached=args.attached))
+        files = NodeFiles(cache(lambda: cleanup.enter_context(runtime.server_folder())), *own_folders)
+        fetch = partial(downloads.run, files.fetch)
+        uvloop.run(_follow(join, start, settings.cluster.join_timeout_s, fetch, attached=args.attached))
     return 0
 
 
@@ -75,15 +77,13 @@ def _take_own_folder(given: dict[str, Any], setting: str) -> str | None:
     return str(Path(given.pop(setting)).expanduser().resolve())
 
 
-async def _follow(
-    join: Join, start: Start, join_seconds: float, downloads: Downloads, *, attached: bool
-) -> None:
+async def _follow(join: Join, start: Start, join_seconds: float, fetch: Fetch, *, attached: bool) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
     if attached:
         threading.Thread(target=_await_end_of_input, args=(loop, stop), daemon=True).start()
-    await first_of(Agent(join, start, join_seconds, run_worker, downloads).run(), stop.wait())
+    await first_of(Agent(join, start, join_seconds, run_worker, fetch).run(), stop.wait())
 
 
 def _read_line() -> str:

@@ -1,12 +1,12 @@
 """The engines of a recipe's pools, each a child of the router's process."""
 
-import asyncio
 import contextlib
 import logging
 import multiprocessing
 import os
 import secrets
 import sys
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -21,14 +21,13 @@ from tf_actor.cli.server import serve
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.protocol.settings import AccessSettings, ServerSettings
-from tf_actor.protocol.system.children import describe_exit
+from tf_actor.protocol.system.concurrency import in_background_thread
 from tf_actor.protocol.system.folders import remake
-from tf_actor.protocol.system.process import follow_parent, start_child
+from tf_actor.protocol.system.process import ChildProcess, follow_parent, spawn
 from tf_actor.recipes.pools import PoolPlan
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1
 _STOP_SECONDS = 10.0
 
 
@@ -42,13 +41,13 @@ class PoolProcess:
             AccessSettings(api_key=(self._key,)),
         )
         self._plan = replace(plan, settings=replace(plan.settings, server=server, access=access))
-        self._process: multiprocessing.process.BaseProcess | None = None
+        self._process: ChildProcess | None = None
 
     async def keep_running(self, backends: Backends) -> None:
         """A pool that cannot start ends everything. One that has served is started again."""
         previous = None
         while True:
-            url = f"http://127.0.0.1:{await self._start()}"
+            process, url = await self._start()
             log.info("Pool %s is %s, with the admin socket %s.", self._plan.name, url, self._admin)
             if previous:  # only now, so that prompts which need this pool are told to wait for it
                 with contextlib.suppress(OperatorError):  # an operator may have drained it
@@ -56,36 +55,31 @@ class PoolProcess:
                 del backends.own_keys[previous]
             backends.own_keys[url], previous = self._key, url
             backends.add(url, None)
-            log.error("Pool %s %s. Starting it again.", self._plan.name, await self._ended())
+            log.error("Pool %s %s. Starting it again.", self._plan.name, await process.exited())
 
     async def stop(self) -> None:
-        if process := self._process:
-            process.terminate()
-            await asyncio.to_thread(process.join, _STOP_SECONDS)
-            process.kill()
+        if self._process:
+            await self._process.stop(_STOP_SECONDS)
 
-    async def _start(self) -> int:
-        remake(self._folder)  # of its admin socket
-        context = multiprocessing.get_context("spawn")
-        reader, writer = context.Pipe(duplex=False)
-        self._process = context.Process(target=_run_pool, args=(msgspec.msgpack.encode(self._plan), writer))
-        with reader:
-            start_child(self._process)
-            writer.close()
-            while not reader.poll():  # noqa: ASYNC110
-                await asyncio.sleep(_POLL_SECONDS)
-            try:
-                return int(reader.recv_bytes())
-            except EOFError:
-                raise OperatorError(
-                    f"Pool {self._plan.name} {await self._ended()} before it could serve."
-                ) from None
+    async def _start(self) -> tuple[ChildProcess, str]:
+        """Return the process and its URL, once it serves."""
+        remake(self._folder)  # it holds the pool's admin socket
+        name, (reader, writer) = self._plan.name, multiprocessing.Pipe(duplex=False)
+        with writer:
+            self._process = spawn(
+                f"pool-{name}", _run_pool, msgspec.msgpack.encode(self._plan), writer, daemon=False
+            )
+        try:
+            return self._process, await in_background_thread(partial(_read_url, reader))
+        except EOFError:
+            raise OperatorError(
+                f"Pool {name} {await self._process.exited()} before it could serve."
+            ) from None
 
-    async def _ended(self) -> str:
-        assert self._process
-        while (code := self._process.exitcode) is None:  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_SECONDS)
-        return describe_exit(code)
+
+def _read_url(from_pool: Connection) -> str:
+    with from_pool:
+        return f"http://127.0.0.1:{int(from_pool.recv_bytes())}"
 
 
 class _PoolDisplay(StartupDisplay):

@@ -17,17 +17,17 @@ from tf_actor.actors.supervisor import Supervisor, Wiring
 from tf_actor.cli.display import StartupDisplay
 from tf_actor.cli.downloading import abandonable_downloads
 from tf_actor.protocol.families.spec import LocalModel
+from tf_actor.protocol.messages.to_agent import Welcome
 from tf_actor.protocol.messages.to_supervisor import Shutdown
 from tf_actor.protocol.settings import ServerSettings, Settings
-from tf_actor.protocol.system.folders import remake
 from tf_actor.protocol.system.placement import Placement
 from tf_actor.protocol.system.secret import read_secret
 from tf_actor.recipes.setup import runtime
 from tf_actor.recipes.setup.devices import device_kind, resolve_device
-from tf_actor.recipes.setup.dummy import describe_dummy, write_stand_in
-from tf_actor.recipes.setup.engram import DOWNLOADING_TABLES, describe_with_tables, fetch_tables
-from tf_actor.recipes.setup.fetching import fetch_checkpoint
+from tf_actor.recipes.setup.dummy import describe_dummy
+from tf_actor.recipes.setup.engram import describe_with_tables
 from tf_actor.recipes.setup.keys import read_keys
+from tf_actor.recipes.setup.node_files import NodeFiles
 from tf_actor.workers.entry import run_worker
 
 
@@ -46,15 +46,8 @@ def serve(settings: Settings, local_size: int | None = None, display: StartupDis
             return await downloads.run(describe_with_tables, settings.model)
 
         async def fetch(model: LocalModel) -> None:
-            if model.stand_in:  # written again, since a restart may find it cleaned away
-                remake(folder)
-                await asyncio.to_thread(write_stand_in, model.stand_in, folder)
-                return
-            await downloads.run(fetch_checkpoint, settings.model.model, model.revision, shown.downloading)
-            if model.tables:
-                await downloads.run(
-                    fetch_tables, model.tables, partial(shown.downloading, stage=DOWNLOADING_TABLES)
-                )
+            wanted = Welcome(settings.model.model, model.revision, model.tables, model.stand_in)
+            await downloads.run(NodeFiles(lambda: folder).fetch, wanted, shown.loading)
 
         wiring = Wiring(
             runtime_dir=folder,

@@ -27,12 +27,12 @@ from tf_actor.protocol.messages.to_agent import (
 )
 from tf_actor.protocol.messages.to_supervisor import Exited, Failed, Fetched, FromAgent, Join, Loading
 from tf_actor.protocol.messages.to_worker import Start
-from tf_actor.protocol.system.children import ChildProcess
 from tf_actor.protocol.system.concurrency import Background, all_of, first_of
 from tf_actor.protocol.system.folders import remake
 from tf_actor.protocol.system.identity import checkpoint_fingerprint
 from tf_actor.protocol.system.link import AsyncSpoke
 from tf_actor.protocol.system.originals import ChangedError, Originals, of_workers
+from tf_actor.protocol.system.process import spawn
 from tf_actor.recipes.setup.dummy import write_stand_in
 from tf_actor.recipes.setup.engram import DOWNLOADING_TABLES, fetch_tables
 from tf_actor.recipes.setup.fetching import DOWNLOADING, Downloads, fetch_checkpoint, megabytes
@@ -168,7 +168,7 @@ class Agent:
         try:
             await self._originals.recover(self._fetch)
             start = replace(self._start, life=life, stamps=self._originals.stamps)
-            process = ChildProcess(f"worker-{start.rank}", self._run_worker, start)
+            process = spawn(f"worker-{start.rank}", self._run_worker, start)
         except OSError as error:
             await self._link.send(Exited(life, f"could not be started: {error}"))
             return

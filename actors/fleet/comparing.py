@@ -11,7 +11,7 @@ _SHARED_SECTIONS = ("model", "workers", "scheduler")
 
 
 def mismatch(join: Join, settings: Settings, versions: Mapping[str, str]) -> str:
-    """Empty if there is none."""
+    """Explain why the rank may not join, or return an empty string if it may."""
     if not 0 < join.rank < settings.workers.tp:
         return f"Rank {join.rank} tried to join, but rank 0 was started with --tp {settings.workers.tp}."
     sections = msgspec.to_builtins(settings)

@@ -10,16 +10,26 @@ from typing import Protocol
 
 from tf_actor.actors.fleet.comparing import differences, mismatch
 from tf_actor.actors.fleet.group import WorkerGroup
-from tf_actor.actors.fleet.ranks import LocalRank, Process, Rank, RemoteRank
+from tf_actor.actors.fleet.ranks import LocalRank, Rank, RemoteRank
+from tf_actor.actors.fleet.ssh import SshSession
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_agent import PULSE_SECONDS, Dismiss, Pulse, ToAgent, Welcome
 from tf_actor.protocol.messages.to_coordinator import Result
-from tf_actor.protocol.messages.to_supervisor import Failed, FromAgent, FromWorker, Hello, Join, Loading
+from tf_actor.protocol.messages.to_supervisor import (
+    Failed,
+    Farewell,
+    FromAgent,
+    FromWorker,
+    Hello,
+    Join,
+    Loading,
+)
 from tf_actor.protocol.messages.to_worker import ToWorker
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.system.concurrency import all_of
+from tf_actor.protocol.system.concurrency import all_of, first_of
 from tf_actor.protocol.system.identity import software_versions
 from tf_actor.protocol.system.link import Hub
+from tf_actor.protocol.system.process import ChildProcess
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +40,14 @@ Incoming = FromWorker | FromAgent | Result
 
 @dataclass(frozen=True)
 class Local:
-    spawn: Callable[[str, int], Process]
+    spawn: Callable[[str, int], ChildProcess]
     """Given the hub's endpoint and the group's life."""
 
 
 @dataclass(frozen=True)
 class Remote:
     node: str
-    start_agent: Callable[[str], Awaitable[Process]] | None
+    start_agent: Callable[[str], SshSession] | None
     """Given the hub's endpoint. None for a rank that joins by hand."""
 
 
@@ -59,7 +69,7 @@ class Fleet:
         self._hub: Hub[Incoming, ToWorker | ToAgent] = Hub(launcher.endpoint, Incoming, launcher.secret)
         self._ranks = [self._make_rank(number, way) for number, way in enumerate(launcher.ranks)]
         self._remote = {rank.number: rank for rank in self._ranks if isinstance(rank, RemoteRank)}
-        self._versions = software_versions()  # those that run here, whatever is installed later
+        self._versions = software_versions()  # these go on running here, whatever is installed later
         self._lives = itertools.count(1)
         self._group: WorkerGroup | None = None
         self._welcome: Welcome | None = None
@@ -87,8 +97,11 @@ class Fleet:
             elif isinstance(message, FromAgent):
                 await self._hear_agent(address, message)
 
+    def _rank_of_agent(self, address: bytes) -> RemoteRank | None:
+        return next((rank for rank in self._remote.values() if rank.address == address), None)
+
     async def _hear_agent(self, address: bytes, message: FromAgent) -> None:
-        if rank := next((rank for rank in self._remote.values() if rank.address == address), None):
+        if rank := self._rank_of_agent(address):
             await rank.hear(message)
             if isinstance(message, Loading):
                 self._on_progress(Loading(f"{rank.name}: {message.stage}", message.done, message.total))
@@ -148,6 +161,14 @@ class Fleet:
             await group.halt()
 
     async def close(self, problem: str) -> None:
-        """`problem` is why, if rank 0 is failing."""
-        await asyncio.gather(*(rank.close(problem) for rank in self._ranks))
+        """Call this once `listen` has ended. `problem` is the cause, if rank 0 is failing."""
+        await first_of(
+            asyncio.gather(*(rank.close(problem) for rank in self._ranks)), self._read_last_words()
+        )
         self._hub.close(_FAREWELL_MS if self._remote else 0)
+
+    async def _read_last_words(self) -> None:
+        while True:
+            address, message = await self._hub.receive()
+            if isinstance(message, Farewell | Failed) and (rank := self._rank_of_agent(address)):
+                rank.hear_last_words()

@@ -1,4 +1,4 @@
-"""One life of the workers, from their launch until one of them fails. To the coordinator, one recipient."""
+"""One life of the workers, from their launch until one fails. The coordinator sees one recipient."""
 
 import asyncio
 import time
@@ -32,11 +32,11 @@ class WorkerGroup:
         self.addresses: dict[bytes, Rank] = {}
         self._replies: list[Mailbox[FromWorker | Result]] = [Mailbox() for _ in ranks]
         self.results: Recipient[Result] = self._replies[0]
-        """Where results go. Until it is replaced, `expect` gets them."""
+        """Results go here. Until it is replaced, `expect` gets them."""
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._unanswered: deque[Task] = deque()
         self._answers_by_ticket: Counter[int] = Counter()
-        self._lost_peer: str | None = None
+        self._lost_peer: asyncio.Queue[str] = asyncio.Queue()
         self._progressed_at = [0.0] * len(ranks)
 
     async def send(self, message: ToWorker) -> None:
@@ -58,7 +58,7 @@ class WorkerGroup:
                     del self._answers_by_ticket[ticket]
                     await self.results.send(message)
             case Failed(problem, lost_peer=True):
-                self._lost_peer = self._lost_peer or f"{rank.name} lost the other workers: {problem}"
+                self._lost_peer.put_nowait(f"{rank.name} lost the other workers: {problem}")
             case Failed(problem):
                 self._fail(f"{rank.name} failed: {problem}")
             case Loading():
@@ -109,10 +109,9 @@ class WorkerGroup:
 
     async def _watch_collectives(self) -> None:
         """A failed collective is named as the cause only if the rank that caused it does not show itself."""
-        while not self._lost_peer:  # noqa: ASYNC110
-            await asyncio.sleep(PULSE_SECONDS)
+        cause = await self._lost_peer.get()
         await asyncio.sleep((SILENT_PULSES + 2) * PULSE_SECONDS)
-        self._fail(self._lost_peer)
+        self._fail(cause)
 
     async def _watch_tasks(self) -> None:
         watched, waited = None, 0.0

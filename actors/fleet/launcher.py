@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from tf_actor.actors.fleet.ssh import SshSession
 from tf_actor.protocol.messages.to_worker import Start
 from tf_actor.protocol.settings import Settings
-from tf_actor.protocol.system.children import ChildProcess
 from tf_actor.protocol.system.link import tcp_endpoint
 from tf_actor.protocol.system.network import link_environment, local_address_towards
 from tf_actor.protocol.system.placement import (
@@ -15,8 +15,8 @@ from tf_actor.protocol.system.placement import (
     ssh_command,
     worker_arguments,
 )
+from tf_actor.protocol.system.process import ChildProcess, spawn
 from tf_actor.protocol.system.secret import new_secret, read_secret
-from tf_actor.protocol.system.ssh import SshSession
 
 _LOOPBACK = "127.0.0.1"
 
@@ -46,10 +46,10 @@ class Launcher:
             environment=link_environment(self.store_host) if has_peers else {},
             store_host=self.store_host if self._has_agents and placement.rank == 0 else None,
         )
-        return ChildProcess(f"worker-{placement.rank}", self._run_worker, start)
+        return spawn(f"worker-{placement.rank}", self._run_worker, start)
 
-    async def start_agent(self, placement: Placement, endpoint: str) -> SshSession:
+    def start_agent(self, placement: Placement, endpoint: str) -> SshSession:
         assert self.secret
         arguments = worker_arguments(placement, self.store_host, int(endpoint.rpartition(":")[2]))
         command = ssh_command(self._cluster, placement.node, arguments)
-        return await SshSession.start(f"worker {placement.rank} on {placement.node}", command, self.secret)
+        return SshSession(f"worker {placement.rank} on {placement.node}", command, self.secret)

@@ -4,8 +4,8 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Protocol
 
+from tf_actor.actors.fleet.ssh import SshSession
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_agent import (
     PULSE_SECONDS,
@@ -19,20 +19,13 @@ from tf_actor.protocol.messages.to_agent import (
 )
 from tf_actor.protocol.messages.to_supervisor import Exited, Failed, Fetched, FromAgent
 from tf_actor.protocol.system.concurrency import first_of
+from tf_actor.protocol.system.process import ChildProcess
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
 _FAREWELL_SECONDS = 2.0
-_READING_SECONDS = 0.3  # a message that is still unread when its connection ends may be lost
-
-
-class Process(Protocol):
-    async def ended(self) -> str:
-        """Wait until the process has ended or stands still, and say which."""
-
-    async def stop(self) -> None:
-        """End the process, and wait until it is gone."""
+"""Rank 0 waits at most this long for an agent to confirm that it has read its `Dismiss`."""
 
 
 class RankFailure(OperatorError):
@@ -64,10 +57,10 @@ class Rank(ABC):
 
 
 class LocalRank(Rank):
-    def __init__(self, number: int, spawn: Callable[[int], Process]) -> None:
+    def __init__(self, number: int, spawn: Callable[[int], ChildProcess]) -> None:
         super().__init__(number)
         self._spawn = spawn
-        self._process: Process | None = None
+        self._process: ChildProcess | None = None
 
     async def launch(self, life: int) -> None:
         try:
@@ -104,17 +97,17 @@ class RemoteRank(Rank):
         self,
         number: int,
         node: str,
-        start_agent: Callable[[], Awaitable[Process]] | None,
+        start_agent: Callable[[], SshSession] | None,
         send: Callable[[ToAgent, bytes], Awaitable[None]],
         join_seconds: float,
     ) -> None:
         """Without `start_agent`, somebody else starts it."""
         super().__init__(number, node)
         self._start_agent, self._send, self._join_seconds = start_agent, send, join_seconds
-        self._agent: Process | None = None
+        self._agent: SshSession | None = None
         self._visit: _Visit | None = None
         self._checked: _Visit | None = None
-        """The visit that `prepare` saw. An agent that has joined since must wait for the next one."""
+        """This is the visit that `prepare` saw. An agent that has joined since must wait for the next one."""
         self._joined = asyncio.Event()
         self._refusal = ""
         self._refusal_was_read = asyncio.Event()
@@ -123,7 +116,7 @@ class RemoteRank(Rank):
 
     @property
     def address(self) -> bytes | None:
-        """Of its agent, while it has one."""
+        """This is its agent's address, or None while it has no agent."""
         return self._visit.address if self._visit and not self._visit.lost.done() else None
 
     async def welcome(self, address: bytes, welcome: Welcome) -> None:
@@ -156,8 +149,12 @@ class RemoteRank(Rank):
             case Failed(problem):
                 self._visit.lose(f"failed: {problem.rstrip('.')}")
 
+    def hear_last_words(self) -> None:
+        assert self._visit
+        self._visit.lose("has left")
+
     def count_silence(self) -> None:
-        """Called once per pulse."""
+        """The fleet calls this once per pulse."""
         if self._visit:
             self._visit.silent_pulses += 1
             if self._visit.silent_pulses > SILENT_PULSES:
@@ -199,7 +196,7 @@ class RemoteRank(Rank):
     async def _keep_starting_agent(self, attempts: list[str]) -> None:
         while self._start_agent:
             await self._stop_agent()
-            self._agent = await self._start_agent()
+            self._agent = self._start_agent()
             attempts.append(f"It {await self._agent.ended()}")
             await asyncio.sleep(_RETRY_SECONDS)
         await asyncio.Future()
@@ -223,12 +220,11 @@ class RemoteRank(Rank):
             await self._send(Halt(), self.address)
 
     async def close(self, problem: str) -> None:
-        if self.address:
+        """A message that is unread when its connection ends may be lost, so this waits for the agent to leave."""
+        if self._visit and self.address:
             await self._send(Dismiss(problem), self.address)
-            if self._agent:
-                await first_of(self._agent.ended(), asyncio.sleep(_FAREWELL_SECONDS))
-            else:
-                await asyncio.sleep(_READING_SECONDS)
+            left = self._agent.ended() if self._agent else asyncio.shield(self._visit.lost)
+            await first_of(left, asyncio.sleep(_FAREWELL_SECONDS))
         await self._stop_agent()
 
     async def _stop_agent(self) -> None:

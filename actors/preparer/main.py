@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tf_actor.protocol.messages.from_preparer import FromPreparer, Loaded, LoadFailed, Prepared
 from tf_actor.protocol.messages.to_preparer import BodyPart, ServedModel, ToPreparer
 from tf_actor.protocol.system.link import Spoke
-from tf_actor.protocol.system.process import follow_parent, lasting_imports
+from tf_actor.protocol.system.process import follow_parent
 
 PREPARER = "tf_actor.actors.preparer.preparer:Preparer"
 
@@ -20,9 +20,7 @@ def run_preparer(endpoint: str, encoded_model: bytes, niceness: int, kind: str =
     _keep_libraries_light()
     spoke: Spoke[ToPreparer, FromPreparer] = Spoke(endpoint, ToPreparer)
     try:
-        with lasting_imports():
-            make_preparer = pkgutil.resolve_name(kind)
-        preparer = make_preparer(msgspec.msgpack.decode(encoded_model, type=ServedModel))
+        preparer = pkgutil.resolve_name(kind)(msgspec.msgpack.decode(encoded_model, type=ServedModel))
         loaded = Loaded(preparer.vocabulary())
     except Exception as error:  # a bad checkpoint makes transformers and tokenizers raise anything
         spoke.send(LoadFailed(str(error) or repr(error)))

@@ -1,4 +1,4 @@
-"""One life of a preparer, as rank 0 sees it."""
+"""Rank 0's exchange of orders and answers with one life of a preparer."""
 
 import asyncio
 from pathlib import Path
@@ -10,12 +10,12 @@ from tf_actor.actors.preparer.main import run_preparer
 from tf_actor.protocol.messages.from_preparer import FromPreparer, Prepared
 from tf_actor.protocol.messages.generation import Tile
 from tf_actor.protocol.messages.to_preparer import BodyPart, Order, ServedModel, ToPreparer
-from tf_actor.protocol.system.children import ChildProcess
 from tf_actor.protocol.system.concurrency import first_of
 from tf_actor.protocol.system.link import Hub
+from tf_actor.protocol.system.process import spawn
 
 STANDSTILL_SHARE = 0.1
-"""Of a time limit. A preparer that is stopped this long is given up, as is one that gets less processor time."""
+"""A preparer is given up if it is stopped for this share of a time limit, or gets less processor time."""
 
 
 class EndedError(Exception):
@@ -35,7 +35,7 @@ class PreparerProcess:
         self._address = b""
         arguments = self._hub.endpoint, msgspec.msgpack.encode(served), niceness, kind
         try:
-            self.child = ChildProcess(socket_path.name, run_preparer, *arguments)
+            self.child = spawn(socket_path.name, run_preparer, *arguments)
         except OSError:
             self._close_socket()
             raise
@@ -64,7 +64,7 @@ class PreparerProcess:
         raise StalledError
 
     async def _receive_whole(self) -> FromPreparer:
-        """An answer, joined with the tiles that came ahead of it."""
+        """Join an answer with the tiles that came ahead of it."""
         tiles = []
         while True:
             self._address, answer = await self._hub.receive()

@@ -10,7 +10,7 @@ SILENT_PULSES = 8
 
 
 class Pulse(Struct, frozen=True, tag=True):
-    """Sent by an agent, and echoed by rank 0."""
+    """An agent sends this heartbeat, and rank 0 echoes it."""
 
 
 class Welcome(Struct, frozen=True, tag=True):

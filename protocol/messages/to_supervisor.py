@@ -50,7 +50,7 @@ class Join(Struct, frozen=True, tag=True):
     rank: int
     versions: dict[str, str]
     settings: dict[str, Any]
-    """Those that its operator gave it. The rest are rank 0's to choose."""
+    """It sends only those that its operator gave it. The rest are rank 0's to choose."""
 
 
 class Fetched(Struct, frozen=True, tag=True):
@@ -62,6 +62,10 @@ class Exited(Struct, frozen=True, tag=True):
     how: str
 
 
+class Farewell(Struct, frozen=True, tag=True):
+    """An agent has read its `Dismiss`, and ends in good order."""
+
+
 class Shutdown(Struct, frozen=True, tag=True):
     cause: str
     drain: bool = True
@@ -70,4 +74,4 @@ class Shutdown(Struct, frozen=True, tag=True):
 
 
 FromWorker = Hello | Connected | Loading | Loaded | Allocated | Failed
-FromAgent = Join | Pulse | Loading | Fetched | Exited | Failed
+FromAgent = Join | Pulse | Loading | Fetched | Exited | Failed | Farewell

@@ -33,7 +33,7 @@ async def _until(condition: str, jobs: tuple[Awaitable[Any], ...]) -> None:
 
 
 class Background:
-    """Tasks that are started along the way. Their owner awaits `watch`, so that none can fail unnoticed."""
+    """Holds tasks that are started along the way. Their owner awaits `watch`, so that none can fail unnoticed."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -64,8 +64,9 @@ class Background:
 
 
 def in_daemon_thread(work: Callable[[], _Result]) -> Future[_Result]:
-    """For work that may never end. A pool's thread would keep the process waiting for it."""
+    """Start work that may never end. A pool's thread would keep the process waiting for it."""
     future: Future[_Result] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
@@ -75,3 +76,12 @@ def in_daemon_thread(work: Callable[[], _Result]) -> Future[_Result]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def in_background_thread(work: Callable[[], _Result]) -> asyncio.Task[_Result]:
+    """Like `in_daemon_thread`, for an event loop. The task ends with the loop, and then ignores the thread."""
+
+    async def wait(job: Future[_Result]) -> _Result:
+        return await asyncio.wrap_future(job)
+
+    return asyncio.create_task(wait(in_daemon_thread(work)))

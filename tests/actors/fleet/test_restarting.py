@@ -1,11 +1,11 @@
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
+from tests.actors.fleet.rig import fleet_and_agent
 from tests.actors.scheduler.worlds import LAYERS, SMALL_CPU, has_solo_tokens, send
-from tests.support.server import PATIENCE_SECONDS, short_folder
-from tf_actor.actors.fleet.fleet import Fleet, Local, Remote
+from tests.support.server import PATIENCE_SECONDS
+from tf_actor.actors.fleet import ranks
 from tf_actor.actors.fleet.loading import refit_cache
 from tf_actor.actors.fleet.ranks import LocalRank, RankFailure
 from tf_actor.actors.scheduler.core import Crash, Recovery
@@ -14,14 +14,11 @@ from tf_actor.actors.simulator.contents import Contents
 from tf_actor.actors.simulator.world import World
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_agent import Welcome
-from tf_actor.protocol.messages.to_supervisor import Join
-from tf_actor.protocol.messages.to_worker import Start, Task
+from tf_actor.protocol.messages.to_worker import Task
 from tf_actor.protocol.pages import PAGE_TOKENS
-from tf_actor.protocol.settings import SchedulerSettings, Settings, WorkerSettings
+from tf_actor.protocol.settings import SchedulerSettings
 from tf_actor.protocol.system.concurrency import first_of
-from tf_actor.protocol.system.identity import checkpoint_fingerprint, software_versions
-from tf_actor.recipes.agent import Agent
-from tf_actor.recipes.setup.fetching import Downloads
+from tf_actor.protocol.system.identity import checkpoint_fingerprint
 
 MACHINE = Machine(LAYERS, pages=100, context=40 * PAGE_TOKENS)
 
@@ -68,15 +65,8 @@ async def test_a_process_that_cannot_be_started_is_a_failure_to_try_again():
 async def test_weights_that_changed_on_another_node_end_rank_0(tmp_path):
     for name in ("config.json", "model.safetensors"):
         (tmp_path / name).write_text("old")
-    with short_folder() as folder:
-        endpoint = f"ipc://{folder}/workers"
-        ranks = [Local(lambda *_: None), Remote("far", None)]
-        launcher = SimpleNamespace(endpoint=endpoint, secret=None, ranks=ranks)
-        fleet = Fleet(Settings(workers=WorkerSettings(tp=2)), launcher, print)
-        start = Start(endpoint, None, 1, 0, 0, 1, {}, folder=str(tmp_path))
-        agent = asyncio.create_task(
-            Agent(Join(1, software_versions(), {}), start, 10, print, Downloads()).run()
-        )
+    async with fleet_and_agent(own_folder=str(tmp_path)) as (fleet, agent):
+        running = asyncio.create_task(agent.run())
 
         async def launch_after_a_change():
             await fleet.prepare(Welcome("model", None), asyncio.sleep(0, checkpoint_fingerprint(tmp_path)))
@@ -84,9 +74,20 @@ async def test_weights_that_changed_on_another_node_end_rank_0(tmp_path):
             await fleet.launch()
             await asyncio.sleep(PATIENCE_SECONDS)
 
-        try:
-            with pytest.raises(OperatorError, match=r"1 on far cannot be restarted.*safetensors has changed"):
-                await first_of(launch_after_a_change(), fleet.listen())
-        finally:
-            await fleet.close("")
-            await asyncio.gather(agent, return_exceptions=True)
+        with pytest.raises(OperatorError, match=r"1 on far cannot be restarted.*safetensors has changed"):
+            await first_of(launch_after_a_change(), fleet.listen())
+        running.cancel()
+        await asyncio.gather(running, return_exceptions=True)
+
+
+@pytest.mark.parametrize("problem", ["", "Rank 0 failed."])
+async def test_rank_0_closes_as_soon_as_its_agent_has_read_why(tmp_path, monkeypatch, problem):
+    monkeypatch.setattr(ranks, "_FAREWELL_SECONDS", 2 * PATIENCE_SECONDS)
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).write_text("old")
+    async with fleet_and_agent(own_folder=str(tmp_path), problem=problem) as (fleet, agent):
+        running = asyncio.create_task(agent.run())
+        fingerprint = asyncio.sleep(0, checkpoint_fingerprint(tmp_path))
+        await first_of(fleet.prepare(Welcome("model", None), fingerprint), fleet.listen())
+    [ending] = await asyncio.gather(running, return_exceptions=True)
+    assert str(ending or "") == problem
