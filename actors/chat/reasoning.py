@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tf_actor.actors.chat.reader import Reader, Reading
+from tf_actor.actors.chat.parsing.reader import Reader, Reading
 from tf_actor.protocol.messages.from_preparer import Markup
 
 

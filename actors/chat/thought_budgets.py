@@ -1,7 +1,7 @@
 """Tells the workers how a format's reasoning begins and ends, so that they can close it at its budget."""
 
-from tf_actor.actors.chat.dsml import OPEN
-from tf_actor.actors.chat.harmony import CHANNEL, END, MESSAGE, START
+from tf_actor.actors.chat.formats.deepseek.parser import OPEN
+from tf_actor.actors.chat.formats.harmony.parser import CHANNEL, END, MESSAGE, START
 from tf_actor.actors.chat.request import ParsedRequest
 from tf_actor.protocol.messages.from_preparer import Markup
 from tf_actor.protocol.messages.generation import ThoughtBudget

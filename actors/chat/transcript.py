@@ -7,11 +7,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.actors.chat import harmony
-from tf_actor.actors.chat.custom_input import CustomInputs
-from tf_actor.actors.chat.parser import MarkupParser, markers_of
-from tf_actor.actors.chat.parts import Part
-from tf_actor.actors.chat.stop_strings import StopStrings
+from tf_actor.actors.chat.formats.harmony import parser as harmony
+from tf_actor.actors.chat.parsing.custom_input import CustomInputs
+from tf_actor.actors.chat.parsing.parser import MarkupParser, markers_of
+from tf_actor.actors.chat.parsing.parts import Part
+from tf_actor.actors.chat.parsing.stop_strings import StopStrings
 from tf_actor.protocol.messages.from_preparer import Prepared, Vocabulary
 from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec.json import encode
 
-from tf_actor.actors.chat.parts import Part
+from tf_actor.actors.chat.parsing.parts import Part
 from tf_actor.actors.chat.request import Json
 from tf_actor.actors.chat.transcript import Ending, Step
 from tf_actor.actors.dialects.reply import ReplyFormat, data_event, id_within

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from msgspec.json import encode
 
-from tf_actor.actors.chat.parts import Kind, Part
+from tf_actor.actors.chat.parsing.parts import Kind, Part
 from tf_actor.actors.chat.request import Json
 from tf_actor.actors.chat.transcript import UNSCORED, Ending, Step, Usage
 from tf_actor.actors.dialects.json_pieces import EncodedList, json_pieces

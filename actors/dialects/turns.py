@@ -8,9 +8,9 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from tf_actor.actors.chat.content import BREAK, IMAGE
+from tf_actor.actors.chat.history.results import with_results_in_place
 from tf_actor.actors.chat.images import IMAGE_NOTE
 from tf_actor.actors.chat.request import Conversation, InlineImage, Json, Tool
-from tf_actor.actors.chat.results import with_results_in_place
 from tf_actor.actors.dialects.decoding import decode, is_too_deep
 from tf_actor.actors.dialects.parts import Line, Piece, ToolOffer, read_content, string_in
 from tf_actor.actors.dialects.tools import tools_in_history, within_limit

@@ -6,15 +6,15 @@ from pathlib import Path
 from llguidance import LLTokenizer
 from msgspec.structs import replace
 
-from tf_actor.actors.chat.bare_call_grammar import further_bare_calls, text_and_bare_calls
-from tf_actor.actors.chat.dsml_grammar import dsml_rules
-from tf_actor.actors.chat.grammar_terms import ANY_TEXT, callable_tools, literal, text_without
-from tf_actor.actors.chat.harmony_grammar import harmony_rules
-from tf_actor.actors.chat.mistral_turns import CALL_ID_PATTERN
+from tf_actor.actors.chat.formats.deepseek.grammar import dsml_rules
+from tf_actor.actors.chat.formats.harmony.grammar import harmony_rules
+from tf_actor.actors.chat.formats.llama3 import further_bare_calls, text_and_bare_calls
+from tf_actor.actors.chat.formats.mistral import CALL_ID_PATTERN
+from tf_actor.actors.chat.grammars.terms import ANY_TEXT, callable_tools, literal, text_without
+from tf_actor.actors.chat.parsing.calls import ARGS, CALL_END, CALL_ID, CALL_START, TOOL_CALLS
 from tf_actor.actors.chat.request import Conversation, ParsedRequest, Tool
-from tf_actor.actors.chat.schemas import ANY_OBJECT, arguments_rules, reply_rule
+from tf_actor.actors.chat.schemas.enforcing import ANY_OBJECT, arguments_rules, reply_rule
 from tf_actor.actors.chat.thought_budgets import has_thought, thought_budget
-from tf_actor.actors.chat.tool_calls import ARGS, CALL_END, CALL_ID, CALL_START, TOOL_CALLS
 from tf_actor.actors.http.errors import invalid, unsupported
 from tf_actor.protocol.grammar import (
     ANY_TOKENS,

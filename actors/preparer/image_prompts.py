@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tf_actor.actors.chat.content import as_parts, keeping_images
 from tf_actor.actors.chat.request import Conversation, InlineImage
-from tf_actor.actors.chat.template import ChatTemplate
+from tf_actor.actors.chat.templates.jinja import ChatTemplate
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.errors import ApiError, invalid
 from tf_actor.actors.preparer.pictures import Picture

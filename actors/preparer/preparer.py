@@ -5,9 +5,9 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from tf_actor.actors.chat.deepseek_template import DeepSeekTemplate
+from tf_actor.actors.chat.formats.deepseek.template import DeepSeekTemplate
+from tf_actor.actors.chat.history.thoughts import reasoning_state
 from tf_actor.actors.chat.request import Conversation, ParsedRequest, Prompt
-from tf_actor.actors.chat.thoughts import reasoning_state
 from tf_actor.actors.dialects.anthropic_requests import parse_messages, too_long_message
 from tf_actor.actors.dialects.fields import SamplingDefaults
 from tf_actor.actors.dialects.openai_requests import parse_chat, parse_completion

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tf_actor.actors.chat.content import keeping_images
-from tf_actor.actors.chat.deepseek_template import DEEPSEEK_FORMATS, DeepSeekTemplate
+from tf_actor.actors.chat.formats.deepseek.template import DEEPSEEK_FORMATS, DeepSeekTemplate
 from tf_actor.actors.chat.request import Conversation, Json, Prompt
-from tf_actor.actors.chat.template import ChatTemplate
+from tf_actor.actors.chat.templates.jinja import ChatTemplate
 from tf_actor.actors.http.errors import ApiError, PromptTooLongError, unsupported
 from tf_actor.actors.preparer.image_prompts import (
     ImagePrompt,

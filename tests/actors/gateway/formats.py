@@ -19,8 +19,8 @@ from tests.actors.gateway.conversations import (
 )
 from tests.actors.gateway.harness import HELLO
 from tests.actors.gateway.test_grammars import hermes, llama, mistral, mistral_args
-from tf_actor.actors.chat import harmony
-from tf_actor.actors.chat.dsml import CLOSE, OPEN
+from tf_actor.actors.chat.formats.deepseek.parser import CLOSE, OPEN
+from tf_actor.actors.chat.formats.harmony import parser as harmony
 from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.from_preparer import Prepared
 from tf_actor.protocol.messages.to_preparer import ServedModel

@@ -10,8 +10,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tf_actor.actors.chat.custom_input import CustomInputs
-from tf_actor.actors.chat.parts import Part
+from tf_actor.actors.chat.parsing.custom_input import CustomInputs
+from tf_actor.actors.chat.parsing.parts import Part
 from tf_actor.actors.chat.transcript import Transcript, Usage
 from tf_actor.actors.dialects.anthropic_replies import MessagesReply
 from tf_actor.actors.dialects.openai_replies import ChatReply

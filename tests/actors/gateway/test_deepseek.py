@@ -14,7 +14,7 @@ from tests.actors.gateway.test_grammars import FORMAT, NAMED, ROME, STRICT
 from tests.actors.gateway.test_grammars import TOOLS as TWO_TOOLS
 from tests.actors.gateway.test_harmony import transcribe
 from tests.actors.gateway.test_markup import parse
-from tf_actor.actors.chat.dsml import CLOSE, DSML
+from tf_actor.actors.chat.formats.deepseek.parser import CLOSE, DSML
 from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer, read_tokenizer_files
 from tf_actor.protocol.messages.to_preparer import ServedModel

@@ -19,7 +19,7 @@ from tests.actors.gateway.conversations import (
     with_special_markers,
 )
 from tests.actors.gateway.harness import HELLO
-from tf_actor.actors.chat import harmony
+from tf_actor.actors.chat.formats.harmony import parser as harmony
 from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer, read_tokenizer_files
 from tf_actor.protocol.messages.from_preparer import Deferred

@@ -15,7 +15,7 @@ from tests.actors.gateway.conversations import (
     with_special_markers,
 )
 from tests.actors.gateway.harness import HELLO
-from tf_actor.actors.chat.harmony import MARKERS
+from tf_actor.actors.chat.formats.harmony.parser import MARKERS
 from tf_actor.actors.chat.transcript import Transcript
 from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.generation import SampledToken

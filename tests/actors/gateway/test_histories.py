@@ -10,7 +10,7 @@ from tests.actors.gateway.conversations import MARKERS, MISTRAL_MARKERS, prompt_
 from tests.actors.gateway.harness import HELLO
 from tests.actors.gateway.histories import bodies, random_history, texts_of
 from tests.actors.gateway.test_deepseek import ENCODINGS, Model
-from tf_actor.actors.chat import harmony
+from tf_actor.actors.chat.formats.harmony import parser as harmony
 from tf_actor.actors.preparer.preparer import Preparer
 
 HISTORIES = 25

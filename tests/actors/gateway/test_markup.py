@@ -9,9 +9,9 @@ from itertools import accumulate, product
 import pytest
 from msgspec.structs import replace
 
-from tf_actor.actors.chat import harmony
-from tf_actor.actors.chat.dsml import CLOSE, OPEN
-from tf_actor.actors.chat.parser import MarkupParser
+from tf_actor.actors.chat.formats.deepseek.parser import CLOSE, OPEN
+from tf_actor.actors.chat.formats.harmony import parser as harmony
+from tf_actor.actors.chat.parsing.parser import MarkupParser
 from tf_actor.protocol.messages.from_preparer import Markup
 
 HERMES = Markup("optional", "hermes", ("f", "g"))

@@ -26,7 +26,7 @@ from tests.actors.gateway.harness import (
     next_event,
 )
 from tests.actors.gateway.test_harmony import CALL, NEXT, encode
-from tf_actor.actors.chat.harmony import MARKERS
+from tf_actor.actors.chat.formats.harmony.parser import MARKERS
 from tf_actor.actors.chat.transcript import Transcript
 from tf_actor.actors.gateway import routes
 from tf_actor.actors.preparer.preparer import Preparer

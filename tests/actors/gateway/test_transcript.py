@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import pytest
 
-from tf_actor.actors.chat import harmony
-from tf_actor.actors.chat.stop_strings import StopStrings
+from tf_actor.actors.chat.formats.harmony import parser as harmony
+from tf_actor.actors.chat.parsing.stop_strings import StopStrings
 from tf_actor.actors.chat.transcript import Ending, Transcript
 from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.messages.from_preparer import Markup, Prepared, ReplyOptions, Vocabulary

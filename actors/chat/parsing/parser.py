@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from tf_actor.actors.chat.dsml import DSML, read_deepseek_answer, read_deepseek_thought
-from tf_actor.actors.chat.parts import Part
-from tf_actor.actors.chat.reader import Parse, Reader, Reading
+from tf_actor.actors.chat.formats.deepseek.parser import DSML, read_deepseek_answer, read_deepseek_thought
+from tf_actor.actors.chat.parsing.calls import MARKERS, READERS
+from tf_actor.actors.chat.parsing.parts import Part
+from tf_actor.actors.chat.parsing.reader import Parse, Reader, Reading
 from tf_actor.actors.chat.reasoning import read_reasoning
-from tf_actor.actors.chat.tool_calls import MARKERS, READERS
 from tf_actor.protocol.messages.from_preparer import Markup
 
 

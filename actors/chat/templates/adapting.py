@@ -2,18 +2,18 @@
 
 from msgspec.structs import replace
 
-from tf_actor.actors.chat.harmony_turns import for_harmony
-from tf_actor.actors.chat.mistral_turns import for_mistral
-from tf_actor.actors.chat.request import Conversation, Json
-from tf_actor.actors.chat.tool_turns import (
+from tf_actor.actors.chat.formats.harmony.turns import for_harmony
+from tf_actor.actors.chat.formats.mistral import for_mistral
+from tf_actor.actors.chat.history.tool_turns import (
     one_call_per_turn,
     stray_results_as_user,
     text_before_calls,
     tools_as_text,
     with_text_as_preamble,
 )
-from tf_actor.actors.chat.traits import Traits
-from tf_actor.actors.chat.turn_order import alternating, system_as_user, with_user_first
+from tf_actor.actors.chat.history.turn_order import alternating, system_as_user, with_user_first
+from tf_actor.actors.chat.request import Conversation, Json
+from tf_actor.actors.chat.templates.traits import Traits
 
 
 def adapted(conversation: Conversation, traits: Traits) -> Conversation:

@@ -6,11 +6,11 @@ The lexer never goes back, so a terminal of free text includes the marker that e
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tf_actor.actors.chat.dsml import CLOSE, DSML, OPEN
-from tf_actor.actors.chat.dsml_parameters import Parameters, Value, parameters_of
-from tf_actor.actors.chat.grammar_terms import callable_tools, literal, text_without
+from tf_actor.actors.chat.formats.deepseek.parameters import Parameters, Value, parameters_of
+from tf_actor.actors.chat.formats.deepseek.parser import CLOSE, DSML, OPEN
+from tf_actor.actors.chat.grammars.terms import callable_tools, literal, text_without
 from tf_actor.actors.chat.request import ParsedRequest, Tool
-from tf_actor.actors.chat.schemas import reply_rule
+from tf_actor.actors.chat.schemas.enforcing import reply_rule
 from tf_actor.protocol.messages.from_preparer import Markup
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import TypeVar
 
-from tf_actor.actors.chat.parts import Kind, Part
+from tf_actor.actors.chat.parsing.parts import Kind, Part
 
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]

@@ -7,8 +7,8 @@ from functools import partial
 
 import msgspec
 
-from tf_actor.actors.chat.parts import Part
-from tf_actor.actors.chat.reader import Parse, Reader, Reading
+from tf_actor.actors.chat.parsing.parts import Part
+from tf_actor.actors.chat.parsing.reader import Parse, Reader, Reading
 from tf_actor.protocol.messages.from_preparer import ClientTool
 
 _HEX_DIGITS = frozenset("0123456789abcdefABCDEF")

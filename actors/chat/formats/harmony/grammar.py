@@ -5,10 +5,10 @@ It leaves out `<|call|>` and `<|return|>`: a stop token may follow any whole rep
 
 from collections.abc import Callable
 
-from tf_actor.actors.chat.grammar_terms import ANY_TEXT, callable_tools, literal
-from tf_actor.actors.chat.harmony import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from tf_actor.actors.chat.formats.harmony.parser import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from tf_actor.actors.chat.grammars.terms import ANY_TEXT, callable_tools, literal
 from tf_actor.actors.chat.request import ParsedRequest
-from tf_actor.actors.chat.schemas import arguments_rules, reply_rule
+from tf_actor.actors.chat.schemas.enforcing import arguments_rules, reply_rule
 from tf_actor.protocol.messages.from_preparer import Markup
 
 

@@ -6,11 +6,11 @@ A reply's schema or a strict tool's is enforced in full or refused. Any other to
 import json
 from typing import Any
 
-from tf_actor.actors.chat.grammar_terms import callable_tools, json_rule, problem_with
+from tf_actor.actors.chat.grammars.terms import callable_tools, json_rule, problem_with
 from tf_actor.actors.chat.request import Json, ParsedRequest, ReplySchema, Tool
-from tf_actor.actors.chat.schema_patterns import without_looking_around
-from tf_actor.actors.chat.schema_references import plain, target_of, with_children, with_each_part
-from tf_actor.actors.chat.schema_rewrites import also, rewritten, without
+from tf_actor.actors.chat.schemas.patterns import without_looking_around
+from tf_actor.actors.chat.schemas.references import plain, target_of, with_children, with_each_part
+from tf_actor.actors.chat.schemas.rewrites import also, rewritten, without
 from tf_actor.actors.http.errors import invalid
 
 ANY_OBJECT: Json = {"type": "object"}

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeVar
 import deepseek_recipe as recipe
 
 from tf_actor.actors.chat.content import BREAK
+from tf_actor.actors.chat.history.tool_turns import stray_results_as_user
 from tf_actor.actors.chat.request import Conversation, Json
-from tf_actor.actors.chat.tool_turns import stray_results_as_user
 from tf_actor.actors.http.errors import ApiError, invalid
 from tf_actor.protocol.messages.from_preparer import Reasoning, ToolFormat
 

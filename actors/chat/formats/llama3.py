@@ -4,7 +4,7 @@ The lexer never goes back, so the text is cut after each `{"name": "`. From ther
 text that cannot be taken for one.
 """
 
-from tf_actor.actors.chat.grammar_terms import ANY_TEXT, literal
+from tf_actor.actors.chat.grammars.terms import ANY_TEXT, literal
 from tf_actor.actors.chat.request import Tool
 from tf_actor.protocol.messages.from_preparer import Markup
 

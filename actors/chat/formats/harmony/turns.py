@@ -4,8 +4,8 @@ import json
 
 from msgspec.structs import replace
 
+from tf_actor.actors.chat.history.tool_turns import with_schema_in_description
 from tf_actor.actors.chat.request import Conversation, Json, ReplySchema, Tool
-from tf_actor.actors.chat.tool_turns import with_schema_in_description
 
 _EFFORTS = {"none": "low", "minimal": "low", "low": "low", "high": "high", "xhigh": "high", "max": "high"}
 

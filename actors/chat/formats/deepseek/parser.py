@@ -9,8 +9,8 @@ from functools import partial
 
 import msgspec
 
-from tf_actor.actors.chat.parts import is_tool_name
-from tf_actor.actors.chat.reader import Reader, Reading
+from tf_actor.actors.chat.parsing.parts import is_tool_name
+from tf_actor.actors.chat.parsing.reader import Reader, Reading
 from tf_actor.protocol.messages.from_preparer import Markup
 
 DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"

@@ -7,8 +7,8 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from tf_actor.actors.chat.content import BREAK, as_text
+from tf_actor.actors.chat.history.results import late_result_note
 from tf_actor.actors.chat.request import Conversation, Json, Tool
-from tf_actor.actors.chat.results import late_result_note
 
 _INSTRUCTIONS = """These functions are at hand:
 <tools>

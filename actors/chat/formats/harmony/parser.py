@@ -5,8 +5,8 @@ Those come through `mark`, so the same characters in ordinary tokens stay text.
 
 import re
 
-from tf_actor.actors.chat.parts import Kind, Part, is_tool_name
-from tf_actor.actors.chat.reader import Parse, Reader, Reading
+from tf_actor.actors.chat.parsing.parts import Kind, Part, is_tool_name
+from tf_actor.actors.chat.parsing.reader import Parse, Reader, Reading
 from tf_actor.protocol.messages.from_preparer import Markup
 
 START = "<|start|>"

@@ -15,25 +15,25 @@ from transformers.utils.chat_template_utils import (
     render_jinja_template,
 )
 
-from tf_actor.actors.chat.adapting import adapted
 from tf_actor.actors.chat.content import BREAK, as_parts, as_text
-from tf_actor.actors.chat.harmony import REPLY_ENDS
+from tf_actor.actors.chat.formats.harmony.parser import REPLY_ENDS
+from tf_actor.actors.chat.history.thoughts import (
+    begun_thought,
+    markers_of,
+    with_reasoning_apart,
+    without_reasoning,
+)
+from tf_actor.actors.chat.history.tool_turns import with_schema_in_description
 from tf_actor.actors.chat.request import Conversation, Json
-from tf_actor.actors.chat.template_source import (
+from tf_actor.actors.chat.templates.adapting import adapted
+from tf_actor.actors.chat.templates.source import (
     DATES,
     cuts_thoughts,
     date_formats,
     dates_by_format,
     mended,
 )
-from tf_actor.actors.chat.thoughts import (
-    begun_thought,
-    markers_of,
-    with_reasoning_apart,
-    without_reasoning,
-)
-from tf_actor.actors.chat.tool_turns import with_schema_in_description
-from tf_actor.actors.chat.traits import Traits
+from tf_actor.actors.chat.templates.traits import Traits
 from tf_actor.actors.http.errors import ApiError, invalid
 from tf_actor.protocol.messages.from_preparer import ToolFormat
 

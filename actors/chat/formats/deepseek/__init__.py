@@ -1,0 +1,1 @@
+"""The format of DeepSeek-V4 and V4.1, whose calls are in DSML."""

@@ -1,0 +1,1 @@
+"""The pieces that every format's grammar is written from, in llguidance's Lark syntax."""

@@ -1,0 +1,1 @@
+"""Turns clients' JSON schemas into those that llguidance can enforce."""

@@ -1,0 +1,1 @@
+"""Runs a checkpoint's Jinja chat template, and finds out what it accepts."""
