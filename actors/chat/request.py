@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tf_actor.protocol.messages.from_preparer import ClientTool, ReplyOptions
+from tf_actor.protocol.messages.from_preparer import ClientTool, PromptEnding, ReplyOptions
 from tf_actor.protocol.messages.generation import Sampling
 
 Json = dict[str, Any]
@@ -60,8 +60,7 @@ class Conversation(Struct, frozen=True):
     """As chat templates read them, but for the marks that `content` defines."""
     tools: tuple[Tool, ...] = ()
     template_options: Json = {}
-    ending: Literal["new_turn", "open_turn", "closed_turn"] = "new_turn"
-    """Whether the reply starts a turn, continues the last one, or follows it with no header."""
+    ending: PromptEnding = "new_turn"
     images: tuple[InlineImage, ...] = ()
     """Those that the messages mark, in order."""
     reply_schema: ReplySchema | None = None
@@ -95,6 +94,18 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     """Whether to refuse the request on a model that cannot reason."""
     thinking_budget: int | None = None
     """The most tokens of reasoning, where the model reasons and that is fewer than the reply may have."""
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice.mode == "required"
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        choice = self.tool_choice
+        if not isinstance(self.prompt, Conversation) or choice.mode == "none":
+            return []
+        names = (choice.name,) if choice.name else choice.allowed
+        return [tool for tool in self.prompt.tools if not names or tool.name in names]
 
     def with_reply_schema(self, schema: ReplySchema | None) -> "ParsedRequest":
         prompt = self.prompt

@@ -7,9 +7,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.actors.chat.formats.harmony import parser as harmony
+from tf_actor.actors.chat.formats.registry import format_of
 from tf_actor.actors.chat.parsing.custom_input import CustomInputs
-from tf_actor.actors.chat.parsing.parser import MarkupParser, markers_of
+from tf_actor.actors.chat.parsing.parser import MessageParser
 from tf_actor.actors.chat.parsing.parts import Part
 from tf_actor.actors.chat.parsing.stop_strings import StopStrings
 from tf_actor.protocol.messages.from_preparer import Prepared, Vocabulary
@@ -18,7 +18,6 @@ from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
 
 UNSCORED = math.nan
 """The logprob of a prompt's first token."""
-_HARMONY_MARKERS = {marker.encode(): marker for marker in harmony.MARKERS}
 
 
 class Ending(Struct, frozen=True):
@@ -61,11 +60,10 @@ class Transcript:
         self._pieces = vocabulary.pieces
         self._special = vocabulary.special
         self._hidden = vocabulary.special if options.skip_special_tokens else frozenset()
-        self._markers = markers_of(options.markup)
         self._stop_strings = StopStrings(options.stop_strings)
         self._turn_ends = StopStrings(options.turn_ends)
-        self._harmony = harmony.HarmonyParser(options.markup) if options.markup.harmony else None
-        self._parser = self._harmony or MarkupParser(options.markup)
+        self._parser = format_of(options.markup).parser(options.markup)
+        self._messages = self._parser if isinstance(self._parser, MessageParser) else None
         self._custom_inputs = CustomInputs(options.client_tools)
         self._unsent_echo = options.echo
         self._length = 0
@@ -93,9 +91,9 @@ class Transcript:
         if is_stop:
             return self._step("", sampled, Ending("stop"))
         piece, ending = self._pieces[sampled.token], self._at_max_tokens() if self.is_generated else None
-        if self._harmony and (marker := _HARMONY_MARKERS.get(piece)):
-            return self._between_messages(self._harmony, marker, sampled, ending)
-        if piece not in self._markers and sampled.token not in self._special:
+        if self._messages and (marker := self._messages.delimiters.get(piece)):
+            return self._between_messages(self._messages, marker, sampled, ending)
+        if piece not in self._parser.markers and sampled.token not in self._special:
             return self._step(self._utf8.decode(piece), sampled, ending)
         return self._control_token(piece, sampled, ending)
 
@@ -123,7 +121,7 @@ class Transcript:
         return Step(text, sampled, choice=self._choice, offset=self._length - len(text))
 
     def _between_messages(
-        self, parser: harmony.HarmonyParser, marker: str, sampled: SampledToken, ending: Ending | None
+        self, parser: MessageParser, marker: str, sampled: SampledToken, ending: Ending | None
     ) -> Step:
         """No stop string spans two messages, but one can be the marker that ends an answer."""
         self._utf8.reset()
@@ -136,7 +134,7 @@ class Transcript:
         name = piece.decode(errors="replace")
         if not self._parser.is_in_answer and self._may_stop and name in self._options.stop_strings:
             return self._step("", sampled, Ending("stop", name))
-        if sampled.token not in self._hidden or piece in self._markers:
+        if sampled.token not in self._hidden or piece in self._parser.markers:
             return self._step(self._utf8.decode(piece), sampled, ending)
         return self._step("", sampled, ending, hidden=name if self._stop_strings.mention(name) else "")
 

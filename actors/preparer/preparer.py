@@ -5,8 +5,6 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from tf_actor.actors.chat.formats.deepseek.template import DeepSeekTemplate
-from tf_actor.actors.chat.history.thoughts import reasoning_state
 from tf_actor.actors.chat.request import Conversation, ParsedRequest, Prompt
 from tf_actor.actors.dialects.anthropic_requests import parse_messages, too_long_message
 from tf_actor.actors.dialects.fields import SamplingDefaults
@@ -44,7 +42,6 @@ _QUERIES: dict[str, Callable[[Queries, bytes], bytes]] = {
     "detokenize": Queries.detokenize,
     "count_tokens": Queries.count_tokens,
 }
-_TAIL_TOKENS = 16  # enough to spell a marker and the whitespace after it
 
 
 def _has_images(prompt: Prompt) -> bool:
@@ -136,26 +133,16 @@ class Preparer:
         template, choice = self._tokenizer.template, request.tool_choice
         if request.needs_reasoning and not template.can_reason:
             raise unsupported("reasoning_effort", "is not supported: this model does not reason")
-        markup = self._markup_without_tools(conversation, tokens)
-        if not conversation.tools or choice.mode == "none":
-            return markup
-        names = tuple(tool.name for tool in conversation.tools)
-        return replace(
-            markup,
-            tool_format=template.tool_format,
+        names = () if choice.mode == "none" else tuple(tool.name for tool in conversation.tools)
+        return Markup(
+            reasoning=template.reasoning_state(conversation, tokens),
+            format=template.format,
             tool_names=names,
-            single_call=not choice.parallel,
+            single_call=bool(names) and not choice.parallel,
+            prompt_ending=conversation.ending,
+            thought_markers=template.thought_markers,
             has_reply_schema=request.reply_schema is not None,
         )
-
-    def _markup_without_tools(self, conversation: Conversation, tokens: list[int]) -> Markup:
-        template = self._tokenizer.template
-        if isinstance(template, DeepSeekTemplate):
-            return Markup(template.reasoning_state(conversation), is_deepseek=True)
-        if template.tool_format == "harmony":
-            return Markup(harmony=conversation.ending)
-        prompts_end, markers = self._tokenizer.decode(tokens[-_TAIL_TOKENS:]), template.thought_markers
-        return Markup(reasoning_state(conversation, prompts_end, markers), thought_markers=markers)
 
     def _tokens_and_tiles(self, prompt: Prompt) -> tuple[list[int], tuple[Tile, ...]]:
         if not (isinstance(prompt, Conversation) and prompt.images):

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tf_actor.actors.chat.content import keeping_images
-from tf_actor.actors.chat.formats.deepseek.template import DEEPSEEK_FORMATS, DeepSeekTemplate
+from tf_actor.actors.chat.formats.record import Template
+from tf_actor.actors.chat.formats.registry import FORMATS
 from tf_actor.actors.chat.request import Conversation, Json, Prompt
 from tf_actor.actors.chat.templates.jinja import ChatTemplate
 from tf_actor.actors.http.errors import ApiError, PromptTooLongError, unsupported
@@ -35,10 +36,12 @@ class PromptTokenizer:
         if not (folder / "tokenizer.json").is_file():
             raise OperatorError(f"{folder} has no tokenizer.json.")
         self._max_model_len, self._vocab_size = served.max_model_len, served.vocab_size
-        dsml = DEEPSEEK_FORMATS.get(str(_read_json(folder / "config.json").get("model_type")))
-        loader = (
-            PreTrainedTokenizerFast if dsml else AutoTokenizer
-        )  # DeepSeek's package reads the file as it is
+        model_type = str(_read_json(folder / "config.json").get("model_type"))
+        own_template = next(
+            (each.own_template for each in FORMATS.values() if each.model_type == model_type), None
+        )
+        # A format's own template reads tokenizer.json as it is.
+        loader = PreTrainedTokenizerFast if own_template else AutoTokenizer
         self._tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         self.backend = self._tokenizer.backend_tokenizer
         self._adds_bos = self._tokenizer.encode("")[:1] == [self._tokenizer.bos_token_id]
@@ -49,7 +52,7 @@ class PromptTokenizer:
         }
         self._images = ImagePrompts(folder, served.vision, self._tokenizer) if served.vision else None
         self._template = (
-            DeepSeekTemplate(folder, dsml, self._tokenizer.get_added_vocab()) if dsml else self._jinja(folder)
+            own_template(folder, self._tokenizer.get_added_vocab()) if own_template else self._jinja(folder)
         )
         self._eos_tokens |= self._template.stop_tokens if self._template else set()
 
@@ -60,7 +63,7 @@ class PromptTokenizer:
         return template_class(self._tokenizer) if self._tokenizer.chat_template else None
 
     @property
-    def template(self) -> ChatTemplate | DeepSeekTemplate:
+    def template(self) -> Template:
         if self._template is None:
             raise ApiError(400, "This model has no chat template. Use /v1/completions.", "messages")
         return self._template

@@ -18,25 +18,25 @@ class Vocabulary(Struct, frozen=True):
     special: frozenset[int]
 
 
-ToolFormat = Literal["hermes", "llama3", "harmony", "mistral", "mistral_args", "dsml_v4", "dsml_v41"]
+THINK_TAGS = "<think>", "</think>"
 Reasoning = Literal["none", "optional", "open", "continued"]
+PromptEnding = Literal["new_turn", "open_turn", "closed_turn"]
+"""Whether the reply starts a turn, continues the last one, or follows it with no header."""
 
 
 class Markup(Struct, frozen=True):
     """How the text of a reply divides into reasoning, content and tool calls."""
 
     reasoning: Reasoning = "none"
-    """Whether the reply may begin with `<think>`, or the prompt has opened a thought, or holds its start too."""
-    tool_format: ToolFormat | None = None
-    """None where no tool may be called."""
+    """Whether the reply may open a thought, or the prompt has opened one, or holds its first words too."""
+    format: str | None = None
+    """The name of a chat format. A reply to a raw prompt has none."""
     tool_names: tuple[str, ...] = ()
+    """It is empty where no tool may be called."""
     single_call: bool = False
     """Whether the reply ends with its first call."""
-    harmony: Literal["new_turn", "open_turn", "closed_turn"] | None = None
-    """For a reply in Harmony, where the prompt ends: in a header, in an answer, or after a message."""
-    is_deepseek: bool = False
-    """Whether the reply is in DeepSeek's format, with or without tools."""
-    thought_markers: tuple[str, str] = ("<think>", "</think>")
+    prompt_ending: PromptEnding = "new_turn"
+    thought_markers: tuple[str, str] = THINK_TAGS
     has_reply_schema: bool = False
     """Whether the answer is either JSON of the client's choosing, or calls of offered tools."""
 

@@ -1,33 +1,32 @@
-"""The pieces that every format's grammar is written from."""
+"""What a format's grammar is asked to allow, and the terms that all grammars share."""
 
 import json
+from collections.abc import Callable
+from typing import NamedTuple
 
-from llguidance import LLMatcher
-
-from tf_actor.actors.chat.request import Conversation, Json, ParsedRequest, Tool
+from tf_actor.actors.chat.request import ParsedRequest, Tool
+from tf_actor.actors.chat.schemas.enforcing import arguments_schema
+from tf_actor.actors.chat.schemas.rules import json_rule
+from tf_actor.protocol.messages.from_preparer import Markup
 
 ANY_TEXT = "/(?s:.*)/"
-# With free whitespace, a model that dislikes the schema can pad for ever.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def callable_tools(request: ParsedRequest) -> list[Tool]:
-    choice = request.tool_choice
-    if not isinstance(request.prompt, Conversation) or choice.mode == "none":
-        return []
-    names = (choice.name,) if choice.name else choice.allowed
-    return [tool for tool in request.prompt.tools if not names or tool.name in names]
+class ReplySpec(NamedTuple):
+    request: ParsedRequest
+    markup: Markup
+    has_thought: bool
+    """Whether the reply can begin with reasoning between `markup.thought_markers`."""
+    spell: Callable[[str], str]
+    """It gives a marker as a grammar must name it: by its id if it is a special token, or else as a literal."""
 
 
-def json_rule(schema: Json) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _ONE_LINE})
-
-
-def problem_with(schema: Json) -> str:
-    """Why llguidance cannot take the schema, or nothing if it can."""
-    first, *rest = LLMatcher.validate_grammar(f"start: {json_rule(schema)}").split("\n")
-    cause = next((line for line in rest if line.startswith("error: ")), first)  # A pattern's comes last.
-    return cause.removeprefix("error: ").rpartition("failed to compile JSON schema: ")[2]
+def call_rules(spec: ReplySpec, write_call: Callable[[ReplySpec, Tool, str], str]) -> list[str]:
+    """Defines `call`, for tools that take JSON. `write_call` gets each tool, and its arguments' rule by name."""
+    tools = {f"arguments_{index}": tool for index, tool in enumerate(spec.request.callable_tools)}
+    calls = " | ".join(write_call(spec, tool, rule) for rule, tool in tools.items())
+    schemas = {rule: arguments_schema(tool, spec.request.must_call) for rule, tool in tools.items()}
+    return [f"call: {calls}", *(f"{rule}: {json_rule(schema)}" for rule, schema in schemas.items())]
 
 
 def literal(text: str) -> str:

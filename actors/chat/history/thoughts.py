@@ -6,12 +6,7 @@ from tf_actor.protocol.messages.from_preparer import Reasoning
 
 Markers = tuple[str, str]
 
-_KNOWN_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _BEFORE_A_MENTION = (" ", "`", "'", '"')
-
-
-def markers_of(template_source: str) -> Markers:
-    return next((markers for markers in _KNOWN_MARKERS if markers[1] in template_source), _KNOWN_MARKERS[0])
 
 
 def with_reasoning_apart(turn: Json, markers: Markers) -> Json:

@@ -1,38 +1,56 @@
 """Divides a reply into reasoning, content and tool calls as it streams."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from functools import partial
 
-from tf_actor.actors.chat.formats.deepseek.parser import DSML, read_deepseek_answer, read_deepseek_thought
-from tf_actor.actors.chat.parsing.calls import MARKERS, READERS
 from tf_actor.actors.chat.parsing.parts import Part
 from tf_actor.actors.chat.parsing.reader import Parse, Reader, Reading
-from tf_actor.actors.chat.reasoning import read_reasoning
 from tf_actor.protocol.messages.from_preparer import Markup
 
-
-def markers_of(markup: Markup) -> set[bytes]:
-    """What the parser must see, even on a model where it is a special token."""
-    thought = () if markup.reasoning == "none" else markup.thought_markers
-    calls = MARKERS.get(markup.tool_format, ()) if markup.tool_format else ()
-    if markup.is_deepseek and markup.tool_names:
-        calls = (DSML,)
-    return {marker.encode() for marker in (*thought, *calls)}
+Read = Callable[[Reader, Markup], Reading[None]]
 
 
-class MarkupParser:
-    def __init__(self, markup: Markup) -> None:
-        thought, answer = (
-            (read_deepseek_thought, read_deepseek_answer)
-            if markup.is_deepseek
-            else (read_reasoning, _read_answer)
+def _read_thought(reader: Reader, markup: Markup) -> Reading[None]:
+    """Reads the thought that may open a reply, and leaves the reader at the start of the answer."""
+    start, end = markup.thought_markers
+    if markup.reasoning != "continued":
+        space = yield from reader.space()
+        if not (yield from reader.skip(start)) and markup.reasoning == "optional":
+            reader.put_back(space)
+            return
+        yield from reader.space()
+    yield from reader.copy_until_any((end,), partial(reader.emit, "reasoning"), trim=None)
+    yield from reader.space()
+
+
+class TextParser:
+    """Reads a thought and then an answer, whose markers may be tokens or be spelled out."""
+
+    def __init__(
+        self,
+        read_calls: Read,
+        call_markers: tuple[str, ...],
+        markup: Markup,
+        read_content: Read = lambda reader, _: reader.copy_rest("content"),
+        read_thought: Read = _read_thought,
+    ) -> None:
+        """`read_calls` reads the answer where tools are offered, and `read_content` where none are."""
+        may_think = markup.reasoning != "none"
+        markers = (
+            *(markup.thought_markers if may_think else ()),
+            *(call_markers if markup.tool_names else ()),
         )
-        self._thought = None if markup.reasoning == "none" else Parse(partial(thought, markup=markup))
-        self._answer = Parse(partial(answer, markup=markup))
+        self.markers = frozenset(map(str.encode, markers))
+        """The parser must see these, even on a model where they are special tokens."""
+        self._thought = Parse(lambda reader: read_thought(reader, markup)) if may_think else None
+        read_answer = read_calls if markup.tool_names else read_content
+        self._answer = Parse(lambda reader: read_answer(reader, markup))
         self._reasoning: list[Part] = []
 
     @property
     def is_done(self) -> bool:
-        """True before the text ends only where the reply is to end with its first call."""
+        """It is true before the text ends only where the reply is to end with its first call."""
         return self._answer.is_done
 
     @property
@@ -59,5 +77,28 @@ class MarkupParser:
         return reasoning + self._answer.feed(answer, is_last)
 
 
-def _read_answer(reader: Reader, markup: Markup) -> Reading[None]:
-    return READERS[markup.tool_format](reader, markup) if markup.tool_format else reader.copy_rest("content")
+class MessageParser(ABC):
+    """Reads a reply that special tokens part into messages. What it shares with `TextParser` means the same."""
+
+    delimiters: Mapping[bytes, str]
+    """The tokens that go to `mark` instead of `feed`, so that the same characters in other tokens stay text."""
+    markers: frozenset[bytes] = frozenset()
+    is_done = False
+    has_cut_call = False
+
+    @property
+    @abstractmethod
+    def is_in_answer(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def has_answer_open(self) -> bool: ...
+
+    @abstractmethod
+    def take_thought(self, text: str, is_last: bool = False) -> str: ...
+
+    @abstractmethod
+    def feed(self, text: str, is_last: bool = False) -> list[Part]: ...
+
+    @abstractmethod
+    def mark(self, marker: str) -> list[Part]: ...

@@ -6,7 +6,6 @@ which wait until they can tell, so its result cannot depend on where the pieces 
 
 import re
 from collections.abc import Callable, Generator
-from functools import partial
 from typing import TypeVar
 
 from tf_actor.actors.chat.parsing.parts import Kind, Part
@@ -79,20 +78,13 @@ class Reader:
         while (yield from self.peek()):
             self.emit(kind, self.take_unread())
 
-    def copy_until(self, marker: str, kind: Kind, space: str = "") -> Reading[tuple[bool, str]]:
-        """Returns whether the marker came, and the whitespace before it or the end, which is not copied.
-
-        `space` is whitespace that has been read, and belongs before the text.
-        """
-        found, space = yield from self.copy_until_any((marker,), partial(self.emit, kind), None, space)
-        return bool(found), space
-
     def copy_until_any(
         self, markers: tuple[str, ...], write: Callable[[str], None], trim: str | None = "", space: str = ""
     ) -> Reading[tuple[str, str]]:
         """Returns the first marker to come, if any, and the run of `trim` before it or the end.
 
         That run is not copied, and None stands for whitespace. A marker may hold another only at its end.
+        `space` is whitespace that has been read, and belongs before the text.
         """
         spaces = [space]
         while True:

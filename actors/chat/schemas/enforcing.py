@@ -6,11 +6,11 @@ A reply's schema or a strict tool's is enforced in full or refused. Any other to
 import json
 from typing import Any
 
-from tf_actor.actors.chat.grammars.terms import callable_tools, json_rule, problem_with
-from tf_actor.actors.chat.request import Json, ParsedRequest, ReplySchema, Tool
+from tf_actor.actors.chat.request import Json, ReplySchema, Tool
 from tf_actor.actors.chat.schemas.patterns import without_looking_around
 from tf_actor.actors.chat.schemas.references import plain, target_of, with_children, with_each_part
 from tf_actor.actors.chat.schemas.rewrites import also, rewritten, without
+from tf_actor.actors.chat.schemas.rules import json_rule, problem_with
 from tf_actor.actors.http.errors import invalid
 
 ANY_OBJECT: Json = {"type": "object"}
@@ -23,15 +23,8 @@ def reply_rule(reply: ReplySchema) -> str:
     return json_rule(_in_full(rewritten(plain(reply.schema)), reply.param, ""))
 
 
-def arguments_rules(request: ParsedRequest) -> list[str]:
-    """`arguments_0` and so on, one for each callable tool."""
-    must_call = request.tool_choice.mode == "required"
-    schemas = (arguments_schema(tool, must_call) for tool in callable_tools(request))
-    return [f"arguments_{index}: {json_rule(schema)}" for index, schema in enumerate(schemas)]
-
-
 def arguments_schema(tool: Tool, must_call: bool) -> Json:
-    """It is plain, as `schema_references` defines that."""
+    """It is plain, as `references` defines that."""
     if not (tool.strict or must_call):
         return ANY_OBJECT
     given = _closed(tool.parameters) if tool.parameters else {"additionalProperties": False}

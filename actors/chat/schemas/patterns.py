@@ -3,7 +3,7 @@
 import re
 from itertools import accumulate
 
-from tf_actor.actors.chat.grammars.terms import problem_with
+from tf_actor.actors.chat.schemas.rules import problem_with
 
 _ESCAPE = r"\\[pPux]\{[^}]*\}|\\."
 _TOKEN = re.compile(rf"{_ESCAPE}|\[(?:\\.|[^\]\\])*+\]|\{{\d+(?:,\d*)?\}}|\(\?<?[=!]|.", re.DOTALL)

@@ -12,10 +12,10 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from tf_actor.actors.chat.grammars.terms import problem_with
 from tf_actor.actors.chat.request import Json
 from tf_actor.actors.chat.schemas.patterns import equivalent_patterns
 from tf_actor.actors.chat.schemas.references import target_of, with_each_part
+from tf_actor.actors.chat.schemas.rules import problem_with
 
 _HEX, _BASE64, _BASE64_URL = "[0-9a-fA-F]", "[A-Za-z0-9+/]", "[A-Za-z0-9_-]"
 

@@ -16,34 +16,31 @@ from transformers.utils.chat_template_utils import (
 )
 
 from tf_actor.actors.chat.content import BREAK, as_parts, as_text
-from tf_actor.actors.chat.formats.harmony.parser import REPLY_ENDS
+from tf_actor.actors.chat.formats.record import Template
+from tf_actor.actors.chat.formats.registry import FALLBACK, FORMATS
 from tf_actor.actors.chat.history.thoughts import (
     begun_thought,
-    markers_of,
+    reasoning_state,
     with_reasoning_apart,
     without_reasoning,
 )
 from tf_actor.actors.chat.history.tool_turns import with_schema_in_description
 from tf_actor.actors.chat.request import Conversation, Json
 from tf_actor.actors.chat.templates.adapting import adapted
-from tf_actor.actors.chat.templates.source import (
-    DATES,
-    cuts_thoughts,
-    date_formats,
-    dates_by_format,
-    mended,
-)
+from tf_actor.actors.chat.templates.source import DATES, cuts_thoughts, date_formats, dates_by_format, mended
 from tf_actor.actors.chat.templates.traits import Traits
 from tf_actor.actors.http.errors import ApiError, invalid
-from tf_actor.protocol.messages.from_preparer import ToolFormat
+from tf_actor.protocol.messages.from_preparer import Reasoning
 
 _NOTHING = re.compile("(?!)")
-_SIGNS_OF_REASONING = ("think>", "THINK]", "enable_thinking", "reasoning_effort")
+_THOUGHT_MARKERS = [each.thought_markers for each in FORMATS.values()]
+# Without its first character, an opening marker is also found in a closing one.
+_SIGNS_OF_REASONING = {"enable_thinking", "reasoning_effort", *(start[1:] for start, _ in _THOUGHT_MARKERS)}
 _SPELLED_MARKER = re.compile(r"<[|/][\w|]+>|<\w+_of_\w+>")
 _HEADER_TOKENS = 16  # enough to spell an empty thought
 
 
-class ChatTemplate:
+class ChatTemplate(Template):
     def __init__(self, tokenizer: Any) -> None:
         """A broken template raises now, not at the first request."""
         self._tokenizer = tokenizer
@@ -53,7 +50,9 @@ class ChatTemplate:
         source = "".join(named.values())
         self._date_formats = date_formats(source)
         self.can_reason = any(sign in source for sign in _SIGNS_OF_REASONING)
-        self.thought_markers = markers_of(source)
+        self.thought_markers = next(
+            (each for each in _THOUGHT_MARKERS if each[1] in source), FALLBACK.thought_markers
+        )
         self._added_tokens: dict[str, int] = tokenizer.get_added_vocab()
         self._control_token = _control_token_pattern(tokenizer, source)
         self._reserved_options = {
@@ -65,23 +64,17 @@ class ChatTemplate:
         }
         self._render_as_it_is(Conversation([{"role": "user", "content": "Hello"}]))
         self._traits = Traits(self._render_as_it_is)
-        self.stop_tokens: set[int] = set()
-        """Those that end a reply in this format, whatever the checkpoint's files list."""
-        self.end_of_turn: set[int] = set()
-        """The token that ends an answer in a chat."""
-        self.spelled_ends: tuple[str, ...] = ()
-        """The end of a turn, where the model has to spell it."""
-        if self._traits.tool_format == "harmony":
-            self.stop_tokens = {self._added_tokens[end] for end in REPLY_ENDS if end in self._added_tokens}
+        format = self._traits.format or FALLBACK
+        self.format = format.name
+        if format.reply_ends:
+            self.stop_tokens = {
+                self._added_tokens[end] for end in format.reply_ends if end in self._added_tokens
+            }
         else:
             self._find_end_of_turn(self._traits.after_answer.lstrip())
         reads_reasoning = "reasoning_content" in source or self._traits.takes_thinking_parts
         self._takes_thoughts_apart = reads_reasoning and self.thought_markers[1] in source
         self._cuts_thoughts = cuts_thoughts(source)
-
-    @property
-    def tool_format(self) -> ToolFormat:
-        return self._traits.tool_format or "hermes"
 
     def render(self, conversation: Conversation) -> str:
         earlier, thought = self._without_begun_thought(conversation)
@@ -97,6 +90,12 @@ class ChatTemplate:
             self._apply_leniently(self._adapt(earlier), sanitize_control_tokens=True, return_dict=False)
         )
         return self._without_own_thought(tokens) + self._encode_thought(thought) if thought else tokens
+
+    def reasoning_state(self, conversation: Conversation, tokens: list[int]) -> Reasoning:
+        prompts_end = self._tokenizer.backend_tokenizer.decode(
+            tokens[-_HEADER_TOKENS:], skip_special_tokens=False
+        )
+        return reasoning_state(conversation, prompts_end, self.thought_markers)
 
     def _find_end_of_turn(self, after_answer: str) -> None:
         """A base model that was tuned on chats often has configs that still name only the end of a text."""

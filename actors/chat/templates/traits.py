@@ -2,19 +2,13 @@
 
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 
+from tf_actor.actors.chat.formats.record import ChatFormat
+from tf_actor.actors.chat.formats.registry import FORMATS
 from tf_actor.actors.chat.request import Conversation, Json, Tool
 from tf_actor.actors.http.errors import ApiError
-from tf_actor.protocol.messages.from_preparer import ToolFormat
 
-_CALL_OF_FORMAT: dict[ToolFormat, re.Pattern[str]] = {
-    "hermes": re.compile(r'<tool_call>\s*\{"name": "probe", "arguments": \{"key"'),
-    "llama3": re.compile(r'\{"name": "probe", "parameters": \{"key"'),
-    "harmony": re.compile(r"to=functions\.probe.*<\|call\|>"),
-    "mistral": re.compile(r'\[TOOL_CALLS\]\s*\[\{"name": "probe", "arguments": \{"key"'),
-    "mistral_args": re.compile(r'\[TOOL_CALLS\]probe(\[CALL_ID\]probecall)?\[ARGS\]\{"key"'),
-}
 _TOOLS = (Tool("probe", "A probe.", {"type": "object", "properties": {"key": {"type": "string"}}}),)
 _CALL = {"id": "probecall", "type": "function", "function": {"name": "probe", "arguments": {"key": "value"}}}
 _TURNS: dict[str, Json] = {
@@ -35,56 +29,42 @@ def _text(index: int) -> str:
     return f"Sample{index}."
 
 
+def _shows_call(format: ChatFormat, text: str) -> bool:
+    return bool(format.shown_call and format.shown_call.search(text))
+
+
 class Traits:
     def __init__(self, render: Callable[[Conversation], str]) -> None:
         self._render_or_raise = render
-        self.tool_format = self._format_of_calls(_TOOLS)
+        self.format = self._format_of_calls(_TOOLS)
         """A model calls tools in the way that its template shows it earlier calls."""
         self.shows_calls_without_tools = self._format_of_calls(()) is not None
-        self._tools = _TOOLS if self.tool_format else ()
-
-    @cached_property
-    def takes_system(self) -> bool:
-        return self._keeps("system user")
-
-    @cached_property
-    def keeps_system_after_call(self) -> bool:
-        return self._keeps("system user call result")
+        self._tools = _TOOLS if self.format else ()
+        self.keeps = cache(self._keeps)
+        """Whether the template shows the text of each turn in a sample such as "system user call result"."""
 
     @cached_property
     def takes_later_system(self) -> bool:
-        """In its place, and without losing the first."""
+        """Whether it shows one in its place, and without losing the first."""
         kinds = "system user answer system user"
-        return self._keeps(kinds) and _text(3) in self._render(_sample(kinds)).partition(_text(2))[2]
-
-    @cached_property
-    def takes_any_order(self) -> bool:
-        return self._keeps("user user answer answer user")
+        return self.keeps(kinds) and _text(3) in self._render(_sample(kinds)).partition(_text(2))[2]
 
     @cached_property
     def takes_any_start(self) -> bool:
         text = self._render(_sample("call result user"), self._tools)
-        takes_call = not self.tool_format or bool(_CALL_OF_FORMAT[self.tool_format].search(text))
-        return takes_call and self._keeps("answer user") and self._keeps("system")
-
-    @cached_property
-    def keeps_text_beside_call(self) -> bool:
-        return self._keeps("user text+call result answer user")
+        takes_call = not self.format or _shows_call(self.format, text)
+        return takes_call and self.keeps("answer user") and self.keeps("system")
 
     @cached_property
     def takes_preamble(self) -> bool:
-        """Whether `template_source` found the place for one."""
+        """Whether a format's `mend` found the place for one."""
         question, call, result = _sample("user call result")
         calls = call | {"preamble": "Preamble.", "tool_calls": [_CALL, _CALL]}
         return self._render([question, calls, result], self._tools).count("Preamble.") == 1
 
     @cached_property
-    def takes_result_without_call(self) -> bool:
-        return self._keeps("user answer result")
-
-    @cached_property
     def roles_that_take_parts(self) -> frozenset[str]:
-        turns = _sample("system user answer user" + " call result" * bool(self.tool_format))
+        turns = _sample("system user answer user" + " call result" * bool(self.format))
         return frozenset(role for role in {turn["role"] for turn in turns} if self._takes_parts(role, turns))
 
     @cached_property
@@ -99,9 +79,9 @@ class Traits:
         text = self._render(_sample("user answer user"))
         return text.partition(_text(1))[2].partition(_text(2))[0]
 
-    def _format_of_calls(self, tools: tuple[Tool, ...]) -> ToolFormat | None:
+    def _format_of_calls(self, tools: tuple[Tool, ...]) -> ChatFormat | None:
         text = self._render(_sample("user call result"), tools)
-        return next((format for format, call in _CALL_OF_FORMAT.items() if call.search(text)), None)
+        return next((each for each in FORMATS.values() if _shows_call(each, text)), None)
 
     def _keeps(self, kinds: str) -> bool:
         turns = _sample(kinds)
@@ -117,7 +97,7 @@ class Traits:
         return bool(re.search(r"First\.\s*Second\.", self._render(changed, self._tools)))
 
     def _render(self, turns: list[Json], tools: tuple[Tool, ...] = ()) -> str:
-        """Nothing, if the template refuses them."""
+        """It is empty if the template refuses them."""
         try:
             return self._render_or_raise(Conversation(turns, tools))
         except ApiError:

@@ -48,7 +48,8 @@ def preparers(lane: str = "") -> list:
 def test_rank_0_imports_no_heavy_library():
     code = "import sys, tf_actor.actors.gateway.gateway; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"torch", "transformers", "tokenizers"} & set(modules.split())
+    heavy = {"torch", "transformers", "tokenizers", "jinja2", "llguidance", "deepseek_recipe"}
+    assert not heavy & set(modules.split())
 
 
 async def test_nothing_is_served_before_the_model_is_loaded():

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 
 from tf_actor.actors.chat.formats.deepseek.parser import CLOSE, OPEN
 from tf_actor.actors.chat.formats.harmony import parser as harmony
-from tf_actor.actors.chat.parsing.parser import MarkupParser
+from tf_actor.actors.chat.formats.registry import format_of
 from tf_actor.protocol.messages.from_preparer import Markup
 
 HERMES = Markup("optional", "hermes", ("f", "g"))
 LLAMA = Markup("optional", "llama3", ("f", "g"))
 MISTRAL = Markup("optional", "mistral_args", ("f", "g", "fg"))
-HARMONY = Markup("none", "harmony", ("f", "g", "f g"), harmony="new_turn")
-DEEPSEEK = Markup("open", "dsml_v41", ("f", "g"), is_deepseek=True)
+HARMONY = Markup("none", "harmony", ("f", "g", "f g"))
+DEEPSEEK = Markup("open", "dsml_v41", ("f", "g"))
 MARKUPS = [
     HERMES,
     LLAMA,
@@ -29,11 +29,11 @@ MARKUPS = [
     MISTRAL,
     Markup("none", "mistral", ("f",), single_call=True),
     HARMONY,
-    Markup("none", "harmony", ("f",), single_call=True, harmony="closed_turn"),
-    Markup(harmony="open_turn"),
+    Markup("none", "harmony", ("f",), single_call=True, prompt_ending="closed_turn"),
+    Markup(format="harmony", prompt_ending="open_turn"),
     DEEPSEEK,
-    Markup("none", "dsml_v4", ("f",), single_call=True, is_deepseek=True),
-    Markup("continued", is_deepseek=True),
+    Markup("none", "dsml_v4", ("f",), single_call=True),
+    Markup("continued", "dsml_v4"),
 ]
 INVOKE, INVOKED = f'{OPEN} calls>\n{OPEN} invoke name="f">\n', f"{CLOSE} invoke>\n"
 STRING, NO_STRING = (f'{OPEN} parameter name="a" string="{flag}">' for flag in ("true", "false"))
@@ -68,9 +68,13 @@ ARGUMENTS = F_PARTS[1][1]
 _HARMONY_MARKER = re.compile(f"({'|'.join(map(re.escape, harmony.MARKERS))})")
 
 
+def parser_of(markup):
+    return format_of(markup).parser(markup)
+
+
 def harmony_parts(markup, pieces):
     """A marker is one token, so it comes whole, with the piece in which it starts."""
-    parser, text, start = harmony.HarmonyParser(markup), "".join(pieces), 0
+    parser, text, start = parser_of(markup), "".join(pieces), 0
     markers = [match.span() for match in _HARMONY_MARKER.finditer(text)]
     cuts = {cut for cut in accumulate(map(len, pieces)) if not any(a < cut < b for a, b in markers)}
     for end in sorted(cuts.union(*markers)):
@@ -80,7 +84,7 @@ def harmony_parts(markup, pieces):
 
 
 def text_parts(markup, pieces):
-    parser = MarkupParser(markup)
+    parser = parser_of(markup)
     for index, piece in enumerate(pieces):
         yield from parser.feed(piece, is_last=index == len(pieces) - 1)
 
@@ -88,7 +92,7 @@ def text_parts(markup, pieces):
 def parse(markup, pieces):
     """Neighbouring parts of one kind are joined."""
     joined = []
-    for part in (harmony_parts if markup.harmony else text_parts)(markup, pieces):
+    for part in (harmony_parts if markup.format == "harmony" else text_parts)(markup, pieces):
         if joined and joined[-1][0] == part.kind != "call":
             joined[-1] = part.kind, joined[-1][1] + part.text
         else:
@@ -107,7 +111,9 @@ def check_any_split(markup, text, cuts):
     )
     assert all(name and markup.tool_names for kind, name in whole if kind == "call")
     assert kinds.count("call") < 2 or not markup.single_call
-    may_lose_text = "call" in kinds or "<think>" in text or "<|" in text or (markup.harmony and "to=" in text)
+    may_lose_text = (
+        "call" in kinds or "<think>" in text or "<|" in text or (markup.format == "harmony" and "to=" in text)
+    )
     if markup.reasoning not in ("open", "continued") and not may_lose_text:
         assert "".join(text for _, text in whole) == text
     return kinds
@@ -205,7 +211,7 @@ def call(text):
         (HARMONY, "<|channel|>final No marker", [("content", "No marker")]),
         (HARMONY, " to", [("content", " to")]),
         (HARMONY, " today<|return|>and on", [("content", " today\n\nand on")]),
-        (Markup(harmony="open_turn"), " to=a", [("content", " to=a")]),
+        (Markup(format="harmony", prompt_ending="open_turn"), " to=a", [("content", " to=a")]),
         (DEEPSEEK, "\n a \n</think>\n\n b\n", [("reasoning", " a "), ("content", " b\n")]),
         (MARKUPS[-1], f"\na</think>{INVOKE}", [("reasoning", "\na"), ("content", INVOKE)]),
         (DEEPSEEK, f"a\n\n{INVOKE}{INVOKED}", [("reasoning", "a"), ("call", "f"), ("arguments", "{}")]),
@@ -241,7 +247,7 @@ def test_any_split_gives_the_same_parts():
 
 
 def test_text_and_arguments_are_not_held_back():
-    parser = MarkupParser(HERMES)
+    parser = parser_of(HERMES)
     pieces = ["Hi", " <", "b", '<tool_call>{"name": "f", "arguments": {"a', "b"]
     texts = [[part.text for part in parser.feed(piece)] for piece in pieces]
     assert ["".join(each) for each in texts] == ["Hi", "", " <b", 'f{"a', "b"]
@@ -256,7 +262,7 @@ def test_a_token_costs_no_more_after_many_held_ones(opening):
 
 def test_json_that_proves_to_be_no_call_is_not_read_again():
     """That would be one long step, which holds up every other stream."""
-    parser = MarkupParser(Markup(tool_format="llama3", tool_names=("f",)))
+    parser = parser_of(Markup(format="llama3", tool_names=("f",)))
     held = '{"parameters": {' + '"a": [1], ' * 50 + '"b": 2}, "other"'
     assert parser.feed(held) == []
     assert [part.text for part in parser.feed(":")] == [held + ":"]

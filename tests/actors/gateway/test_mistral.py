@@ -31,7 +31,7 @@ def test_any_id_gets_nine_characters_that_its_result_shares(tiny, format):
     first, second = re.findall(r"\(([a-zA-Z0-9]{9}) Warm", text)
     assert re.search(f"Paris.*Rome.*{first} Warm a", text) and text.index(first) < text.index(second)
     assert (text.count(first), text.count(second)) == (2, 2)
-    assert prepare(preparer, "chat", BODIES["chat"]).options.markup.tool_format == format
+    assert prepare(preparer, "chat", BODIES["chat"]).options.markup.format == format
 
 
 def test_the_system_prompt_outlasts_a_call(mistral):

@@ -87,7 +87,7 @@ def divide(pieces, *stops, markup=THINKS, min_tokens=0, **options):
     [
         (THINKS, "\n<think>\n", "\n</think>\n\n"),
         (Markup("open"), "", "</think>"),
-        (Markup("open", is_deepseek=True), "", "\n</think>\n\n"),
+        (Markup("open", "dsml_v4"), "", "\n</think>\n\n"),
     ],
 )
 def test_stop_strings_see_only_the_answer_however_it_is_split(markup, opening, closing):
@@ -106,7 +106,7 @@ def test_stop_strings_pass_over_thoughts_between_special_tokens():
     ministral = Markup("optional", thought_markers=("[THINK]", "[/THINK]"))
     assert divide(["[THINK]", "a.", "[/THINK]", "b.c"], ".", markup=ministral) == ("a.", "b", ".")
     thought = ["<|channel|>", "analysis", "<|message|>", "a.", "<|end|>", "<|start|>", "assistant"]
-    reply, markup = [*thought, "<|channel|>", "final", "<|message|>", "b.c"], Markup(harmony="new_turn")
+    reply, markup = [*thought, "<|channel|>", "final", "<|message|>", "b.c"], Markup(format="harmony")
     assert divide(reply, ".", "<|end|>", markup=markup) == ("a.", "b", ".")
     assert divide([*reply, "<|end|>", "d"], "<|end|>", markup=markup) == ("a.", "b.c", "<|end|>")
 

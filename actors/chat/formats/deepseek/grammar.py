@@ -8,47 +8,47 @@ from typing import NamedTuple
 
 from tf_actor.actors.chat.formats.deepseek.parameters import Parameters, Value, parameters_of
 from tf_actor.actors.chat.formats.deepseek.parser import CLOSE, DSML, OPEN
-from tf_actor.actors.chat.grammars.terms import callable_tools, literal, text_without
+from tf_actor.actors.chat.grammars.terms import ReplySpec, literal, text_without
 from tf_actor.actors.chat.request import ParsedRequest, Tool
 from tf_actor.actors.chat.schemas.enforcing import reply_rule
 from tf_actor.protocol.messages.from_preparer import Markup
 
 
-class _Tags(NamedTuple):
+class Tags(NamedTuple):
     block: str
     call: str
     parameter: str
 
 
-_V4_TAGS = _Tags("tool_calls", "invoke", "parameter")
-_V41_TAGS = _Tags(" calls", " invoke", " parameter")
+V4_TAGS = Tags("tool_calls", "invoke", "parameter")
+V41_TAGS = Tags(" calls", " invoke", " parameter")
 
 
-def dsml_rules(request: ParsedRequest, markup: Markup, end_of_thought: str) -> list[str]:
-    """`end_of_thought` is that marker as the grammar names it."""
-    thought = "" if markup.reasoning == "none" else f"THOUGHT {end_of_thought}"
+def dsml_rules(tags: Tags, spec: ReplySpec) -> list[str]:
+    request, markup = spec.request, spec.markup
+    thought = "" if markup.reasoning == "none" else f"THOUGHT {spec.spell(markup.thought_markers[1])}"
     rules = [
         f"start: {thought} ({_answers(request)})",
         f"TEXT: {text_without(DSML)}",
         f"THOUGHT: TEXT & {text_without(markup.thought_markers[1])}",
     ]
-    if request.reply_schema and request.tool_choice.mode != "required":
+    if request.reply_schema and not request.must_call:
         rules.append(f"reply: {reply_rule(request.reply_schema)}")
-    return [*rules, *_CallRules(request, markup).write()] if callable_tools(request) else rules
+    return [*rules, *_CallRules(tags, request, markup).write()] if request.callable_tools else rules
 
 
 def _answers(request: ParsedRequest) -> str:
-    if request.tool_choice.mode == "required":
+    if request.must_call:
         return "OPENING calls"
     if request.reply_schema:
-        return "reply | OPENING calls" if callable_tools(request) else "reply"
+        return "reply | OPENING calls" if request.callable_tools else "reply"
     return "TEXT | TEXT_AND_OPENING calls"
 
 
 class _CallRules:
-    def __init__(self, request: ParsedRequest, markup: Markup) -> None:
-        self._tools, self._must_call = callable_tools(request), request.tool_choice.mode == "required"
-        self._tags = _V4_TAGS if markup.tool_format == "dsml_v4" else _V41_TAGS
+    def __init__(self, tags: Tags, request: ParsedRequest, markup: Markup) -> None:
+        self._tools, self._must_call = request.callable_tools, request.must_call
+        self._tags = tags
         self._repeat = "" if markup.single_call else "+"
         self._names: dict[str, str] = {}
 

@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 
 from tf_actor.actors.chat.formats.deepseek.parser import DSML
-from tf_actor.actors.chat.grammars.terms import json_rule, literal, problem_with, text_without
+from tf_actor.actors.chat.grammars.terms import literal, text_without
 from tf_actor.actors.chat.request import Json, Tool
 from tf_actor.actors.chat.schemas.enforcing import arguments_schema, can_stand_alone, standing_alone
 from tf_actor.actors.chat.schemas.references import target_of
+from tf_actor.actors.chat.schemas.rules import json_rule, problem_with
 from tf_actor.actors.http.errors import invalid
 
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const"}

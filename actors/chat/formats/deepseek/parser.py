@@ -9,6 +9,7 @@ from functools import partial
 
 import msgspec
 
+from tf_actor.actors.chat.parsing.parser import TextParser
 from tf_actor.actors.chat.parsing.parts import is_tool_name
 from tf_actor.actors.chat.parsing.reader import Reader, Reading
 from tf_actor.protocol.messages.from_preparer import Markup
@@ -19,13 +20,17 @@ CLOSE = f"</{DSML}"
 _BLOCK_TAGS = ("tool_calls", "calls")
 
 
-def read_deepseek_thought(reader: Reader, markup: Markup) -> Reading[None]:
+def dsml_parser(markup: Markup) -> TextParser:
+    return TextParser(_read_answer, (DSML,), markup, read_content=_read_answer, read_thought=_read_thought)
+
+
+def _read_thought(reader: Reader, markup: Markup) -> Reading[None]:
     """Leaves the reader at the start of the answer. The model may call without closing its thought."""
     if markup.reasoning != "continued":
         yield from _skip_newlines(reader)
     write = partial(reader.emit, "reasoning")
     _, end = markup.thought_markers
-    found, newlines = yield from reader.copy_until_any((end, *_starts_of_calls(markup)), write, "\n")
+    found, newlines = yield from reader.copy_until_any((end, *starts_of_calls(markup)), write, "\n")
     if found == end:
         yield from _skip_newlines(reader)
     elif found:
@@ -34,10 +39,10 @@ def read_deepseek_thought(reader: Reader, markup: Markup) -> Reading[None]:
         write(newlines)
 
 
-def read_deepseek_answer(reader: Reader, markup: Markup) -> Reading[None]:
+def _read_answer(reader: Reader, markup: Markup) -> Reading[None]:
     write, has_called = partial(reader.emit, "content"), False
     while True:
-        found, newlines = yield from reader.copy_until_any(_starts_of_calls(markup), write, "\n")
+        found, newlines = yield from reader.copy_until_any(starts_of_calls(markup), write, "\n")
         if not found:
             write("" if has_called else newlines)
             return
@@ -48,7 +53,7 @@ def read_deepseek_answer(reader: Reader, markup: Markup) -> Reading[None]:
             yield from _skip_end_of_block(reader)
 
 
-def _starts_of_calls(markup: Markup) -> tuple[str, ...]:
+def starts_of_calls(markup: Markup) -> tuple[str, ...]:
     return (OPEN,) if markup.tool_names else ()
 
 
@@ -82,7 +87,7 @@ def _read_name(reader: Reader, markup: Markup) -> Reading[str | None]:
 
 
 def _read_parameters(reader: Reader) -> Reading[bool]:
-    """Through the end of the call. Returns whether that came."""
+    """Reads through the end of the call, and returns whether that came."""
     separator = "{"
     while True:
         found, _ = yield from reader.copy_until_any((OPEN, CLOSE), lambda _: None)

@@ -8,15 +8,14 @@ from typing import Any, Literal, TypeVar
 import deepseek_recipe as recipe
 
 from tf_actor.actors.chat.content import BREAK
+from tf_actor.actors.chat.formats.record import Template
 from tf_actor.actors.chat.history.tool_turns import stray_results_as_user
 from tf_actor.actors.chat.request import Conversation, Json
 from tf_actor.actors.http.errors import ApiError, invalid
-from tf_actor.protocol.messages.from_preparer import Reasoning, ToolFormat
+from tf_actor.protocol.messages.from_preparer import Reasoning
 
 Result = TypeVar("Result")
 
-DEEPSEEK_FORMATS: dict[str, ToolFormat] = {"deepseek_v4": "dsml_v4", "deepseek_v41": "dsml_v41"}
-"""By config.json's `model_type`."""
 _EFFORTS: dict[str, Literal["low", "high", "xhigh", "max"]] = {
     "minimal": "low",
     "low": "low",
@@ -30,15 +29,13 @@ _GROUNDING = ("ref", "box", "point", "polygon")
 _HEADER_TOKENS = 2  # the assistant's, then `<think>` or `</think>`
 
 
-class DeepSeekTemplate:
+class DeepSeekTemplate(Template):
     can_reason = True
-    thought_markers = "<think>", "</think>"
-    spelled_ends: tuple[str, ...] = ()
 
-    def __init__(self, folder: Path, tool_format: ToolFormat, added_tokens: dict[str, int]) -> None:
+    def __init__(self, format: str, folder: Path, added_tokens: dict[str, int]) -> None:
         """A tokenizer that lacks the format's control tokens raises now, not at the first request."""
-        self.tool_format = tool_format
-        encoding = recipe.DeepseekV4Encoding() if tool_format == "dsml_v4" else recipe.DeepseekV41Encoding()
+        self.format = format
+        encoding = recipe.DeepseekV4Encoding() if format == "dsml_v4" else recipe.DeepseekV41Encoding()
         tokenizer = recipe.Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._encoding = encoding.with_special_tokens(_special_tokens(added_tokens)).with_tokenizer(tokenizer)
         answered = [recipe.UserMessage("Hello"), recipe.AssistantMessage("Hello")]
@@ -53,7 +50,7 @@ class DeepSeekTemplate:
         tokens = _through(self._encoding.encode, conversation)
         return tokens[:-_HEADER_TOKENS] if conversation.ending == "closed_turn" else tokens
 
-    def reasoning_state(self, conversation: Conversation) -> Reasoning:
+    def reasoning_state(self, conversation: Conversation, tokens: list[int]) -> Reasoning:
         if conversation.ending == "closed_turn" or not _thinks(conversation.template_options):
             return "none"
         if conversation.ending == "new_turn":

@@ -1,10 +1,8 @@
-"""Harmony, gpt-oss's format: a reply is messages, each a header and a body, parted by special tokens.
-
-Those come through `mark`, so the same characters in ordinary tokens stay text.
-"""
+"""Reads a reply in Harmony: messages, each a header and a body, parted by special tokens."""
 
 import re
 
+from tf_actor.actors.chat.parsing.parser import MessageParser
 from tf_actor.actors.chat.parsing.parts import Kind, Part, is_tool_name
 from tf_actor.actors.chat.parsing.reader import Parse, Reader, Reading
 from tf_actor.protocol.messages.from_preparer import Markup
@@ -26,17 +24,16 @@ _ANALYSIS = re.compile(r"<\|channel\|>\s*analysis")
 _HEADER_FIELDS = re.compile(r"(\s*(<\|(start|channel|constrain)\|>\s*\w*|to=[^\s<{]*|to$|json\b))*\s*")
 
 
-class HarmonyParser:
+class HarmonyParser(MessageParser):
+    delimiters = {marker.encode(): marker for marker in MARKERS}
+
     def __init__(self, markup: Markup) -> None:
-        self.is_done = False
-        """Set only where the reply is to end with its first call."""
         self.is_in_header = False
-        self.has_cut_call = False
         self._markup = markup
         self._header: list[str] = []
-        self._body: Kind | Parse | None = "content" if markup.harmony == "open_turn" else None
+        self._body: Kind | Parse | None = "content" if markup.prompt_ending == "open_turn" else None
         self._doubtful_header = ""
-        """Of a message to a tool that is no function, until its body shows whether it is a call."""
+        """The header of a message to a tool that is no function waits here until its body shows if it is a call."""
         self._parts: list[Part] = []
         self._kinds_so_far: set[Kind] = set()
         self._separator = ""
@@ -50,7 +47,7 @@ class HarmonyParser:
         return self._body not in (None, "reasoning")
 
     def take_thought(self, text: str, is_last: bool = False) -> str:
-        """Reads a thought or a header ahead of `feed`, and returns what is the answer's."""
+        """A header is read ahead too."""
         if self.is_in_answer:
             return text
         self._add(text)
@@ -147,7 +144,6 @@ def _offered_tool(header: str, tool_names: tuple[str, ...]) -> str | None:
 
 
 def _read_arguments(reader: Reader) -> Reading[None]:
-    """The body of a call."""
     yield from reader.space()
     first = yield from reader.peek()
     if not first:

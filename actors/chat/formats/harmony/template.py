@@ -1,16 +1,27 @@
-"""Rewrites a conversation into what gpt-oss's template accepts, and shows in full."""
+"""Makes gpt-oss's template accept a conversation, and show it in full."""
 
 import json
+import re
 
 from msgspec.structs import replace
 
-from tf_actor.actors.chat.history.tool_turns import with_schema_in_description
+from tf_actor.actors.chat.history.tool_turns import showing_preamble, with_schema_in_description
 from tf_actor.actors.chat.request import Conversation, Json, ReplySchema, Tool
 
+_QUOTED_RESULT = re.compile(r"(?<=message\.content)\s*\|\s*tojson\b")
+_CALL = re.compile(r"""(\{\{-?\s*["'])?<\|start\|>assistant to=""")
+_PREAMBLE = '"<|start|>assistant<|channel|>commentary<|message|>" + message.preamble + "<|end|>"'
 _EFFORTS = {"none": "low", "minimal": "low", "low": "low", "high": "high", "xhigh": "high", "max": "high"}
 
 
-def for_harmony(conversation: Conversation) -> Conversation:
+def mend(source: str) -> str:
+    """The template expects objects, and would quote and escape a result that is text. Harmony does not."""
+    return (
+        showing_preamble(_QUOTED_RESULT.sub("", source), _CALL, _PREAMBLE) if _CALL.search(source) else source
+    )
+
+
+def adapt(conversation: Conversation) -> Conversation:
     turns = [*map(_with_thinking, conversation.messages)]
     return replace(
         conversation,

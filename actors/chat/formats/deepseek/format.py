@@ -1,0 +1,31 @@
+"""The records of DeepSeek-V4 and V4.1, which differ in their prompts and the names of their tags."""
+
+from functools import partial
+from pathlib import Path
+
+from tf_actor.actors.chat.formats.deepseek.grammar import V4_TAGS, V41_TAGS, Tags, dsml_rules
+from tf_actor.actors.chat.formats.deepseek.parser import dsml_parser, starts_of_calls
+from tf_actor.actors.chat.formats.record import ChatFormat, Template, budget_between_markers
+
+
+def _format(name: str, model_type: str, tags: Tags) -> ChatFormat:
+    def load_template(folder: Path, added_tokens: dict[str, int]) -> Template:
+        """Only now is `deepseek-recipe` imported."""
+        from tf_actor.actors.chat.formats.deepseek.template import DeepSeekTemplate
+
+        return DeepSeekTemplate(name, folder, added_tokens)
+
+    return ChatFormat(
+        name=name,
+        model_type=model_type,
+        own_template=load_template,
+        parser=dsml_parser,
+        grammar=partial(dsml_rules, tags),
+        thought_budget=lambda tokens, markup: budget_between_markers(
+            tokens, markup, *starts_of_calls(markup)
+        ),
+    )
+
+
+DSML_V4 = _format("dsml_v4", "deepseek_v4", V4_TAGS)
+DSML_V41 = _format("dsml_v41", "deepseek_v41", V41_TAGS)
