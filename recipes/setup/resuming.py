@@ -1,6 +1,7 @@
 """Downloading shards into the hub's cache so that an interrupted one goes on where it stopped.
 
-huggingface_hub retries within one call, but writes to a file with a random name that no later call reads.
+huggingface_hub retries within one call, but writes to a file with a random name that no later call reads, so a
+kill loses the whole shard. test_resuming.py shows that, and fails once this file is no longer needed for it.
 Without Xet, it also refuses files over 50 GB.
 """
 
@@ -21,12 +22,12 @@ log = logging.getLogger(__name__)
 _AT_ONCE = 8
 _RANGE_BYTES = 1 << 30  # the hub's CDN refuses to send a very large file in one answer
 _PAUSES_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 30, 30)
-"""After each failure in a row that brought no byte."""
+"""One of these follows each failure in a row that brought no byte."""
 _PARTIAL = re.compile(r"[\w-]+\.incomplete")  # the library's own leftovers have one more dot
 
 
 def partial_bytes(repository: Path) -> int:
-    """Of the unfinished downloads in a repository's folder of the cache."""
+    """Count the bytes of the unfinished downloads in a repository's folder of the cache."""
     return sum(_size(path) for path in repository.glob("blobs/*") if _PARTIAL.fullmatch(path.name))
 
 
@@ -66,7 +67,7 @@ class _Shard:
     def fetch(self) -> None:
         from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-        # The library's own lock, so that other ranks on this node and `hf download` take turns with us.
+        # This is the library's own lock, so other ranks on this node and `hf download` take turns with us.
         repository = self._blob.parents[1]
         lock = repository.parent / ".locks" / repository.name / f"{self._blob.name}.lock"
         for folder in (lock.parent, self._blob.parent, self._path.parent):
@@ -147,7 +148,7 @@ class _Shard:
 
 
 def _may_pass(error: Exception) -> bool:
-    """A broken connection or a busy hub, as against a refusal or a full disk."""
+    """A broken connection or a busy hub may pass. A refusal or a full disk will not."""
     if status := getattr(getattr(error, "response", None), "status_code", 0):
         return status in (408, 429) or status >= 500
     return not isinstance(error, OSError | OperatorError)

@@ -19,4 +19,6 @@ def mock_hub(monkeypatch, tmp_path):
         monkeypatch.setattr(resuming, "_PAUSES_SECONDS", (0, 0))
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_HUB_CACHE", str(hub.cache))
+        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         yield hub

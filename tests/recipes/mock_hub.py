@@ -22,6 +22,8 @@ class MockHub(ThreadingHTTPServer):
         """Each transfer's file name, first byte and length."""
         self.cuts = {}
         """By file name: the byte at which its next transfer breaks off."""
+        self.hangs_at_cut = False
+        """Whether the connection then stays open, until the client goes."""
         self.status_after_cut = self.refusal = None
         self.sends_ranges, self.garbles, self.lists_trees = True, False, True
 
@@ -79,8 +81,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(200, headers, data, sent=0)
         if hub.refusal:
             return self._answer(hub.refusal, {})
-        asked = hub.sends_ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        first, end = (int(asked[1]), int(asked[2]) + 1) if asked else (0, len(data))
+        asked = hub.sends_ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        first, end = (int(asked[1]), int(asked[2] or len(data) - 1) + 1) if asked else (0, len(data))
         body = (data[::-1] if hub.garbles else data)[first:end]
         sent = len(body)
         if hub.cuts.get(name, end) < end:
@@ -94,3 +96,6 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body[:sent])
+        if sent and sent < len(body) and self.server.hangs_at_cut:
+            with contextlib.suppress(ConnectionError):
+                self.rfile.read()

@@ -1,9 +1,12 @@
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from tests.support.server import wait_for
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.recipes.setup import resuming
 from tf_actor.recipes.setup.fetching import fetch_checkpoint
@@ -54,6 +57,39 @@ def test_the_next_start_fetches_only_the_rest(hub, status):
     assert (progress[0], progress[-1]) == ((HALF, SIZE), (SIZE, SIZE))
     assert hub.shards_sent() == [(SHARD, 0, HALF), (SHARD, HALF, HALF)]
     assert stored_weights(MODEL).partial == 0
+
+
+THE_LIBRARY = (
+    "from huggingface_hub import constants, hf_hub_download; constants.DOWNLOAD_CHUNK_SIZE = 10_000;"
+    f"hf_hub_download({MODEL!r}, {SHARD!r})"
+)
+OURS = f"from tf_actor.recipes.setup.fetching import fetch_checkpoint; fetch_checkpoint({MODEL!r}, None, max)"
+
+
+def largest_partial_file(hub):
+    return max((path.stat().st_size for path in hub.cache.glob("*/blobs/*.incomplete")), default=0)
+
+
+def bytes_kept_after_a_kill(hub, program, fetch_again):
+    hub.cuts, hub.hangs_at_cut = {SHARD: HALF}, True
+    with subprocess.Popen([sys.executable, "-c", program]) as download:
+        try:
+            wait_for(
+                lambda: hub.shards_sent() and largest_partial_file(hub) > HALF / 2, "a part of the shard"
+            )
+        finally:
+            download.kill()
+    fetch_again()
+    return hub.sent[-1][1]
+
+
+def test_the_library_loses_a_partial_shard_after_a_kill(hub):
+    """This is the reason for resuming.py. If it fails, huggingface_hub may be able to take its place."""
+    assert bytes_kept_after_a_kill(hub, THE_LIBRARY, lambda: hf_hub_download(MODEL, SHARD)) == 0
+
+
+def test_we_keep_a_partial_shard_after_a_kill(hub):
+    assert bytes_kept_after_a_kill(hub, OURS, fetch) > HALF / 2
 
 
 def test_a_file_over_the_librarys_limit_comes_in_bounded_ranges(hub, monkeypatch):
