@@ -1,6 +1,5 @@
 """From a recipe, the environment and flags to settings. A flag beats a variable, which beats the recipe."""
 
-import codecs
 import difflib
 import re
 import tomllib
@@ -13,12 +12,12 @@ from msgspec import Struct
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
+from tf_actor.protocol.system.text_files import read_text
 from tf_actor.recipes.layers import Layers
 from tf_actor.recipes.options import OPTIONS
 
 FORMAT_VERSION = 1
 DEFAULT_RECIPE = "local"
-MAX_RECIPE_BYTES = 1024 * 1024
 MAX_POOLS = 64
 
 _POOL_SECTIONS = ("model", "workers", "cluster", "scheduler")
@@ -36,7 +35,7 @@ class Recipe(Struct, frozen=True):
     path: Path
     description: str
     values: dict[str, Any]
-    """The settings that it names, checked."""
+    """Holds the settings that it names, already checked."""
     pools: dict[str, Pool] = {}
 
 
@@ -110,20 +109,12 @@ def resolve_settings(recipe: Recipe, environment: Mapping[str, str], flags: Mapp
 
 def _parse(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_RECIPE_BYTES + 1)
+        return tomllib.loads(read_text(path, "a recipe"))
     except OSError as error:
         shipped = ", ".join(shipped_recipes())
         raise OperatorError(
             f"Cannot read the recipe {path}: {error.strerror}. The shipped ones: {shipped}."
         ) from error
-    if len(data) > MAX_RECIPE_BYTES:
-        raise OperatorError(f"{path} is larger than a recipe may be ({MAX_RECIPE_BYTES:,} bytes).")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return tomllib.loads(data.decode(encoding))
-    except UnicodeDecodeError as error:
-        raise OperatorError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise OperatorError(f"{path} is not valid TOML: {error}.") from error
 

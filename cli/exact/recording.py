@@ -9,8 +9,10 @@ from msgspec import Meta, Struct
 from tf_actor.cli.exact.cases import Case
 from tf_actor.cli.exact.outputs import Step
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.system.text_files import read_text
 
 VERSION = 1
+_MAX_BYTES = 256 * 1024 * 1024
 
 
 class RecordedCase(Case):
@@ -41,14 +43,14 @@ def save(path: Path, model: str, cases: list[RecordedCase]) -> None:
 
 def load(path: Path) -> Recording:
     try:
-        return _decode(path.read_bytes(), path)
+        return _decode(read_text(path, "a recording", max_bytes=_MAX_BYTES), path)
     except OSError as error:
         raise OperatorError(f"Cannot read the recording {path}: {error.strerror}.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except msgspec.DecodeError as error:
         raise OperatorError(f"{path} is not a recording of `tf-actor exact --record`: {error}") from error
 
 
-def _decode(content: bytes, path: Path) -> Recording:
+def _decode(content: str, path: Path) -> Recording:
     version = msgspec.json.decode(content, type=_Header).version
     if version > VERSION:
         raise OperatorError(

@@ -6,6 +6,7 @@ import secrets
 from pathlib import Path
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.system.text_files import read_text
 
 VARIABLE = "TF_ACTOR_SECRET"
 _SHORTEST, _LONGEST = 32, 4096
@@ -16,17 +17,16 @@ def new_secret() -> str:
 
 
 def read_secret(named_file: str | None, *, create: bool = False) -> str:
-    """From the named file, or else the variable, or else the usual file. With `create`, a missing file is made."""
+    """Read the named file, or else the variable, or else the usual file. With `create`, a missing file is made."""
     if not named_file and (text := os.environ.get(VARIABLE)):
         return _checked(text, VARIABLE)
     path = Path(named_file).expanduser() if named_file else _default_file()
     try:
         if create:
             _create(path)
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            if os.fstat(file.fileno()).st_mode & 0o007:
-                raise OperatorError(f"Every user can use {path}. Run `chmod 600` on it.")
-            return _checked(file.read(_LONGEST + 1), str(path))
+        if path.stat().st_mode & 0o007:
+            raise OperatorError(f"Every user can use {path}. Run `chmod 600` on it.")
+        return _checked(read_text(path, "a secret"), str(path))
     except OSError as error:
         raise OperatorError(
             f"Cannot read the secret from {path}: {error.strerror}. Copy that file from rank 0, or set {VARIABLE}."

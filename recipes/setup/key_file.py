@@ -4,7 +4,6 @@ Names are logged and keys open the server, so a line on which one may have taken
 No error quotes a line, which may hold a key.
 """
 
-import codecs
 import re
 from collections.abc import Iterator
 from itertools import takewhile
@@ -16,8 +15,8 @@ import msgspec
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.keys import ApiKey, KeyAttributes
 from tf_actor.protocol.settings import KEY_PATTERN, KEY_RULE
+from tf_actor.protocol.system.text_files import read_text
 
-MAX_KEY_FILE_BYTES = 1024 * 1024
 SHORTEST_LONE_KEY = 16
 
 _ATTRIBUTES = KeyAttributes.__struct_fields__
@@ -28,7 +27,7 @@ _WORD = r"([A-Z]+|[A-Z]{0,4}[a-z]+([A-Z][a-z]{2,}){0,3}[A-Z]{0,4})\d{0,4}"
 _JOINED_WORDS = re.compile(rf"{_WORD}([._-]({_WORD}|\d{{1,4}}))+")
 _WORDS_RUN_TOGETHER = re.compile(r"([a-z]{1,24}|([A-Z][a-z]{2,24}){1,4})\d{0,4}")
 _NUMBERED = re.compile(r"([a-zA-Z]+[._-])+\d{1,8}([._-]\d{1,8})*")
-# A column's heading, or what a script leaves where it had no key to write.
+# This matches a column's heading, or what a script leaves where it had no key to write.
 _PLACEHOLDER = re.compile(r"(?i:(api[_-]?)?keys?|none|null|undefined)|\$\{\w+\}|\$[A-Z_]+|\"\"|''")
 _FORM = (
     "expected KEY or NAME KEY, where a name is up to 64 ASCII letters, digits and `_.@-`. "
@@ -46,7 +45,11 @@ class _BadLine(Exception):
 
 
 def read_key_file(path: Path) -> list[Entry]:
-    lines = dict(_words_by_line(_read_text(path)))
+    try:
+        # A comment may be in any code page. A name or a key that is not ASCII is refused below.
+        lines = dict(_words_by_line(read_text(path, "a file of keys", errors="replace")))
+    except OSError as error:
+        raise OperatorError(f"Cannot read the API keys from {path}: {error.strerror}.") from error
     if not lines:
         raise OperatorError(f"{path} holds no API key. `openssl rand -hex 32` makes one.")
     has_names, entries = any(len(words) > 1 for words in lines.values()), []
@@ -56,18 +59,6 @@ def read_key_file(path: Path) -> list[Entry]:
         except _BadLine as error:
             raise OperatorError(f"{path}, line {number}: {error}.") from None
     return entries
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_KEY_FILE_BYTES + 1)
-    except OSError as error:
-        raise OperatorError(f"Cannot read the API keys from {path}: {error.strerror}.") from error
-    if len(data) > MAX_KEY_FILE_BYTES:
-        raise OperatorError(f"{path} is larger than a file of keys may be ({MAX_KEY_FILE_BYTES:,} bytes).")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return data.decode(encoding, errors="replace")
 
 
 def _words_by_line(text: str) -> Iterator[tuple[int, list[str]]]:

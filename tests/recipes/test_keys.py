@@ -8,8 +8,8 @@ from tf_actor.cli.flags import read_settings
 from tf_actor.cli.main import build_parser, main
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.keys import attributes_of
+from tf_actor.protocol.system.text_files import MAX_BYTES
 from tf_actor.recipes.loading import shipped_recipes
-from tf_actor.recipes.setup.key_file import MAX_KEY_FILE_BYTES
 from tf_actor.recipes.setup.keys import read_keys
 from tf_actor.recipes.setup.preflight.access import check_access
 
@@ -57,7 +57,7 @@ def test_keys_come_from_flags_or_else_the_variable(variables):
     }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_adds_keys_and_may_name_them(key_file, encoding):
     path = key_file(f"ana  k1\r\n\r\n# équipe\r\n {KEY} \r\nbo\tk3".encode(encoding))
     keys = keys_of("--api-key", "k0", "--api-key", "k3", "--api-key-file", path)
@@ -143,10 +143,12 @@ def test_a_second_key_after_one_flag_is_refused_and_not_shown(capsys):
         (f"ana: {KEY}", "line 1: expected KEY or NAME KEY"),
         (f"{KEY},{KEY}", "no space or comma"),
         (KEY.encode() + b"\xff", "visible ASCII"),
+        (f"ana {KEY}\n".encode("utf-16-le"), "Save it as UTF-8"),
+        (f"ana {KEY}\n".encode("utf-16-be"), "Save it as UTF-8"),
         (f"ana {KEY}\nana {KEY}2", "two keys are called ana"),
         (f"ana {KEY}\nbo {KEY}", "gives ana and bo the same key"),
         pytest.param("\n".join(f"{KEY}{n}" for n in range(1025)), "the limit is 1,024", id="many"),
-        pytest.param("#" * (MAX_KEY_FILE_BYTES + 1), "larger than", id="huge"),
+        pytest.param("#" * (MAX_BYTES + 1), "larger than", id="huge"),
     ],
 )
 def test_a_bad_file_is_a_problem_that_quotes_no_key(key_file, content, expected):

@@ -9,7 +9,8 @@ from tf_actor.cli.flags import explicit_settings, read_settings
 from tf_actor.cli.main import build_parser, main
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.system.secret import read_secret
-from tf_actor.recipes.loading import MAX_RECIPE_BYTES, load_recipe, shipped_recipes
+from tf_actor.protocol.system.text_files import MAX_BYTES
+from tf_actor.recipes.loading import load_recipe, shipped_recipes
 from tf_actor.recipes.options import OPTIONS
 
 VERSION_1 = Path(__file__).with_name("version_1.toml")
@@ -171,13 +172,21 @@ def test_line_ends_and_byte_order_marks_change_nothing(recipe, encoding, newline
         ("version = 1\n[scheduler]\npolicy = 'fast'", "'fast': Expected deadline|interleave|whole"),
         ("version = 1\n[server]\nhost = localhost", "is not valid TOML: Invalid value (at line 3"),
         ("version = 1 # è".encode("cp1252"), "Save it as UTF-8"),
-        pytest.param(b"#" * (MAX_RECIPE_BYTES + 1), "larger than a recipe may be", id="huge"),
+        ("version = 1".encode("utf-16-le"), "Save it as UTF-8"),
+        ("version = 1".encode("utf-16-be"), "Save it as UTF-8"),
+        pytest.param(b"#" * (MAX_BYTES + 1), "larger than a recipe may be", id="huge"),
     ],
 )
 def test_a_bad_recipe_is_named_with_its_fault(recipe, content, expected):
     path = recipe(content)
     message = complaint(load_recipe, path)
     assert message.startswith(path) and expected in message
+
+
+def test_a_secret_in_utf_16_is_not_taken_for_another_secret(tmp_path):
+    (path := tmp_path / "secret").write_bytes(("s" * 32).encode("utf-16-le"))
+    path.chmod(0o600)
+    assert complaint(read_secret, str(path)) == f"{path} is not UTF-8 text. Save it as UTF-8."
 
 
 def test_an_unknown_recipe_lists_the_shipped_ones():
