@@ -76,12 +76,14 @@ class Reply:
 
     sent_at: float = 0.0
     token_times: list[float] = field(default_factory=list)
-    """One entry for each chunk that carried a token."""
+    """Has one entry for each chunk that carried a token."""
     logprobs: list[dict[str, Any]] = field(default_factory=list)
-    """Each chunk's `logprobs` object, as sent."""
+    """Holds each chunk's `logprobs` object, as it was sent."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    accepted: asyncio.Event = field(default_factory=asyncio.Event)
+    """Is set when the response's headers arrive."""
     _progress: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
@@ -147,6 +149,7 @@ class Client:
         body = msgspec.json.encode(request | streaming | {"model": self.model})
         reply.sent_at = clock()
         async with _exchange(self._session, f"{self.url}/v1/completions", body) as response:
+            reply.accepted.set()
             await self._read_events(response, reply)
         if not reply.token_times or not reply.prompt_tokens:
             missing = "usage figures" if reply.token_times else "a streamed token"

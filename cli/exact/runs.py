@@ -9,16 +9,13 @@ from tf_actor.cli.bench.timeline import Span
 from tf_actor.cli.client import Client, Reply, clock, fresh_salt, together
 from tf_actor.cli.exact.cases import Case, token_ids
 
-LOAD_HEAD_START_S = 0.05
-"""Lets the long prompt reach the device before the cases do."""
-
 
 @dataclass(frozen=True)
 class LoadedRun:
     replies: list[Reply]
     salts: list[str]
     prefills: list[Span]
-    """Each long prompt, from sending it to its first token."""
+    """Each runs from sending a long prompt to its first token."""
 
 
 async def run_alone(client: Client, cases: list[Case]) -> list[Reply]:
@@ -36,7 +33,7 @@ async def run_loaded(client: Client, cases: list[Case], concurrency: int, load_t
 
     async with asyncio.TaskGroup() as group:
         loading = group.create_task(load.keep_going())
-        await asyncio.sleep(LOAD_HEAD_START_S)
+        await load.replies[0].accepted.wait()  # so that the long prompt reaches the device first
         replies = await _run_mixed(len(cases), concurrency, run_case)
         await load.confirmed.wait()
         loading.cancel()
@@ -66,29 +63,30 @@ async def _run_mixed(
 
 
 class _Load:
-    """One cold long prompt after another."""
+    """Sends one cold long prompt after another."""
 
     def __init__(self, client: Client, tokens: int) -> None:
         self.cases_finished = 0
         self.confirmed = asyncio.Event()
-        """Set once a prompt has been answered, which shows that it was accepted and computed cold."""
+        """Is set once a prompt has been answered, which shows that it was accepted and computed cold."""
         self._client = client
         self._tokens = tokens
-        self._replies: list[Reply] = []
+        self.replies = [Reply()]
 
     async def keep_going(self) -> None:
         while True:
             finished_before, started_at = self.cases_finished, clock()
             request = {"prompt": token_ids(fresh_salt(), self._tokens), "max_tokens": 1, "user": "load"}
-            self._replies.append(Reply())
-            await self._client.complete_cold(request, self._replies[-1])
+            await self._client.complete_cold(request, self.replies[-1])
             self.confirmed.set()
-            if self.cases_finished == finished_before:
-                # A server that runs prompts whole would give the cases one token per long prompt.
+            # A server that runs prompts whole would give the cases one token per long prompt. The first
+            # prompt proves no such thing: where headers come only with a token, the cases start after it.
+            if self.cases_finished == finished_before and len(self.replies) > 1:
                 await asyncio.sleep(clock() - started_at)
+            self.replies.append(Reply())
 
     def spans(self) -> list[Span]:
         return [
             Span(reply.sent_at, reply.token_times[0] if reply.token_times else math.inf)
-            for reply in self._replies
+            for reply in self.replies
         ]

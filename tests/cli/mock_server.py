@@ -36,6 +36,8 @@ class MockServer:
     tokens_per_chunk: int = 1
     stops_on_hang_up: bool = True
     honours_salt: bool = True
+    holds_headers: bool = False
+    """Sends them only with the first token."""
     sends_logprobs: bool = True
     drifts_under_load: bool = False
     """Moves logprobs by one bit while a prompt of over 3,000 tokens is in flight."""
@@ -87,9 +89,11 @@ class MockServer:
         self._seen.add(key)
 
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        await response.write(b": heartbeat\n\n")
+        if not self.holds_headers:
+            await response.prepare(request)
+            await response.write(b": heartbeat\n\n")
         await self._prefill(length - cached)
+        await response.prepare(request)
         usage = {
             "prompt_tokens": length,
             "completion_tokens": body["max_tokens"],

@@ -73,8 +73,9 @@ def test_an_exact_server_passes(capsys):
     assert report["overlap"]["cases_in_flight"] >= 16
 
 
-def test_one_bit_that_depends_on_load_fails(capsys):
-    status, report = exact(mock(drifts_under_load=True, slice_tokens=64), capsys)
+@pytest.mark.parametrize("holds_headers", [False, True])
+def test_one_bit_that_depends_on_load_fails(capsys, holds_headers):
+    status, report = exact(mock(drifts_under_load=True, slice_tokens=64, holds_headers=holds_headers), capsys)
     assert (status, report["ok"], comparisons_that_differ(report)) == (1, False, {"loaded"})
 
 
