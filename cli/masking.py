@@ -1,29 +1,28 @@
 """Hides keys that were given as flags from the system's list of processes."""
 
-import contextlib
-import ctypes
-import os
+import sys
 from collections.abc import Collection
-from pathlib import Path
 
-_ARG_START_FIELD = 45  # of /proc/self/stat, counted from the one after the command's name
+from setproctitle import getproctitle, getthreadtitle, setproctitle, setthreadtitle
+
+from tf_actor.cli.printing import printable
 
 
 def mask_arguments(secrets: Collection[str]) -> None:
-    """Overwrite them where `ps` reads them. Python has its own copy. Without Linux's /proc, nothing happens."""
-    hidden = {os.fsencode(secret) for secret in secrets if secret}
-    if not hidden:
-        return
-    with contextlib.suppress(OSError, IndexError):
-        shown = Path("/proc/self/cmdline").read_bytes()
-        start = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[_ARG_START_FIELD])
-        if start and ctypes.string_at(start, len(shown)) == shown:
-            masked = b"\0".join(_mask(argument, hidden) for argument in shown.split(b"\0"))
-            ctypes.memmove(start, masked, len(shown))
+    masked = [_mask(argument, secrets) for argument in sys.orig_argv]
+    if masked != sys.orig_argv:
+        name = getthreadtitle()
+        setproctitle(printable(" ".join(masked)))
+        setthreadtitle(name)  # the title has replaced the name that `pkill tf-actor` looks for
+        if not getproctitle():  # it fails silently in an empty environment, as under `env -i`
+            print(
+                "warning  access   The list of processes shows the key. Use a file or a variable.",
+                file=sys.stderr,
+            )
 
 
-def _mask(argument: bytes, hidden: set[bytes]) -> bytes:
-    if argument in hidden:
-        return b"*" * len(argument)
-    flag, sign, value = argument.partition(b"=")
-    return flag + sign + b"*" * len(value) if value in hidden else argument
+def _mask(argument: str, secrets: Collection[str]) -> str:
+    if argument in secrets:
+        return "*" * len(argument)
+    flag, sign, value = argument.partition("=")
+    return flag + sign + "*" * len(value) if value in secrets else argument

@@ -1,6 +1,7 @@
 """The options of `tf-actor bench`. The benchmarks themselves are imported only when they run."""
 
 import argparse
+from importlib.util import find_spec
 from pathlib import Path
 
 from tf_actor.cli.bench.options import DEFAULT_URL, URL_HELP, add_common_options, count, output_file, seconds
@@ -87,6 +88,10 @@ def _labelled_url(text: str) -> tuple[str | None, str]:
 def _plot_file(text: str) -> Path:
     if not text.lower().endswith(PLOT_SUFFIXES):
         raise argparse.ArgumentTypeError(f"must end in {' or '.join(PLOT_SUFFIXES)}")
+    if find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError(
+            "needs matplotlib, which the `plot` extra has: pip install matplotlib"
+        )
     return output_file(text)
 
 

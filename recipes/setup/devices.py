@@ -3,26 +3,25 @@
 import os
 import platform
 import re
-import subprocess
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import psutil
+import pynvml
 from msgspec import Struct
 
 from tf_actor.protocol.settings import DeviceName
+from tf_actor.protocol.system.concurrency import in_daemon_thread
 
-_QUERY = ("nvidia-smi", "--query-gpu=uuid,memory.total,memory.free,name", "--format=csv,noheader,nounits")
-_QUERY_SECONDS = 10
-_MEBIBYTE = 1 << 20
+_DRIVER_SECONDS = 10
 
 
 class Gpu(Struct, frozen=True):
     name: str
     memory: int
-    """The bytes that are free."""
+    """Counts the bytes that are free."""
     total_memory: int
     unified: bool
     """Whether that memory is the host's, as on a DGX Spark."""
@@ -66,19 +65,27 @@ def device_kind(name: DeviceName) -> str:
 
 
 def _installed_gpus() -> dict[str, Gpu]:
-    """By UUID. A missing or broken driver means none."""
+    """Return them by UUID. A driver that is missing, broken or hung means that there are none."""
     try:
-        listing = subprocess.check_output(
-            _QUERY, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=_QUERY_SECONDS
-        )
-    except (OSError, subprocess.SubprocessError):
+        return in_daemon_thread(_ask_driver).result(_DRIVER_SECONDS)
+    except (pynvml.NVMLError, TimeoutError):
         return {}
-    rows = (line.split(", ", 3) for line in listing.decode(errors="replace").splitlines())
-    return {row[0]: _describe_gpu(*row[1:]) for row in rows if len(row) == 4}
 
 
-def _describe_gpu(total: str, free: str, name: str) -> Gpu:
-    if total.isdecimal() and free.isdecimal():
-        return Gpu(name, int(free) * _MEBIBYTE, int(total) * _MEBIBYTE, unified=False)
-    host = psutil.virtual_memory()  # its `available` is MemAvailable, which counts the page cache as free
-    return Gpu(name, host.available, host.total, unified=True)
+def _ask_driver() -> dict[str, Gpu]:
+    pynvml.nvmlInit()
+    try:
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return {pynvml.nvmlDeviceGetUUID(handle): _describe_gpu(handle) for handle in handles}
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _describe_gpu(handle: Any) -> Gpu:
+    name = pynvml.nvmlDeviceGetName(handle)
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError:  # a DGX Spark has none of its own, and a MIG instance may not see its GPU's
+        host = psutil.virtual_memory()  # its `available` is MemAvailable, which counts the page cache as free
+        return Gpu(name, host.available, host.total, unified=True)
+    return Gpu(name, memory.free, memory.total, unified=False)

@@ -121,6 +121,13 @@ def test_a_server_that_has_gone_is_reported():
         tf_actor("bench", "speed", "--url", url)
 
 
+def test_a_plot_without_matplotlib_is_refused_before_the_run(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with MockServer(context=1).serving() as url, pytest.raises(SystemExit):
+        tf_actor("bench", "stall", "--url", url, "--plot", "a.png")
+    assert "argument --plot: needs matplotlib" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("option", [("--plot", "a.txt"), ("--plot", "no/such/a.png"), ("--streams", 0)])
 def test_bad_options_are_refused_before_the_run(option, capsys):
     with MockServer(context=1).serving() as url, pytest.raises(SystemExit):

@@ -4,14 +4,14 @@ import time
 
 import pytest
 
-from tests.recipes.machines import install_nvidia_smi, write_hollow_model, write_script
+from tests.recipes.machines import install_driver, write_hollow_model, write_script
 from tests.support.server import run_command, short_folder
 
 
 @pytest.fixture
 def tf_actor(monkeypatch, tmp_path):
     """On a machine with no GPU and no hub."""
-    install_nvidia_smi(monkeypatch, tmp_path)
+    install_driver(monkeypatch, tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     with short_folder() as folder:
         yield lambda *arguments: run_command(folder, *arguments, "--port", 0)

@@ -1,13 +1,17 @@
-"""Stand-ins for what other machines have: a Spark's /sys, nvidia-smi, ssh and a large checkpoint."""
+"""Stand-ins for what other machines have: a Spark's /sys, NVIDIA's driver, ssh and a large checkpoint."""
 
 import json
-import os
 from pathlib import Path
 
+import pynvml
+
+from tests.recipes import mock_nvml
+from tests.support.server import planted
+
 GIB = 1 << 30
-PRO_6000 = "GPU-aa11, 97887, 97000, NVIDIA RTX PRO 6000"
-H100 = "GPU-bb22, 81559, 80000, NVIDIA H100, PCIe"
-SPARK = "GPU-cc33, [N/A], [N/A], NVIDIA GB10"
+PRO_6000 = "GPU-aa11", "NVIDIA RTX PRO 6000", (97887, 97000)
+H100 = "GPU-bb22", "NVIDIA H100, PCIe", (81559, 80000)
+SPARK = "GPU-cc33", "NVIDIA GB10", pynvml.NVML_ERROR_NOT_SUPPORTED
 RUN_HERE = 'for last; do :; done; exec sh -c "$last"'
 """The body of an ssh for which every node is this machine."""
 
@@ -19,10 +23,16 @@ def write_script(path: Path, body: str) -> str:
     return str(path)
 
 
-def install_nvidia_smi(monkeypatch, folder: Path, *rows: str, status: int = 0) -> None:
-    write_script(folder / "bin/nvidia-smi", "".join(f"echo '{row}'\n" for row in rows) + f"exit {status}")
-    monkeypatch.setenv("PATH", str(folder / "bin"), prepend=os.pathsep)
+def install_driver(monkeypatch, folder: Path, *gpus, status=pynvml.NVML_SUCCESS):
+    """This process and its children then see these GPUs."""
+    monkeypatch.setattr(pynvml, "nvmlLib", mock_nvml.MockNvml(gpus, status))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    (folder / "driver").mkdir(exist_ok=True)
+    source = f"{Path(mock_nvml.__file__).read_text()}\npynvml.nvmlLib = MockNvml({gpus}, {status})"
+    (folder / "driver/sitecustomize.py").write_text(source)
+    monkeypatch.setenv("PYTHONPATH", planted(folder / "driver")["PYTHONPATH"])
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return pynvml.nvmlLib
 
 
 def write_hollow_model(folder: Path, size: int = 1 << 20, name: str = "model.safetensors", **config) -> Path:

@@ -18,7 +18,7 @@ from tests.recipes.machines import (
     PRO_6000,
     RUN_HERE,
     SPARK,
-    install_nvidia_smi,
+    install_driver,
     write_hollow_model,
     write_script,
     write_spark_sys,
@@ -71,7 +71,7 @@ def check(tmp_path):
 @pytest.fixture
 def with_gpus(monkeypatch, tmp_path):
     monkeypatch.setattr(facts, "torch_has_cuda", lambda: True)
-    return partial(install_nvidia_smi, monkeypatch, tmp_path)
+    return partial(install_driver, monkeypatch, tmp_path)
 
 
 def test_two_sound_nodes_pass_despite_a_talkative_login(check):
@@ -170,7 +170,7 @@ def test_ranks_on_one_cpu_share_its_memory(check, hub, free, levels):
 
 
 def test_each_gpu_must_hold_its_share(check, with_gpus):
-    with_gpus(PRO_6000, "GPU-dd44, 97887, 16384, NVIDIA RTX PRO 6000")
+    with_gpus(PRO_6000, ("GPU-dd44", "NVIDIA RTX PRO 6000", (97887, 16384)))
     model = {"model": "meta-llama/Llama-3.1-8B", "load_format": "dummy"}
     [line] = check(**model, device="cuda", tp=2, free_memory=GIB)
     assert "problem memory: The weights take 7.5 GiB on GPU 1 of this machine" in line
