@@ -18,7 +18,9 @@ def output_in(environment):
     return subprocess.check_output(command, env=environment, text=True, stderr=subprocess.STDOUT)
 
 
-@pytest.mark.parametrize("environment", [os.environ, {"PATH": "/bin"}], ids=["usual", "bare"])
+@pytest.mark.parametrize(
+    "environment", [os.environ, {"PATH": "/usr/local/bin:/usr/bin:/bin"}], ids=["usual", "bare"]
+)
 def test_a_key_is_masked_and_the_process_keeps_its_name(environment):
     shown = output_in(environment)
     assert shown.startswith("True") and "--api-key ******* --api-key=*******" in shown
