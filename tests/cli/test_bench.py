@@ -1,8 +1,12 @@
 """Times are bounded from below by the mock's sleeps, and only loosely from above: machines are busy."""
 
+import contextlib
+import io
 import json
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -18,10 +22,26 @@ def slow_prefill(**options) -> MockServer:
     return MockServer(round_s=0.01, prefill_s_per_token=0.0008, **options)
 
 
-def stall_figures(server: MockServer, capsys, *options) -> dict:
-    with server.serving() as url:
-        assert tf_actor("bench", "stall", "--url", url, "--json", *QUICK_STALL, *options) == 0
-    return json.loads(capsys.readouterr().out)["servers"][0]["figures"]
+STALLS = {
+    "freezes": ({"stops_on_hang_up": False}, ()),
+    "yields": ({"slice_tokens": 50}, ("--skip-alone",)),
+    "yields and goes on": ({"slice_tokens": 50, "stops_on_hang_up": False}, ("--skip-alone",)),
+}
+
+
+@pytest.fixture(scope="module")
+def stall_figures():
+    """The runs mostly sleep, so they run side by side, each against a server of its own."""
+
+    def measure(label):
+        behaviour, options = STALLS[label]
+        with slow_prefill(**behaviour).serving() as url:
+            return tf_actor("bench", "stall", "--url", f"{label}={url}", "--json", *QUICK_STALL, *options)
+
+    with contextlib.redirect_stdout(io.StringIO()) as printed, ThreadPoolExecutor(len(STALLS)) as pool:
+        assert set(pool.map(measure, STALLS)) == {0}
+    reports = map(json.loads, re.findall(r'(?s)\{\n  "servers".*?\n\}', printed.getvalue()))
+    return {server["label"]: server["figures"] for report in reports for server in report["servers"]}
 
 
 def test_registering_the_commands_imports_nothing_heavy():
@@ -60,8 +80,8 @@ def test_speed_table_shows_the_servers_text_as_it_is(capsys, monkeypatch):
     assert "[/mock]" in printed
 
 
-def test_stall_sees_a_freeze_and_an_ignored_hang_up(capsys):
-    figures = stall_figures(slow_prefill(stops_on_hang_up=False), capsys)
+def test_stall_sees_a_freeze_and_an_ignored_hang_up(stall_figures):
+    figures = stall_figures["freezes"]
     assert figures["longest_gap_ms"] > 780
     assert figures["short_wait_ms"] > 500
     assert figures["rate_kept"] < 0.1
@@ -69,8 +89,8 @@ def test_stall_sees_a_freeze_and_an_ignored_hang_up(capsys):
     assert figures["cancel_ms"] > 300
 
 
-def test_stall_sees_a_server_that_yields_and_stops(capsys):
-    figures = stall_figures(slow_prefill(slice_tokens=50), capsys, "--skip-alone")
+def test_stall_sees_a_server_that_yields_and_stops(stall_figures):
+    figures = stall_figures["yields"]
     assert 35 < figures["longest_gap_ms"] < 400
     assert figures["short_wait_ms"] < 400
     assert 0.1 < figures["rate_kept"] < 0.7
@@ -78,9 +98,8 @@ def test_stall_sees_a_server_that_yields_and_stops(capsys):
     assert figures["long_alone_s"] is None
 
 
-def test_stall_sees_an_ignored_hang_up_between_slices(capsys):
-    figures = stall_figures(slow_prefill(slice_tokens=50, stops_on_hang_up=False), capsys, "--skip-alone")
-    assert figures["cancel_ms"] > 250
+def test_stall_sees_an_ignored_hang_up_between_slices(stall_figures):
+    assert stall_figures["yields and goes on"]["cancel_ms"] > 250
 
 
 def test_stall_puts_several_servers_in_one_table_and_picture(capsys, tmp_path):

@@ -1,23 +1,57 @@
-"""The operator's commands, as a shell runs them."""
+"""The operator's commands. `up` runs as a shell would run it, and those that only ask run in this process."""
 
 import json
+import os
 import socket
+import subprocess
+import sys
 
 import pytest
 
-from tests.support.server import endless_reply, run_command, running_server, short_folder
+from tests.support.preloading import ROOT
+from tests.support.server import (
+    FAKE_WORKER,
+    START_SECONDS,
+    endless_reply,
+    planted,
+    running_server,
+    short_folder,
+)
+from tf_actor.cli.main import main
 
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
-    with running_server(tiny_model) as server:
+    with running_server(tiny_model, environment=FAKE_WORKER) as server:
         yield server
 
 
-@pytest.fixture
-def runtime_dir():
-    with short_folder() as folder:
+@pytest.fixture(autouse=True)
+def runtime_dir(request, monkeypatch):
+    """A command finds the test's server, if it has one, and no other."""
+    for name in [name for name in os.environ if name.startswith("TF_ACTOR_")]:
+        monkeypatch.delenv(name)
+    with short_folder() as empty:
+        folder = request.getfixturevalue("server").runtime_dir if "server" in request.fixturenames else empty
+        monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder))
         yield folder
+
+
+@pytest.fixture
+def command(capfd):
+    def run(*arguments):
+        capfd.readouterr()
+        return subprocess.CompletedProcess(arguments, main([*map(str, arguments)]), *capfd.readouterr())
+
+    return run
+
+
+def up(model, *flags):
+    arguments = sys.executable, "-P", "-m", "tests.support.command", "up", "--model", model, *flags
+    environment = os.environ | FAKE_WORKER | planted(ROOT)
+    return subprocess.run(
+        [*map(str, arguments)], env=environment, capture_output=True, text=True, timeout=START_SECONDS
+    )
 
 
 def output_of(result):
@@ -33,56 +67,48 @@ def error_of(result):
     return line
 
 
-def test_ps_lists_a_request_and_cancel_ends_it(server):
+def test_ps_lists_a_request_and_cancel_ends_it(server, command):
     # A client that does not read is paused, so its request stays however fast the machine is.
     with server.send(**endless_reply(prompt=[50, 51, 52], logprobs=20)) as call:
         request = server.wait_for_request(lambda request: request["paused"])
 
-        heading, row = map(str.split, output_of(server.command("ps")).splitlines())
+        heading, row = map(str.split, output_of(command("ps")).splitlines())
         assert heading == ["ID", "STATE", "PROMPT", "CACHED", "GENERATED", "AGE"]
         assert row[:4] == [request["id"], "paused", "3/3", "0"]
-        assert [each["id"] for each in json.loads(output_of(server.command("ps", "--json")))] == [
-            request["id"]
-        ]
-        assert json.loads(output_of(server.command("stats")))["running"] == 1
+        assert [each["id"] for each in json.loads(output_of(command("ps", "--json")))] == [request["id"]]
+        assert json.loads(output_of(command("stats")))["running"] == 1
 
-        assert output_of(server.command("cancel", request["id"])) == f"Cancelled {request['id']}.\n"
+        assert output_of(command("cancel", request["id"])) == f"Cancelled {request['id']}.\n"
         assert call.events()[-2]["choices"][0]["stop_reason"] == "cancelled"
-    assert "No request has the id" in error_of(server.command("cancel", request["id"]))
+    assert "No request has the id" in error_of(command("cancel", request["id"]))
 
 
-def test_tune_changes_only_what_it_is_given(server):
-    before = json.loads(output_of(server.command("tune")))
-    after = json.loads(output_of(server.command("tune", "--max-gap-ms", 250)))
+def test_tune_changes_only_what_it_is_given(server, command):
+    before = json.loads(output_of(command("tune")))
+    after = json.loads(output_of(command("tune", "--max-gap-ms", 250)))
     assert before != after == before | {"max_gap_ms": 250}
-    assert "--decode-share cannot be '2'" in error_of(server.command("tune", "--decode-share", 2))
+    assert "--decode-share cannot be '2'" in error_of(command("tune", "--decode-share", 2))
     assert server.admin({"op": "get"})["settings"] == after
 
 
-@pytest.mark.thorough
-def test_down_stops_only_the_chosen_one_of_two_servers(server, tiny_model):
-    with running_server(tiny_model, runtime_dir=server.runtime_dir) as second:
-        assert "Choose one with --port" in error_of(server.command("down"))
-        assert output_of(server.command("down", "--port", second.port)) == "The server has stopped.\n"
+def test_down_stops_only_the_chosen_one_of_two_servers(server, tiny_model, command):
+    with running_server(tiny_model, environment=FAKE_WORKER, runtime_dir=server.runtime_dir) as second:
+        assert "Choose one with --port" in error_of(command("down"))
+        assert output_of(command("down", "--port", second.port)) == "The server has stopped.\n"
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", second.port))
         assert second.wait_until_gone() == 0
-    assert output_of(server.command("ps", "--json")) == "[]\n"
+    assert output_of(command("ps", "--json")) == "[]\n"
 
 
-def test_without_a_server_a_command_says_so(runtime_dir):
-    assert "No server of yours is running" in error_of(run_command(runtime_dir, "ps"))
-    assert "No server is listening" in error_of(
-        run_command(runtime_dir, "ps", "--admin", f"ipc://{runtime_dir}/a")
-    )
+def test_without_a_server_a_command_says_so(runtime_dir, command):
+    assert "No server of yours is running" in error_of(command("ps"))
+    assert "No server is listening" in error_of(command("ps", "--admin", f"ipc://{runtime_dir}/a"))
 
 
 def test_a_port_or_an_admin_socket_in_use_is_left_to_its_server(server, tiny_model):
-    up = "up", "--model", tiny_model
-    assert "the port is in use" in error_of(server.command(*up, "--port", server.port))
-    assert "Another server has" in error_of(
-        server.command(*up, "--port", 0, "--admin", server.admin_endpoint)
-    )
+    assert "the port is in use" in error_of(up(tiny_model, "--port", server.port))
+    assert "Another server has" in error_of(up(tiny_model, "--port", 0, "--admin", server.admin_endpoint))
     assert server.admin({"op": "get"})["ok"]
 
 
@@ -99,6 +125,5 @@ def test_a_port_or_an_admin_socket_in_use_is_left_to_its_server(server, tiny_mod
     ],
 )
 def test_a_failed_start_is_one_clear_line(runtime_dir, tiny_model, flags, expected):
-    result = run_command(runtime_dir, "up", "--model", tiny_model, "--port", 0, *flags)
-    assert expected in error_of(result)
+    assert expected in error_of(up(tiny_model, "--port", 0, *flags))
     assert list(runtime_dir.glob("*/*")) == []
