@@ -13,7 +13,9 @@ from tf_actor.cli.printing import print_json
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages import to_admin
 from tf_actor.protocol.messages.to_admin import Answer, Operation, RequestStatus
+from tf_actor.protocol.system.secret import read_secret
 from tf_actor.recipes.options import OPTIONS
+from tf_actor.recipes.setup import runtime
 
 _ANSWER_SECONDS = 10
 _WATCH_SECONDS = 0.25
@@ -55,8 +57,6 @@ def _ask(args: argparse.Namespace, operation: Operation) -> Answer:
     import zmq
 
     from tf_actor.protocol.system.link import connect
-    from tf_actor.protocol.system.secret import read_secret
-    from tf_actor.recipes.setup import runtime
 
     endpoint = _endpoint(args)
     if not endpoint.startswith(("ipc://", "tcp://")) or not runtime.is_served(endpoint):
@@ -80,8 +80,6 @@ def _ask(args: argparse.Namespace, operation: Operation) -> Answer:
 
 
 def _endpoint(args: argparse.Namespace) -> str:
-    from tf_actor.recipes.setup import runtime
-
     if args.port is not None and not args.admin:
         return runtime.default_admin_endpoint(args.port)
     if named := args.admin or os.environ.get("TF_ACTOR_ADMIN"):
@@ -180,8 +178,6 @@ def _tune(args: argparse.Namespace) -> int:
 
 
 def _down(args: argparse.Namespace) -> int:
-    from tf_actor.recipes.setup import runtime
-
     endpoint = _endpoint(args)
     _ask(args, to_admin.Down())
     while runtime.is_served(endpoint):  # it closes last, after the port and the workers

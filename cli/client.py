@@ -133,7 +133,7 @@ class Client:
     async def complete_cold(
         self, request: Request, reply: Reply | None = None, salt: str | None = None
     ) -> Reply:
-        """Like `complete`, under a salt not used before, and sure that no cache helped."""
+        """Complete under a salt that was not used before, and make sure that no cache helped."""
         reply = await self.complete(request | self._cold_fields | {"cache_salt": salt or fresh_salt()}, reply)
         if reply.cached_tokens > COLD_TOLERANCE_TOKENS:
             raise OperatorError(

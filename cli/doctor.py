@@ -52,7 +52,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _answer(question: str) -> int:
-    """For the preflight of another node."""
+    """Print this node's facts for the preflight of another node."""
     try:
         asked = msgspec.json.decode(question, type=Question)
     except (msgspec.MsgspecError, UnicodeError) as error:

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from tf_actor.cli.errors import report_error
 from tf_actor.cli.log_relay import exit_at_once
+from tf_actor.cli.printing import report_error
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.recipes.setup.fetching import Downloads
 

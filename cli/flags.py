@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from tf_actor.protocol.settings import Settings
 from tf_actor.recipes.layers import Layers
-from tf_actor.recipes.loading import DEFAULT_RECIPE, load_recipe, resolve_settings
-from tf_actor.recipes.options import OPTIONS
+from tf_actor.recipes.loading import DEFAULT_RECIPE, Recipe, load_recipe, resolve_settings
+from tf_actor.recipes.options import OPTIONS, Option
 from tf_actor.recipes.pools import PoolPlan, plan_pools
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -39,49 +39,44 @@ def add_settings(parser: argparse.ArgumentParser, sections: Iterable[str] | None
         group = parser.add_argument_group(section)
         for option in (option for option in OPTIONS.values() if option.section == section):
             default = "" if option.default in (None, ()) else f" (default: {option.default})"
-            text = option.description + default
-            if option.is_switch:
-                group.add_argument(
-                    *option.flags, dest=option.name, action=argparse.BooleanOptionalAction, help=text
-                )
-            elif option.is_repeatable and option.is_secret:
-                group.add_argument(
-                    *option.flags,
-                    dest=option.name,
-                    action=_AppendSecret,
-                    nargs="+",
-                    metavar=option.placeholder,
-                    help=text,
-                )
-            elif option.is_repeatable:
-                group.add_argument(
-                    *option.flags, dest=option.name, action="append", metavar=option.placeholder, help=text
-                )
-            else:
-                group.add_argument(*option.flags, dest=option.name, metavar=option.placeholder, help=text)
+            group.add_argument(
+                *option.flags, dest=option.name, help=option.description + default, **_form(option)
+            )
+
+
+def _form(option: Option) -> dict[str, Any]:
+    if option.is_switch:
+        return {"action": argparse.BooleanOptionalAction}
+    if option.is_repeatable and option.is_secret:
+        return {"metavar": option.placeholder, "action": _AppendSecret, "nargs": "+"}
+    return {"metavar": option.placeholder, "action": "append" if option.is_repeatable else "store"}
 
 
 def read_settings(args: argparse.Namespace) -> Settings:
-    return resolve_settings(load_recipe(_named_recipe(args) or DEFAULT_RECIPE), os.environ, vars(args))
+    return resolve_settings(_recipe(args), os.environ, vars(args))
 
 
 def read_pools(args: argparse.Namespace) -> list[PoolPlan]:
-    return plan_pools(load_recipe(_named_recipe(args) or DEFAULT_RECIPE), os.environ, vars(args))
+    return plan_pools(_recipe(args), os.environ, vars(args))
 
 
 def explicit_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """By setting name, only what the operator gave: by flag, by variable or in a recipe that they named."""
+    """Return only the settings that the operator gave: by flag, by variable or in a recipe that they named."""
     recipe = _named_recipe(args)
     return Layers(load_recipe(recipe).values if recipe else {}, os.environ, vars(args)).values()
 
 
 def print_notes(args: argparse.Namespace) -> None:
     """Say where one setting overrules another or turns the bound off, in any pool."""
-    recipe = load_recipe(_named_recipe(args) or DEFAULT_RECIPE)
+    recipe = _recipe(args)
     engines = [recipe.values | pool.values for pool in recipe.pools.values()] or [recipe.values]
     notes = (note for values in engines for note in Layers(values, os.environ, vars(args)).notes())
     for note in dict.fromkeys(notes):
         print(f"warning  settings {note}", file=sys.stderr)
+
+
+def _recipe(args: argparse.Namespace) -> Recipe:
+    return load_recipe(_named_recipe(args) or DEFAULT_RECIPE)
 
 
 def _named_recipe(args: argparse.Namespace) -> str | None:

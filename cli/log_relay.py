@@ -98,7 +98,7 @@ class Relay:
 
 
 _relays: dict[int, Relay] = {}
-"""By the descriptor that each has taken over."""
+"""Each is listed under the descriptor that it has taken over."""
 
 
 @contextlib.contextmanager

@@ -9,10 +9,10 @@ from importlib.metadata import version
 
 from tf_actor.cli import admin, doctor, recipes, route, simulate, up, worker
 from tf_actor.cli.bench import command as bench
-from tf_actor.cli.errors import report_error
 from tf_actor.cli.exact import command as exact
 from tf_actor.cli.log_relay import relayed_output
 from tf_actor.cli.masking import mask_arguments
+from tf_actor.cli.printing import report_error
 from tf_actor.cli.selftest import command as selftest
 from tf_actor.protocol.errors import OperatorError
 

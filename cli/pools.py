@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from tf_actor.actors.router.backends import Backends
 from tf_actor.cli.display import StartupDisplay
 from tf_actor.cli.doctor import run_preflight
-from tf_actor.cli.errors import report_error
+from tf_actor.cli.printing import report_error
 from tf_actor.cli.server import serve
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_preparer import ServedModel

@@ -8,7 +8,7 @@ from rich.text import Text
 from tf_actor.protocol.messages.to_admin import RequestStatus, Stats
 
 LINES_AROUND_REQUESTS = 4
-"""In `request_board`: the summary, the heading, the count of the rest, and the cursor's line."""
+"""These are the summary, the heading, the count of the rest, and the cursor's line."""
 
 _STATE_STYLES = {"prefill": "yellow", "decode": "green"}
 _WIDTH_FOR_WHOLE_IDS = 110
@@ -16,7 +16,7 @@ _SHORT_ID_WIDTH = 16
 
 
 def request_board(requests: list[RequestStatus], stats: Stats, width: int) -> RenderableType:
-    """One frame of `ps --watch`. A request's bar follows its prompt, and then its reply."""
+    """Draw one frame of `ps --watch`. A request's bar follows its prompt, and then its reply."""
     table = Table(box=None, expand=True, pad_edge=False, header_style="dim")
     table.add_column("ID", no_wrap=True, max_width=None if width >= _WIDTH_FOR_WHOLE_IDS else _SHORT_ID_WIDTH)
     table.add_column("STATE", no_wrap=True, min_width=len("prefill"))

@@ -10,6 +10,7 @@ from msgspec import structs
 from tf_actor.actors.simulator.timing import Description
 from tf_actor.cli.bench.options import count, seconds
 from tf_actor.cli.flags import Commands, add_command, add_settings, read_settings
+from tf_actor.cli.printing import print_json
 from tf_actor.protocol.settings import PolicyName
 
 TWO_SPARKS = Description(
@@ -55,7 +56,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def _predict(args: argparse.Namespace) -> int:
     from tf_actor.actors.simulator.stall import simulate_stall
-    from tf_actor.cli.bench.output import duration, print_json, print_lines, print_table
+    from tf_actor.cli.bench.output import duration, print_lines, print_table
 
     given = {name: value for name in asdict(TWO_SPARKS) if (value := getattr(args, name)) is not None}
     machine, settings = replace(TWO_SPARKS, **given), read_settings(args).scheduler
@@ -89,7 +90,7 @@ def _predict(args: argparse.Namespace) -> int:
 def _check(args: argparse.Namespace) -> int:
     from tf_actor.actors.simulator.contents import Violation
     from tf_actor.actors.simulator.random_runs import run_seed
-    from tf_actor.cli.bench.output import print_json, print_lines, print_table
+    from tf_actor.cli.bench.output import print_lines, print_table
 
     seen: Counter[str] = Counter()
     failures: dict[int, str] = {}

@@ -12,7 +12,7 @@ Purpose = Literal["workers", "admin"]
 
 
 def key_pair(secret: str, purpose: Purpose, end: Literal["server", "client"]) -> tuple[bytes, bytes]:
-    """The public and the private key, in Z85."""
+    """Return the public and the private key, in Z85."""
     private = z85.encode(blake2b(f"tf-actor {purpose} {end} {secret}".encode(), digest_size=32).digest())
     return zmq.curve_public(private), private
 

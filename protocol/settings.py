@@ -357,7 +357,7 @@ class RouterSettings(_Section, frozen=True):
 
 
 def backend_address(text: str) -> str:
-    """Without a last slash or `/v1`, so that one backend has one name."""
+    """Check the URL and drop a last slash or `/v1`, so that one backend has one name."""
     try:
         parts = urlsplit(text)
         is_plain = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

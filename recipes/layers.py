@@ -43,7 +43,7 @@ class Layers:
         return {name: given.value for name, given in self._given.items()}
 
     def notes(self) -> Iterator[str]:
-        """What the operator may not expect."""
+        """Describe the outcomes that the operator may not expect."""
         yield from self._overruled
         policy, interleave = self._get(_POLICY), self._get(_INTERLEAVE)
         if interleave.layer and policy.value in ("deadline", "whole"):

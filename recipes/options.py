@@ -65,7 +65,7 @@ class Option:
 
     @property
     def _expectation(self) -> str | None:
-        """In place of msgspec's message, where that would be a pattern or no help."""
+        """This replaces msgspec's message where that would be a pattern or no help."""
         if self.expected:
             return f"Expected {self.expected}"
         return f"Expected {self.placeholder}" if "|" in self.placeholder else None

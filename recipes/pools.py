@@ -17,7 +17,7 @@ class PoolPlan(Struct, frozen=True):
     settings: Settings
     gpus: tuple[int, ...]
     cpus: tuple[int, ...]
-    """Both count among those that this process may use. If empty, it takes them all."""
+    """GPUs and cores are numbered among those that this process may use. An empty list takes them all."""
 
     def confine_this_process(self, environment: MutableMapping[str, str]) -> None:
         if self.gpus:

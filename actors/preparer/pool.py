@@ -58,7 +58,7 @@ class _Job(msgspec.Struct, frozen=True):
     order: Order
     body: Body
     answer: asyncio.Future[_Answer | ApiError]
-    """Cancelled when the client hangs up."""
+    """It is cancelled when the client hangs up."""
 
     def finish(self, answer: _Answer | ApiError) -> None:
         if not self.answer.done():
@@ -66,7 +66,7 @@ class _Job(msgspec.Struct, frozen=True):
 
 
 class _Source:
-    """What every life of every preparer starts from."""
+    """Every life of every preparer starts from this."""
 
     originals: Originals
 
@@ -214,7 +214,7 @@ class _Lane:
 
 
 class Preparers:
-    """Lanes for small bodies, for small ones with a schema or an image, and for large ones.
+    """Keeps one lane for small bodies, one for small bodies with a schema or an image, and one for large bodies.
 
     So a short request never waits behind a huge one, and a plain one never behind a slow schema.
     """
@@ -255,13 +255,13 @@ class Preparers:
         await self._background.watch()
 
     async def prepare(self, order: Order, body: Body) -> Prepared:
-        """For an order that names a `Dialect`."""
+        """The order must name a `Dialect`."""
         prepared = await self._submit(order, body)
         assert isinstance(prepared, Prepared)
         return prepared
 
     async def answer(self, order: Order, body: Body) -> bytes:
-        """For an order that names a `Query`. The answer is JSON."""
+        """The order must name a `Query`. The answer is JSON."""
         answered = await self._submit(order, body)
         assert isinstance(answered, Answered)
         return answered.body

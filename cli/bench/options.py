@@ -33,7 +33,7 @@ def seconds(text: str) -> float:
 
 
 def output_file(text: str) -> Path:
-    """Checked now, so that a run of minutes is not lost to a typing mistake."""
+    """The path is checked now, so that a run of minutes is not lost to a typing mistake."""
     path = Path(text)
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")

@@ -8,7 +8,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tf_actor.cli.printing import print_json as print_json
 from tf_actor.cli.printing import printable
 
 PIPE_COLUMNS = 160

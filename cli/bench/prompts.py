@@ -44,7 +44,7 @@ class Prompts:
 
     tokens_per_piece: float
     added_tokens: float
-    """What the server adds to every prompt, such as BOS."""
+    """The server adds these to every prompt, as it does a BOS."""
 
     @classmethod
     async def calibrate(cls, client: Client) -> "Prompts":

@@ -8,10 +8,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.cli.bench.output import print_json, print_lines, print_table, progress
+from tf_actor.cli.bench.output import print_lines, print_table, progress
 from tf_actor.cli.bench.prompts import Prompts
 from tf_actor.cli.bench.timeline import rates_while_all_live
 from tf_actor.cli.client import Client, connect, run, together
+from tf_actor.cli.printing import print_json
 from tf_actor.protocol.errors import OperatorError
 
 STREAM_PROMPT_TOKENS = 32
@@ -20,10 +21,10 @@ WARM_UP_TOKENS = 8
 
 class Measurement(Struct):
     tokens_per_s: float
-    """The median of `runs`."""
+    """This is the median of `runs`."""
     runs: list[float]
     tokens: int
-    """By the server's count: the prompt's for prefill, all that were generated for decode."""
+    """The server counts them: the prompt's for prefill, and all that it generated for decode."""
 
 
 class CaseResult(Struct):

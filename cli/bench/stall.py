@@ -4,11 +4,12 @@ import argparse
 from contextlib import AsyncExitStack
 
 from tf_actor.cli.bench.options import DEFAULT_URL
-from tf_actor.cli.bench.output import print_json, progress
+from tf_actor.cli.bench.output import progress
 from tf_actor.cli.bench.prompts import Prompts
 from tf_actor.cli.bench.stall_report import StallResult, print_results, summarise
 from tf_actor.cli.bench.stall_scenario import SHORT_PROMPT_TOKENS, Scenario, Settings, Trace
 from tf_actor.cli.client import Client, connect, run
+from tf_actor.cli.printing import print_json
 
 
 def main(args: argparse.Namespace) -> int:

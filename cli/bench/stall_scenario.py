@@ -36,7 +36,7 @@ class Trace:
     long_prompts: list[Span]
     prompt_tokens: int
     short_prompt: Span | None
-    """None if the pass was over before it was due."""
+    """It is None if the pass was over before the short prompt was due."""
 
     @property
     def long_pass(self) -> Span:

@@ -23,14 +23,14 @@ class Span(NamedTuple):
 
 
 def gaps_touching(stream: Stream, span: Span) -> list[Span]:
-    """The waits between tokens that overlap `span`, whole even where they reach outside it."""
+    """Return the waits between tokens that overlap `span`, whole even where they reach outside it."""
     first = max(0, bisect_right(stream, span.start) - 1)
     last = bisect_left(stream, span.end)
     return [Span(*pair) for pair in pairwise(stream[first : last + 1])]
 
 
 def percentile(values: Sequence[float], percent: int) -> float:
-    """By nearest rank, so the result is one of the values."""
+    """This takes the nearest rank, so the result is one of the values."""
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1]
 
 
@@ -41,7 +41,7 @@ def total_rate(streams: Sequence[Stream], span: Span) -> float:
 
 
 def rates_while_all_live(streams: Sequence[Stream]) -> list[float] | None:
-    """Each stream's rate between the last first token and the first last one. None if they never met."""
+    """Return each stream's rate while all of them were live, or None if they never were."""
     start, end = max(stream[0] for stream in streams), min(stream[-1] for stream in streams)
     rates = []
     for stream in streams:
@@ -53,7 +53,7 @@ def rates_while_all_live(streams: Sequence[Stream]) -> list[float] | None:
 
 
 def gap_allowance(streams: Sequence[Stream], undisturbed: Span, disturbed: Span) -> float | None:
-    """The mean gap that tells the two paces apart, or None if they are too alike."""
+    """Return the mean gap that tells the two paces apart, or None if they are too alike."""
     usual_rate = total_rate(streams, undisturbed)
     disturbed_rate = total_rate(streams, disturbed)
     slowdown = usual_rate / disturbed_rate if disturbed_rate else math.inf
@@ -63,7 +63,7 @@ def gap_allowance(streams: Sequence[Stream], undisturbed: Span, disturbed: Span)
 
 
 def back_at_pace(stream: Stream, since: float, allowance: float) -> float:
-    """The token, after `since`, from which the stream keeps its pace. There must be one after `since`.
+    """Find the token after `since` from which the stream keeps its pace. There must be a token after `since`.
 
     Against a clock that allows each token `allowance`, a disturbed stream falls ever further behind
     and a free one catches up, so the turn is where it is furthest behind. A later stray gap moves

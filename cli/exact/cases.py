@@ -20,7 +20,7 @@ _PROMPT_LENGTHS = (
 )
 _REPLY_LENGTHS = (16, 24, 40, 20, 33)
 
-# Eleven, so that the lengths on either side of an edge meet different settings at each edge.
+# There are eleven, so that the lengths on either side of an edge meet different settings at each edge.
 _SAMPLING: dict[str, Request] = {
     "greedy": {"temperature": 0.0},
     "temperature": {"temperature": 1.0},
@@ -46,7 +46,7 @@ class Case(Struct):
 
 
 def token_ids(key: str, length: int) -> list[int]:
-    """From a hash, because `random` may change between Python versions."""
+    """They come from a hash, because `random` may change between Python versions."""
     return [FIRST_TOKEN + byte % TOKEN_RANGE for byte in hashlib.shake_128(key.encode()).digest(length)]
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tf_actor.cli.bench.output import print_json, progress
+from tf_actor.cli.bench.output import progress
 from tf_actor.cli.client import Client, Reply, connect, run
 from tf_actor.cli.exact import recording
 from tf_actor.cli.exact.cases import Case, built_in_cases
@@ -10,6 +10,7 @@ from tf_actor.cli.exact.outputs import first_difference, parse_steps
 from tf_actor.cli.exact.recording import RecordedCase, Recording
 from tf_actor.cli.exact.report import CaseResult, ExactReport, measure_overlap, print_report
 from tf_actor.cli.exact.runs import run_alone, run_cached, run_loaded
+from tf_actor.cli.printing import print_json
 from tf_actor.protocol.errors import OperatorError
 
 LOAD_MARGIN_TOKENS = 2

@@ -12,7 +12,7 @@ class CaseResult(Struct):
     prompt_tokens: int
     generated_tokens: int
     cached_tokens: int
-    """In the cached run."""
+    """This is the count of the cached run."""
     differences: dict[str, str]
     """The first difference in each comparison that has one: "recording", "loaded" or "cached"."""
 

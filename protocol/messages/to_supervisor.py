@@ -11,7 +11,7 @@ class Hello(Struct, frozen=True, tag=True):
     rank: int
     life: int
     store_port: int = 0
-    """Where worker 0 waits for the others to find each other."""
+    """Worker 0 listens here, so that the workers can find each other."""
 
 
 class Connected(Struct, frozen=True, tag=True):

@@ -15,6 +15,10 @@ _LEAST_FREE_BYTES = 1024 * 1024
 _spares: list[Path] = []
 
 
+def socket_path(endpoint: str) -> Path | None:
+    return Path(endpoint.removeprefix("ipc://")) if endpoint.startswith("ipc://") else None
+
+
 def is_private(folder: Path) -> bool:
     """Whether it is a folder of ours that nobody else can enter."""
     try:

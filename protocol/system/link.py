@@ -14,15 +14,13 @@ import zmq.asyncio
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.security import Doorkeeper, Purpose, secure_client
-from tf_actor.protocol.system.folders import remake, usable_folder
+from tf_actor.protocol.system.folders import remake, socket_path, usable_folder
 
 log = logging.getLogger(__name__)
 
 MAX_QUEUED_MESSAGES = 16_384
-"""Well above what the scheduler can have in flight: an `Open` and a `Discard` for each slot, and two tasks."""
+"""This is well above what can be in flight: an `Open` and a `Discard` for each slot, and two tasks."""
 MAX_MESSAGE_BYTES = 256 * 1024 * 1024
-
-_IPC = "ipc://"
 
 Incoming = TypeVar("Incoming")
 Outgoing = TypeVar("Outgoing")
@@ -33,7 +31,7 @@ def tcp_endpoint(host: str, port: int) -> str:
 
 
 def _prepare(socket: zmq.Socket[Any], endpoint: str, secret: str | None) -> None:
-    assert secret or endpoint.startswith(_IPC)
+    assert secret or socket_path(endpoint)
     socket.hwm, socket.maxmsgsize, socket.ipv6 = MAX_QUEUED_MESSAGES, MAX_MESSAGE_BYTES, "[" in endpoint
 
 
@@ -72,7 +70,7 @@ class Listener:
         except zmq.ZMQError as error:
             raise OperatorError(f"Cannot listen at {endpoint}: {zmq.strerror(error.errno or 0)}.") from error
         self.endpoint = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self._path = Path(endpoint.removeprefix(_IPC)) if endpoint.startswith(_IPC) else None
+        self._path = socket_path(endpoint)
         self._folder_owner = self._path.parent.stat().st_uid if self._path else None
 
     def restore(self) -> None:
@@ -84,7 +82,7 @@ class Listener:
                 self._rebind(path)
 
     def restore_or_move(self) -> None:
-        """For a socket in a private folder, whose peers are told the endpoint afterwards."""
+        """Listen again, in a spare folder if need be. The peers must be told the endpoint afterwards."""
         if self._path:
             path = usable_folder(self._path.parent) / self._path.name
             if not path.is_socket():
@@ -93,7 +91,7 @@ class Listener:
     def _rebind(self, path: Path) -> None:
         with contextlib.suppress(zmq.ZMQError):  # an attempt that failed has unbound it already
             self.socket.unbind(self.endpoint)
-        self._bind(f"{_IPC}{path}")
+        self._bind(f"ipc://{path}")
 
     def close(self, linger_ms: int = 0) -> None:
         if self._doorkeeper:
@@ -118,7 +116,7 @@ class Hub(Generic[Incoming, Outgoing]):
         self._listener.restore_or_move()
 
     async def receive(self) -> tuple[bytes, Incoming]:
-        """The next message, and the address of the spoke that sent it."""
+        """Return the next message, and the address of the spoke that sent it."""
         while True:
             spoke, *frames = await self._listener.socket.recv_multipart()
             try:

@@ -18,18 +18,18 @@ class RoceDevice(Struct, frozen=True):
     name: str
     active: bool
     gid_index: int | None
-    """Of the RoCE v2 entry that holds its IPv4 address."""
+    """This numbers the RoCE v2 entry that holds its IPv4 address."""
 
 
 class Link(Struct, frozen=True):
     address: str
     interface: str
     roce: tuple[RoceDevice, ...]
-    """The interface's own device, then any others of the same physical port."""
+    """The interface's own device comes first, and then any others of the same physical port."""
 
 
 def local_address_towards(peer: str) -> str:
-    """The source address of the route to a host. For an address of this machine, that address."""
+    """Return the source address of the route to a host. An address of this machine is its own source."""
     address = resolve_host(peer)
     if is_own_address(address):
         return address
@@ -44,7 +44,7 @@ def local_address_towards(peer: str) -> str:
 
 
 def resolve_host(host: str) -> str:
-    """A numeric address, IPv4 if the host has one."""
+    """Return a numeric address, in IPv4 if the host has one."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_DGRAM)
     except (OSError, UnicodeError) as error:
@@ -52,8 +52,12 @@ def resolve_host(host: str) -> str:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
-def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
+def is_loopback(host: str) -> bool:
+    """No name is looked up: it could lead elsewhere by the time a server listens."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def is_own_address(address: str) -> bool:
@@ -61,7 +65,7 @@ def is_own_address(address: str) -> bool:
 
 
 def interface_addresses() -> dict[str, str]:
-    """Each address's interface. Not from /sys, which may describe another network namespace."""
+    """Map each address to its interface. This avoids /sys, which may describe another network namespace."""
     return {
         entry.address.partition("%")[0]: interface
         for interface, entries in psutil.net_if_addrs().items()
@@ -83,7 +87,7 @@ def link_towards(peer: str, sys_root: Path = SYS) -> Link:
 def link_environment(
     peer: str, environment: Mapping[str, str] = os.environ, sys_root: Path = SYS
 ) -> dict[str, str]:
-    """The variables that tie torch.distributed to the link, less those that the operator has set."""
+    """Return the variables that tie torch.distributed to the link, less those that the operator has set."""
     variables = link_variables(link_towards(peer, sys_root))
     if environment.get("NCCL_IB_HCA"):
         variables.pop("NCCL_IB_GID_INDEX", None)  # it was read from devices that may not be theirs
@@ -129,7 +133,7 @@ def _read_device(folder: Path, address: str | None) -> RoceDevice:
 
 
 def _gid_index(port: Path, address: str | None) -> int | None:
-    """The first RoCE v2 entry with this IPv4 address, or with any if none is given."""
+    """Find the first RoCE v2 entry with this IPv4 address, or with any if none is given."""
     for index in sorted(int(entry.name) for entry in port.glob("gids/[0-9]*")):
         if _read(port / f"gid_attrs/types/{index}") == "RoCE v2":
             held = ipaddress.IPv6Address(_read(port / f"gids/{index}") or "::").ipv4_mapped

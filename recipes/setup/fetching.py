@@ -71,7 +71,7 @@ class Downloads:
 
 
 def describe_model(settings: ModelSettings) -> LocalModel:
-    """The model's shape, context and commit. Its folder may hold only the config."""
+    """Find the model's shape, context and commit. Its folder may hold only the config."""
     name, commit = settings.model, None
     if folder := model_folder(settings):
         files = files_in(folder)
@@ -92,7 +92,7 @@ def _tell_commit(snapshot: Snapshot) -> None:
 
 
 def look_up_model(model: str, revision: str | None) -> Snapshot:
-    """Without the hub, the last snapshot that was fetched to the end."""
+    """Without the hub, this finds the last snapshot that was fetched to the end."""
     return look_up(model, revision, partial(_is_whole, model))
 
 
@@ -105,7 +105,7 @@ def _is_whole(model: str, folder: Path) -> bool:
 
 
 def pin_revision(settings: ModelSettings) -> ModelSettings:
-    """With the commit that its branch or tag names now."""
+    """Replace a branch or tag by the commit that it names now."""
     if settings.is_dummy or model_folder(settings):
         return settings
     return replace(settings, revision=look_up_model(settings.model, settings.revision).commit)
@@ -121,12 +121,12 @@ def chosen_context(settings: ModelSettings, spec: ModelSpec) -> int:
 
 
 def fetch_config(settings: ModelSettings) -> Path:
-    """A folder with at least config.json."""
+    """Return a folder with at least config.json."""
     return model_folder(settings) or look_up(settings.model, settings.revision).fetch_small(_DESCRIPTION)
 
 
 def fetch_checkpoint(model: str, revision: str | None, on_progress: OnProgress) -> Path:
-    """The folder with all of it. Every node asks for the commit that rank 0 saw."""
+    """Return the folder with the whole checkpoint. Every node asks for the commit that rank 0 saw."""
     if folder := own_folder(model):
         return folder
     snapshot = look_up_model(model, revision)
@@ -146,7 +146,7 @@ def shards_to_fetch(snapshot: Snapshot) -> list[str]:
 
 
 def fetch_index(snapshot: Snapshot) -> dict[str, str] | None:
-    """Each tensor's shard, unless there is no index, or it is left from an earlier save."""
+    """Map each tensor to its shard, unless there is no index, or it is left from an earlier save."""
     if INDEX not in snapshot.files:
         return None
     index = read_index(snapshot.fetch_small([INDEX]))
@@ -154,14 +154,14 @@ def fetch_index(snapshot: Snapshot) -> dict[str, str] | None:
 
 
 def fetch_tokenizer(model: str, revision: str | None = None) -> Path:
-    """A folder with all but the weights."""
+    """Return a folder with all but the weights."""
     if folder := own_folder(model):
         return folder
     return look_up(model, revision, lambda cached: (cached / TOKENIZER).is_file()).fetch_small(_SMALL_FILES)
 
 
 def model_folder(settings: ModelSettings) -> Path | None:
-    """None for a model on the hub."""
+    """A model on the hub has none."""
     folder = own_folder(settings.model)
     if folder and settings.revision:
         raise OperatorError(f"--revision is for a Hugging Face id, and {settings.model} is a folder.")

@@ -14,7 +14,7 @@ from tf_actor.recipes.setup.hub_cache import MAIN, cached_snapshots, is_commit, 
 from tf_actor.recipes.setup.resuming import download_shards
 
 OnProgress = Callable[[int, int], None]
-"""Given the bytes downloaded and the bytes expected, on any thread. Cached files count for neither."""
+"""It gets the bytes downloaded and the bytes expected, on any thread. Cached files count for neither."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class Snapshot:
     model: str
     commit: str
     files: dict[str, int | None]
-    """Those that may be needed, with their sizes if the hub gives them."""
+    """Lists the files that may be needed, with their sizes if the hub gives them."""
     hub_fault: str | None = None
-    """Why the hub could not be asked. `files` are then those in the cache."""
+    """Says why the hub could not be asked. `files` are then those in the cache."""
 
     @property
     def folder(self) -> Path:
@@ -49,7 +49,7 @@ class Snapshot:
 
 
 def look_up(model: str, revision: str | None, suffices: Callable[[Path], bool] = Path.is_dir) -> Snapshot:
-    """The revision as the hub has it now. Without the hub, the last one in the cache that `suffices`."""
+    """Ask the hub for the revision. Without the hub, take the last one in the cache that `suffices`."""
     try:
         return _ask_hub(model, revision or MAIN)
     except OperatorError as error:

@@ -26,7 +26,7 @@ def snapshot_folder(model: str, commit: str) -> Path:
 
 
 def cached_snapshots(model: str, revision: str | None) -> Iterator[Path]:
-    """Those that may stand for the revision, the best first.
+    """Yield the snapshots that may stand for the revision, the best first.
 
     The record of `main` moves before the new files come, and a node that was always told its commit has none.
     So `main` may also be any snapshot that no other branch or tag claims.
@@ -47,7 +47,7 @@ def _read_refs(folder: Path) -> dict[str, str]:
 
 
 def note_commit(model: str, revision: str, commit: str) -> None:
-    """As the library does, for a later start without a network. A cache may be read-only."""
+    """Record the commit as the library does, for a later start without a network. A cache may be read-only."""
     repository = cached_repository(model)
     ref, draft = repository / "refs" / revision, repository / f"{uuid.uuid4().hex}.ref"
     with contextlib.suppress(OSError):
@@ -57,7 +57,7 @@ def note_commit(model: str, revision: str, commit: str) -> None:
 
 
 def files_listed_earlier(model: str, commit: str) -> list[str]:
-    """A commit's files, if `hf download` has kept their names."""
+    """List a commit's files, if `hf download` has kept their names."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     try:

@@ -1,20 +1,12 @@
 """The API keys that the settings name, and whether a server may listen without any."""
 
-import ipaddress
 from pathlib import Path
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.keys import ApiKey, KeyAttributes
 from tf_actor.protocol.settings import MAX_KEYS, AccessSettings, Settings
+from tf_actor.protocol.system.network import is_loopback
 from tf_actor.recipes.setup.key_file import Entry, read_key_file
-
-
-def is_loopback(host: str) -> bool:
-    """No name is looked up: it could lead elsewhere by the time the server listens."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def refuse_open_server(settings: Settings) -> None:
@@ -27,7 +19,7 @@ def refuse_open_server(settings: Settings) -> None:
 
 
 def read_keys(access: AccessSettings) -> dict[str, str]:
-    """By name. One that has none is called by its place, since even a hash would help to guess it."""
+    """Return them by name. One that has none is called by its place, since even a hash would help to guess it."""
     entries = {key: Entry("", ApiKey(key, KeyAttributes())) for key in access.api_key}
     for entry in read_key_file(Path(access.api_key_file).expanduser()) if access.api_key_file else ():
         earlier = entries.get(entry.key)

@@ -16,9 +16,8 @@ from urllib.parse import urlsplit
 import psutil
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.system.folders import is_private, remove_spare_folders
+from tf_actor.protocol.system.folders import is_private, remove_spare_folders, socket_path
 
-_IPC = "ipc://"
 _PROBE_SECONDS = 5
 _LONGEST_FOLDER = 60  # a socket's whole path has room for about 100 bytes
 
@@ -36,7 +35,7 @@ def private_folder() -> Path:
 
 @contextlib.contextmanager
 def server_folder() -> Iterator[Path]:
-    """A folder for one server's inner sockets. Those of servers that were killed are swept away."""
+    """Make a folder for one server's inner sockets. Those of servers that were killed are swept away."""
     for stale in private_folder().glob("run-*"):
         pid = stale.name.removeprefix("run-")
         if pid.isdecimal() and not psutil.pid_exists(int(pid)):
@@ -52,16 +51,12 @@ def server_folder() -> Iterator[Path]:
 
 
 def default_admin_endpoint(port: int) -> str:
-    return f"{_IPC}{private_folder()}/admin-{port}"
+    return f"ipc://{private_folder()}/admin-{port}"
 
 
 def running_admin_endpoints() -> list[str]:
-    endpoints = (f"{_IPC}{path}" for path in sorted(private_folder().glob("admin-*")))
+    endpoints = (f"ipc://{path}" for path in sorted(private_folder().glob("admin-*")))
     return [endpoint for endpoint in endpoints if is_served(endpoint)]
-
-
-def socket_path(endpoint: str) -> Path | None:
-    return Path(endpoint.removeprefix(_IPC)) if endpoint.startswith(_IPC) else None
 
 
 def is_served(endpoint: str) -> bool:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import Settings
-from tf_actor.recipes.setup.keys import is_loopback, read_keys, refuse_open_server
+from tf_actor.protocol.system.network import is_loopback
+from tf_actor.recipes.setup.keys import read_keys, refuse_open_server
 from tf_actor.recipes.setup.preflight.findings import Finding
 
 SHORTEST_SAFE_KEY = 16

@@ -26,7 +26,7 @@ class Question(Struct, frozen=True):
     """The first node's address, if there are others to reach it."""
     engram: str | None = None
     is_dummy: bool = False
-    """If so, no node looks for weights."""
+    """With random weights, no node looks for any."""
     uses_nccl: bool = False
     revision: str | None = None
 
@@ -38,15 +38,15 @@ class NodeFacts(Struct, frozen=True):
     torch_has_cuda: bool
     weights: StoredWeights
     download_space: tuple[str, int] | None
-    """None if nothing could need a download."""
+    """It is None if nothing could need a download."""
     link: Link | str | None
     """Text says why there is none."""
     link_overrides: dict[str, str]
-    """Those of the link's variables that the operator has set."""
+    """Holds those of the link's variables that the operator has set."""
     tables: StoredTables = StoredTables()
     needs_new_nccl: bool = False
     nccl: Version | None = None
-    """Looked for only where it matters, since the library is large."""
+    """It is looked for only where it matters, since the library is large."""
 
 
 def gather_facts(question: Question, free_memory: int) -> NodeFacts:

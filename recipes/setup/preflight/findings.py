@@ -9,7 +9,7 @@ class Finding(Struct, frozen=True):
     level: Literal["ok", "warning", "problem"]
     topic: Literal["nodes", "ssh", "model", "devices", "nccl", "memory", "disk", "ports", "access", "link"]
     text: str
-    """Stands alone. Unless all is well, it says how to mend the fault. It may quote another machine."""
+    """It stands alone. Unless all is well, it says how to mend the fault. It may quote another machine."""
 
 
 def describe_size(size: float) -> str:

@@ -11,7 +11,7 @@ from tf_actor.recipes.setup.preflight.findings import Finding
 
 
 def head_address(nodes: Sequence[str]) -> str:
-    """The first node's numeric address, if the others could join it there."""
+    """Return the first node's numeric address, if the others could join it there."""
     head = host_of(nodes[0])
     address = network.resolve_host(head)
     cure = "Put this machine's address on the link between the nodes first in --nodes"

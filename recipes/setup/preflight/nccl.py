@@ -14,7 +14,7 @@ _OLDEST_ON_ARM = 2, 29, 3  # earlier ones mishandle a compare-and-swap that can 
 
 
 def nccl_version() -> Version | None:
-    """Of the library that torch would load: a preloaded one, else its wheel's, else the system's."""
+    """Ask the library that torch would load: a preloaded one, else its wheel's, else the system's."""
     in_wheels = (Path(folder, "nvidia/nccl/lib", _LIBRARY) for folder in sys.path)
     for library in (None, *map(str, in_wheels), _LIBRARY):
         code = ctypes.c_int()
@@ -27,7 +27,7 @@ def nccl_version() -> Version | None:
 
 
 def check_nccl(node: str, version: Version | None) -> Iterator[Finding]:
-    """For an Arm node that is one of several ranks."""
+    """This matters only on an Arm node that runs one of several ranks."""
     oldest = _spelt(_OLDEST_ON_ARM)
     if version is None:
         text = f"NCCL's version on {node} is unknown, as {_LIBRARY} was not found."

@@ -30,7 +30,7 @@ def _check_port(host: str, port: int, host_flag: str, port_flag: str) -> Finding
 
 
 def _try_binding(host: str, port: int) -> None:
-    """As asyncio does: on every address of the host, but passing over those that this machine lacks."""
+    """Bind as asyncio does: on every address of the host, passing over those that this machine lacks."""
     lacking: list[OSError] = []
     addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     for family, kind, _, _, address in addresses:

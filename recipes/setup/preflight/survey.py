@@ -106,7 +106,7 @@ def _full_name(source: str) -> str:
 
 
 def _check_nodes(settings: Settings) -> tuple[str | None, list[Finding]]:
-    """Also the address that other nodes will join, if there are any and it is sound."""
+    """This also returns the address that other nodes will join, if there are any and it is sound."""
     cluster = settings.cluster
     head, findings = None, []
     try:
@@ -124,7 +124,7 @@ def _check_nodes(settings: Settings) -> tuple[str | None, list[Finding]]:
 
 
 def _ranks_by_node(settings: Settings) -> list[int]:
-    """Even if --nodes is wrong, so that the other checks go on."""
+    """This answers even if --nodes is wrong, so that the other checks go on."""
     cluster = settings.cluster
     if cluster.launch == "manual":
         return [1]
@@ -133,7 +133,7 @@ def _ranks_by_node(settings: Settings) -> list[int]:
 
 
 def _check_model(settings: Settings, stored: StoredWeights) -> tuple[int, list[Finding]]:
-    """Also the size of its weights, or 0 if that is unknown."""
+    """This also returns the size of its weights, or 0 if that is unknown."""
     model, deadline = settings.model.model, time.monotonic() + HUB_SECONDS
     is_dummy = settings.model.is_dummy
     check = partial(check_dummy_model, settings) if is_dummy else partial(check_model, settings, stored)
@@ -174,7 +174,7 @@ def _check_tables(settings: Settings, about_model: list[Finding]) -> tuple[Table
 
 
 def rank_share(settings: Settings) -> float:
-    """Of the weights' size on disk. int8 rounds only a checkpoint that is not quantised, taken to be at 16 bits."""
+    """Return the share of the files' size that one rank loads. A checkpoint that int8 rounds counts as 16 bits."""
     model = settings.model
     is_rounded = model.quantization and not model.is_dummy and not _is_quantised(model)
     return (_INT8_SHARE if is_rounded else 1) / settings.workers.tp
