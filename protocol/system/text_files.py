@@ -20,6 +20,6 @@ def read_text(path: Path, kind: str, *, errors: str = "strict", max_bytes: int =
         text = data.decode(encoding, errors)
     except UnicodeDecodeError as error:
         raise OperatorError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-    if "\0" in text:  # UTF-16 without the mark passes for UTF-8 with a NUL beside each letter
+    if "\0" in text[:2]:  # UTF-16 without the mark would pass for UTF-8 with a NUL beside each letter
         raise OperatorError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     return text

@@ -59,7 +59,7 @@ def test_keys_come_from_flags_or_else_the_variable(variables):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_adds_keys_and_may_name_them(key_file, encoding):
-    path = key_file(f"ana  k1\r\n\r\n# équipe\r\n {KEY} \r\nbo\tk3".encode(encoding))
+    path = key_file(f"ana  k1\r\n\r\n# équipe\0\r\n {KEY} \r\nbo\tk3".encode(encoding))
     keys = keys_of("--api-key", "k0", "--api-key", "k3", "--api-key-file", path)
     assert keys == {"key-1": "k0", "bo": "k3", "ana": "k1", "key-4": KEY}
 
