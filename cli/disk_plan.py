@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tf_actor.protocol.families.deepseek.shape import engram_of
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.recipes.setup.engram import holds_tables
 from tf_actor.recipes.setup.preflight.findings import describe_size
-from tf_actor.recipes.setup.preflight.weights import is_folder_name, stored_weights
 from tf_actor.recipes.setup.shapes import PUBLISHED_BYTES, known_shape
+from tf_actor.recipes.setup.weights import is_folder_name, stored_weights
 
 
 def describe_disk(settings: ModelSettings, nodes: Sequence[str]) -> Iterator[str]:
@@ -20,7 +21,7 @@ def describe_disk(settings: ModelSettings, nodes: Sequence[str]) -> Iterator[str
     if known is None or weights is None:
         yield "# Disk is unknown until the model is here. `tf-actor doctor` asks the hub."
         return
-    engram, need = known[0].engram, f"weights {describe_size(weights)}"
+    engram, need = engram_of(known[0]), f"weights {describe_size(weights)}"
     if engram and stored.folder and holds_tables(Path(stored.folder), engram):
         engram = None
     if engram:

@@ -22,8 +22,8 @@ from tf_actor.recipes.pools import PoolPlan
 from tf_actor.recipes.setup.contents import files_in, refuse_other_formats
 from tf_actor.recipes.setup.keys import refuse_open_server
 from tf_actor.recipes.setup.preflight.findings import describe_size
-from tf_actor.recipes.setup.preflight.weights import is_folder_name, stored_folder
 from tf_actor.recipes.setup.shapes import known_shape, rank_needs
+from tf_actor.recipes.setup.weights import is_folder_name, stored_folder
 
 
 def describe_plan(settings: Settings, pools: Sequence[PoolPlan] = ()) -> str:

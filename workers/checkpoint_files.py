@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.shards import Stored, damaged_shards, locate_all, missing_shards
+from tf_actor.protocol.families.shards import Shards, Stored, missing_shards
 
 Renames = Sequence[tuple[str, str]]
 """Patterns in stored names and their replacements, which are applied in order."""
+
+FLOATS = torch.bfloat16, torch.float16, torch.float32
 
 _PROGRESS_STEPS = 500
 # What PEFT, DistributedDataParallel, torch.compile, FSDP and activation checkpointing add to names.
@@ -36,6 +39,13 @@ class TensorFiles:
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
+
+    def dtype_of(self, name: str) -> str | None:
+        """Return its type as safetensors spells it, without reading it."""
+        return self._stored[name].entry.dtype if name in self._stored else None
+
+    def read_checked(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        return checked(name, self.read(name), shape, dtypes)
 
     def read(self, name: str) -> Tensor:
         if name in self._stored:
@@ -83,12 +93,20 @@ class TensorFiles:
             self._on_progress(done, total)
 
 
+def checked(name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    if tensor.shape != shape:
+        raise OperatorError(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}.")
+    if tensor.dtype not in dtypes:
+        raise OperatorError(f"{name} is stored as {tensor.dtype}, which is not supported.")
+    return tensor
+
+
 def _locate_whole(folder: Path) -> dict[str, Stored]:
     if missing := missing_shards(folder, but_tables=True):
         raise OperatorError(f"The checkpoint in {folder} lacks {', '.join(missing)}.")
-    if damaged := next(damaged_shards(folder), None):
-        raise OperatorError(f"{folder / damaged} is damaged or incomplete.")
-    if not (found := locate_all(folder)):
+    if (shards := Shards(folder)).damaged:
+        raise OperatorError(f"{folder / shards.damaged[0]} is damaged or incomplete.")
+    if not (found := shards.tensors()):
         raise OperatorError(f"{folder} holds no model*.safetensors file.")
     if adapter := next(filter(_ADAPTER.search, found), None):
         raise OperatorError(

@@ -5,17 +5,11 @@ import socket
 import traceback
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.messages.to_coordinator import Result
-from tf_actor.protocol.messages.to_supervisor import Failed, FromWorker, Hello
+from tf_actor.protocol.messages.to_supervisor import Failed, Hello
 from tf_actor.protocol.messages.to_worker import Start, ToWorker
 from tf_actor.protocol.system.link import Spoke
-from tf_actor.protocol.system.process import follow_parent, lasting_imports
-
-WorkerLink = Spoke[ToWorker, FromWorker | Result]
-
-
-class LostPeer(Exception):
-    """A collective failed."""
+from tf_actor.protocol.system.process import follow_parent
+from tf_actor.workers.link import LostPeer, WorkerLink
 
 
 def run_worker(start: Start) -> None:
@@ -25,8 +19,7 @@ def run_worker(start: Start) -> None:
     store = _listen(start.store_host) if start.store_host else None
     link.send(Hello(start.rank, start.life, store.getsockname()[1] if store else 0))
     try:
-        with lasting_imports():
-            from tf_actor.workers.loop import serve
+        from tf_actor.workers.loop import serve
 
         serve(link, start, store)
     except (OperatorError, LostPeer) as error:

@@ -16,9 +16,9 @@ from tf_actor.protocol.messages.to_coordinator import Ready
 from tf_actor.protocol.messages.to_supervisor import Allocated, Connected, Loaded, Loading
 from tf_actor.protocol.messages.to_worker import Allocate, Discard, Load, Open, Prepare, Start, Task
 from tf_actor.protocol.system.originals import check_untouched
-from tf_actor.workers.entry import WorkerLink
 from tf_actor.workers.exactness.startup import check_at_start
 from tf_actor.workers.kernels.interface import Kernels
+from tf_actor.workers.link import WorkerLink
 from tf_actor.workers.meeting import join_peers
 from tf_actor.workers.resources import usable_cores
 from tf_actor.workers.runner import Launched, Runner
@@ -102,8 +102,7 @@ def _report_progress(link: WorkerLink, stage: str, done: int, total: int) -> Non
 
 def _make_kernels(load: Load, start: Start) -> Kernels:
     if load.device == "cuda":
-        from tf_actor.workers.kernels.cuda.backend import CudaKernels
-        from tf_actor.workers.kernels.cuda.executors import make_executor
+        from tf_actor.workers.kernels.cuda.backend import CudaKernels, make_executor
 
         return CudaKernels(make_executor(start.local_rank, load.gpu_memory_utilization))
     from tf_actor.workers.kernels.cpu.backend import CpuKernels

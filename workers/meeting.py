@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.protocol.system.concurrency import in_daemon_thread
-from tf_actor.workers.entry import LostPeer
+from tf_actor.workers.link import LostPeer
 from tf_actor.workers.peers import Peers, losing_peers
 
 _TIMEOUT = timedelta(minutes=30)  # a last resort: rank 0 notices a stuck group long before

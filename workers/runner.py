@@ -14,19 +14,10 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from tf_actor.protocol.families.sharding import split
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.messages.generation import SampledToken, Sampling
 from tf_actor.protocol.messages.to_coordinator import TaskDone
-from tf_actor.protocol.messages.to_worker import (
-    MAX_SCORED_ROWS,
-    Load,
-    Open,
-    PageRun,
-    Prepare,
-    Round,
-    Rows,
-    Slice,
-    Task,
-)
+from tf_actor.protocol.messages.to_worker import Load, Open, PageRun, Prepare, Round, Rows, Slice, Task
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.grammars import GrammarError, Grammars
@@ -34,23 +25,11 @@ from tf_actor.workers.kernels.host import Mark
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
-from tf_actor.workers.models.deepseek.model import DeepSeekModel
-from tf_actor.workers.models.gpt_oss import GptOss
-from tf_actor.workers.models.llama import Llama
-from tf_actor.workers.models.qwen3_moe import Qwen3Moe
+from tf_actor.workers.models.registry import MODELS
 from tf_actor.workers.models.tiles import Tiles
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.sampler import Sampler
 from tf_actor.workers.weights import open_weights, warn_of_unused
-
-FAMILIES: dict[str, Callable[[Builder], Model]] = {
-    "llama": Llama,
-    "qwen3_moe": Qwen3Moe,
-    "gpt_oss": GptOss,
-    "idefics3": partial(Llama, root="model.text_model"),
-    "deepseek_v4": DeepSeekModel,
-    "deepseek_v41": DeepSeekModel,
-}
 
 
 @dataclass(frozen=True)
@@ -96,7 +75,7 @@ class Runner:
         self.grammars = Grammars(Path(load.folder), load.spec.vocab_size)
         builder = Builder(kernels, open_weights(load, kernels, on_progress), load, self.peers)
         self._tiles = Tiles(builder, load.spec.vision) if load.spec.vision else None
-        self._model = FAMILIES[load.spec.family](builder)
+        self._model = MODELS[load.spec.family](builder)
         if self.peers.rank == 0:
             warn_of_unused(builder.checkpoint)
         self._sampler = Sampler(kernels, load.slots + 1, load.context, load.spec.vocab_size)
@@ -122,7 +101,7 @@ class Runner:
         return self._model
 
     def pages_that_fit(self, on_progress: Callable[[int, int], None] | None = None) -> int:
-        """After a rehearsal without pages, so that whatever tasks and recordings take is already taken."""
+        """This first rehearses without pages, so that whatever tasks and recordings take is already taken."""
         self.allocate(0)
         self.warm_up(on_progress)
         parked = self._load.parked_rows * sum(tensor[0].nbytes for tensor in self._model.carried())
@@ -181,11 +160,11 @@ class Runner:
         self.replays = replays
 
     def round_rows(self, used: int) -> int:
-        """With its padding."""
+        """Return the size of a round with its padding."""
         return max(used, min(self._kernels.round_rows(used), self._round_rows))
 
     def _rehearsal_chunk(self, rows: int) -> list[Rows]:
-        """With as many draws and scored rows as a real one can have."""
+        """It has as many draws and scored rows as a real one can have."""
         count = max(min(self._load.slots, rows // 2), -(-rows // self._load.context))
         groups, unscored = [], MAX_SCORED_ROWS
         for index, share in enumerate(split(rows, count)):

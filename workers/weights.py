@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tf_actor.protocol.messages.to_worker import Load
-from tf_actor.workers.checkpoint import Checkpoint, Naming, Weights
-from tf_actor.workers.dummy.weights import RandomWeights
+from tf_actor.workers.checkpoint import Checkpoint, Weights
+from tf_actor.workers.dummy import RandomWeights
 from tf_actor.workers.kernels.interface import Kernels
-from tf_actor.workers.models.deepseek import naming as deepseek
+from tf_actor.workers.models.registry import MODELS
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +18,10 @@ _NAMED_TENSORS = 5
 def open_weights(load: Load, kernels: Kernels, on_progress: Callable[[int, int], None] | None) -> Weights:
     if load.load_format == "dummy":
         return RandomWeights(load.spec, kernels.device, on_progress)
-    is_streamed = kernels.is_unified or bool(load.spec.engram)  # a shard with tables may be too large to map
-    naming = deepseek.NAMING if load.spec.deepseek else Naming()
-    return Checkpoint(Path(load.folder), on_progress, naming=naming, streamed=is_streamed)
+    storage = MODELS[load.spec.family].storage(load.spec)
+    if kernels.is_unified:
+        storage = storage._replace(is_streamed=True)
+    return Checkpoint(Path(load.folder), load.spec.formats, storage, on_progress)
 
 
 def warn_of_unused(weights: Weights) -> None:

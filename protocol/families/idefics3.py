@@ -2,13 +2,22 @@
 
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from tf_actor.protocol.families.config import require_architecture, unknown_keys
 from tf_actor.protocol.families.fields import Count, require
-from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.families.llama import Llama
+from tf_actor.protocol.families.spec import ModelSpec, Vision
 
 _MAX_LAYERS = 256
 _MAX_TILE_SIZE = 2048
+# Its training code left these in the configs, and transformers does not read them either.
+_LEFTOVERS = (
+    *("perceiver_config", "pixel_shuffle_factor", "neftune_noise_alpha"),
+    *("use_base_siglip", "size", "max_image_size"),
+)
 
 
 class Encoder(Struct, kw_only=True):
@@ -31,18 +40,29 @@ class Idefics3(Struct, kw_only=True):
     tie_word_embeddings: bool = False
     quantization_config: Any = None
 
-    def decoder_config(self) -> dict[str, Any]:
+    @classmethod
+    def read(cls, config: dict[str, Any]) -> ModelSpec:
+        require_architecture(config, "ForConditionalGeneration")
+        whole = msgspec.convert(config, cls)
+        decoder, vision = Llama.read(whole._decoder_config()), whole._vision()
+        if vision.image_token >= decoder.vocab_size:
+            raise ValueError(f"image_token_id is {vision.image_token}, which is outside the vocabulary")
+        of_encoder = unknown_keys(config["vision_config"], (*Encoder.__struct_fields__, *_LEFTOVERS))
+        unknown = (
+            *unknown_keys(config, (*cls.__struct_fields__, "vocab_size")),
+            *(f"text_config.{key}" for key in decoder.unknown_keys if key not in _LEFTOVERS),
+            *(f"vision_config.{key}" for key in of_encoder),
+        )
+        return replace(decoder, vision=vision, unknown_keys=unknown)
+
+    def _decoder_config(self) -> dict[str, Any]:
         require("quantization_config", self.quantization_config, None)
         require("text_config.model_type", self.text_config.get("model_type"), "llama", None)
         for key in "use_resampler", "qk_layer_norms":
             require(f"text_config.{key}", self.text_config.get(key), None, False)
-        return self.text_config | {
-            "model_type": "llama",
-            "architectures": None,
-            "tie_word_embeddings": self.tie_word_embeddings,
-        }
+        return self.text_config | {"architectures": None, "tie_word_embeddings": self.tie_word_embeddings}
 
-    def describe(self) -> Vision:
+    def _vision(self) -> Vision:
         encoder = self.vision_config
         require("vision_config.num_channels", encoder.num_channels, 3)
         require("vision_config.hidden_act", encoder.hidden_act, "gelu_pytorch_tanh")

@@ -1,14 +1,14 @@
 """A config's `quantization_config`. Which matrices it covers is told by the tensors themselves."""
 
+from collections.abc import Callable, Collection
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from tf_actor.protocol.families.fields import Amount, Count, require
-from tf_actor.protocol.families.spec import StoredFormat
+from tf_actor.protocol.families.formats import Exl3, Fp8, Mxfp4, StoredFormats
 
-# Which matrices were left out, how activations would be rounded, and bookkeeping.
+# These say which matrices were left out and how activations would be rounded, or are bookkeeping.
 HARMLESS_KEYS = (
     *("modules_to_not_convert", "ignore", "ignored_layers", "activation_scheme", "activation_scale_ub"),
     *("quantization_status", "global_compression_ratio", "version"),
@@ -58,36 +58,50 @@ def refuse_foreign_formats(config: dict[str, Any]) -> None:
         raise ValueError("compression_config, the former name of quantization_config, is not supported")
 
 
-def describe_format(config: Quantization, family: str) -> StoredFormat:
-    methods = ["mxfp4"] if family == "gpt_oss" else ["fp8", "fbgemm_fp8", "compressed-tensors"]
+def describe_formats(config: Quantization | None, methods: Collection[str]) -> StoredFormats | None:
+    """`methods` are the values of `quant_method` that the family can serve."""
+    if config is None:
+        return None
     require("quantization_config.quant_method", config.quant_method, *methods)
-    for key in "kv_cache_scheme", "transform_config":
-        require(f"quantization_config.{key}", getattr(config, key), None, {})
-    require(
-        "quantization_config.sparsity_config's format",
-        (config.sparsity_config or {}).get("format"),
-        None,
-        "dense",
-    )
-    if config.quant_method == "mxfp4":
-        return StoredFormat("mxfp4")
+    return _METHODS[config.quant_method](config)
+
+
+def _describe_fp8(config: Quantization) -> StoredFormats:
+    _refuse_extras(config)
     require("quantization_config.fmt", config.fmt, "e4m3")
     block = (
         _compressed_block(config) if config.quant_method == "compressed-tensors" else config.weight_block_size
     )
     if block and block[1] != 32 and block[1] % 64:
         raise ValueError(f"quantization_config's blocks of {block[1]} inputs are not supported")
-    return StoredFormat("fp8", block)
+    return StoredFormats(Fp8(block), Fp8(block))
 
 
-def describe_deepseek_format(config: Quantization, expert_dtype: str | None) -> StoredFormat:
-    require("quantization_config.quant_method", config.quant_method, "fp8", "exl3")
-    if config.quant_method == "exl3":
-        require("quantization_config.codebook", config.codebook, "mul1")
-        return StoredFormat("exl3", bits=(config.avg_bits or config.bits, config.head_bits))
-    experts = config.expert_dtype or expert_dtype
-    require("expert_dtype", experts, None, "fp8", "fp4")
-    return replace(describe_format(config, "deepseek"), fp4_experts=experts == "fp4")
+def _describe_mxfp4(config: Quantization) -> StoredFormats:
+    _refuse_extras(config)
+    return StoredFormats(routed_experts=Mxfp4())
+
+
+def _describe_exl3(config: Quantization) -> StoredFormats:
+    require("quantization_config.codebook", config.codebook, "mul1")
+    layers = Exl3(config.avg_bits or config.bits)
+    return StoredFormats(layers, layers, Exl3(config.head_bits))
+
+
+_METHODS: dict[str | None, Callable[[Quantization], StoredFormats]] = {
+    "fp8": _describe_fp8,
+    "fbgemm_fp8": _describe_fp8,
+    "compressed-tensors": _describe_fp8,
+    "mxfp4": _describe_mxfp4,
+    "exl3": _describe_exl3,
+}
+
+
+def _refuse_extras(config: Quantization) -> None:
+    for key in "kv_cache_scheme", "transform_config":
+        require(f"quantization_config.{key}", getattr(config, key), None, {})
+    sparsity = config.sparsity_config or {}
+    require("quantization_config.sparsity_config's format", sparsity.get("format"), None, "dense")
 
 
 def _compressed_block(config: Quantization) -> tuple[int, int] | None:

@@ -5,7 +5,25 @@ import math
 from msgspec import Struct
 
 from tf_actor.protocol.families.fields import Amount, Count, require
-from tf_actor.protocol.families.spec import Llama3Scaling, YarnScaling
+
+
+class Llama3Scaling(Struct, frozen=True, tag=True):
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_context: int
+
+
+class YarnScaling(Struct, frozen=True, tag=True):
+    factor: float
+    beta_fast: float
+    beta_slow: float
+    original_context: int
+    truncate: bool
+    attention_factor: float
+
+
+RopeScaling = Llama3Scaling | YarnScaling
 
 
 class Rope(Struct, forbid_unknown_fields=True):
@@ -23,7 +41,7 @@ class Rope(Struct, forbid_unknown_fields=True):
     truncate: bool = True
 
 
-def describe_scaling(rope: Rope, context: int) -> Llama3Scaling | YarnScaling | None:
+def describe_scaling(rope: Rope, context: int) -> RopeScaling | None:
     kind = rope.rope_type or rope.type
     require("rope_type", kind, "default", "llama3", "yarn")
     require("partial_rotary_factor", rope.partial_rotary_factor, 1)

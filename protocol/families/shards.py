@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from itertools import zip_longest
 from pathlib import Path
@@ -11,7 +10,6 @@ import msgspec
 from msgspec import Struct
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.deepseek.shape import Engram
 
 ONLY_SHARD, INDEX, ANY_SHARD = "model.safetensors", "model.safetensors.index.json", "model*.safetensors"
 
@@ -27,9 +25,9 @@ class _Index(Struct):
 class Entry(Struct):
     """A tensor in a shard's header."""
 
-    dtype: str = ""
-    shape: tuple[int, ...] = ()
-    data_offsets: tuple[int, int] = (0, 0)
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 _HEADER, _ENTRY = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.json.Decoder(Entry)
@@ -39,7 +37,7 @@ class Stored(Struct, frozen=True):
     path: Path
     name: str
     offset: int
-    """From the start of the file."""
+    """It counts from the start of the file."""
     entry: Entry
 
     def pieces(self) -> Iterator[bytes]:
@@ -95,8 +93,7 @@ def is_table(tensor: str) -> bool:
 
 
 def _has_tables(path: Path) -> bool:
-    _, entries = _read_header(path) or (0, {})
-    return any(map(is_table, entries))
+    return any(is_table(stored.name) for stored in _read_header(path) or ())
 
 
 def read_index(folder: Path) -> dict[str, str]:
@@ -112,7 +109,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def missing_shards(folder: Path, *, but_tables: bool = False) -> list[str]:
-    """Those that the index names.
+    """Return the shards that the index names and the folder lacks.
 
     `but_tables` leaves out those that hold only Engram's tables, which `--engram` may supply.
     """
@@ -131,26 +128,25 @@ def has_all_weights(folder: Path, *, but_tables: bool = False) -> bool:
     return not missing_shards(folder, but_tables=but_tables)
 
 
-def damaged_shards(folder: Path) -> Iterator[str]:
-    """Those whose size is not what their header says."""
-    return (path.name for path in weight_files(folder) if _read_header(path) is None)
+class Shards:
+    """The headers of a checkpoint's files, each parsed once. Some shards may be missing."""
 
+    def __init__(self, folder: Path) -> None:
+        headers = {path: _read_header(path) for path in weight_files(folder)}
+        self._folder = folder
+        self.whole = [path for path, header in headers.items() if header is not None]
+        self.damaged = [path.name for path, header in headers.items() if header is None]
+        """Their size is not what their header says."""
+        self.copies: dict[str, list[Stored]] = {}
+        for header in headers.values():
+            for stored in header or ():
+                self.copies.setdefault(stored.name, []).append(stored)
 
-def locate_copies(folder: Path) -> dict[str, list[Stored]]:
-    """Each tensor that lies in a whole shard, wherever it does. Other shards may be missing."""
-    copies = defaultdict(list)
-    for path in weight_files(folder):
-        start, entries = _read_header(path) or (0, {})
-        for name, entry in entries.items():
-            copies[name].append(Stored(path, name, start + entry.data_offsets[0], entry))
-    return dict(copies)
-
-
-def locate_all(folder: Path) -> dict[str, Stored]:
-    """The copy of each tensor that counts. Shards with Engram's tables repeat a few of a pack's tensors."""
-    index, copies = deciding_index(folder) or {}, locate_copies(folder)
-    with_tables = {copy.path for name in filter(is_table, copies) for copy in copies[name]}
-    return {name: _chosen(found, index.get(name), with_tables) for name, found in copies.items()}
+    def tensors(self) -> dict[str, Stored]:
+        """Choose the copy of each tensor that counts. Shards with Engram's tables repeat a few of a pack's."""
+        index, copies = deciding_index(self._folder) or {}, self.copies
+        with_tables = {copy.path for name in filter(is_table, copies) for copy in copies[name]}
+        return {name: _chosen(found, index.get(name), with_tables) for name, found in copies.items()}
 
 
 def _chosen(copies: list[Stored], indexed_shard: str | None, with_tables: set[Path]) -> Stored:
@@ -168,12 +164,12 @@ def _chosen(copies: list[Stored], indexed_shard: str | None, with_tables: set[Pa
 
 
 def locate(folder: Path, names: Collection[str]) -> dict[str, Stored]:
-    return {name: stored for name, stored in locate_all(folder).items() if name in names}
+    return {name: stored for name, stored in Shards(folder).tensors().items() if name in names}
 
 
 def has_own_head(folder: Path) -> bool:
     """Whether an output head is stored beside the embedding, with other bytes."""
-    found = locate_all(folder)
+    found = Shards(folder).tensors()
     head = found.get("lm_head.weight")
     embedding = next((found[name] for name in found if name.endswith("embed_tokens.weight")), None)
     if head is None or embedding is None:
@@ -181,29 +177,17 @@ def has_own_head(folder: Path) -> bool:
     return any(ours != theirs for ours, theirs in zip_longest(head.pieces(), embedding.pieces()))
 
 
-def locate_tables(folder: Path, engram: Engram) -> dict[str, Stored]:
-    """Raises OperatorError unless each is there, with its type and shape."""
-    found = locate(folder, engram.tensor_names)
-    if missing := [name for name in engram.tensor_names if name not in found]:
-        raise OperatorError(
-            f"{folder} has no whole model*.safetensors with {', '.join(missing)}. See --engram."
-        )
-    for name, (dtype, shape) in engram.tensors.items():
-        if ((entry := found[name].entry).dtype, entry.shape) != (dtype, shape):
-            raise OperatorError(
-                f"{name} in {found[name].path} is {entry.dtype} {entry.shape}, but must be {dtype} {shape}."
-            )
-    return found
-
-
-def _read_header(path: Path) -> tuple[int, dict[str, Entry]] | None:
-    """Where the tensors start, and their entries, unless the file is damaged."""
+def _read_header(path: Path) -> list[Stored] | None:
+    """Return the file's tensors, or None if it is damaged."""
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
             header = _HEADER.decode(file.read(min(length, _MAX_HEADER_BYTES)))
         entries = {name: _ENTRY.decode(text) for name, text in header.items() if name != "__metadata__"}
         end = 8 + length + max((each.data_offsets[1] for each in entries.values()), default=0)
-        return (8 + length, entries) if path.stat().st_size == end else None
+        found = [
+            Stored(path, name, 8 + length + each.data_offsets[0], each) for name, each in entries.items()
+        ]
+        return found if path.stat().st_size == end else None
     except (OSError, ValueError, msgspec.MsgspecError):
         return None

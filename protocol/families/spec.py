@@ -1,38 +1,29 @@
 """A model's shape, without torch. Families differ in this data far more than in their code."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Self
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
-from tf_actor.protocol.families.deepseek.shape import DeepSeek, Engram
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.formats import Int8, StoredFormats
+from tf_actor.protocol.families.rope import RopeScaling
+from tf_actor.protocol.families.sharding import COLUMN_UNIT, HeadShares, split, split_grouped_heads
 from tf_actor.protocol.families.state import Paged, StateGroup, Windowed
 from tf_actor.protocol.families.table_source import TableSource
 
 MAX_VOCABULARY = 1 << 20
 MAX_CONTEXT = 1 << 24
+MAX_SCORED_ROWS = 64
+"""One task may score this many rows, since each needs room for a row of logits."""
+HELD_TILES = 8
+"""A slot has room for this many encoded tiles."""
 
-INT8_GROUP = 64
-MXFP4_GROUP = 32
-
-_DEEPSEEK_WINDOW_SPACING = 64  # a page of its windows is some fifteen times a page of its entries
-
-
-class Llama3Scaling(Struct, frozen=True, tag=True):
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_context: int
-
-
-class YarnScaling(Struct, frozen=True, tag=True):
-    factor: float
-    beta_fast: float
-    beta_slow: float
-    original_context: int
-    truncate: bool
-    attention_factor: float
+_WIDE_MODEL = 8192
+"""From this hidden size on, a model usually needs four GPUs, so its sums have four parts."""
 
 
 class Experts(Struct, frozen=True):
@@ -44,18 +35,11 @@ class Experts(Struct, frozen=True):
     """Whether their weights are a softmax among all experts, and so sum to less than one."""
     biased: bool = False
     clamp: tuple[float, float] | None = None
-    """The alpha and limit of gpt-oss's gate."""
+    """If the gate is clamped, these are its alpha and its limit."""
 
-
-class StoredFormat(Struct, frozen=True):
-    """How a quantised checkpoint holds its matrices."""
-
-    encoding: Literal["fp8", "mxfp4", "exl3"]
-    block: tuple[int, int] | None = None
-    """The outputs and inputs that share an FP8 scale. Otherwise a whole output does, or the whole matrix."""
-    fp4_experts: bool = False
-    bits: tuple[float, float] | None = None
-    """EXL3's mean for a weight in the layers, and in the output head. For plans: each matrix states its own."""
+    def __post_init__(self) -> None:
+        if self.chosen > self.count:
+            raise ValueError(f"num_experts_per_tok is {self.chosen}, but there are only {self.count} experts")
 
 
 class Vision(Struct, frozen=True):
@@ -120,8 +104,11 @@ class Vision(Struct, frozen=True):
             yield stage, range(max(first_step - start, 0), min(end_step - start, self.side))
 
 
-class ModelSpec(Struct, frozen=True):
-    family: str
+class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
+    """A family with data, state or a split of its own subclasses this, and names the subclass in `registry`."""
+
+    family: str = ""
+    """The config's `model_type`."""
     vocab_size: int
     context: int
     layers: int
@@ -134,7 +121,7 @@ class ModelSpec(Struct, frozen=True):
     rope_theta: float
     attention_bias: bool
     tied_embeddings: bool
-    rope_scaling: Llama3Scaling | YarnScaling | None = None
+    rope_scaling: RopeScaling | None = None
     unbiased_output: bool = False
     """Whether `attention_bias` leaves out the output's."""
     head_norms: bool = False
@@ -143,38 +130,51 @@ class ModelSpec(Struct, frozen=True):
     window: int = 0
     windowed_layers: tuple[int, ...] = ()
     experts: Experts | None = None
-    stored_format: StoredFormat | None = None
+    stored_format: StoredFormats | None = None
     unknown_keys: tuple[str, ...] = ()
-    """Those of config.json that are neither used nor known to be harmless."""
+    """These keys of config.json are neither used nor known to be harmless."""
     vision: Vision | None = None
-    deepseek: DeepSeek | None = None
+
+    @classmethod
+    def extending(cls, spec: "ModelSpec", **own_fields: Any) -> Self:
+        return cls(**asdict(spec), **own_fields)
 
     @property
-    def engram(self) -> Engram | None:
-        return self.deepseek.engram if self.deepseek else None
+    def formats(self) -> StoredFormats:
+        return self.stored_format or StoredFormats()
 
     @property
     def reads_inputs(self) -> bool:
         """Whether its rows need inputs from the disk, which the scheduler then has the workers read ahead."""
-        return self.engram is not None
+        return False
 
     @property
     def depth_shares(self) -> tuple[float, ...]:
-        """If layers differ in it: how much a longer context slows each, beside the one that it slows most."""
-        costs = self.deepseek.depth_costs(self.query_heads * self.head_width) if self.deepseek else ()
-        return tuple(cost / max(costs) for cost in costs) if any(costs) else ()
+        """How much a longer context slows each layer, beside the one that it slows most. Empty means alike."""
+        return ()
 
     @property
     def state_groups(self) -> tuple[StateGroup, ...]:
         """The first keeps all its pages, and so measures a sequence's memory. That holds even if it has a window."""
-        if self.deepseek:
-            window = max(self.window, self.deepseek.longest_pool)
-            recent = Windowed(self.windowed_layers, window, _DEEPSEEK_WINDOW_SPACING)
-            return Paged(self.deepseek.sources), recent
         full = tuple(layer for layer in range(self.layers) if layer not in self.windowed_layers)
         if full and self.windowed_layers:
             return Paged(full), Windowed(self.windowed_layers, self.window)
         return (Paged(tuple(range(self.layers))),)
+
+    def split_heads(self, ranks: int) -> HeadShares:
+        if ranks > self.query_heads:
+            raise OperatorError(f"--tp {ranks} is more than the model's {self.query_heads} attention heads.")
+        return split_grouped_heads(self.query_heads, self.key_heads, ranks)
+
+    @property
+    def column_unit(self) -> int:
+        return math.lcm(COLUMN_UNIT, self.formats.output_unit)
+
+    def summed_parts(self, inputs: int, quantization: str | None) -> list[range]:
+        """Cut the inputs of a product that ends a block into equal parts. No scale or rotation may span two."""
+        unit = math.lcm(self.column_unit, self.formats.input_unit, Int8().input_unit if quantization else 1)
+        counts = (4, 2) if self.hidden_size >= _WIDE_MODEL else (2,)
+        return split(inputs, next((count for count in counts if inputs % (count * unit) == 0), 1))
 
     def has_experts(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
@@ -190,12 +190,12 @@ class LocalModel(Struct, frozen=True):
     revision: str | None = None
     """Its commit on the hub, if it comes from there."""
     tables: TableSource | None = None
-    """Of its Engram layers, if they are not in `folder`."""
+    """The tables that it reads from the disk come from here, if they are not in `folder`."""
     stand_in: dict[str, bytes] | None = None
-    """If its weights are random: the files of `folder`, by name."""
+    """If its weights are random, these are the files of `folder`, by name."""
 
 
 def read_model_spec(folder: Path) -> ModelSpec:
-    from tf_actor.protocol.families.reading import read_config  # which imports this module
+    from tf_actor.protocol.families import registry
 
-    return read_config(folder / "config.json")
+    return registry.read_model_spec(folder)

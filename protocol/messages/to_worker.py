@@ -8,16 +8,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.protocol.families.spec import ModelSpec
+from tf_actor.protocol.families.registry import AnySpec
+from tf_actor.protocol.families.spec import HELD_TILES as HELD_TILES
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS as MAX_SCORED_ROWS
 from tf_actor.protocol.families.state import pool_pages
 from tf_actor.protocol.messages.generation import SampledToken, Sampling
 from tf_actor.protocol.settings import CONNECT_SECONDS, LoadFormat, Quantization
 from tf_actor.protocol.system.originals import Stamps
 
-MAX_SCORED_ROWS = 64
-"""In one task. Each needs room for a row of logits."""
-HELD_TILES = 8
-"""How many encoded tiles a slot has room for."""
 READ_AHEAD_CHUNKS = 2
 """How far a prompt's inputs are read past what has run, in chunks of the largest size."""
 
@@ -33,20 +31,18 @@ class Start(Struct, frozen=True):
     local_size: int
     environment: dict[str, str]
     store_host: str | None = None
-    """For worker 0 of several machines: the address on which the others find it."""
+    """With several machines, the other workers find worker 0 on this address."""
     folder: str | None = None
-    """The checkpoint on this node, in place of rank 0's folder."""
+    """On another node, this and the two fields below take the place of those in `Load`."""
     tables_folder: str | None = None
-    """Likewise."""
     stamps: Stamps | None = None
-    """Likewise."""
 
 
 class Load(Struct, frozen=True, tag=True):
     """The first message: which model to load, and how much room to make."""
 
     folder: str
-    spec: ModelSpec
+    spec: AnySpec
     context: int
     slots: int
     max_rows: int
@@ -68,13 +64,13 @@ class Load(Struct, frozen=True, tag=True):
     enforce_eager: bool = False
     allow_inexact: bool = False
     connect_seconds: float = CONNECT_SECONDS
-    """For the first collective."""
+    """The first collective may take this long."""
     load_format: LoadFormat = "auto"
     stamps: Stamps = {}
-    """Of the checkpoint's files, when they were last checked."""
+    """The checkpoint's files had these when they were last checked."""
 
     def pool_pages(self, pages: int) -> list[int]:
-        """For each state group, when the first has `pages`."""
+        """Return the size of each state group's pool, when the first has `pages`."""
         return pool_pages(self.spec.state_groups, pages, self.slots, self.parked_rows + self.max_rows)
 
 

@@ -1,7 +1,6 @@
 """What ranks compare as they join: their software and their checkpoint."""
 
 import hashlib
-import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -12,9 +11,14 @@ from tf_actor.protocol.families.table_source import TableSource
 
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 """Where transformers saves a checkpoint's further templates, such as the one for requests with tools."""
+PROMPT_FILES = (
+    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.json", "chat_template.jinja", NAMED_TEMPLATES),
+)
+"""These decide how a request becomes a prompt. They are what is fetched, watched and compared beside the weights."""
 
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
-_DECIDES_TEXT = re.compile(r"tokenizer(_config)?\.json|chat_template\.(json|jinja)|generation_config\.json")
 
 
 def software_versions() -> dict[str, str]:
@@ -32,7 +36,7 @@ def code_digest(packages: Sequence[str]) -> str:
 
 
 def checkpoint_fingerprint(folder: Path, tables: TableSource | None = None) -> dict[str, str]:
-    """By file name: the size, and a hash of evenly spread samples. Hashing it all would take minutes."""
+    """Give each file's size, and a hash of evenly spread samples. Hashing it all would take minutes."""
     try:
         paths = [folder / "config.json", *weight_files(folder)]
         return {path.name: sample_file(path) for path in paths} | (_sample_tables(tables) if tables else {})
@@ -41,12 +45,15 @@ def checkpoint_fingerprint(folder: Path, tables: TableSource | None = None) -> d
 
 
 def output_fingerprint(folder: Path, settings: object, tables: TableSource | None = None) -> str:
-    """Of all that decides a reply: the weights, the tokenizer and template, our code, and some `settings`."""
-    paths = [path for path in folder.iterdir() if _DECIDES_TEXT.fullmatch(path.name)]
-    texts = {path.name: sample_file(path) for path in sorted([*paths, *folder.glob(NAMED_TEMPLATES)])}
+    """Hash all that decides a reply: the weights, the tokenizer and template, our code, and some `settings`."""
+    texts = {path.name: sample_file(path) for path in files_matching(folder, PROMPT_FILES)}
     return hashlib.sha256(
         repr((checkpoint_fingerprint(folder, tables), texts, software_versions(), settings)).encode()
     ).hexdigest()
+
+
+def files_matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+    return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
 
 
 def _sample_tables(tables: TableSource) -> dict[str, str]:

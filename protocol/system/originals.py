@@ -12,20 +12,14 @@ from typing import NamedTuple
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.shards import INDEX, weight_files
 from tf_actor.protocol.families.table_source import TableSource
-from tf_actor.protocol.system.identity import NAMED_TEMPLATES, code_digest, sample_file
+from tf_actor.protocol.system.identity import PROMPT_FILES, code_digest, files_matching, sample_file
 
 MAX_CHECKSUMMED_BYTES = 1024**3
-"""Of all files together, smallest first. The rest are known by their samples and their time of change."""
+"""The smallest files are read whole, up to this total. The rest are known by their samples and their time of change."""
 
 _BLOCK_BYTES = 1024 * 1024
 _HUB_BLOB = re.compile(r"[0-9a-f]{64}")
-_READ_BY_BOTH = "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"
-_READ_BY_WORKERS = *_READ_BY_BOTH, INDEX
-_READ_BY_PREPARERS = (
-    *_READ_BY_BOTH,
-    *("config.json", "generation_config.json", "added_tokens.json", "special_tokens_map.json"),
-    *("chat_template.json", "chat_template.jinja", NAMED_TEMPLATES),
-)
+_READ_BY_WORKERS = "tokenizer.json", "tokenizer_config.json", "*processor_config.json", INDEX
 _WORKER_LIBRARIES = "torch", "triton", "numba", "llvmlite", "llguidance"
 _PREPARER_LIBRARIES = "transformers", "tokenizers", "jinja2", "llguidance", "pillow", "deepseek-recipe"
 
@@ -40,7 +34,7 @@ class Stamp(NamedTuple):
 
 
 Stamps = dict[str, Stamp]
-"""By path."""
+"""The keys are paths."""
 
 
 class ChangedError(OperatorError):
@@ -96,19 +90,19 @@ class Originals:
 def of_workers(folder: Path, tables: TableSource | None) -> Originals:
     def find_files() -> list[Path]:
         shards = [Path(tables.folder, shard) for shard in tables.shards] if tables else []
-        return [*_matching(folder, _READ_BY_WORKERS), *weight_files(folder), *shards]
+        return [*files_matching(folder, _READ_BY_WORKERS), *weight_files(folder), *shards]
 
     return Originals(find_files, ("protocol", "workers"), _WORKER_LIBRARIES)
 
 
 def of_preparers(folder: str) -> Originals:
     """A router's preparers may have no folder."""
-    find_files = partial(_matching, Path(folder), _READ_BY_PREPARERS) if folder else list[Path]
+    find_files = partial(files_matching, Path(folder), PROMPT_FILES) if folder else list[Path]
     return Originals(find_files, ("protocol", "actors"), _PREPARER_LIBRARIES)
 
 
 def stamps_of(paths: Iterable[Path | str]) -> Stamps:
-    """Of those that are there."""
+    """A path that is no file is left out."""
     found = {str(path): Path(path).stat() for path in paths if Path(path).is_file()}
     return {
         path: Stamp(each.st_size, each.st_mtime_ns, each.st_ino, each.st_ctime_ns)
@@ -117,7 +111,7 @@ def stamps_of(paths: Iterable[Path | str]) -> Stamps:
 
 
 def check_untouched(stamps: Stamps) -> None:
-    """For a process that has read the files since they were checked.
+    """A process calls this once it has read the files.
 
     A backup's hard link or a chmod changes the rest of a stamp, and some network mounts renumber inodes.
     """
@@ -125,10 +119,6 @@ def check_untouched(stamps: Stamps) -> None:
     for path, then in stamps.items():
         if path not in now or (now[path].size, now[path].modified_ns) != (then.size, then.modified_ns):
             raise OperatorError(f"{path} changed while it was being loaded.")
-
-
-def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
 def _smallest(stamps: Stamps) -> set[str]:

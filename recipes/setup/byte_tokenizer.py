@@ -3,6 +3,7 @@
 import msgspec
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
 from tf_actor.protocol.families.spec import ModelSpec
 
 _BEGIN, _END = "<|im_start|>", "<|im_end|>"
@@ -17,7 +18,6 @@ _SPACE = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"
 
 
 def byte_tokenizer_files(spec: ModelSpec) -> dict[str, bytes]:
-    """By file name."""
     from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
     end, *others = controls = _control_tokens(spec)
@@ -27,7 +27,9 @@ def byte_tokenizer_files(spec: ModelSpec) -> dict[str, bytes]:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([end, *([_IMAGE] if spec.vision else [])])
     # The markers of DeepSeek's format must stay visible to the parser of replies.
-    tokenizer.add_tokens([AddedToken(name, special=not spec.deepseek, normalized=False) for name in others])
+    tokenizer.add_tokens(
+        [AddedToken(name, special=not isinstance(spec, DeepSeekSpec), normalized=False) for name in others]
+    )
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": end,
@@ -41,7 +43,7 @@ def byte_tokenizer_files(spec: ModelSpec) -> dict[str, bytes]:
 
 def _control_tokens(spec: ModelSpec) -> list[str]:
     """The first ends a reply."""
-    if not spec.deepseek:
+    if not isinstance(spec, DeepSeekSpec):
         return [_END, _BEGIN, *(_AROUND_IMAGES if spec.vision else ())]
     from deepseek_recipe import SpecialToken as Token
 

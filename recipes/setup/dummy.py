@@ -8,10 +8,11 @@ import msgspec
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import LocalModel, ModelSpec, Vision
 from tf_actor.protocol.settings import ModelSettings
+from tf_actor.protocol.system.identity import PROMPT_FILES, files_matching
 from tf_actor.recipes.setup.byte_tokenizer import byte_tokenizer_files
-from tf_actor.recipes.setup.fetching import BESIDE_WEIGHTS, chosen_context
-from tf_actor.recipes.setup.preflight.weights import stored_folder
+from tf_actor.recipes.setup.fetching import chosen_context
 from tf_actor.recipes.setup.shapes import PUBLISHED, fetch_shape
+from tf_actor.recipes.setup.weights import stored_folder
 
 _TILES_ALONG_AN_IMAGE, _LONGEST_EDGE = 4, 4096
 
@@ -46,9 +47,9 @@ def _files(settings: ModelSettings, spec: ModelSpec) -> dict[str, bytes]:
 def _files_here(settings: ModelSettings) -> dict[str, bytes]:
     if (folder := stored_folder(settings.model, settings.revision)) is None:
         return {}
-    paths = {path for pattern in BESIDE_WEIGHTS for path in folder.glob(pattern) if path.is_file()}
+    paths = [path for path in files_matching(folder, PROMPT_FILES) if path.parent == folder]
     try:
-        return {path.name: path.read_bytes() for path in sorted(paths)}
+        return {path.name: path.read_bytes() for path in paths}
     except OSError as error:
         raise OperatorError(f"Cannot read {error.filename}: {error.strerror}.") from error
 

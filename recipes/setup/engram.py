@@ -8,9 +8,9 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.deepseek.shape import Engram
-from tf_actor.protocol.families.reading import describe
-from tf_actor.protocol.families.shards import INDEX, ONLY_SHARD, locate, locate_tables
+from tf_actor.protocol.families.deepseek.shape import Engram, engram_of
+from tf_actor.protocol.families.registry import describe
+from tf_actor.protocol.families.shards import INDEX, ONLY_SHARD, locate
 from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.families.table_source import TableSource
 from tf_actor.protocol.settings import ModelSettings
@@ -28,9 +28,13 @@ def describe_with_tables(settings: ModelSettings) -> LocalModel:
 
 
 def find_tables(settings: ModelSettings, model: LocalModel) -> TableSource | None:
-    """None if the model needs none but its own. Fetches only configs and indexes."""
-    engram = model.spec.engram
-    if engram is None or holds_tables(model.folder, engram) or _will_bring_tables(settings.model, model):
+    """Return None if the model needs none but its own. This fetches only configs and indexes."""
+    engram = engram_of(model.spec)
+    if (
+        engram is None
+        or holds_tables(model.folder, engram)
+        or _will_bring_tables(settings.model, model, engram)
+    ):
         return None
     if settings.engram is None:
         raise OperatorError(
@@ -39,11 +43,11 @@ def find_tables(settings: ModelSettings, model: LocalModel) -> TableSource | Non
         )
     if folder := own_folder(settings.engram, "--engram"):
         if (folder / _CONFIG).exists():
-            _check_config(settings.engram, folder, model)
-        shards = tuple(sorted({stored.path.name for stored in locate_tables(folder, engram).values()}))
+            _check_config(settings.engram, folder, model.folder, engram)
+        shards = tuple(sorted({stored.path.name for stored in engram.locate_tables(folder).values()}))
         return TableSource(str(folder), None, shards, str(folder))
     source = look_up(settings.engram, None, partial(holds_tables, engram=engram))
-    _check_config(settings.engram, source.fetch_small([_CONFIG]), model)
+    _check_config(settings.engram, source.fetch_small([_CONFIG]), model.folder, engram)
     return TableSource(settings.engram, source.commit, _shards_on_hub(source, engram), str(source.folder))
 
 
@@ -60,13 +64,13 @@ def holds_tables(folder: Path, engram: Engram) -> bool:
     return len(locate(folder, engram.tensor_names)) == len(engram.tensor_names)
 
 
-def _will_bring_tables(name: str, model: LocalModel) -> bool:
+def _will_bring_tables(name: str, model: LocalModel, engram: Engram) -> bool:
     """Whether the part of a hub's checkpoint that is yet to be fetched has them."""
     from huggingface_hub import HfApi
 
-    if model.revision is None or model.spec.engram is None:
+    if model.revision is None:
         return False
-    tensors = model.spec.engram.tensor_names
+    tensors = engram.tensor_names
     snapshot = look_up(name, model.revision)
     if (index := fetch_index(snapshot)) is not None:
         return all(index.get(tensor) in snapshot.files for tensor in tensors)
@@ -77,22 +81,21 @@ def _will_bring_tables(name: str, model: LocalModel) -> bool:
     return header.tensors.keys() >= set(tensors)
 
 
-def _check_config(name: str, folder: Path, model: LocalModel) -> None:
+def _check_config(name: str, folder: Path, model_folder: Path, own: Engram) -> None:
     """Only the source's Engram keys are read: its other weights may be in a format that we cannot load."""
     try:
-        ours, theirs = _flat_config(model.folder), _flat_config(folder)
+        ours, theirs = _flat_config(model_folder), _flat_config(folder)
         merged = {key: value for key, value in ours.items() if not key.startswith("engram_")}
         merged |= {key: value for key, value in theirs.items() if key.startswith("engram_")}
-        engram = describe(merged).engram if theirs.get("engram_layer_ids") else None
+        engram = engram_of(describe(merged)) if theirs.get("engram_layer_ids") else None
     except (OSError, ValueError, msgspec.MsgspecError) as error:
         raise OperatorError(f"--engram {name}: its {_CONFIG} cannot be read: {error}.") from error
-    if engram is None or model.spec.engram is None:
+    if engram is None:
         raise OperatorError(f"--engram {name}: its {_CONFIG} describes no Engram tables.")
-    wanted = asdict(model.spec.engram)
     if found := [
-        f"{field} is {value} there and {wanted[field]} in the model"
+        f"{field} is {value} there and {getattr(own, field)} in the model"
         for field, value in asdict(engram).items()
-        if value != wanted[field]
+        if value != getattr(own, field)
     ]:
         raise OperatorError(f"--engram {name} has other Engram tables than the model: {'; '.join(found)}.")
 
@@ -104,7 +107,7 @@ def _flat_config(folder: Path) -> dict[str, Any]:
 
 
 def _shards_on_hub(source: Snapshot, engram: Engram) -> tuple[str, ...]:
-    """Those with the tables, and with the tensors that tell their release."""
+    """Return the shards with the tables, and with the tensors that tell their release."""
     name, index = source.model, fetch_index(source)
     if index is None:
         raise OperatorError(f"{name} has no {INDEX} to say where the Engram tables are.")

@@ -4,14 +4,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tf_actor.protocol.families.deepseek.footprint import DeepSeekShare
-from tf_actor.protocol.families.reading import describe
+from tf_actor.protocol.families.footprint import Footprint
+from tf_actor.protocol.families.registry import describe, footprint_of, read_model_spec
 from tf_actor.protocol.families.shards import has_own_head
-from tf_actor.protocol.families.spec import ModelSpec, read_model_spec
-from tf_actor.protocol.footprint import Footprint, Share
+from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.recipes.setup.fetching import fetch_config
-from tf_actor.recipes.setup.preflight.weights import stored_folder
+from tf_actor.recipes.setup.weights import stored_folder
 
 _LLAMA_3: dict[str, Any] = {
     "model_type": "llama",
@@ -68,11 +67,11 @@ PUBLISHED: dict[str, dict[str, Any]] = {
 """The sizes in some models' configs, where they are not the family's defaults. For plans and random weights."""
 
 PUBLISHED_BYTES = {"Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": 196 << 30}
-"""Of their weights' files. For plans only."""
+"""Plans take these as the size of the weights' files."""
 
 
 def known_shape(model: ModelSettings) -> tuple[ModelSpec, str] | None:
-    """Also where it came from. Raises OperatorError for a config that cannot be served."""
+    """Return the shape and where it came from. Raises OperatorError for a config that cannot be served."""
     if (folder := stored_folder(model.model, model.revision)) is None:
         return (
             (describe(PUBLISHED[model.model]), "its published config") if model.model in PUBLISHED else None
@@ -84,8 +83,7 @@ def known_shape(model: ModelSettings) -> tuple[ModelSpec, str] | None:
 
 
 def rank_needs(spec: ModelSpec, settings: Settings) -> list[Footprint]:
-    share = DeepSeekShare if spec.deepseek else Share
-    return [share(spec, settings, rank).footprint() for rank in range(settings.workers.tp)]
+    return [footprint_of(spec, settings, rank) for rank in range(settings.workers.tp)]
 
 
 def fetch_shape(model: ModelSettings) -> ModelSpec:

@@ -15,8 +15,9 @@ import msgspec
 import torch
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.reading import describe
-from tf_actor.protocol.footprint import HALF, Share
+from tf_actor.protocol.families.footprint import Share
+from tf_actor.protocol.families.formats import HALF
+from tf_actor.protocol.families.registry import describe
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import (
     Load,
@@ -30,8 +31,7 @@ from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.recipes.setup.shapes import PUBLISHED
-from tf_actor.workers.kernels.cuda.backend import CudaKernels
-from tf_actor.workers.kernels.cuda.executors import make_executor
+from tf_actor.workers.kernels.cuda.backend import CudaKernels, make_executor
 from tf_actor.workers.resources import usable_cores
 from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest.checkpoints.tiny import TINY_LLAMA

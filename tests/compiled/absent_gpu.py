@@ -18,22 +18,32 @@ from triton.runtime.jit import JITFunction
 from tests.compiled.machine_code import describe_variant
 from tests.compiled.report import Launch, Report, Stage
 from tests.compiled.targets import CHUNK_ROWS, CONTEXT, GPUS, MODELS, SLOTS
-from tf_actor.protocol.families.reading import describe
-from tf_actor.protocol.messages.to_worker import (
-    MAX_SCORED_ROWS,
-    Load,
-    Round,
-    Rows,
-    Slice,
-)
+from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
+from tf_actor.protocol.families.registry import describe
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
+from tf_actor.protocol.messages.to_worker import Load, Round, Rows, Slice
 from tf_actor.workers import peers, runner
-from tf_actor.workers.dummy import weights
+from tf_actor.workers.formats import exl3
+from tf_actor.workers.formats.fp8 import Fp8Format
+from tf_actor.workers.formats.mxfp4 import Mxfp4Format
 from tf_actor.workers.kernels.cuda.backend import CudaKernels
 from tf_actor.workers.kernels.cuda.executors import WARP_GROUP_GENERATIONS, Executor
 
 _DRAFT_ROWS, _LAYERS_OF_EVERY_KIND = 32, 2
 _WEIGHTS = "weight", "words", "scales"
-_ACTIVATIONS = "x", "out", "qkv", "queries", "parts", "gates", "ups", "rotated", "streams", "update", "pairs"
+_ACTIVATIONS = (
+    "x",
+    "out",
+    "qkv",
+    "queries",
+    "parts",
+    "gates",
+    "ups",
+    "rotated",
+    "residuals",
+    "update",
+    "pairs",
+)
 
 
 class AbsentGpu(Executor):
@@ -92,27 +102,31 @@ def _bytes_of(arguments, names):
     return sum(arguments[name].nbytes for name in names if isinstance(arguments.get(name), torch.Tensor))
 
 
-def one_for_each_shape(make):
+def one_for_each_shape(owner, name):
     """Making up thousands of experts one by one takes minutes, even without their memory."""
-    made = cache(lambda noise, *shape: make(noise, "", *shape))
-    return lambda noise, name, *shape: made(noise, *shape)
+    make = cache(getattr(owner, name))
+
+    def nameless(*arguments):
+        return make(*("" if isinstance(each, str) else each for each in arguments))
+
+    return mock.patch.object(owner, name, nameless)
 
 
 def make_runner(model, gpu):
     spec = (
         model.spec
-        if model.spec.deepseek
+        if isinstance(model.spec, DeepSeekSpec)
         else describe(model.config | {"num_hidden_layers": _LAYERS_OF_EVERY_KIND})
     )
     sizes = CONTEXT, SLOTS, CHUNK_ROWS, 4 * CHUNK_ROWS
     load = Load(
         "", spec, *sizes, 0, draft_rows=_DRAFT_ROWS, quantization=model.quantization, load_format="dummy"
     )
-    makers = {
-        name: one_for_each_shape(getattr(weights, name))
-        for name in ("random_fp8", "random_mxfp4", "random_trellis")
-    }
-    with mock.patch.multiple(weights, **makers):
+    with (
+        one_for_each_shape(Fp8Format, "random"),
+        one_for_each_shape(Mxfp4Format, "random"),
+        one_for_each_shape(exl3, "random_trellis"),
+    ):
         worker = runner.Runner(
             CudaKernels(AbsentGpu(gpu)), load, peers=peers.Peers(model.ranks - 1, model.ranks)
         )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tf_actor.protocol.families.reading import describe
+from tf_actor.protocol.families.registry import describe
 from tf_actor.recipes.setup.shapes import PUBLISHED
 
 

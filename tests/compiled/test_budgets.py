@@ -11,6 +11,7 @@ from tests.compiled.estimates import least_seconds
 from tests.compiled.report import Report, compile_model
 from tests.compiled.targets import DEEPSEEK, GPUS, MODELS, Gpu, Model
 from tests.support.interpreter import needs_triton
+from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec, engram_of
 from tf_actor.workers.formats.quantised import Encoding
 
 pytestmark = [pytest.mark.timeout(900), needs_triton]
@@ -93,8 +94,9 @@ def test_instructions_a_weight(compiled):
 def test_launches_and_collectives_of_a_layer(compiled):
     spec, layers = compiled.model.spec, compiled.report.decode[1:-1]
     assert len(layers) == spec.layers
-    assert mean(layer.count for layer in layers) <= (40 if spec.deepseek else 18 if spec.experts else 13)
-    tabled = spec.engram.layers if spec.engram else ()
+    most = 40 if isinstance(spec, DeepSeekSpec) else 18 if spec.experts else 13
+    assert mean(layer.count for layer in layers) <= most
+    tabled = engram.layers if (engram := engram_of(spec)) else ()
     for index, layer in enumerate(layers):
         assert len(layer.collectives) == (2 + 2 * (index in tabled)) * (compiled.model.ranks > 1)
 

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.spec import MAX_CONTEXT, read_model_spec
+from tf_actor.protocol.families.registry import read_model_spec
+from tf_actor.protocol.families.spec import MAX_CONTEXT
 
 LEAST = {
     "model_type": "llama",
@@ -61,7 +62,8 @@ def test_a_format_that_only_modelopts_own_file_tells_of_is_refused(read, tmp_pat
 def test_an_exl3_packs_mean_bits_under_either_name(read, stated):
     pack = {"quant_method": "exl3", "head_bits": 6} | stated
     spec = read(model_type="deepseek_v4", compress_ratios=[0] * 4, o_groups=2, quantization_config=pack)
-    assert (spec.stored_format.bits, "avg_bits" in str(spec.unknown_keys)) == ((2.9, 6), False)
+    assert (spec.formats.layers.bits, spec.formats.head.bits) == (2.9, 6)
+    assert "avg_bits" not in str(spec.unknown_keys)
 
 
 def test_context_is_capped(read):

@@ -1,14 +1,14 @@
-from types import SimpleNamespace
-
 import pytest
 
+from tests.protocol.test_model import LEAST
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.registry import describe
 from tf_actor.protocol.families.sharding import split_columns, split_heads
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(9, 3), (64, 8), (7, 7), (6, 1)])
 def test_every_query_head_has_one_rank_and_that_rank_has_its_key_head(queries, keys):
-    spec = SimpleNamespace(query_heads=queries, key_heads=keys, deepseek=None)
+    spec = describe(LEAST | {"num_attention_heads": queries, "num_key_value_heads": keys, "head_dim": 2})
     for ranks in range(1, queries + 1):
         shares = split_heads(spec, ranks)
         assert len(shares) == ranks

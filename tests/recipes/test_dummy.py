@@ -5,7 +5,7 @@ from tokenizers import Tokenizer
 
 from tests.recipes.machines import write_hollow_model
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.spec import read_model_spec
+from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.recipes.loading import load_recipe
 from tf_actor.recipes.setup.dummy import describe_dummy

@@ -21,8 +21,7 @@ cpu_kernels = cache(CpuKernels)
 def _triton_configurations():
     if not HAS_TRITON:
         pytest.skip("Triton is not available on this platform")
-    from tf_actor.workers.kernels.cuda.backend import CudaKernels
-    from tf_actor.workers.kernels.cuda.executors import make_executor
+    from tf_actor.workers.kernels.cuda.backend import CudaKernels, make_executor
 
     executors = [make_executor(0, 0.9) for _ in range(2 if TRITON == "interpreted" else 3)]
     for executor, processors in zip(executors[1:], (0, 1000), strict=False):  # never split, always split

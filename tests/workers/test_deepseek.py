@@ -14,8 +14,9 @@ from tests.workers.conftest import TRITON, cpu_kernels
 from tests.workers.kernels.harness import affordable
 from tests.workers.test_families import in_slices
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.messages.generation import Sampling
-from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Rows
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, V4, V41, write_deepseek
 from tf_actor.workers.selftest.lockstep import run_in_lockstep
 from tf_actor.workers.selftest.reference import UNROUNDED_BOUND, read_recorded, without_rounding

@@ -8,16 +8,15 @@ import torch
 
 from tests.support.driver import Driver
 from tests.workers.conftest import cpu_kernels
-from tf_actor.protocol.families.reading import describe
+from tf_actor.protocol.families.registry import describe
 from tf_actor.recipes.setup.shapes import PUBLISHED
-from tf_actor.workers.checkpoint import Checkpoint
-from tf_actor.workers.dummy.noise import Noise
-from tf_actor.workers.dummy.weights import RandomWeights
-from tf_actor.workers.formats.exl3 import Trellis
+from tf_actor.workers.dummy import RandomWeights
 from tf_actor.workers.formats.quantised import Quantised
+from tf_actor.workers.formats.trellis import Trellis
 from tf_actor.workers.models.builder import Builder
+from tf_actor.workers.models.registry import MODELS
+from tf_actor.workers.noise import Noise
 from tf_actor.workers.peers import Peers
-from tf_actor.workers.runner import FAMILIES as MODELS
 from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest.checkpoints import deepseek
 from tf_actor.workers.selftest.checkpoints.families import (
@@ -28,6 +27,7 @@ from tf_actor.workers.selftest.checkpoints.families import (
     write_quantised,
 )
 from tf_actor.workers.selftest.scripts import load_message
+from tf_actor.workers.weights import open_weights
 
 CPU = torch.device("cpu")
 PROMPT = [50 + at * at % 200 for at in range(70)]
@@ -58,6 +58,8 @@ class Noting:
     def __getattr__(self, method):
         def read(name, *arguments):
             found = getattr(self._weights, method)(name, *arguments)
+            if method == "format_of":
+                return found
             first = found[0] if isinstance(found, list) else found
             self.formats[name] = (
                 (first.encoding, first.group) if isinstance(first, Quantised) else type(first)
@@ -87,7 +89,8 @@ def assert_finite_and_varied(drawn):
 def test_every_family_gets_its_stored_formats_and_runs_without_its_shards(tmp_path, name):
     folder = WRITERS[name](tmp_path)
     load = load_message(folder, context=128, max_rows=128)
-    assert formats_read(load, RandomWeights(load.spec, CPU)) == formats_read(load, Checkpoint(folder))
+    stored = open_weights(load, cpu_kernels(2), None)
+    assert formats_read(load, RandomWeights(load.spec, CPU)) == formats_read(load, stored)
     for shard in folder.glob("model*"):
         shard.unlink()
     drawn = generate(folder)
@@ -137,7 +140,7 @@ def test_values_depend_on_the_name_and_the_place_alone():
 def test_the_mean_bits_of_exl3_matrices_are_the_configs():
     [config] = [config for config in PUBLISHED.values() if config["model_type"] == "deepseek_v41"]
     weights = RandomWeights(describe(config), torch.device("meta"))
-    matrices = [weights.read_trellis(f"layers.3.ffn.experts.{at}.w1", 2048, 4096) for at in range(384)]
+    matrices = [weights.read_matrix(f"layers.3.ffn.experts.{at}.w1", 2048, 4096) for at in range(384)]
     bits = sum(matrix.tiles.nbytes for matrix in matrices) * 8 / (384 * 2048 * 4096)
     assert bits == pytest.approx(2.9, abs=0.05)
     assert isinstance(matrices[0], Trellis) and matrices[0].tiles.is_meta

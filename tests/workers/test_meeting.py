@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from tf_actor.workers import meeting
-from tf_actor.workers.entry import LostPeer
+from tf_actor.workers.link import LostPeer
 from tf_actor.workers.selftest.scripts import load_message
 
 

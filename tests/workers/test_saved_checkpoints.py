@@ -12,8 +12,8 @@ from tests.support.driver import Driver
 from tests.support.references import assert_agrees, assert_within
 from tests.workers.conftest import cpu_kernels
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.families.shards import INDEX, ONLY_SHARD, has_own_head
-from tf_actor.protocol.families.spec import read_model_spec
 from tf_actor.protocol.system.identity import checkpoint_fingerprint
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, V4, write_deepseek
 from tf_actor.workers.selftest.checkpoints.families import FORMATS, write_family, write_quantised

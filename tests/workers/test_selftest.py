@@ -1,15 +1,22 @@
 """Each of the selftest's checks passes what is right, and finds the fault that it is there for."""
 
 import re
+from typing import get_args
 
 import pytest
 import torch
+from msgspec import msgpack
 
 from tests.support.driver import Driver
 from tests.support.references import as_positions
 from tests.workers.conftest import TRITON, cpu_kernels
 from tests.workers.kernels.harness import affordable
-from tf_actor.workers.runner import FAMILIES, Runner
+from tf_actor.protocol.families.formats import Format, Int8, Plain
+from tf_actor.protocol.families.registry import FAMILIES
+from tf_actor.protocol.messages.to_worker import ToWorker
+from tf_actor.workers.formats.registry import FORMATS
+from tf_actor.workers.models.registry import MODELS
+from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest import bits
 from tf_actor.workers.selftest.cases import CASES, Size
 from tf_actor.workers.selftest.checkpoints.families import write_family
@@ -42,8 +49,16 @@ def after_norms(monkeypatch, kernels, change):
 
 def test_every_family_and_format_has_a_case(rig):
     specs = [load_message(case.checkpoint(rig.folder, Size())).spec for case in CASES.values()]
-    assert {spec.family for spec in specs} == set(FAMILIES)
-    assert {spec.stored_format.encoding for spec in specs if spec.stored_format} == {"fp8", "mxfp4", "exl3"}
+    assert {spec.family for spec in specs} == set(FAMILIES) == set(MODELS)
+    stored = {type(format) for spec in specs for format in spec.formats.quantised}
+    assert stored | {Plain, Int8} == set(FORMATS) == set(get_args(Format))
+
+
+def test_every_familys_spec_reaches_a_worker_whole(rig):
+    for case in CASES.values():
+        load = load_message(case.checkpoint(rig.folder, Size()))
+        assert type(load.spec) is FAMILIES[load.spec.family].spec
+        assert msgpack.decode(msgpack.encode(load), type=ToWorker) == load
 
 
 @pytest.mark.parametrize("name", ["idefics3", "mxfp4", "deepseek_v41 in fp8 and fp4"])

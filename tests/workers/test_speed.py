@@ -19,13 +19,13 @@ from tf_actor.workers.speed.survey import describe_timing, time_kernels
 
 
 def test_every_format_is_timed_on_values_of_a_real_size(kernels, monkeypatch):
-    multiply, results = products._multiply, []
+    multiply, results = kernels.linear, []
 
-    def noting(kernels, x, weight, out, routing):
+    def noting(x, weight, out, routing):
         results.append(out.fill_(torch.nan))
-        multiply(kernels, x, weight, out, routing)
+        multiply(x, weight, out, routing=routing)
 
-    monkeypatch.setattr(products, "_multiply", noting)
+    monkeypatch.setitem(vars(kernels), "linear", noting)
     stopwatch = Stopwatch(kernels)
     timings = {timing.name: timing for timing in time_kernels(stopwatch, TINY)}
     assert {name.split()[0] for name in timings} == {"bf16", "int8", "FP8", "MXFP4", "EXL3", "attention"}

@@ -11,6 +11,7 @@ from tests.workers.kernels.harness import affordable
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.workers.exactness.startup import check_at_start
+from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.models.llama import Llama
 from tf_actor.workers.runner import Runner
@@ -106,16 +107,30 @@ def test_a_product_of_experts_is_named_with_its_shapes_and_value(kernels, tmp_pa
 
 @pytest.mark.cases_without_gpu(0)
 def test_one_of_deepseeks_own_kernels_is_named(kernels, tmp_path, monkeypatch):
+    own = type(DeepSeekKernels.of(kernels))
+    gate = own.gate
+
+    def planted(self, gates, ups, limit, out):
+        gate(self, gates, ups, limit, out)
+        kernels.call(lambda: out.mul_(1 + (len(out) > 16) / 64))
+
+    monkeypatch.setattr(own, "gate", planted)
+    with pytest.raises(OperatorError, match=r"deepseek\.gate \(call 1 in layer 0\)"):
+        check_at_start(*started(kernels, WRITERS["deepseek_v41"](tmp_path)))
+
+
+@pytest.mark.cases_without_gpu(0)
+def test_a_fault_in_deepseeks_head_is_named(kernels, tmp_path, monkeypatch):
     """It is the last kernel, so the trace must also find no fault with any before it."""
-    linear = type(kernels.deepseek).linear
+    linear = type(kernels).linear
 
     def planted(self, x, weight, out, *others, **options):
         linear(self, x, weight, out, *others, **options)
         if out.shape == (1, SHORT_V41["vocab_size"]):
             kernels.call(lambda: out.mul_(1.01))
 
-    monkeypatch.setattr(type(kernels.deepseek), "linear", planted)
-    with pytest.raises(OperatorError, match=r"round of 1 .* deepseek.linear \(call 1 in the head\)"):
+    monkeypatch.setattr(type(kernels), "linear", planted)
+    with pytest.raises(OperatorError, match=r"round of 1 .* Kernel linear \(call 1 in the head\)"):
         check_at_start(*started(kernels, WRITERS["deepseek_v41"](tmp_path)))
 
 

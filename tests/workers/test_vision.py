@@ -20,7 +20,7 @@ from tests.support.pictures import (
 from tests.support.references import assert_agrees
 from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.spec import read_model_spec
+from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.messages.to_preparer import Order
 from tf_actor.protocol.messages.to_worker import Encode, Rows
 from tf_actor.protocol.pages import unpack_tokens

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor
 
-from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.interface import Kernels
 
 Arguments = dict[str, Any]
@@ -54,10 +53,8 @@ def intercepting(kernels: Kernels, interceptor: Interceptor) -> Iterator[None]:
             is_inside = False
 
     with ExitStack() as stack:
-        for owner, interface, prefix in (
-            (kernels, Kernels, ""),
-            (kernels.deepseek, DeepSeekKernels, "deepseek."),
-        ):
+        for interface, owner in {Kernels: kernels, **kernels.extensions}.items():
+            prefix = "" if owner is kernels else f"{inspect.getmodulename(inspect.getfile(interface))}."
             for name, function in inspect.getmembers(interface, inspect.isfunction):
                 if not name.startswith("_") and function is not Kernels.run:
                     signature = inspect.signature(partial(function, owner))

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling
-from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Open, PageRun, Round, Rows, Slice, Task
+from tf_actor.protocol.messages.to_worker import Open, PageRun, Round, Rows, Slice, Task
 from tf_actor.protocol.pages import PAGE_TOKENS, pack_tokens, pages_for
 from tf_actor.workers.exactness.comparing import difference
 from tf_actor.workers.exactness.ways import Way

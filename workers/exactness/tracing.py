@@ -21,7 +21,7 @@ from tf_actor.workers.exactness.intercepting import (
     unwrapped,
     wrapping,
 )
-from tf_actor.workers.formats.exl3 import TrellisWeight
+from tf_actor.workers.formats.trellis import TrellisWeight
 from tf_actor.workers.kernels.interface import Batch, Routing, SamplerState, Weight
 from tf_actor.workers.runner import Runner
 

@@ -1,95 +1,61 @@
-"""EXL3, exllamav3's format: `y = R(R(x * input_scales) @ W) * output_scales`.
+"""EXL3, as exllamav3 stores it. `trellis` describes the matrices."""
 
-`R` is the orthonormal Hadamard transform of each block of 128 values. `W` is stored in tiles of 16 inputs by
-16 outputs. A tile of `bits` bits a weight is a ring of `256 * bits` bits in 32-bit words, highest bit first.
-Its weight number `t` is the codebook's value for the 16 bits that end at bit `(t + 1) * bits`, and belongs at
-
-    t = 32 * (output % 8) + 8 * (input % 8 // 2) + 4 * (output // 8) + 2 * (input // 8) + input % 2
-"""
-
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-TILE = 16
-MULTIPLIER = 0x83DCD12D
-"""The `mul1` codebook multiplies a state by this, and adds up the product's four bytes."""
-STEP, LOWEST = 1774 / 2**18, -1329 / 2**7 + 1024 * 1774 / 2**18
-"""A weight is `LOWEST + STEP * sum`, rounded to float16. In float32, nothing is rounded before that."""
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.formats import TRELLIS_BLOCK, Exl3
+from tf_actor.workers.checkpoint_files import TensorFiles, checked
+from tf_actor.workers.formats.plain import PlainFormat
+from tf_actor.workers.formats.trellis import MULTIPLIER, TILE, Trellis
+from tf_actor.workers.noise import Noise, seed_of
 
-
-@dataclass(frozen=True)
-class Trellis:
-    """A matrix as it is stored."""
-
-    tiles: Tensor
-    """int16 [inputs / 16, outputs / 16, 16 * bits]."""
-    input_scales: Tensor
-    output_scales: Tensor
-
-    def __getitem__(self, outputs: slice) -> "Trellis":
-        """Whole blocks of them."""
-        tiles = self.tiles[:, outputs.start // TILE : outputs.stop // TILE]
-        return replace(self, tiles=tiles, output_scales=self.output_scales[outputs])
-
-    def cut_inputs(self, inputs: range) -> "Trellis":
-        """Whole blocks of them."""
-        tiles = self.tiles[inputs.start // TILE : inputs.stop // TILE]
-        return replace(self, tiles=tiles, input_scales=self.input_scales[inputs.start : inputs.stop])
+MOST_BITS = 8
+_SHARES = 1 << 20
 
 
 @dataclass(frozen=True)
-class TrellisWeight:
-    """A matrix for each expert of each part, on a device. Their bits may differ."""
+class Exl3Format(PlainFormat):
+    declared: Exl3
 
-    words: Tensor
-    """int32."""
-    layout: Tensor
-    """int64 [matrices, 2]: the first word and the bits."""
-    input_scales: Tensor
-    """float16 [matrices, inputs]."""
-    output_scales: Tensor
-    most_bits: int
+    def holds(self, files: TensorFiles, layer: str) -> bool:
+        return f"{layer}.trellis" in files
 
-    @property
-    def inputs(self) -> int:
-        return self.input_scales.shape[1]
+    def read(self, files: TensorFiles, layer: str, outputs: int, inputs: int) -> Trellis:
+        """A matrix's bits are its own: they are told by its shape."""
+        _check_sides(layer, outputs, inputs)
+        if f"{layer}.bias" in files:
+            raise OperatorError(f"{layer} has a bias, which is not supported in EXL3.")
+        marker = files.read(f"{layer}.mul1").flatten().tolist() if f"{layer}.mul1" in files else []
+        if [value % 2**32 for value in marker] != [MULTIPLIER]:
+            raise OperatorError(f"{layer} does not use EXL3's mul1 codebook, the only one that is supported.")
+        tiles = files.read(name := f"{layer}.trellis")
+        checked(name, tiles, (inputs // TILE, outputs // TILE, *tiles.shape[-1:]), (torch.int16,))
+        if (bits := tiles.numel() * 16 / (outputs * inputs)) not in range(1, MOST_BITS + 1):
+            raise OperatorError(
+                f"{name} has {bits:g} bits a weight. Whole numbers from 1 to 8 are supported."
+            )
+        input_scales = files.read_checked(f"{layer}.suh", (inputs,), (torch.float16,))
+        return Trellis(tiles, input_scales, files.read_checked(f"{layer}.svh", (outputs,), (torch.float16,)))
 
-    @property
-    def outputs(self) -> int:
-        return self.output_scales.shape[1]
-
-    def split(self, parts: int) -> list["TrellisWeight"]:
-        by_matrix = (each.chunk(parts) for each in (self.layout, self.input_scales, self.output_scales))
-        return [
-            TrellisWeight(self.words, layout, inputs, outputs, self.most_bits)
-            for layout, inputs, outputs in zip(*by_matrix, strict=True)
-        ]
+    def random(self, noise: Noise, layer: str, outputs: int, inputs: int, spread: float) -> Trellis:
+        """A matrix has whole bits, so each takes one of the two numbers beside the mean."""
+        _check_sides(layer, outputs, inputs)
+        bits = max(1, int(self.declared.bits + seed_of(layer) % _SHARES / _SHARES))
+        return random_trellis(noise, layer, outputs, inputs, spread, bits)
 
 
-def pack_trellises(matrices: Sequence[Trellis], device: torch.device) -> TrellisWeight:
-    """Copies one at a time, so that a layer's experts are never in memory twice."""
-    *starts, end = accumulate((matrix.tiles.numel() // 2 for matrix in matrices), initial=0)
-    words = torch.empty(end, dtype=torch.int32, device=device)
-    for start, matrix in zip(starts, matrices, strict=True):
-        words.view(torch.int16).narrow(0, 2 * start, matrix.tiles.numel()).view_as(matrix.tiles).copy_(
-            matrix.tiles
-        )
-    layout = [(start, matrix.tiles.shape[2] // TILE) for start, matrix in zip(starts, matrices, strict=True)]
-    return TrellisWeight(
-        words,
-        torch.tensor(layout).to(device),
-        torch.stack([matrix.input_scales for matrix in matrices]).to(device),
-        torch.stack([matrix.output_scales for matrix in matrices]).to(device),
-        max(bits for _, bits in layout),
+def random_trellis(noise: Noise, name: str, outputs: int, inputs: int, spread: float, bits: int) -> Trellis:
+    """Any bits are a valid trellis, and the codebook's values have a size near 1."""
+    tiles = noise.octets(name, inputs // TILE, outputs // TILE, TILE * TILE * bits // 8).view(torch.int16)
+    return Trellis(
+        tiles,
+        noise.uniform(f"{name}.suh", inputs, spread=inputs**-0.5, dtype=torch.float16),
+        noise.uniform(f"{name}.svh", outputs, spread=spread * inputs**0.5, dtype=torch.float16),
     )
 
 
-def codebook() -> Tensor:
-    """The float16 value of every state."""
-    products = torch.arange(1 << 16) * MULTIPLIER
-    sums = torch.stack([products >> shift & 255 for shift in range(0, 32, 8)]).sum(0)
-    return (sums * STEP + LOWEST).half()
+def _check_sides(layer: str, outputs: int, inputs: int) -> None:
+    if outputs % TRELLIS_BLOCK or inputs % TRELLIS_BLOCK:
+        raise OperatorError(f"{layer} is {outputs} by {inputs}, which EXL3 pads. That is not supported.")

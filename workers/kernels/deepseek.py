@@ -1,25 +1,21 @@
-"""The kernels that only DeepSeek's models use. They keep the rules of `interface`, as `Kernels.deepseek`.
+"""The kernels that only DeepSeek's models use. They keep the rules of `interface`.
 
-Matrices have the activations' precision unless they are said to be float32. `streams` is [rows, STREAMS * width],
+Matrices have the activations' precision unless they are said to be float32. `residuals` is [rows, RESIDUALS * width],
 and a `mix` is float32 [rows, MIX_COLUMNS].
 """
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING
+from typing import Self
 
 from torch import Tensor
 
-from tf_actor.protocol.families.deepseek.shape import STREAMS
-from tf_actor.workers.formats.exl3 import TrellisWeight
+from tf_actor.protocol.families.deepseek.shape import RESIDUALS
+from tf_actor.workers.kernels.interface import Batch, Kernels, Routing
 
-if TYPE_CHECKING:
-    from tf_actor.workers.kernels.interface import Batch, Routing
-
-
-MIX_TERMS = 2 * STREAMS
-"""Each stream's share of a mix's projection is multiplied apart, by a matrix that is the sum of two."""
+MIX_TERMS = 2 * RESIDUALS
+"""Each residual's share of a mix's projection is multiplied apart, by a matrix that is the sum of two."""
 
 
 class Rounding(IntEnum):
@@ -50,10 +46,10 @@ class Shelf:
 
 @dataclass(frozen=True)
 class Weighing:
-    """How a mix is worked out from a projection of the streams."""
+    """How a mix is worked out from a projection of the residuals."""
 
     products: Tensor
-    """float32 [rows, MIX_TERMS * MIX_COLUMNS]: the terms of the projection, before the streams' norm."""
+    """float32 [rows, MIX_TERMS * MIX_COLUMNS]: the terms of the projection, before the residuals' norm."""
     scales: Tensor
     """float32 [MIX_COLUMNS]."""
     biases: Tensor
@@ -94,12 +90,13 @@ class Steering:
 
 
 class DeepSeekKernels(ABC):
-    @abstractmethod
-    def linear(self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: "Routing | None" = None) -> None:
-        """As `Kernels.linear`, decoding the weights on the way. `out` may be float32."""
+    @classmethod
+    def of(cls, kernels: Kernels) -> Self:
+        own: Self = kernels.extensions[cls]
+        return own
 
     @abstractmethod
-    def route(self, scores: Tensor, steering: Steering, tokens: Tensor, batch: "Batch") -> "Routing":
+    def route(self, scores: Tensor, steering: Steering, tokens: Tensor, batch: Batch) -> Routing:
         """As `Kernels.route`."""
 
     @abstractmethod
@@ -109,7 +106,7 @@ class DeepSeekKernels(ABC):
     @abstractmethod
     def enter(
         self,
-        streams: Tensor,
+        residuals: Tensor,
         weighing: Weighing | None,
         mix: Tensor,
         gain: Tensor,
@@ -117,21 +114,21 @@ class DeepSeekKernels(ABC):
         out: Tensor,
         rows: Tensor | None = None,
     ) -> None:
-        """A block's input: the streams of all rows, or of those that `rows` picks, collapsed by `mix` and normalised.
+        """A block's input: the residuals of all rows, or of those that `rows` picks, collapsed by `mix` and normalised.
 
         The mix of `weighing` is worked out first, and may be that one.
         """
 
     @abstractmethod
-    def expand(self, update: Tensor, mix: Tensor, streams: Tensor) -> None:
-        """Mix the streams with each other, and add a block's output to each. That is the sum of `update`'s parts."""
+    def expand(self, update: Tensor, mix: Tensor, residuals: Tensor) -> None:
+        """Mix the residuals with each other, and add a block's output to each. That is the sum of `update`'s parts."""
 
     @abstractmethod
-    def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, streams: Tensor) -> None:
-        """Add Engram's value to each stream, as far as the stream matches its key. `weights` is float32."""
+    def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, residuals: Tensor) -> None:
+        """Add Engram's value to each residual, as far as the residual matches its key. `weights` is float32."""
 
     @abstractmethod
-    def turn(self, x: Tensor, width: int, rotary: Tensor, batch: "Batch", rounding: Rounding) -> None:
+    def turn(self, x: Tensor, width: int, rotary: Tensor, batch: Batch, rounding: Rounding) -> None:
         """In place, for each head: rotate neighbouring pairs at its end, and round it."""
 
     @abstractmethod
@@ -139,7 +136,7 @@ class DeepSeekKernels(ABC):
         self,
         x: Tensor,
         shelf: Shelf,
-        batch: "Batch",
+        batch: Batch,
         rotary: Tensor | None = None,
         rounding: Rounding = Rounding.NONE,
     ) -> None:
@@ -149,7 +146,7 @@ class DeepSeekKernels(ABC):
         """
 
     @abstractmethod
-    def pool(self, pending: Shelf, bias: Tensor | None, ratio: int, batch: "Batch", out: Tensor) -> None:
+    def pool(self, pending: Shelf, bias: Tensor | None, ratio: int, batch: Batch, out: Tensor) -> None:
         """For a row that ends a group: each column's mean over the group, by a softmax of gates. Otherwise zero.
 
         A pending row is float32: values, then gates, to which `bias` [ratio, gates] is added. If it has twice
@@ -158,7 +155,7 @@ class DeepSeekKernels(ABC):
 
     @abstractmethod
     def score(
-        self, queries: Tensor, weights: Tensor, keys: Shelf, among: Picks | None, batch: "Batch", out: Tensor
+        self, queries: Tensor, weights: Tensor, keys: Shelf, among: Picks | None, batch: Batch, out: Tensor
     ) -> None:
         """For each entry that a row sees, or those `among` them: the weighted sum of its heads' positive products.
 
@@ -167,7 +164,7 @@ class DeepSeekKernels(ABC):
 
     @abstractmethod
     def pick(
-        self, scores: Tensor, ratio: int, among: Picks | None, batch: "Batch", out: Picks, newest: bool
+        self, scores: Tensor, ratio: int, among: Picks | None, batch: Batch, out: Picks, newest: bool
     ) -> None:
         """The best of what `score` wrote, ties going to the earliest. A block is as good as its best entry.
 
@@ -184,7 +181,7 @@ class DeepSeekKernels(ABC):
         window: int,
         entries: Shelf | None,
         picks: Picks | None,
-        batch: "Batch",
+        batch: Batch,
     ) -> None:
         """In place: turn the queries, attend to the window and to the picked entries or all, and turn the results back.
 

@@ -8,13 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tf_actor.protocol.messages.generation import MAX_STOP_TOKENS as MAX_STOP_TOKENS
 from tf_actor.workers.formats.quantised import Encoding, Matrix
-from tf_actor.workers.kernels.deepseek import DeepSeekKernels
+from tf_actor.workers.formats.trellis import TrellisWeight
 from tf_actor.workers.kernels.host import Host
 
 STACKED_ROW_UNIT = 32
@@ -23,7 +24,7 @@ STACKED_ROW_UNIT = 32
 
 @dataclass(frozen=True)
 class Clamp:
-    """gpt-oss's gate: `g * sigmoid(alpha * g) * (u + 1)`, with `g` at most `limit`, and `u` within it."""
+    """A clamped gate is `g * sigmoid(alpha * g) * (u + 1)`, with `g` at most `limit`, and `u` within it."""
 
     alpha: float
     limit: float
@@ -42,7 +43,7 @@ class Weight:
     group: int = 0
     """If it is quantised, how many inputs share a scale."""
     scales: Tensor | None = None
-    """Unless the back end keeps them in `packed`."""
+    """A back end may keep them in `packed` instead."""
     encoding: Encoding | None = None
     experts: int = 1
     parts: int = 1
@@ -50,6 +51,9 @@ class Weight:
     clamp: Clamp | None = None
     gelu: bool = False
     """Whether its product goes through GELU, in the tanh form."""
+
+
+AnyWeight = Weight | TrellisWeight
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class PagedCache:
     """The keys and values of one cache group."""
 
     pages: Tensor
-    """In the back end's own layout."""
+    """They are in the back end's own layout."""
     table: Tensor
     """int32 [slots, pages of a sequence]."""
 
@@ -101,7 +105,7 @@ class Routing:
 
     @property
     def of_pairs(self) -> "Routing":
-        """For a product whose inputs are by pair already."""
+        """This serves a product whose inputs are by pair already."""
         return replace(self, sources=None)
 
 
@@ -179,7 +183,8 @@ class Draws:
 
 class Kernels(ABC):
     host: Host
-    deepseek: DeepSeekKernels
+    extensions: dict[type, Any]
+    """These are the kernels that only some families need. Each set is found under its abstract class."""
     device: torch.device
     activation_dtype: torch.dtype
     block_rows: int
@@ -260,9 +265,9 @@ class Kernels(ABC):
 
     @abstractmethod
     def linear(
-        self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False, routing: Routing | None = None
+        self, x: Tensor, weight: AnyWeight, out: Tensor, *, add: bool = False, routing: Routing | None = None
     ) -> None:
-        """Write `x @ weight.T + bias` to `out`, or add it. A gated product cannot be added.
+        """Write `x @ weight.T + bias` to `out`, or add it. A gated or EXL3 product cannot be added.
 
         With `routing` the rows of `out` are pairs, and each takes its own expert's matrix.
         If `x` and `out` have a first axis of parts, each part is multiplied by its own matrix.

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.families.state import StateGroup
+from tf_actor.workers.checkpoint import Storage
 from tf_actor.workers.kernels.interface import Batch, Heads, Kernels, PagedCache
+from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.inputs import HostInputs
 
 
@@ -14,8 +17,16 @@ class Model(ABC):
     """A forward pass that can stop after any layer. Its methods name kernels inside `Kernels.run`."""
 
     heads: Heads
-    """For a model whose pages hold plain keys and values. Another overrides the two methods below."""
+    """These size pages of plain keys and values. A model with other pages overrides the two methods for them."""
     inputs = HostInputs()
+
+    @abstractmethod
+    def __init__(self, builder: Builder) -> None:
+        """Read the weights, and make the buffers."""
+
+    @classmethod
+    def storage(cls, spec: ModelSpec) -> Storage:
+        return Storage()
 
     def page_bytes(self, kernels: Kernels, group: StateGroup) -> int:
         return kernels.page_bytes(len(group.layers), self.heads)

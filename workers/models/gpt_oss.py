@@ -1,11 +1,11 @@
 """gpt-oss, which stores a layer's experts as one tensor, in which gate and up outputs alternate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
-from tf_actor.workers.formats.quantised import Matrix
+from tf_actor.workers.formats.plain import AnyMatrix
 from tf_actor.workers.kernels.interface import Batch, Clamp
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.layers import ExpertMlp
@@ -35,9 +35,9 @@ class GptOss(Llama):
 
 def _read(
     builder: Builder, name: str, experts: int, outputs: int, inputs: int
-) -> tuple[list[Matrix], Tensor]:
+) -> tuple[Sequence[AnyMatrix], Tensor]:
     """Each expert's matrix, and their biases. Only the form that is not quantised is stored transposed."""
     biases = builder.checkpoint.read(f"{name}_bias", experts, outputs)
     if builder.load.spec.stored_format:
-        return builder.checkpoint.read_mxfp4(name, experts, outputs, inputs), biases
+        return builder.checkpoint.read_stacked_mxfp4(name, experts, outputs, inputs), biases
     return [*builder.checkpoint.read(name, experts, inputs, outputs).mT], biases

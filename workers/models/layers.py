@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.families.sharding import split_heads
-from tf_actor.workers.kernels.interface import Batch, Heads, PagedCache, Sight, Weight
-from tf_actor.workers.models.builder import Builder, Part
+from tf_actor.workers.kernels.interface import AnyWeight, Batch, Heads, PagedCache, Sight, Weight
+from tf_actor.workers.models.builder import Builder, Part, whole
+from tf_actor.workers.models.rotary import rotary_table
 from tf_actor.workers.models.sums import Sums
 
 
@@ -16,12 +16,12 @@ class Workspace:
         spec, rank = builder.load.spec, builder.peers.rank
         shares = [
             [range(heads.start * spec.head_width, heads.stop * spec.head_width) for heads in pair]
-            for pair in split_heads(spec, builder.peers.size)
+            for pair in spec.split_heads(builder.peers.size)
         ]
         self.query_columns, self.key_columns = shares[rank]
         queries, keys = len(self.query_columns), len(self.key_columns)
         self.heads = Heads(queries // spec.head_width, keys // spec.head_width, spec.head_width)
-        self.rotary = builder.rotary()
+        self.rotary = rotary_table(spec, builder.load.context, builder.kernels.device)
         self.normed = builder.buffer(spec.hidden_size)
         self.qkv = builder.buffer(queries + 2 * keys)
         self.hidden = builder.shared(builder.buffer(spec.hidden_size))
@@ -48,7 +48,9 @@ class ExpertWorkspace:
 class Attention:
     """Norm, grouped-query attention with rotary positions, and the residual sum."""
 
-    def __init__(self, builder: Builder, space: Workspace, norm: str, prefix: str, window: int = 0) -> None:
+    def __init__(
+        self, builder: Builder, space: Workspace, norm: str, prefix: str, window: int, rotary: Tensor
+    ) -> None:
         spec = builder.load.spec
         queries, keys = spec.query_heads * spec.head_width, spec.key_heads * spec.head_width
         fused = [
@@ -57,7 +59,7 @@ class Attention:
             Part(f"{prefix}.v_proj", keys, space.key_columns),
         ]
         self._kernels, self._space, self._eps = builder.kernels, space, spec.norm_eps
-        self._gain = builder.gain(norm)
+        self._gain, self._rotary = builder.gain(norm), rotary
         self._qkv = builder.linear(fused, spec.hidden_size, biased=spec.attention_bias)
         biased = spec.attention_bias and not spec.unbiased_output
         self._out = builder.summed([space.attention_sums.part(f"{prefix}.o_proj")], queries, biased=biased)
@@ -72,20 +74,20 @@ class Attention:
         if self._head_gains is not None:
             kernels.norm_heads(qkv, self._head_gains, self._eps)
         attended = space.attended.mine[:rows]
-        kernels.attention(qkv, space.heads, space.rotary, cache, layer, batch, attended, self._sight)
+        kernels.attention(qkv, space.heads, self._rotary, cache, layer, batch, attended, self._sight)
         sums = space.attention_sums
         kernels.linear(sums.inputs(rows), self._out, sums.mine(rows))
         kernels.add_parts(sums.gather(rows), space.hidden.whole[:rows])
 
 
 def _head_gains(builder: Builder, heads: Heads, prefix: str) -> Tensor:
-    query, key = (builder.vector(f"{prefix}.{name}_norm.weight", heads.width) for name in "qk")
+    query, key = (builder.floats(f"{prefix}.{name}_norm.weight", heads.width) for name in "qk")
     return torch.stack([query] * heads.queries + [key] * heads.keys)
 
 
 def _sinks(builder: Builder, space: Workspace, prefix: str) -> Tensor:
     first = space.query_columns.start // space.heads.width
-    return builder.vector(f"{prefix}.sinks", builder.load.spec.query_heads)[
+    return builder.floats(f"{prefix}.sinks", builder.load.spec.query_heads)[
         first : first + space.heads.queries
     ].clone()
 
@@ -114,21 +116,15 @@ class ExpertMlp:
     """Norm, a SwiGLU in each of a row's experts, and their weighted sum added to the residual."""
 
     def __init__(
-        self, builder: Builder, space: Workspace, norm: str, router: str, gate_up: Weight, down: Weight
+        self, builder: Builder, space: Workspace, norm: str, router: str, gate_up: Weight, down: AnyWeight
     ) -> None:
         spec = builder.load.spec
         assert space.experts
-        self._kernels, self._space, self._experts, self._eps = (
-            builder.kernels,
-            space,
-            space.experts,
-            spec.norm_eps,
-        )
+        self._kernels, self._eps = builder.kernels, spec.norm_eps
+        self._space, self._experts = space, space.experts
         self._gain, self._gate_up, self._down = builder.gain(norm), gate_up, down
         count, biased = space.experts.spec.count, space.experts.spec.biased
-        self._router = builder.linear(
-            [Part(router, count, range(count))], spec.hidden_size, biased=biased, exact=True
-        )
+        self._router = builder.linear([whole(router, count)], spec.hidden_size, biased=biased, exact=True)
 
     def __call__(self, batch: Batch) -> None:
         kernels, space, experts, rows = self._kernels, self._space, self._experts, batch.rows

@@ -5,16 +5,19 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS
-from tf_actor.workers.kernels.interface import Batch, PagedCache
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
+from tf_actor.workers.kernels.interface import AnyWeight, Batch, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.layers import Attention, GatedMlp, Workspace
 
 
 class Llama(Model):
-    def __init__(self, builder: Builder, root: str = "model") -> None:
-        spec = builder.load.spec
+    root = "model"
+    """The names of its tensors start with this."""
+
+    def __init__(self, builder: Builder) -> None:
+        spec, root = builder.load.spec, self.root
         embedding, head = builder.end_layers(f"{root}.embed_tokens", "lm_head")
         self._kernels, self._eps = builder.kernels, spec.norm_eps
         self._space = space = Workspace(builder)
@@ -33,7 +36,7 @@ class Llama(Model):
             torch.empty(builder.load.slots + MAX_SCORED_ROWS, spec.vocab_size, device=self._kernels.device)
         )
         if head == embedding and builder.peers.size == 1 and not builder.load.quantization:
-            self._head = self._embedding
+            self._head: AnyWeight = self._embedding
         else:
             self._head = builder.linear([self._logits.part(head)], spec.hidden_size)
 
@@ -42,8 +45,13 @@ class Llama(Model):
     ) -> tuple[Attention, Callable[[Batch], None]]:
         spec = builder.load.spec
         window = spec.window if index in spec.windowed_layers else 0
-        attention = Attention(builder, self._space, f"{name}.input_layernorm", f"{name}.self_attn", window)
+        names = f"{name}.input_layernorm", f"{name}.self_attn"
+        attention = Attention(builder, self._space, *names, window, self._rotary_of(builder, index))
         return attention, self._make_mlp(builder, index, f"{name}.post_attention_layernorm", f"{name}.mlp")
+
+    def _rotary_of(self, builder: Builder, index: int) -> Tensor:
+        """Return the table of cosines and sines that this layer rotates by."""
+        return self._space.rotary
 
     def _make_mlp(self, builder: Builder, index: int, norm: str, prefix: str) -> Callable[[Batch], None]:
         return GatedMlp(builder, self._space, norm, prefix)

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.families.spec import Llama3Scaling, ModelSpec, YarnScaling
+from tf_actor.protocol.families.rope import Llama3Scaling, YarnScaling
+from tf_actor.protocol.families.spec import ModelSpec
 
 _BLOCK = 16384
 
@@ -19,6 +20,13 @@ def rotary_table(spec: ModelSpec, context: int, device: torch.device) -> Tensor:
         positions = torch.arange(first, min(context, first + _BLOCK)).float()
         angles = torch.outer(positions, frequencies).double()
         table[first : first + len(positions)] = torch.cat([angles.cos(), angles.sin()], dim=1) * size
+    return table
+
+
+def no_rotation(positions: int, head_width: int, device: torch.device) -> Tensor:
+    """Make a table that leaves queries and keys as they are."""
+    table = torch.zeros(positions, head_width, device=device)
+    table[:, : head_width // 2] = 1
     return table
 
 

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.families.sharding import column_unit, split, split_columns, summed_parts
+from tf_actor.protocol.families.sharding import split, split_columns
 from tf_actor.workers.kernels.interface import in_parts
 from tf_actor.workers.models.builder import ROW_PADDING, Builder, Part, SharedBuffer
 
@@ -19,15 +19,11 @@ class Sums:
     def __init__(self, builder: Builder, source: SharedBuffer) -> None:
         """`source` holds the inputs."""
         spec, peers = builder.load.spec, builder.peers
-        self._kernels, self._peers, self._source, self._width = (
-            builder.kernels,
-            peers,
-            source,
-            spec.hidden_size,
-        )
-        self._parts = parts = summed_parts(spec, source.whole.shape[1], builder.load.quantization)
+        self._kernels, self._peers = builder.kernels, peers
+        self._source, self._width = source, spec.hidden_size
+        self._parts = parts = spec.summed_parts(source.whole.shape[1], builder.load.quantization)
         self._is_by_part = len(parts) % peers.size == 0 and source.shares == split(parts[-1].stop, peers.size)
-        self._shares = split_columns(self._width, peers.size, column_unit(spec))
+        self._shares = split_columns(self._width, peers.size, spec.column_unit)
         if self._is_by_part:
             self._own, self.columns = split(len(parts), peers.size)[peers.rank], range(self._width)
         else:
@@ -61,7 +57,7 @@ class Sums:
         return results[..., : self._width]
 
     def room_for_pairs(self, builder: Builder) -> Tensor:
-        """For a product of experts: what `mine` is for rows, with a row for each of the inputs' pairs."""
+        """Make a buffer like `mine` for a product of experts, with a row for each of the inputs' pairs."""
         pairs = len(self._source.whole)
         return torch.unflatten(builder.buffer(len(self.columns), len(self._own) * pairs), 0, (-1, pairs))
 

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.families.spec import Vision
-from tf_actor.protocol.messages.to_worker import HELD_TILES, Encode, Rows
+from tf_actor.protocol.families.spec import HELD_TILES, Vision
+from tf_actor.protocol.messages.to_worker import Encode, Rows
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.vision import ImageEncoder
 

@@ -18,11 +18,17 @@ from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import pages_for
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.kernels.interface import Batch, Heads, PagedCache, Sight, Weight
-from tf_actor.workers.models.builder import Builder, Part
+from tf_actor.workers.models.builder import Builder, whole
+from tf_actor.workers.models.llama import Llama
+from tf_actor.workers.models.rotary import no_rotation
 
 _ROOT = "model.vision_model"
 _CHANNELS = 3
 _CACHED_LAYERS = 2  # the one that a stage closes, and the one that it opens
+
+
+class Idefics3(Llama):
+    root = "model.text_model"
 
 
 class ImageEncoder:
@@ -72,15 +78,14 @@ class _Workspace:
             kernels.make_pages(pages, _CACHED_LAYERS, self.heads).zero_(),
             torch.arange(pages, dtype=torch.int32, device=kernels.device).view(1, pages),
         )
-        self.no_rotation = torch.zeros(patches, self.heads.width, device=kernels.device)
-        self.no_rotation[:, : self.heads.width // 2] = 1
+        self.no_rotation = no_rotation(patches, self.heads.width, kernels.device)
 
 
 class _Norm:
     def __init__(self, builder: Builder, vision: Vision, name: str) -> None:
         self._kernels, self._eps = builder.kernels, vision.norm_eps
-        self._gain = builder.vector(f"{name}.weight", vision.hidden_size)
-        self._bias = builder.vector(f"{name}.bias", vision.hidden_size)
+        self._gain = builder.floats(f"{name}.weight", vision.hidden_size)
+        self._bias = builder.floats(f"{name}.bias", vision.hidden_size)
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         self._kernels.layer_norm(x, self._gain, self._bias, self._eps, out)
@@ -186,5 +191,6 @@ class _Connector:
 
 
 def _linear(builder: Builder, outputs: int, inputs: int, *names: str, biased: bool = True) -> Weight:
-    parts = [Part(name, outputs, range(outputs)) for name in names]
-    return builder.linear(parts, inputs, biased=biased, exact=True)
+    weight = builder.linear([whole(name, outputs) for name in names], inputs, biased=biased, exact=True)
+    assert isinstance(weight, Weight)  # No family with an encoder declares EXL3.
+    return weight

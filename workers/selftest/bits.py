@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.workers.exactness.comparing import difference
 from tf_actor.workers.exactness.ways import Way
 from tf_actor.workers.runner import Runner

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tf_actor.protocol.families.deepseek.shape import TRELLIS_BLOCK
+from tf_actor.protocol.families.formats import TRELLIS_BLOCK
 from tf_actor.protocol.settings import Quantization
 from tf_actor.workers.selftest.checkpoints import deepseek, families
 from tf_actor.workers.selftest.checkpoints.tiny import TINY_LLAMA

@@ -16,7 +16,7 @@ from torch import Tensor
 from tf_actor.workers.exactness.comparing import other_bits
 from tf_actor.workers.exactness.intercepting import Arguments, intercepting, parts_of, shapes_of, unwrapped
 from tf_actor.workers.exactness.tracing import Change
-from tf_actor.workers.formats.exl3 import TrellisWeight
+from tf_actor.workers.formats.trellis import TrellisWeight
 from tf_actor.workers.kernels.deepseek import Rounding
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache, Routing, Weight
 from tf_actor.workers.runner import Runner

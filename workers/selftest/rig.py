@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.protocol.system.process import is_interpreting
-from tf_actor.workers.entry import LostPeer
 from tf_actor.workers.kernels.interface import Kernels
+from tf_actor.workers.link import LostPeer
 from tf_actor.workers.meeting import join_peers
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.runner import Runner
@@ -39,8 +39,7 @@ class Rig:
     def kernels(self) -> Kernels:
         if self._setup.device == "cpu":
             return self.cpu
-        from tf_actor.workers.kernels.cuda.backend import CudaKernels
-        from tf_actor.workers.kernels.cuda.executors import make_executor
+        from tf_actor.workers.kernels.cuda.backend import CudaKernels, make_executor
 
         return CudaKernels(make_executor(0 if self._setup.shares_gpu else self._setup.rank, utilization=1))
 

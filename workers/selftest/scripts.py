@@ -9,20 +9,11 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.families.sharding import split
-from tf_actor.protocol.families.spec import ModelSpec, Vision, read_model_spec
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS, ModelSpec, Vision
 from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling
-from tf_actor.protocol.messages.to_worker import (
-    MAX_SCORED_ROWS,
-    Encode,
-    Load,
-    Open,
-    PageRun,
-    Round,
-    Rows,
-    Slice,
-    Task,
-)
+from tf_actor.protocol.messages.to_worker import Encode, Load, Open, PageRun, Round, Rows, Slice, Task
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.workers.exactness.ways import Way
 from tf_actor.workers.kernels.interface import Kernels

@@ -6,7 +6,8 @@ kernel by kernel instead allows a tight bound, and names the kernel that breaks 
 
 from pathlib import Path
 
-from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS
+from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest import reference
 from tf_actor.workers.selftest.cases import Case, Size, reference_checkpoint
@@ -50,7 +51,7 @@ def _against_reference(runner: Runner, case: Case) -> reference.Comparison:
         with reference.without_rounding(runner.kernels):
             return reference.compare_with_recorded(case.recorded, _reply(runner))
     tokens = prompt_of(spec, WATCHED, FULL.prompt)
-    if spec.deepseek:
+    if isinstance(spec, DeepSeekSpec):
         return reference.Reference(folder).compare_within(tokens, _reply(runner), reference.UNROUNDED_BOUND)
     with noting_choices(runner, WATCHED) as choices:
         reply = _reply(runner)

@@ -8,8 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import pages_for
 from tf_actor.workers.batches import BatchBuffers
-from tf_actor.workers.dummy.noise import Noise
 from tf_actor.workers.kernels.interface import Heads, PagedCache
+from tf_actor.workers.noise import Noise
 from tf_actor.workers.speed.stopwatch import Stopwatch, Timing
 
 

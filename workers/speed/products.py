@@ -7,17 +7,23 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from tf_actor.protocol.families.formats import Exl3, Format, Fp8, Int8, Mxfp4, Plain
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.batches import BatchBuffers
-from tf_actor.workers.dummy.matrices import random_fp8, random_mxfp4, random_trellis
-from tf_actor.workers.dummy.noise import Noise
-from tf_actor.workers.formats.exl3 import TrellisWeight, pack_trellises
-from tf_actor.workers.formats.quantised import Matrix, to_int8
-from tf_actor.workers.kernels.interface import Kernels, Routing, Weight
+from tf_actor.workers.formats.registry import record_of
+from tf_actor.workers.formats.trellis import Trellis, pack_trellises
+from tf_actor.workers.kernels.interface import AnyWeight, Kernels, Routing
+from tf_actor.workers.noise import Noise
 from tf_actor.workers.speed.sizes import Product
 from tf_actor.workers.speed.stopwatch import Stopwatch, Timing
 
-_FP8_GROUP, _TRELLIS_BITS = 128, 3
+_FORMATS: dict[str, Format] = {
+    "bf16": Plain(),
+    "int8": Int8(),
+    "FP8": Fp8((128, 128)),
+    "MXFP4": Mxfp4(),
+    "EXL3": Exl3(3),
+}
 
 
 def time_product(stopwatch: Stopwatch, product: Product, row_counts: Sequence[int]) -> Iterator[Timing]:
@@ -34,21 +40,12 @@ def time_product(stopwatch: Stopwatch, product: Product, row_counts: Sequence[in
         out = x.new_empty(routing.places.numel() if routing else rows, product.outputs)
         even = random("even", used, max(1, round(len(out) / used)), product.inputs)
         theirs = partial(torch.bmm, even, plain[:used].mT) if routing else partial(torch.mm, x, plain[0].T)
-        ours = partial(_multiply, kernels, x, weight, out, routing)
+        ours = partial(kernels.linear, x, weight, out, routing=routing)
         yield stopwatch.compare(f"{product}, rows: {rows}", ours, theirs, used * expert_bytes)
 
 
-def _multiply(
-    kernels: Kernels, x: Tensor, weight: Weight | TrellisWeight, out: Tensor, routing: Routing | None
-) -> None:
-    if isinstance(weight, TrellisWeight):
-        kernels.deepseek.linear(x, weight, out, routing)
-    else:
-        kernels.linear(x, weight, out, routing=routing)
-
-
 def _route(kernels: Kernels, noise: Noise, product: Product, rows: int) -> tuple[Routing | None, int]:
-    """Also how many experts are used."""
+    """Return the routing, and how many experts it uses."""
     if product.experts == 1:
         return None, 1
     scores = noise.octets("scores", rows, product.experts * 4).view(torch.int32).float() / 2**31
@@ -58,26 +55,15 @@ def _route(kernels: Kernels, noise: Noise, product: Product, rows: int) -> tuple
     return routings[0], len(set(scores.topk(product.chosen).indices.flatten().tolist()))
 
 
-def _random_weight(kernels: Kernels, noise: Noise, product: Product) -> tuple[Weight | TrellisWeight, int]:
-    """Also the bytes that each expert is stored in."""
-    outputs, inputs, spread = product.outputs, product.inputs, product.inputs**-0.5
+def _random_weight(kernels: Kernels, noise: Noise, product: Product) -> tuple[AnyWeight, int]:
+    """Return the weight, and the bytes that each expert is stored in."""
+    outputs, inputs, experts = product.outputs, product.inputs, product.experts
+    random, spread = partial(record_of(_FORMATS[product.format]).random, noise), inputs**-0.5
     if product.format == "EXL3":
-        experts = [
-            random_trellis(noise, f"expert {number}", outputs, inputs, spread, _TRELLIS_BITS)
-            for number in range(product.experts)
-        ]
-        return pack_trellises(experts, kernels.device), experts[0].tiles.nbytes
-    matrix = _random_matrix(noise, product, spread)
+        made = (random(f"expert {number}", outputs, inputs, spread) for number in range(experts))
+        weight = pack_trellises([each for each in made if isinstance(each, Trellis)], kernels.device)
+        return weight, weight.words.nbytes // experts
+    matrix = random("matrix", experts * outputs, inputs, spread)
+    assert not isinstance(matrix, Trellis)
     size = matrix.nbytes if isinstance(matrix, Tensor) else matrix.codes.nbytes + matrix.scales.nbytes
-    return replace(kernels.pack(matrix), outputs=outputs, experts=product.experts), size // product.experts
-
-
-def _random_matrix(noise: Noise, product: Product, spread: float) -> Matrix:
-    """Every expert's outputs, one after another."""
-    shape = product.experts * product.outputs, product.inputs
-    if product.format == "MXFP4":
-        return random_mxfp4(noise, "matrix", *shape, spread)
-    if product.format == "FP8":
-        return random_fp8(noise, "matrix", *shape, spread, _FP8_GROUP)
-    plain = noise.uniform("matrix", *shape, spread=spread)
-    return to_int8(plain) if product.format == "int8" else plain
+    return replace(kernels.pack(matrix), outputs=outputs, experts=experts), size // experts

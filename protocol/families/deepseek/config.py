@@ -1,22 +1,27 @@
 """The configs of DeepSeek-V4 and V4.1, in the form that DeepSeek publishes. Defaults are the Flash models'."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+import msgspec
+from msgspec import Meta
 from msgspec.structs import replace
 
+from tf_actor.protocol.families.config import TextConfig
+from tf_actor.protocol.families.deepseek.resaved import as_published
 from tf_actor.protocol.families.deepseek.shape import (
     ENGRAM_GROUP,
     OVERLAPPING_RATIO,
-    STREAMS,
+    RESIDUALS,
     DeepSeek,
+    DeepSeekSpec,
     Engram,
     Indexer,
 )
 from tf_actor.protocol.families.fields import Amount, Count, Epsilon, ExpertCount, LayerCount, require
-from tf_actor.protocol.families.quantization import Quantization, describe_deepseek_format
-from tf_actor.protocol.families.rope import Rope, describe_scaling
-from tf_actor.protocol.families.spec import MAX_CONTEXT, MAX_VOCABULARY, Experts, ModelSpec, YarnScaling
+from tf_actor.protocol.families.formats import Mxfp4, StoredFormats
+from tf_actor.protocol.families.quantization import describe_formats
+from tf_actor.protocol.families.rope import Rope, YarnScaling, describe_scaling
+from tf_actor.protocol.families.spec import MAX_CONTEXT, MAX_VOCABULARY, Experts, ModelSpec
 
 _Index = Annotated[int, Meta(ge=0)]
 _Few = Annotated[int, Meta(ge=1, le=256)]
@@ -24,9 +29,7 @@ _Many = Annotated[int, Meta(ge=1, le=1 << 16)]
 _Width = Literal[32, 64, 128, 256, 512]
 
 
-class DeepSeekV4(Struct, kw_only=True):
-    family: ClassVar[str] = "deepseek_v4"
-
+class DeepSeekV4(TextConfig, kw_only=True):
     compress_ratios: list[_Index]
     vocab_size: Annotated[int, Meta(ge=1, le=MAX_VOCABULARY)] = 129_280
     hidden_size: Count = 4096
@@ -48,7 +51,7 @@ class DeepSeekV4(Struct, kw_only=True):
     index_n_heads: _Few = 64
     index_head_dim: _Width = 128
     index_topk: _Many = 512
-    hc_mult: Count = STREAMS
+    hc_mult: Count = RESIDUALS
     hc_sinkhorn_iters: _Few = 20
     hc_eps: Epsilon = 1e-6
     n_routed_experts: ExpertCount = 256
@@ -67,13 +70,15 @@ class DeepSeekV4(Struct, kw_only=True):
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
     expert_dtype: str | None = None
-    quantization_config: Quantization | None = None
+
+    @classmethod
+    def flatten(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return as_published(config)
 
     def describe(self) -> ModelSpec:
         self._check()
-        every, stored = tuple(range(self.num_hidden_layers)), self.quantization_config
-        return ModelSpec(
-            family=self.family,
+        every = tuple(range(self.num_hidden_layers))
+        return DeepSeekSpec(
             vocab_size=self.vocab_size,
             context=min(self.max_position_embeddings, MAX_CONTEXT),
             layers=self.num_hidden_layers,
@@ -93,12 +98,21 @@ class DeepSeekV4(Struct, kw_only=True):
             experts=Experts(
                 self.n_routed_experts, self.num_experts_per_tok, self.moe_intermediate_size, every
             ),
-            stored_format=describe_deepseek_format(stored, self.expert_dtype) if stored else None,
-            deepseek=self._own_shape(),
+            stored_format=self._formats(),
+            shape=self._own_shape(),
         )
 
+    def _formats(self) -> StoredFormats | None:
+        stated = self.quantization_config
+        formats = describe_formats(stated, ("fp8", "exl3"))
+        if not (stated and formats and stated.quant_method == "fp8"):
+            return formats
+        experts = stated.expert_dtype or self.expert_dtype
+        require("expert_dtype", experts, None, "fp8", "fp4")
+        return replace(formats, routed_experts=Mxfp4()) if experts == "fp4" else formats
+
     def _check(self) -> None:
-        fixed = {"num_key_value_heads": 1, "hc_mult": STREAMS, "n_shared_experts": 1, "gate_temp": 1}
+        fixed = {"num_key_value_heads": 1, "hc_mult": RESIDUALS, "n_shared_experts": 1, "gate_temp": 1}
         named = {"scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc", "hidden_act": "silu"}
         absent = dict.fromkeys(("attention_bias", "mlp_bias"), False)
         for key, value in (*fixed.items(), *named.items(), *absent.items(), ("norm_topk_prob", True)):
@@ -147,8 +161,6 @@ class DeepSeekV4(Struct, kw_only=True):
 
 
 class DeepSeekV41(DeepSeekV4, kw_only=True):
-    family: ClassVar[str] = "deepseek_v41"
-
     kv_source_layer_ids: list[_Index]
     index_source_layer_ids: list[_Index]
     candidate_source_layer_id: int
@@ -170,6 +182,12 @@ class DeepSeekV41(DeepSeekV4, kw_only=True):
     engram_vocab_size: Annotated[int, Meta(ge=2, le=1 << 32)] = 16_000_000
     engram_pad_token_id: _Index = 2
     engram_compressed_vocab_size: Count = 99_092
+
+    @classmethod
+    def flatten(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """The vision tower is not loaded."""
+        outer = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")}
+        return outer | msgspec.convert(config.get("text_config", {}), dict[str, Any])
 
     def _own_shape(self) -> DeepSeek:
         require("num_hash_layers", self.num_hash_layers, 0)

@@ -1,21 +1,28 @@
 """What DeepSeek-V4 and V4.1 add to a model's shape. docs/deepseek.md explains the terms."""
 
+from pathlib import Path
+
 from msgspec import Struct
 
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.sharding import HeadShares, split
+from tf_actor.protocol.families.shards import Stored, locate
+from tf_actor.protocol.families.spec import ModelSpec
+from tf_actor.protocol.families.state import Paged, StateGroup, Windowed
 from tf_actor.protocol.pages import PAGE_TOKENS
 
-STREAMS = 4
+RESIDUALS = 4
 """Copies of the residual that hyper-connections mix."""
-MIX_COLUMNS = STREAMS * (2 + STREAMS)
-"""A mix: each stream's share in a block's input, its share of the output, and a matrix from stream to stream."""
+MIX_COLUMNS = RESIDUALS * (2 + RESIDUALS)
+"""A mix: each residual's share in a block's input, its share of the output, and a matrix from residual to residual."""
 
-TRELLIS_BLOCK = 128
-"""EXL3 rotates a matrix's inputs and outputs in blocks of this many, so ranks divide it only between them."""
 ENGRAM_GROUP = 32
 """The values of a table's row that share a scale."""
 
 SCORED_ROWS = 64
 """An indexer scores this many rows at a time, since each has a score for every entry."""
+
+_WINDOW_SPACING = 64  # A page of its windows is some fifteen times a page of its entries.
 
 OVERLAPPING_RATIO = 4
 """In V4, the layers with this ratio have an indexer, and each of their entries also pools the group before."""
@@ -42,20 +49,20 @@ class Engram(Struct, frozen=True):
 
     layers: tuple[int, ...]
     rows: tuple[int, ...]
-    """Of each layer's table."""
+    """Each layer's table has this many."""
     longest: int
     heads: int
-    """For each length of n-gram from two on."""
+    """Each length of n-gram from two on has this many."""
     width: int
     buckets: int
     """Each head has a prime number of rows, at least this."""
     pad_token: int
     distinct_tokens: int
-    """Once those that differ only by case, accents or spacing count as one."""
+    """Tokens that differ only by case, accents or spacing count as one here."""
 
     @property
     def lookups(self) -> int:
-        """For each token and layer."""
+        """Each token takes this many in each table."""
         return (self.longest - 1) * self.heads
 
     @property
@@ -81,6 +88,20 @@ class Engram(Struct, frozen=True):
         """Small tensors that are trained with the tables, and that both a pack and the tables' shards hold."""
         return [f"layers.{layer}.engram.{side}_weight" for layer in self.layers for side in "qk"]
 
+    def locate_tables(self, folder: Path) -> dict[str, Stored]:
+        """Raises OperatorError unless each is there, with its type and shape."""
+        found = locate(folder, self.tensor_names)
+        if missing := [name for name in self.tensor_names if name not in found]:
+            raise OperatorError(
+                f"{folder} has no whole model*.safetensors with {', '.join(missing)}. See --engram."
+            )
+        for name, (dtype, shape) in self.tensors.items():
+            if ((entry := found[name].entry).dtype, entry.shape) != (dtype, shape):
+                raise OperatorError(
+                    f"{name} in {found[name].path} is {entry.dtype} {entry.shape}, but must be {dtype} {shape}."
+                )
+        return found
+
 
 class Record(Struct, frozen=True):
     """What a page holds for one purpose of one layer: a row for every `ratio` tokens."""
@@ -99,7 +120,7 @@ class Record(Struct, frozen=True):
 
 
 Records = dict[tuple[int, str], Record]
-"""By layer and purpose."""
+"""The keys are a layer and a purpose."""
 
 
 class DeepSeek(Struct, frozen=True):
@@ -138,7 +159,7 @@ class DeepSeek(Struct, frozen=True):
         return max((context // self.ratios[layer] for layer in self.indexer.layers), default=0)
 
     def records(self, head_width: int) -> tuple[Records, Records]:
-        """Of the cache group that keeps its pages, and of the one with a window.
+        """Return those of the state group that keeps its pages, and those of the one with a window.
 
         The tokens of an unfinished group wait in the second, by position. So they are shared, evicted and
         overwritten after a wrong draft exactly as keys are.
@@ -165,3 +186,37 @@ class DeepSeek(Struct, frozen=True):
             return 0 if self.is_v41 else 2 * attention_width
 
         return tuple(per_entry(layer) / ratio if ratio else 0 for layer, ratio in enumerate(self.ratios))
+
+
+class DeepSeekSpec(ModelSpec, frozen=True, kw_only=True):
+    shape: DeepSeek
+
+    @property
+    def reads_inputs(self) -> bool:
+        return self.shape.engram is not None
+
+    @property
+    def depth_shares(self) -> tuple[float, ...]:
+        costs = self.shape.depth_costs(self.query_heads * self.head_width)
+        return tuple(cost / max(costs) for cost in costs) if any(costs) else ()
+
+    @property
+    def state_groups(self) -> tuple[StateGroup, ...]:
+        window = max(self.window, self.shape.longest_pool)
+        return Paged(self.shape.sources), Windowed(self.windowed_layers, window, _WINDOW_SPACING)
+
+    def split_heads(self, ranks: int) -> HeadShares:
+        """Heads stay with the others of their output group. Every rank holds the one key head."""
+        super().split_heads(ranks)  # It refuses more ranks than heads.
+        groups = self.shape.output_groups
+        narrowest = min(self.hidden_size, self.intermediate_size, self.vocab_size)
+        if ranks > (most := max(1, min(groups, narrowest // self.column_unit))):
+            raise OperatorError(
+                f"--tp {ranks} is more than the {most} parts that this model can be divided into."
+            )
+        heads = self.query_heads // groups
+        return [(range(part.start * heads, part.stop * heads), range(1)) for part in split(groups, ranks)]
+
+
+def engram_of(spec: ModelSpec) -> Engram | None:
+    return spec.shape.engram if isinstance(spec, DeepSeekSpec) else None

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from tf_actor.protocol.footprint import Footprint
+from tf_actor.protocol.families.footprint import Footprint
 from tf_actor.protocol.system.gpu_memory import usable_bytes
 from tf_actor.recipes.setup.preflight.facts import NodeFacts
 from tf_actor.recipes.setup.preflight.findings import Finding, describe_size
 from tf_actor.recipes.setup.preflight.tables import Tables
-from tf_actor.recipes.setup.preflight.weights import is_folder_name
+from tf_actor.recipes.setup.weights import is_folder_name
 
 # A rough allowance for the interpreter, the activations and a small KV cache.
 _SPARE_SHARE = 0.1

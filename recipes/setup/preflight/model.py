@@ -5,14 +5,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.sharding import split_heads
-from tf_actor.protocol.families.shards import damaged_shards, missing_shards
+from tf_actor.protocol.families.shards import Shards, missing_shards
 from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.recipes.setup.fetching import chosen_context, describe_model
 from tf_actor.recipes.setup.preflight.findings import Finding
-from tf_actor.recipes.setup.preflight.weights import StoredWeights, is_folder_name, size_on_hub
 from tf_actor.recipes.setup.shapes import fetch_shape
+from tf_actor.recipes.setup.weights import StoredWeights, is_folder_name, size_on_hub
 
 
 def check_model(settings: Settings, stored: StoredWeights) -> Finding:
@@ -22,7 +21,7 @@ def check_model(settings: Settings, stored: StoredWeights) -> Finding:
     source = replace(settings.model, model=cached, revision=None) if cached else settings.model
     try:
         model = describe_model(source)
-        split_heads(model.spec, settings.workers.tp)
+        model.spec.split_heads(settings.workers.tp)
     except OperatorError as error:
         return Finding("problem", "model", _with_cure(str(error).replace(source.model, name)))
     if is_folder_name(name) and (fault := _shard_fault(model.folder)):
@@ -34,7 +33,7 @@ def check_dummy_model(settings: Settings) -> Finding:
     """Only its config matters."""
     try:
         spec = fetch_shape(settings.model)
-        split_heads(spec, settings.workers.tp)
+        spec.split_heads(settings.workers.tp)
         return _describe_support(settings.model.model, spec, chosen_context(settings.model, spec))
     except OperatorError as error:
         return Finding("problem", "model", _with_cure(str(error)))
@@ -50,7 +49,7 @@ def _describe_support(name: str, spec: ModelSpec, context: int) -> Finding:
 def _shard_fault(folder: Path) -> str | None:
     if missing := missing_shards(folder, but_tables=True):
         return f"lacks {', '.join(missing)}"
-    damaged = ", ".join(damaged_shards(folder))
+    damaged = ", ".join(Shards(folder).damaged)
     return f"has a damaged or incomplete {damaged}" if damaged else None
 
 

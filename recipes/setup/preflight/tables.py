@@ -6,14 +6,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.shards import damaged_shards, weight_files
-from tf_actor.protocol.families.spec import LocalModel, read_model_spec
+from tf_actor.protocol.families.deepseek.shape import engram_of
+from tf_actor.protocol.families.registry import read_model_spec
+from tf_actor.protocol.families.shards import Shards
+from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.recipes.setup.engram import find_tables, holds_tables
 from tf_actor.recipes.setup.hub_cache import cached_repository
 from tf_actor.recipes.setup.preflight.findings import Finding, describe_size
-from tf_actor.recipes.setup.preflight.weights import is_folder_name, stored_folder, stored_weights
 from tf_actor.recipes.setup.resuming import partial_bytes
+from tf_actor.recipes.setup.weights import is_folder_name, stored_folder, stored_weights
 
 
 class Tables(Struct, frozen=True):
@@ -33,7 +35,7 @@ def check_tables(settings: ModelSettings) -> tuple[Tables, list[Finding]]:
     """Call it once the model's config is here."""
     try:
         model = _stored_model(settings)
-        if model is None or (engram := model.spec.engram) is None:
+        if model is None or (engram := engram_of(model.spec)) is None:
             return Tables(), []
         cached = stored_folder(settings.engram) if settings.engram else None
         # Tables that are all here are read from their folder, which spares the call to the hub.
@@ -72,5 +74,4 @@ def stored_tables(source: str) -> StoredTables:
 
 
 def _whole_shards(folder: Path) -> dict[str, int]:
-    damaged = set(damaged_shards(folder))
-    return {path.name: path.stat().st_size for path in weight_files(folder) if path.name not in damaged}
+    return {path.name: path.stat().st_size for path in Shards(folder).whole}

@@ -14,6 +14,7 @@ from llvmlite import binding, ir
 from tests.workers.kernels.fingerprint import digests
 from tf_actor.workers.kernels.cpu import simd, tile
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
+from tf_actor.workers.kernels.cpu.compiler import KERNEL_SOURCES
 
 ROOT = Path(__file__).parents[3]
 
@@ -42,6 +43,15 @@ def test_a_second_process_compiles_nothing(native):
     second = fingerprint()
     assert second["cache_hits"] == [1] * 7
     assert second["digests"] == native
+
+
+def test_the_caches_hash_covers_every_module_that_kernels_take_constants_from():
+    hashed = {path for pattern in KERNEL_SOURCES for path in ROOT.glob(pattern)}
+    texts = "".join(path.read_text() for path in Path(tile.__file__).parent.glob("*.py"))
+    modules = re.findall(r"^from tf_actor\.([\w.]+) import [^\n]*\b[A-Z]", texts, re.MULTILINE)
+    assert {ROOT / f"{name.replace('.', '/')}.py" for name in modules} - hashed == {
+        ROOT / "protocol/errors.py"
+    }
 
 
 def test_an_unwritable_cache_costs_only_time(native, tmp_path):

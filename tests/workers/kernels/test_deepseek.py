@@ -15,7 +15,7 @@ from tests.workers.kernels.harness import (
 )
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
-from tf_actor.workers.kernels.deepseek import Picks, Rounding, Shelf, Steering, Weighing
+from tf_actor.workers.kernels.deepseek import DeepSeekKernels, Picks, Rounding, Shelf, Steering, Weighing
 from tf_actor.workers.kernels.interface import in_parts
 
 WIDTH, LENGTH = 64, 300
@@ -51,29 +51,29 @@ def shelve(kernels, x, ratio, *turning):
     )
     ends = [Rows(0, position, 1, False) for position in sorted({0, *range(ratio - 1, LENGTH, ratio)})]
     batch, rows = batch_of(kernels, ends), x[[each.start for each in ends]]
-    kernels.run(lambda: kernels.deepseek.store(rows, shelf, batch, *turning))
+    kernels.run(lambda: DeepSeekKernels.of(kernels).store(rows, shelf, batch, *turning))
     return shelf
 
 
-def test_streams_are_weighed_collapsed_and_expanded(configurations, kernels):
-    streams, update = activations(kernels, 5, 4 * 70), activations(kernels, 5, 2 * 70)
+def test_residuals_are_weighed_collapsed_and_expanded(configurations, kernels):
+    residuals, update = activations(kernels, 5, 4 * 70), activations(kernels, 5, 2 * 70)
     products, gain = floats(kernels, 5, 8 * 24) / 2, floats(kernels, 70)
     scales, biases = floats(kernels, 2, 24)
 
     def compute(kernels, rows):
-        own, mix, added = streams[rows], floats(kernels, len(rows), 24), in_parts(update[rows], 2)
+        own, mix, added = residuals[rows], floats(kernels, len(rows), 24), in_parts(update[rows], 2)
         weighing = Weighing(products[rows], scales, biases, rounds=3, eps=0.01, mix=mix)
         last = torch.tensor([len(rows) - 1], dtype=torch.int32, device=kernels.device)
         with guarded(kernels, len(rows), 70) as entered, guarded(kernels, 1, 70) as picked:
-            kernels.run(lambda: kernels.deepseek.enter(own, weighing, mix, gain, 0.1, entered))
-            kernels.run(lambda: kernels.deepseek.enter(own, None, mix, gain, 0.1, picked, last))
-            kernels.run(lambda: kernels.deepseek.expand(added, mix, own))
+            kernels.run(lambda: DeepSeekKernels.of(kernels).enter(own, weighing, mix, gain, 0.1, entered))
+            kernels.run(lambda: DeepSeekKernels.of(kernels).enter(own, None, mix, gain, 0.1, picked, last))
+            kernels.run(lambda: DeepSeekKernels.of(kernels).expand(added, mix, own))
         assert_close(kernels, picked, exact(entered[-1:]))
         return torch.cat([entered, own], 1)
 
-    size = (exact(streams).square().mean(1, keepdim=True) + 0.1).sqrt()
+    size = (exact(residuals).square().mean(1, keepdim=True) + 0.1).sqrt()
     logits = exact(products).view(5, 8, 24).sum(1) / size * exact(scales) + exact(biases)
-    matrix, four = logits[:, 8:].view(5, 4, 4).softmax(2) + 0.01, exact(streams).reshape(5, 4, 70)
+    matrix, four = logits[:, 8:].view(5, 4, 4).softmax(2) + 0.01, exact(residuals).reshape(5, 4, 70)
     for axis in 1, 2, 1, 2, 1:
         matrix = matrix / (matrix.sum(axis, keepdim=True) + 0.01)
     entered = torch.rms_norm(((logits[:, :4, None].sigmoid() + 0.01) * four).sum(1), (70,), exact(gain), 0.1)
@@ -83,19 +83,19 @@ def test_streams_are_weighed_collapsed_and_expanded(configurations, kernels):
     assert_close(kernels, invariant(configurations, compute, 5), torch.cat([entered, expanded.flatten(1)], 1))
 
 
-def test_recall_gates_a_value_by_each_streams_match(configurations, kernels):
-    streams, found, weights = (
+def test_recall_gates_a_value_by_each_residuals_match(configurations, kernels):
+    residuals, found, weights = (
         activations(kernels, 5, 4 * 70),
         activations(kernels, 5, 5 * 70),
         floats(kernels, 4, 70),
     )
 
     def compute(kernels, rows):
-        own, recalled = streams[rows], found[rows]
-        kernels.run(lambda: kernels.deepseek.recall(recalled, weights, 0.1, own))
+        own, recalled = residuals[rows], found[rows]
+        kernels.run(lambda: DeepSeekKernels.of(kernels).recall(recalled, weights, 0.1, own))
         return own
 
-    four, (keys, value) = exact(streams).reshape(5, 4, 70), exact(found).reshape(5, 5, 70).split([4, 1], 1)
+    four, (keys, value) = exact(residuals).reshape(5, 4, 70), exact(found).reshape(5, 5, 70).split([4, 1], 1)
     query, key = (torch.rms_norm(each, (70,), eps=0.1) for each in (four, keys))
     match = (query * key * exact(weights)).sum(2, keepdim=True) / 70**0.5
     expected = four + (match.sign() * match.abs().sqrt()).sigmoid() * value
@@ -104,7 +104,7 @@ def test_recall_gates_a_value_by_each_streams_match(configurations, kernels):
 
 def turned(kernels, x, rotary, rows, rounding):
     own, batch = x[rows], at(kernels, rows)
-    kernels.run(lambda: kernels.deepseek.turn(own, WIDTH, rotary, batch, rounding))
+    kernels.run(lambda: DeepSeekKernels.of(kernels).turn(own, WIDTH, rotary, batch, rounding))
     return own
 
 
@@ -133,7 +133,7 @@ def test_a_stored_row_is_turned_as_its_groups_first_would_be(kernels, rounding):
     x, (_, rotary) = activations(kernels, LENGTH, WIDTH), random_angles(kernels)
     shelf, firsts = shelve(kernels, x, 4, rotary, rounding), range(0, LENGTH, 4)
     expected, batch = x[3::4].clone(), batch_of(kernels, [Rows(0, first, 1, False) for first in firsts])
-    kernels.run(lambda: kernels.deepseek.turn(expected, WIDTH, rotary, batch, rounding))
+    kernels.run(lambda: DeepSeekKernels.of(kernels).turn(expected, WIDTH, rotary, batch, rounding))
     assert_same_bits(shelf.rows[shelf.table[0].long()].flatten(0, 1)[: len(firsts)], expected)
 
 
@@ -173,7 +173,7 @@ def test_a_group_is_pooled_by_its_gates(configurations, kernels, ratio, groups):
     def compute(kernels, rows):
         batch = at(kernels, rows)
         with guarded(kernels, len(rows), WIDTH) as out:
-            kernels.run(lambda: kernels.deepseek.pool(shelf, bias, ratio, batch, out))
+            kernels.run(lambda: DeepSeekKernels.of(kernels).pool(shelf, bias, ratio, batch, out))
         return out
 
     def pooled(end):
@@ -227,7 +227,7 @@ def test_the_best_entries_are_picked_with_ties_going_to_the_earliest(configurati
 
 
 def _picked(kernels, queries, weights, shelf, batch):
-    own, scores = kernels.deepseek, floats(kernels, batch.rows, LENGTH) + 1e6
+    own, scores = DeepSeekKernels.of(kernels), floats(kernels, batch.rows, LENGTH) + 1e6
     among_all, blocks, confined = found = [
         Picks(torch.full((batch.rows, most), -1, dtype=torch.int32, device=kernels.device), block)
         for most, block in ((7, 1), (3, 4), (7, 1))
@@ -252,7 +252,7 @@ def test_scores_have_the_same_bits_in_any_batch(configurations, kernels):
     def compute(kernels, rows):
         out = torch.zeros(len(rows), LENGTH, device=kernels.device)
         own, scales, batch = queries[rows], weights[rows], at(kernels, rows)
-        kernels.run(lambda: kernels.deepseek.score(own, scales, shelf, None, batch, out))
+        kernels.run(lambda: DeepSeekKernels.of(kernels).score(own, scales, shelf, None, batch, out))
         return out
 
     assert not invariant(configurations, compute, count)[:, LENGTH // 2 :].any()
@@ -277,7 +277,11 @@ def test_attention_to_the_window_and_entries(configurations, kernels, seen):
     def compute(kernels, rows):
         own, batch = queries[rows], at(kernels, rows)
         picks = Picks(indexes[rows].to(kernels.device, torch.int32)) if seen == "picked entries" else None
-        kernels.run(lambda: kernels.deepseek.attend(own, rotary, sinks, recent, window, older, picks, batch))
+        kernels.run(
+            lambda: DeepSeekKernels.of(kernels).attend(
+                own, rotary, sinks, recent, window, older, picks, batch
+            )
+        )
         return own
 
     def attended(row, end):
@@ -307,9 +311,11 @@ def test_experts_are_steered_gated_and_weighted(configurations, kernels, by_toke
 
         def calls():
             routings.append(
-                kernels.deepseek.route(own_scores, replace(steering, has_shared=shared), tokens, batch)
+                DeepSeekKernels.of(kernels).route(
+                    own_scores, replace(steering, has_shared=shared), tokens, batch
+                )
             )
-            kernels.deepseek.gate(own[:, :70], own[:, 70:], 1.5, out)
+            DeepSeekKernels.of(kernels).gate(own[:, :70], own[:, 70:], 1.5, out)
 
         with guarded(kernels, len(rows), 70) as out:
             kernels.run(calls)

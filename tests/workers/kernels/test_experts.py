@@ -16,7 +16,7 @@ from tests.workers.kernels.harness import (
 )
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.batches import BatchBuffers
-from tf_actor.workers.kernels.deepseek import Steering
+from tf_actor.workers.kernels.deepseek import DeepSeekKernels, Steering
 from tf_actor.workers.kernels.interface import Clamp
 
 EXPERTS, CHOSEN, INPUTS, OUTPUTS, PADDED = 5, 2, 70, 40, 64
@@ -108,7 +108,7 @@ def test_rows_that_pad_a_round_pick_no_experts(kernels, steered):
     routing, experts_by_place = routed(
         kernels,
         lambda: (
-            kernels.deepseek.route(scores, steering, tokens, batch)
+            DeepSeekKernels.of(kernels).route(scores, steering, tokens, batch)
             if steered
             else kernels.route(scores, CHOSEN, batch)
         ),

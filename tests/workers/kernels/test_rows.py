@@ -1,6 +1,7 @@
 """The kernels that treat each row by itself: embed, rms_norm and linear."""
 
 from dataclasses import replace
+from enum import IntEnum
 
 import pytest
 import torch
@@ -20,14 +21,10 @@ from tests.workers.kernels.harness import (
     rms_norm,
 )
 from tf_actor.protocol.messages.to_worker import Rows
-from tf_actor.workers.formats.quantised import (
-    Encoding,
-    Quantised,
-    cut_inputs,
-    join_outputs,
-    pad_rows,
-    to_int8,
-)
+from tf_actor.workers.formats import quantised
+from tf_actor.workers.formats.int8 import to_int8
+from tf_actor.workers.formats.plain import cut_inputs
+from tf_actor.workers.formats.quantised import Encoding, Quantised, join_outputs, pad_rows
 from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, in_parts
 
 storages = pytest.mark.parametrize("storage", STORAGES, ids=str)
@@ -231,3 +228,13 @@ def test_layer_norm_head_norms_and_gelu(configurations):
     for ours, theirs, alone in zip(first, expected, computed(configurations[-1], x[7:8]), strict=True):
         assert_close(configurations[0], ours, theirs)
         assert_same_bits(alone, ours[7:8])
+
+
+def test_an_encoding_that_a_back_end_lacks_is_not_taken_for_another(kernels, monkeypatch):
+    novel = IntEnum("Novel", {"INT4": 9}).INT4
+    stored = Quantised(torch.zeros(32, 64, dtype=torch.uint8), torch.ones(32, 1), 64, novel)
+    with pytest.raises(KeyError, match="INT4"):
+        kernels.pack(stored)
+    monkeypatch.setitem(quantised._CODES_PER_BYTE, novel, 1)
+    with pytest.raises(Exception, match=r"no layout for the encoding|unknown encoding"):
+        linear(kernels, activations(kernels, 1, 64), kernels.pack(stored))

@@ -17,7 +17,7 @@ from tests.workers.kernels.harness import (
     guarded,
     rows_of_one_prompt,
 )
-from tf_actor.workers.formats.exl3 import Trellis, pack_trellises
+from tf_actor.workers.formats.trellis import Trellis, pack_trellises
 from tf_actor.workers.kernels.interface import in_parts
 from tf_actor.workers.selftest.checkpoints.trellis import inner_matrix, plain_matrix, random_trellis
 
@@ -36,7 +36,7 @@ def packed(kernels, *matrices):
 
 def product(kernels, x, weight):
     with guarded(kernels, len(x), weight.outputs) as out:
-        kernels.run(lambda: kernels.deepseek.linear(x, weight, out))
+        kernels.run(lambda: kernels.linear(x, weight, out))
     return out
 
 
@@ -78,7 +78,7 @@ def test_each_expert_has_its_own_bits_and_scales(kernels):
 
     def calls():
         routing = kernels.route(scores, 2, batch)
-        kernels.deepseek.linear(x, weight, products, routing)
+        kernels.linear(x, weight, products, routing=routing)
         kernels.combine(products, routing, out)
 
     with guarded(kernels, 2 * count, 128) as products, guarded(kernels, count, 128) as out:
@@ -111,7 +111,7 @@ def test_weights_are_exactly_the_codebooks_values(kernels):
         torch.empty(16, 128, device=kernels.device),
     )
     weight = packed(kernels, matrix)
-    kernels.run(lambda: kernels.deepseek.linear(x, weight, out))
+    kernels.run(lambda: kernels.linear(x, weight, out))
     rotated_input = torch.tensor(128**0.5).to(
         torch.float32 if kernels.activation_dtype == torch.float32 else torch.half
     )

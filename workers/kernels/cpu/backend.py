@@ -5,19 +5,24 @@ import math
 import mmap
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from tf_actor.protocol.families.formats import TRELLIS_BLOCK
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.workers.formats.quantised import Matrix, Quantised, join_outputs, pad_rows
-from tf_actor.workers.kernels.cpu import attention, experts, matmul, norm, panels, sampling
+from tf_actor.workers.formats.trellis import TrellisWeight, codebook
+from tf_actor.workers.kernels.cpu import attention, experts, matmul, norm, panels, sampling, trellis
 from tf_actor.workers.kernels.cpu.deepseek import CpuDeepSeekKernels
 from tf_actor.workers.kernels.cpu.recorder import MATMUL_BLOCK_ROWS, Recorder, bits, optional
 from tf_actor.workers.kernels.cpu.tile import PANEL
+from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.host import Host
 from tf_actor.workers.kernels.interface import (
     CAUSAL,
+    AnyWeight,
     Batch,
     Clamp,
     Draws,
@@ -59,7 +64,7 @@ class CpuKernels(Kernels):
         self._sharers = sharers
         self._recorder = Recorder(threads)
         self._arena = torch.empty(0, dtype=torch.uint8)
-        self.deepseek = CpuDeepSeekKernels(self._recorder)
+        self.extensions = {DeepSeekKernels: CpuDeepSeekKernels(self._recorder)}
 
     def free_bytes(self) -> int:
         return int(available_memory() * _KV_SHARE_OF_FREE_MEMORY / self._sharers)
@@ -127,8 +132,12 @@ class CpuKernels(Kernels):
         self._recorder.add(norm.normalise_heads, len(x), *strided(x), *gains.shape, gains, bits(eps))
 
     def linear(
-        self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False, routing: Routing | None = None
+        self, x: Tensor, weight: AnyWeight, out: Tensor, *, add: bool = False, routing: Routing | None = None
     ) -> None:
+        if isinstance(weight, TrellisWeight):
+            assert not add
+            self._multiply_trellises(x, weight, out, routing)
+            return
         parts, rows = weight.parts, out.shape[-2]
         assert (count_parts(x), x.shape[-1], out.shape[-1]) == (parts, weight.inputs, weight.outputs)
         assert not (add and weight.gated)
@@ -142,10 +151,37 @@ class CpuKernels(Kernels):
             parts * blocks * panel_count,
             *(blocks * panel_count, *parted(x), rows, MATMUL_BLOCK_ROWS),
             *optional(routing.blocks if routing else None),
-            *(packed, weight.encoding or matmul.STORAGE[packed.dtype], weight.experts, panel_count),
+            *(packed, matmul.STORAGE[weight.encoding or packed.dtype], weight.experts, panel_count),
             *(packed.nbytes // len(packed) // 2, weight.inputs, weight.group, *optional(weight.bias)),
             *(_ending(weight, add), bits(clamp.alpha), bits(clamp.limit), *parted(out), weight.outputs),
         )
+
+    @cached_property
+    def _codebook(self) -> Tensor:
+        return codebook()
+
+    def _multiply_trellises(
+        self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: Routing | None
+    ) -> None:
+        assert (x.shape[-1], out.shape[-1]) == (weight.inputs, weight.outputs)
+        parts = zip(x, out, strict=True) if x.dim() == 3 else [(x, out)]
+        for (part, part_out), matrices in zip(parts, weight.split(count_parts(x)), strict=True):
+            self._multiply_trellis(part, matrices, part_out, routing)
+
+    def _multiply_trellis(
+        self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: Routing | None
+    ) -> None:
+        inputs, outputs = weight.inputs, weight.outputs
+        rotated = self._recorder.room(len(out) * inputs)
+        blocks = len(routing.blocks) if routing else math.ceil(len(out) / MATMUL_BLOCK_ROWS)
+        rows = len(out), MATMUL_BLOCK_ROWS, *optional(routing.blocks if routing else None)
+        sources = optional(routing.sources if routing else None)
+        before = *sources, *strided(x), weight.input_scales, inputs, True, rotated, inputs
+        product = rotated, inputs, weight.words, weight.layout, self._codebook, *strided(out), outputs
+        after = *optional(None), *strided(out), weight.output_scales, outputs, False, *strided(out)
+        self._recorder.add(trellis.rotate, blocks * (inputs // TRELLIS_BLOCK), *rows, *before)
+        self._recorder.add(trellis.multiply, blocks * (outputs // PANEL), *rows, *product)
+        self._recorder.add(trellis.rotate, blocks * (outputs // TRELLIS_BLOCK), *rows, *after)
 
     def _spread(self, x: Tensor, sources: Tensor) -> Tensor:
         """A copy of its row for each pair, since a tile's rows must be evenly spaced."""

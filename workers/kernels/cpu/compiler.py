@@ -37,16 +37,20 @@ FLOATS, HALVES, INTS, LONGS = (alias.__metadata__[0] for alias in (Floats, Halve
 CPU_FEATURES: str = numba.config.CPU_FEATURES or codegen.get_host_cpu_features()
 CPU_NAME: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
 
+KERNEL_SOURCES = (
+    *("workers/kernels/cpu/*.py", "workers/kernels/*.py"),
+    *("workers/formats/quantised.py", "workers/formats/trellis.py"),
+    *("protocol/pages.py", "protocol/families/formats.py", "protocol/families/deepseek/shape.py"),
+)
+"""These hold the kernels, and the constants that are compiled into them."""
+
 
 def _cache_folder() -> Path:
     """One folder per processor and version of these sources.
 
     Numba itself misses changes to what a kernel calls, and numbers each processor's files without a lock.
     """
-    here = Path(__file__).parent
-    sources = sorted(
-        path for each in (here, here.parent, here.parents[1] / "formats") for path in each.glob("*.py")
-    )
+    sources = sorted(path for pattern in KERNEL_SOURCES for path in Path(__file__).parents[3].glob(pattern))
     digest = hashlib.sha256(
         b"".join(path.read_bytes() for path in sources) + (CPU_NAME + CPU_FEATURES).encode()
     )

@@ -1,16 +1,10 @@
 """`DeepSeekKernels` on a CPU, where everything is float32."""
 
-import math
-from functools import cached_property
-
 from torch import Tensor
 
-from tf_actor.protocol.families.deepseek.shape import STREAMS, TRELLIS_BLOCK
-from tf_actor.workers.formats.exl3 import TrellisWeight, codebook
-from tf_actor.workers.kernels.cpu import experts, indexer, latents, matmul, norm, trellis
-from tf_actor.workers.kernels.cpu import streams as connections
-from tf_actor.workers.kernels.cpu.recorder import MATMUL_BLOCK_ROWS, Recorder, bits, optional
-from tf_actor.workers.kernels.cpu.tile import PANEL
+from tf_actor.protocol.families.deepseek.shape import RESIDUALS
+from tf_actor.workers.kernels.cpu import connections, experts, indexer, latents, matmul, norm
+from tf_actor.workers.kernels.cpu.recorder import Recorder, bits, optional
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels, Picks, Rounding, Shelf, Steering, Weighing
 from tf_actor.workers.kernels.interface import Batch, Routing, count_parts, parted, strided
 
@@ -20,32 +14,6 @@ _Arguments = tuple[Tensor | int, ...]
 class CpuDeepSeekKernels(DeepSeekKernels):
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._add = recorder, recorder.add
-
-    @cached_property
-    def _codebook(self) -> Tensor:
-        return codebook()
-
-    def linear(self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: Routing | None = None) -> None:
-        assert (x.shape[-1], out.shape[-1]) == (weight.inputs, weight.outputs)
-        parts = zip(x, out, strict=True) if x.dim() == 3 else [(x, out)]
-        for (part, part_out), matrices in zip(parts, weight.split(count_parts(x)), strict=True):
-            self._multiply(part, matrices, part_out, routing)
-
-    def _multiply(self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: Routing | None) -> None:
-        inputs, outputs, rotated = (
-            weight.inputs,
-            weight.outputs,
-            self._recorder.room(len(out) * weight.inputs),
-        )
-        blocks = len(routing.blocks) if routing else math.ceil(len(out) / MATMUL_BLOCK_ROWS)
-        rows = len(out), MATMUL_BLOCK_ROWS, *optional(routing.blocks if routing else None)
-        sources = optional(routing.sources if routing else None)
-        before = *sources, *strided(x), weight.input_scales, inputs, True, rotated, inputs
-        product = rotated, inputs, weight.words, weight.layout, self._codebook, *strided(out), outputs
-        after = *optional(None), *strided(out), weight.output_scales, outputs, False, *strided(out)
-        self._add(trellis.rotate, blocks * (inputs // TRELLIS_BLOCK), *rows, *before)
-        self._add(trellis.multiply, blocks * (outputs // PANEL), *rows, *product)
-        self._add(trellis.rotate, blocks * (outputs // TRELLIS_BLOCK), *rows, *after)
 
     def route(self, scores: Tensor, steering: Steering, tokens: Tensor, batch: Batch) -> Routing:
         shared = steering.has_shared
@@ -58,7 +26,7 @@ class CpuDeepSeekKernels(DeepSeekKernels):
 
     def enter(
         self,
-        streams: Tensor,
+        residuals: Tensor,
         weighing: Weighing | None,
         mix: Tensor,
         gain: Tensor,
@@ -66,30 +34,30 @@ class CpuDeepSeekKernels(DeepSeekKernels):
         out: Tensor,
         rows: Tensor | None = None,
     ) -> None:
-        count, width = len(streams), out.shape[1]
+        count, width = len(residuals), out.shape[1]
         if weighing:
             shaping = weighing.scales, weighing.biases, weighing.rounds, bits(weighing.eps), bits(eps)
             terms = *strided(weighing.products), *shaping
-            self._add(connections.weigh, count, *_matrix(streams), *terms, *strided(weighing.mix))
+            self._add(connections.weigh, count, *_matrix(residuals), *terms, *strided(weighing.mix))
         collapsed = self._recorder.room(count * width), width
-        self._add(connections.collapse, count, *strided(streams), *strided(mix), *collapsed, width)
+        self._add(connections.collapse, count, *strided(residuals), *strided(mix), *collapsed, width)
         self._add(
             norm.normalise, len(out), *collapsed, *optional(rows), width, gain, bits(eps), *strided(out)
         )
 
-    def expand(self, update: Tensor, mix: Tensor, streams: Tensor) -> None:
+    def expand(self, update: Tensor, mix: Tensor, residuals: Tensor) -> None:
         parts = *parted(update), count_parts(update), update.shape[-1]
-        self._add(connections.expand, len(streams), *strided(streams), *strided(mix), *parts)
+        self._add(connections.expand, len(residuals), *strided(residuals), *strided(mix), *parts)
 
-    def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, streams: Tensor) -> None:
+    def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, residuals: Tensor) -> None:
         arguments = (
-            *strided(streams),
+            *strided(residuals),
             *strided(keys_and_value),
             weights,
-            streams.shape[1] // STREAMS,
+            residuals.shape[1] // RESIDUALS,
             bits(eps),
         )
-        self._add(connections.recall, len(streams), *arguments)
+        self._add(connections.recall, len(residuals), *arguments)
 
     def turn(self, x: Tensor, width: int, rotary: Tensor, batch: Batch, rounding: Rounding) -> None:
         self._turn(x, width, rotary, batch, rounding=rounding)

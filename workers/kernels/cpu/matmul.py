@@ -31,9 +31,16 @@ from tf_actor.workers.kernels.cpu.tile import (
 )
 
 _BFLOAT16, _FLOAT16, _FLOAT32 = range(-3, 0)
-_INT8, _MXFP4 = Encoding.INT8.value, Encoding.MXFP4.value
-STORAGE = {torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.float32: _FLOAT32}
-"""A quantised weight's storage is its `Encoding`."""
+_INT8, _FP8, _MXFP4 = Encoding.INT8.value, Encoding.FP8.value, Encoding.MXFP4.value
+STORAGE: dict[torch.dtype | Encoding, int] = {
+    torch.bfloat16: _BFLOAT16,
+    torch.float16: _FLOAT16,
+    torch.float32: _FLOAT32,
+    Encoding.INT8: _INT8,
+    Encoding.FP8: _FP8,
+    Encoding.MXFP4: _MXFP4,
+}
+"""A kernel cannot raise, so this lists only what `multiply` has a branch for."""
 
 WRITE, ADD, GELU, GATE, CLAMPED_GATE = range(5)
 """What becomes of a panel's sums."""

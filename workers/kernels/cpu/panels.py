@@ -28,8 +28,10 @@ def _as_scaled_panels(matrix: Quantised) -> Tensor:
         nibbles = as_panels(torch.stack([codes & 15, codes >> 4], dim=2).flatten(1))
         codes = nibbles[:, :, 0] | nibbles[:, :, 1] << 4
         scales = (torch.exp2(scales.float() - 127) * FP4_FACTOR).bfloat16()
-    else:
+    elif matrix.encoding in (Encoding.INT8, Encoding.FP8):
         codes = as_panels(torch.nn.functional.pad(codes, (0, -codes.shape[1] % matrix.group)))
         scales = scales * FP8_FACTOR if matrix.encoding == Encoding.FP8 else scales
+    else:
+        raise ValueError(f"The CPU has no layout for the encoding {matrix.encoding!r}.")
     scale_bytes = as_panels(scales).flatten(2).contiguous().view(torch.uint8)
     return torch.cat([scale_bytes, codes.reshape(*scale_bytes.shape[:2], -1)], dim=2)

@@ -1,11 +1,11 @@
-"""Multiplying by an EXL3 matrix, whose format `kernels.trellis` describes."""
+"""Multiplying by an EXL3 matrix, whose format `formats.trellis` describes."""
 
 from typing import Any
 
 import numpy as np
 
-from tf_actor.protocol.families.deepseek.shape import TRELLIS_BLOCK
-from tf_actor.workers.formats.exl3 import TILE
+from tf_actor.protocol.families.formats import TRELLIS_BLOCK
+from tf_actor.workers.formats.trellis import TILE
 from tf_actor.workers.kernels.cpu.compiler import Floats, Halves, Ints, Kernel, Longs, helper
 from tf_actor.workers.kernels.cpu.simd import load_half
 from tf_actor.workers.kernels.cpu.tile import PANEL, TILE_ROWS, product_float16

@@ -12,16 +12,21 @@ from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
+from tf_actor.protocol.families.formats import TRELLIS_BLOCK
 from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.workers.formats.quantised import Matrix, join_outputs
-from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, sampling
+from tf_actor.workers.formats.trellis import TrellisWeight
+from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, sampling, trellis
 from tf_actor.workers.kernels.cuda.attention_plan import BLOCK_ROWS, attention_tiling, plan_attention
 from tf_actor.workers.kernels.cuda.deepseek import CudaDeepSeekKernels
-from tf_actor.workers.kernels.cuda.executors import Executor
-from tf_actor.workers.kernels.cuda.launcher import COLUMN_STEP, Launcher, blocks_of, widths
-from tf_actor.workers.kernels.cuda.tiles import ROW_CLASSES, tiling_for
+from tf_actor.workers.kernels.cuda.dispatch import COLUMN_STEP, Dispatcher, blocks_of, widths
+from tf_actor.workers.kernels.cuda.executors import Executor, Gpu
+from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, ROW_CLASSES, tiling_for
+from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.interface import (
     CAUSAL,
+    AnyWeight,
     Batch,
     Clamp,
     Draws,
@@ -50,14 +55,11 @@ class CudaKernels(Kernels):
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.host, self.device, self.activation_dtype = executor, executor.device, executor.dtype
-        self._launcher = launcher = Launcher(executor)
-        self._launch, self._empty, self._wanted_programs = (
-            launcher.launch,
-            launcher.empty,
-            launcher.wanted_programs,
-        )
+        self._dispatcher = dispatcher = Dispatcher(executor)
+        self._launch, self._empty = dispatcher.launch, dispatcher.empty
+        self._wanted_programs = dispatcher.wanted_programs
         self._tilings = matmul.WARP_GROUP_TILINGS if executor.has_warp_groups else matmul.WARP_TILINGS
-        self.deepseek = CudaDeepSeekKernels(launcher)
+        self.extensions = {DeepSeekKernels: CudaDeepSeekKernels(dispatcher)}
         self._recorded: dict[Hashable, Callable[[], None]] = {}
 
     @property
@@ -150,8 +152,12 @@ class CudaKernels(Kernels):
         )
 
     def linear(
-        self, x: Tensor, weight: Weight, out: Tensor, *, add: bool = False, routing: Routing | None = None
+        self, x: Tensor, weight: AnyWeight, out: Tensor, *, add: bool = False, routing: Routing | None = None
     ) -> None:
+        if isinstance(weight, TrellisWeight):
+            assert not add
+            self._multiply_trellises(x, weight, out, routing)
+            return
         parts, rows, clamp = weight.parts, out.shape[-2], weight.clamp or Clamp(0, 0)
         assert (count_parts(x), x.shape[-1], out.shape[-1]) == (parts, weight.inputs, weight.outputs)
         assert not (add and weight.gated)
@@ -178,13 +184,43 @@ class CudaKernels(Kernels):
             **tiling.constants,
         )
 
+    def _multiply_trellises(
+        self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: Routing | None
+    ) -> None:
+        parts, rows, inputs, outputs = count_parts(x), out.shape[-2], weight.inputs, weight.outputs
+        assert (x.shape[-1], out.shape[-1]) == (inputs, outputs)
+        tiling = trellis.TILINGS[
+            routing.block_rows if routing else FEW_ROWS if rows <= FEW_ROWS else MANY_ROWS
+        ]
+        (count, blocks, sources), tiles = blocks_of(rows, routing, tiling), outputs // TRELLIS_BLOCK
+        shape = {"INPUTS": inputs, "EXPERTS": len(weight.layout) // parts}
+        rotated = self._empty(parts, rows, inputs, dtype=torch.float16)
+        before = *parted(x), rows, blocks, sources, weight.input_scales, rotated
+        self._launch(
+            trellis.rotate_inputs, (count, inputs // TRELLIS_BLOCK, parts), *before, **shape, ROWS=tiling.rows
+        )
+
+        # A row's experts give programs enough, so their sums need no segments.
+        segment = inputs if routing else trellis.SEGMENT
+        is_split = count * tiles * parts < self._wanted_programs
+        splits = cdiv(inputs, segment) if is_split else 1
+        partials = self._empty(splits, parts, rows, outputs, dtype=torch.float32) if splits > 1 else None
+        after = weight.output_scales, *parted(out), outputs
+        product = rotated, rows, blocks, weight.words.view(torch.uint32), weight.layout, partials, *after
+        grid = count * tiles, parts, splits
+        shape |= {"SEGMENT": segment, "IS_WIDE": weight.most_bits > trellis.NARROW_BITS}
+        self._launch(trellis.multiply_trellis, grid, *product, **shape, **tiling.constants)
+        if splits > 1:
+            grid = tiles, parts, cdiv(rows, trellis.ROTATED_ROWS)
+            self._launch(trellis.add_segments, grid, partials, rows, *after, splits)
+
     def add_parts(self, parts: Tensor, out: Tensor) -> None:
         count, rows, width = parts.shape
         grid = rows, cdiv(width, COLUMN_STEP)
         self._launch(matmul.add_parts, grid, *parted(parts), *strided(out), count, width, COLUMN_STEP)
 
     def route(self, scores: Tensor, chosen: int, batch: Batch, *, among_all: bool = False) -> Routing:
-        return self._launcher.route(experts.choose, scores, batch, chosen, scores.shape[1], among_all)
+        return self._dispatcher.route(experts.choose, scores, batch, chosen, scores.shape[1], among_all)
 
     def combine(self, pairs: Tensor, routing: Routing, out: Tensor, *, add: bool = False) -> None:
         (rows, chosen), width = routing.places.shape, out.shape[-1]
@@ -248,6 +284,14 @@ class CudaKernels(Kernels):
             BLOCK=min(_SAMPLING_BLOCK, next_power_of_2(vocabulary)),
             num_warps=16,
         )
+
+
+def make_executor(index: int, utilization: float | None) -> Executor:
+    if is_interpreting():
+        from tf_actor.workers.kernels.cuda.interpreter import Interpreter
+
+        return Interpreter()
+    return Gpu(index, utilization)
 
 
 def _ending(weight: Weight, add: bool) -> int:

@@ -1,15 +1,11 @@
 """`DeepSeekKernels` in Triton. Each kernel that sums across threads has one tiling, whatever the batch."""
 
-import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from tf_actor.protocol.families.deepseek.shape import STREAMS, TRELLIS_BLOCK
-from tf_actor.workers.formats.exl3 import TrellisWeight
-from tf_actor.workers.kernels.cuda import experts, indexer, latents, matmul, trellis
-from tf_actor.workers.kernels.cuda import streams as connections
-from tf_actor.workers.kernels.cuda.launcher import COLUMN_STEP, Launcher, blocks_of, widths
-from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS
+from tf_actor.protocol.families.deepseek.shape import RESIDUALS
+from tf_actor.workers.kernels.cuda import connections, experts, indexer, latents, matmul
+from tf_actor.workers.kernels.cuda.dispatch import COLUMN_STEP, Dispatcher, widths
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels, Picks, Rounding, Shelf, Steering, Weighing
 from tf_actor.workers.kernels.interface import Batch, Routing, count_parts, parted, strided
 
@@ -22,44 +18,14 @@ _Arguments = tuple[object, ...]
 
 
 class CudaDeepSeekKernels(DeepSeekKernels):
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher, self._launch = launcher, launcher.launch
-
-    def linear(self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: Routing | None = None) -> None:
-        parts, rows, inputs, outputs = count_parts(x), out.shape[-2], weight.inputs, weight.outputs
-        assert (x.shape[-1], out.shape[-1]) == (inputs, outputs)
-        tiling = trellis.TILINGS[
-            routing.block_rows if routing else FEW_ROWS if rows <= FEW_ROWS else MANY_ROWS
-        ]
-        (count, blocks, sources), tiles = blocks_of(rows, routing, tiling), outputs // TRELLIS_BLOCK
-        shape = {"INPUTS": inputs, "EXPERTS": len(weight.layout) // parts}
-        rotated = self._launcher.empty(parts, rows, inputs, dtype=torch.float16)
-        before = *parted(x), rows, blocks, sources, weight.input_scales, rotated
-        self._launch(
-            trellis.rotate_inputs, (count, inputs // TRELLIS_BLOCK, parts), *before, **shape, ROWS=tiling.rows
-        )
-
-        # A row's experts give programs enough, so their sums need no segments.
-        segment = inputs if routing else trellis.SEGMENT
-        is_split = count * tiles * parts < self._launcher.wanted_programs
-        splits = cdiv(inputs, segment) if is_split else 1
-        partials = (
-            self._launcher.empty(splits, parts, rows, outputs, dtype=torch.float32) if splits > 1 else None
-        )
-        after = weight.output_scales, *parted(out), outputs
-        product = rotated, rows, blocks, weight.words.view(torch.uint32), weight.layout, partials, *after
-        grid = count * tiles, parts, splits
-        shape |= {"SEGMENT": segment, "IS_WIDE": weight.most_bits > trellis.NARROW_BITS}
-        self._launch(trellis.multiply_trellis, grid, *product, **shape, **tiling.constants)
-        if splits > 1:
-            grid = tiles, parts, cdiv(rows, trellis.ROTATED_ROWS)
-            self._launch(trellis.add_segments, grid, partials, rows, *after, splits)
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher, self._launch = dispatcher, dispatcher.launch
 
     def route(self, scores: Tensor, steering: Steering, tokens: Tensor, batch: Batch) -> Routing:
         shared = int(steering.has_shared)
         counts = steering.chosen + shared, scores.shape[1] + shared
         rule = shared, steering.scale, steering.bias, steering.by_token
-        return self._launcher.route(
+        return self._dispatcher.route(
             experts.steer, scores, batch, *counts, *rule, *strided(tokens), *_places(batch)
         )
 
@@ -69,7 +35,7 @@ class CudaDeepSeekKernels(DeepSeekKernels):
 
     def enter(
         self,
-        streams: Tensor,
+        residuals: Tensor,
         weighing: Weighing | None,
         mix: Tensor,
         gain: Tensor,
@@ -77,17 +43,29 @@ class CudaDeepSeekKernels(DeepSeekKernels):
         out: Tensor,
         rows: Tensor | None = None,
     ) -> None:
-        arguments = *strided(streams), rows, *_weighing(weighing), *strided(mix), gain, eps, *strided(out)
+        arguments = *strided(residuals), rows, *_weighing(weighing), *strided(mix), gain, eps, *strided(out)
         self._launch(connections.enter, (len(out),), *arguments, **widths(out.shape[1]), num_warps=8)
 
-    def expand(self, update: Tensor, mix: Tensor, streams: Tensor) -> None:
+    def expand(self, update: Tensor, mix: Tensor, residuals: Tensor) -> None:
         width = update.shape[-1]
-        arguments = *strided(streams), *strided(mix), *parted(update), count_parts(update), width, COLUMN_STEP
-        self._launch(connections.expand, (len(streams), cdiv(width, COLUMN_STEP)), *arguments)
+        arguments = (
+            *strided(residuals),
+            *strided(mix),
+            *parted(update),
+            count_parts(update),
+            width,
+            COLUMN_STEP,
+        )
+        self._launch(connections.expand, (len(residuals), cdiv(width, COLUMN_STEP)), *arguments)
 
-    def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, streams: Tensor) -> None:
-        arguments, grid = (*strided(streams), *strided(keys_and_value), weights, eps), (len(streams), STREAMS)
-        self._launch(connections.recall, grid, *arguments, **widths(streams.shape[1] // STREAMS), num_warps=8)
+    def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, residuals: Tensor) -> None:
+        arguments, grid = (
+            (*strided(residuals), *strided(keys_and_value), weights, eps),
+            (len(residuals), RESIDUALS),
+        )
+        self._launch(
+            connections.recall, grid, *arguments, **widths(residuals.shape[1] // RESIDUALS), num_warps=8
+        )
 
     def turn(self, x: Tensor, width: int, rotary: Tensor, batch: Batch, rounding: Rounding) -> None:
         heads = x.shape[1] // width
@@ -117,7 +95,7 @@ class CudaDeepSeekKernels(DeepSeekKernels):
     ) -> None:
         (rows, heads), (candidates, candidate_shape) = weights.shape, _picks(among)
         # Enough shares that one long context among short ones still spreads over the GPU.
-        grid = rows, max(1, self._launcher.wanted_programs // min(rows, 4))
+        grid = rows, max(1, self._dispatcher.wanted_programs // min(rows, 4))
         tensors = (
             *_places(batch),
             *_pages(keys),

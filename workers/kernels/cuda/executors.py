@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.system.gpu_memory import usable_bytes
-from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.workers.kernels.host import Host, Mark
 from tf_actor.workers.resources import available_memory
 
@@ -132,11 +131,3 @@ class Gpu(Executor):
 
     def mark(self) -> Mark:
         return _Event()
-
-
-def make_executor(index: int, utilization: float | None) -> Executor:
-    if is_interpreting():
-        from tf_actor.workers.kernels.cuda.interpreter import Interpreter  # which imports this module
-
-        return Interpreter()
-    return Gpu(index, utilization)

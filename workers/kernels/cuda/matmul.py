@@ -35,7 +35,7 @@ EXPERT_TILINGS = {
     MANY_ROWS: Tiling(MANY_ROWS, 128, 64, warps=8, stages=3),
 }
 
-_INT8, _MXFP4 = tl.constexpr(Encoding.INT8.value), tl.constexpr(Encoding.MXFP4.value)
+_INT8, _FP8, _MXFP4 = (tl.constexpr(each.value) for each in (Encoding.INT8, Encoding.FP8, Encoding.MXFP4))
 # A float32's sign, and where a small float's other bits lie once its exponent is lined up with the lowest of eight.
 _FP8_BITS, _FP4_BITS = tl.constexpr(0x87F00000 - 2**32), tl.constexpr(0x81C00000 - 2**32)
 _HEADROOM = tl.constexpr(2.0**40)
@@ -87,6 +87,7 @@ def _unpacked(codes: tl.tensor, ENCODING: tl.constexpr) -> tuple[tl.tensor, tl.t
             2.0**126,
         )
     else:
+        tl.static_assert(ENCODING == _FP8, "unknown encoding")
         values, factor = (wide << 20 & _FP8_BITS).to(tl.float32, bitcast=True), 2.0**120
     return values, factor
 

@@ -1,4 +1,4 @@
-"""Multiplying by an EXL3 matrix, whose format `kernels.trellis` describes.
+"""Multiplying by an EXL3 matrix, whose format `formats.trellis` describes.
 
 Its weights are float16, so the rotated inputs are too. Unpacking takes more instructions than a few processors can
 issue, so a narrow matrix needs more programs than it has tiles. Its inputs are therefore cut into segments, each summed
@@ -8,8 +8,8 @@ from zero, which are added left to right: by one program in turn, or by `add_seg
 import triton
 import triton.language as tl
 
-from tf_actor.protocol.families.deepseek.shape import TRELLIS_BLOCK
-from tf_actor.workers.formats import exl3 as trellis
+from tf_actor.protocol.families.formats import TRELLIS_BLOCK
+from tf_actor.workers.formats import trellis
 from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, Tiling, block_of, own_tile
 
 SEGMENT = 512

@@ -8,8 +8,7 @@ from torch import Tensor
 from tf_actor.protocol.families.deepseek.shape import SCORED_ROWS
 from tf_actor.workers.kernels.deepseek import Rounding
 from tf_actor.workers.kernels.interface import Batch, PagedCache
-from tf_actor.workers.models.builder import Builder
-from tf_actor.workers.models.deepseek.projections import projection, whole
+from tf_actor.workers.models.builder import Builder, whole
 from tf_actor.workers.models.deepseek.space import Space
 
 
@@ -17,7 +16,7 @@ class Shelver:
     """Rotates and rounds a layer's rows of one purpose, and stores them."""
 
     def __init__(self, builder: Builder, space: Space, layer: int, purpose: str, rounding: Rounding) -> None:
-        self._kernels, self._pages, self._place = builder.kernels.deepseek, space.pages, (layer, purpose)
+        self._kernels, self._pages, self._place = space.own_kernels, space.pages, (layer, purpose)
         self._rotary = space.rotary if space.shape.ratios[layer] else space.plain_rotary
         self._rounding = rounding if space.shape.is_v41 else Rounding.NONE
 
@@ -36,26 +35,24 @@ class Compressor:
         self._kernels, self._space, self._eps = builder.kernels, space, spec.norm_eps
         self._place, self._ratio = (layer, f"pending {purpose}"), shape.ratios[layer]
         self._columns = columns = shape.pooled_groups(layer) * width
-        self._values = projection(builder, whole(f"{prefix}.wkv", columns), spec.hidden_size)
+        self._values = builder.linear([whole(f"{prefix}.wkv", columns)], spec.hidden_size)
         self._gates = (
-            projection(builder, whole(f"{prefix}.wgate", columns), spec.hidden_size)
-            if self._ratio > 1
-            else None
+            builder.linear([whole(f"{prefix}.wgate", columns)], spec.hidden_size) if self._ratio > 1 else None
         )
         self._bias = None if shape.is_v41 else builder.floats(f"{prefix}.ape", self._ratio, columns)
-        self._gain = builder.vector(f"{prefix}.norm.weight", width)
+        self._gain = builder.floats(f"{prefix}.norm.weight", width)
 
     def __call__(self, out: Tensor, caches: Sequence[PagedCache], batch: Batch) -> None:
         kernels, normed = self._kernels, self._space.normed[: batch.rows]
         if self._gates is None:
-            self._values(normed, out)
+            kernels.linear(normed, self._values, out)
         else:
             pending = self._space.pending[: batch.rows, : 2 * self._columns]
             shelf = self._space.pages.shelf(caches, *self._place)
-            self._values(normed, pending[:, : self._columns])
-            self._gates(normed, pending[:, self._columns :])
-            kernels.deepseek.store(pending, shelf, batch)
-            kernels.deepseek.pool(shelf, self._bias, self._ratio, batch, out)
+            kernels.linear(normed, self._values, pending[:, : self._columns])
+            kernels.linear(normed, self._gates, pending[:, self._columns :])
+            self._space.own_kernels.store(pending, shelf, batch)
+            self._space.own_kernels.pool(shelf, self._bias, self._ratio, batch, out)
         kernels.rms_norm(out, self._gain, self._eps, out)
 
 
@@ -70,8 +67,8 @@ class Source:
         self._store_keys = Shelver(builder, space, layer, "keys", Rounding.MXFP4)
         self._own_keys = None
         if space.shape.is_v41:
-            self._to_keys = projection(builder, whole(f"{prefix}.indexer.wk", indexer.width), spec.head_width)
-            self._key_gain = builder.vector(f"{prefix}.indexer.k_norm.weight", indexer.width)
+            self._to_keys = builder.linear([whole(f"{prefix}.indexer.wk", indexer.width)], spec.head_width)
+            self._key_gain = builder.floats(f"{prefix}.indexer.k_norm.weight", indexer.width)
         elif layer in indexer.layers:
             self._own_keys = Compressor(
                 builder, space, f"{prefix}.indexer.compressor", layer, "keys", indexer.width
@@ -81,7 +78,7 @@ class Source:
         entries, keys = self._space.latent[: batch.rows], self._space.index.key[: batch.rows]
         self._entries(entries, caches, batch)
         if self._space.shape.is_v41:  # from the entries, before those are rotated
-            self._to_keys(entries, keys)
+            self._kernels.linear(entries, self._to_keys, keys)
             self._kernels.rms_norm(keys, self._key_gain, self._eps, keys)
             self._store_keys(keys, caches, batch)
         elif self._own_keys:
@@ -95,24 +92,22 @@ class Picker:
 
     def __init__(self, builder: Builder, space: Space, prefix: str, layer: int) -> None:
         shape, indexer = space.shape, space.shape.indexer
-        self._kernels, self._space, self._source = builder.kernels.deepseek, space, shape.source_of(layer)
-        self._queries = projection(
-            builder, whole(f"{prefix}.wq_b", indexer.heads * indexer.width), shape.query_rank
+        self._kernels, self._space, self._source = builder.kernels, space, shape.source_of(layer)
+        self._queries = builder.linear(
+            [whole(f"{prefix}.wq_b", indexer.heads * indexer.width)], shape.query_rank
         )
         weights = whole(f"{prefix}.weights_proj", indexer.heads)
-        self._weights = projection(builder, weights, builder.load.spec.hidden_size, exact=True)
+        self._weights = builder.linear([weights], builder.load.spec.hidden_size, exact=True)
         self._rounding = Rounding.MXFP4 if shape.is_v41 else Rounding.NONE
-        self._is_confined, self._picks_candidates = (
-            indexer.is_confined(layer),
-            layer == indexer.candidate_layer,
-        )
+        self._is_confined = indexer.is_confined(layer)
+        self._picks_candidates = layer == indexer.candidate_layer
 
     def __call__(self, caches: Sequence[PagedCache], batch: Batch) -> None:
-        kernels, space, index = self._kernels, self._space, self._space.index
+        kernels, space, index = self._space.own_kernels, self._space, self._space.index
         keys, queries = space.pages.shelf(caches, self._source, "keys"), index.queries[: batch.rows]
-        self._queries(space.low_queries[: batch.rows], queries)
+        self._kernels.linear(space.low_queries[: batch.rows], self._queries, queries)
         kernels.turn(queries, keys.width, space.rotary, batch, self._rounding)
-        self._weights(space.normed[: batch.rows], index.weights[: batch.rows])
+        self._kernels.linear(space.normed[: batch.rows], self._weights, index.weights[: batch.rows])
         for first in range(0, batch.rows, SCORED_ROWS):
             rows = slice(first, min(batch.rows, first + SCORED_ROWS))
             band = replace(batch, slots=batch.slots[rows], positions=batch.positions[rows])

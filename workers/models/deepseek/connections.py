@@ -1,37 +1,36 @@
-"""What reads and writes the residual streams besides a block: hyper-connections, and Engram."""
+"""What reads and writes the residuals besides a block: hyper-connections, and Engram."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, STREAMS
+from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, RESIDUALS
 from tf_actor.workers.formats.quantised import pad_rows
 from tf_actor.workers.kernels.deepseek import Weighing
 from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, Batch, in_parts
 from tf_actor.workers.models.builder import Builder, SharedBuffer
-from tf_actor.workers.models.deepseek.projections import projection
 from tf_actor.workers.models.deepseek.space import Space
 
-BLOCK_PARTS, HEAD_PARTS = (STREAMS, STREAMS, STREAMS**2), (STREAMS,)
+BLOCK_PARTS, HEAD_PARTS = (RESIDUALS, RESIDUALS, RESIDUALS**2), (RESIDUALS,)
 """The parts of a mix that a checkpoint has weights for. Each has its own scale."""
 
 
 class Mixer:
-    """Projects the streams, for the kernel that works out `mix` from that."""
+    """Projects the residuals, for the kernel that works out `mix` from that."""
 
     def __init__(
         self, builder: Builder, space: Space, prefix: str, mix: Tensor, parts: tuple[int, ...] = BLOCK_PARTS
     ) -> None:
         kernels, read, columns = builder.kernels, builder.checkpoint.read, sum(parts)
         self._kernels, self._space = kernels, space
-        matrix = pad_rows(read(f"{prefix}_fn", columns, space.streams.shape[1]).float(), MIX_COLUMNS)
+        matrix = pad_rows(read(f"{prefix}_fn", columns, space.residuals.shape[1]).float(), MIX_COLUMNS)
         # It is float32, and a GPU multiplies 16-bit values. As two terms it keeps 16 of its bits, not 8.
         first_term = matrix.to(kernels.activation_dtype).float()
         terms = torch.cat([first_term, matrix - first_term])
-        # Each stream is a part, which gives so narrow a product more programs.
-        by_stream = torch.cat([pad_rows(each, STACKED_ROW_UNIT) for each in terms.chunk(STREAMS, 1)])
-        self._projection = replace(kernels.pack(by_stream), outputs=len(terms), parts=STREAMS)
+        # Each residual is a part, which gives so narrow a product more programs.
+        by_residual = torch.cat([pad_rows(each, STACKED_ROW_UNIT) for each in terms.chunk(RESIDUALS, 1)])
+        self._projection = replace(kernels.pack(by_residual), outputs=len(terms), parts=RESIDUALS)
         scales = read(f"{prefix}_scale", len(parts)).repeat_interleave(
             torch.tensor(parts), output_size=columns
         )
@@ -44,34 +43,29 @@ class Mixer:
         )
 
     def __call__(self, rows: int) -> Weighing:
-        streams, products = self._space.streams[:rows], self._space.mix_products[:rows]
-        self._kernels.linear(in_parts(streams, STREAMS), self._projection, in_parts(products, STREAMS))
+        residuals, products = self._space.residuals[:rows], self._space.mix_products[:rows]
+        self._kernels.linear(in_parts(residuals, RESIDUALS), self._projection, in_parts(products, RESIDUALS))
         return self._weighing
 
 
 class Recall:
-    """Adds what Engram's tables hold for a token to the streams. The runner puts that in `found`."""
+    """Adds what Engram's tables hold for a token to the residuals. `Reader` puts that in `found`."""
 
     def __init__(
         self, builder: Builder, space: Space, prefix: str, found: SharedBuffer, out: SharedBuffer
     ) -> None:
         spec, kernels = builder.load.spec, builder.kernels
-        self._kernels, self._space, self._found, self._out, self._eps = (
-            kernels,
-            space,
-            found,
-            out,
-            spec.norm_eps,
-        )
-        self._projection = projection(builder, out.part(f"{prefix}.wkv"), found.whole.shape[1])
+        self._kernels, self._space, self._eps = kernels, space, spec.norm_eps
+        self._found, self._out = found, out
+        self._projection = builder.linear([out.part(f"{prefix}.wkv")], found.whole.shape[1])
         query, key = (
-            builder.checkpoint.read(f"{prefix}.{name}_weight", STREAMS, spec.hidden_size) for name in "qk"
+            builder.checkpoint.read(f"{prefix}.{name}_weight", RESIDUALS, spec.hidden_size) for name in "qk"
         )
         self._weights = (query.float() * key.float()).to(kernels.device)
 
     def __call__(self, batch: Batch) -> None:
         rows = batch.rows
-        self._projection(self._found.gather(rows), self._out.mine[:rows])
-        self._kernels.deepseek.recall(
-            self._out.gather(rows), self._weights, self._eps, self._space.streams[:rows]
+        self._kernels.linear(self._found.gather(rows), self._projection, self._out.mine[:rows])
+        self._space.own_kernels.recall(
+            self._out.gather(rows), self._weights, self._eps, self._space.residuals[:rows]
         )

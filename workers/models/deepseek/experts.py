@@ -6,15 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tf_actor.protocol.families.formats import Exl3
 from tf_actor.workers.kernels.deepseek import Steering
 from tf_actor.workers.kernels.interface import Batch, Routing, in_parts
-from tf_actor.workers.models.builder import Builder
-from tf_actor.workers.models.deepseek.projections import (
-    projection,
-    stacked_projection,
-    summed_projection,
-    whole,
-)
+from tf_actor.workers.models.builder import Builder, whole
 from tf_actor.workers.models.deepseek.space import Space
 from tf_actor.workers.models.sums import Sums
 
@@ -38,33 +33,33 @@ class _SwiGlu:
 
     def __init__(self, builder: Builder, space: Space, own: ExpertSpace, experts: Sequence[str]) -> None:
         self._kernels, self._own, self._limit = builder.kernels, own, space.shape.gate_limit
+        self._gate = space.own_kernels.gate
         layers = [own.activated.part(f"{expert}.{name}") for name in ("w1", "w3") for expert in experts]
-        self._gate_up = stacked_projection(builder, layers, builder.load.spec.hidden_size, parts=2)
-        self._down = summed_projection(
-            builder, [own.sums.part(f"{expert}.w2") for expert in experts], own.spec.width
-        )
+        hidden = builder.load.spec.hidden_size
+        self._gate_up = builder.stacked([builder.matrix(layer, hidden) for layer in layers], parts=2)
+        self._down = builder.summed([own.sums.part(f"{expert}.w2") for expert in experts], own.spec.width)
 
     def __call__(self, x: Tensor, out: Tensor, routing: Routing | None) -> None:
         own, count = self._own, out.shape[1]
         gates, ups = both = own.gates_and_ups[:, :count]
-        self._gate_up(x.expand(2, *x.shape), both, routing)
-        self._kernels.deepseek.gate(gates, ups, self._limit, own.activated.mine[:count])
-        self._down(own.sums.inputs(count), out, routing.of_pairs if routing else None)
+        self._kernels.linear(x.expand(2, *x.shape), self._gate_up, both, routing=routing)
+        self._gate(gates, ups, self._limit, own.activated.mine[:count])
+        of_pairs = routing.of_pairs if routing else None
+        self._kernels.linear(own.sums.inputs(count), self._down, out, routing=of_pairs)
 
 
 class Experts:
-    """From `Space.normed` to the parts of the block's output."""
+    """This goes from `Space.normed` to the parts of the block's output."""
 
     def __init__(self, builder: Builder, space: Space, own: ExpertSpace, prefix: str, layer: int) -> None:
         hidden, count = builder.load.spec.hidden_size, own.spec.count
         self._kernels, self._space, self._own = builder.kernels, space, own
-        self._router = projection(builder, whole(f"{prefix}.gate", count), hidden, exact=True)
-        routed, shared = (
-            [f"{prefix}.experts.{expert}" for expert in range(count)],
-            [f"{prefix}.shared_experts"],
-        )
+        self._router = builder.linear([whole(f"{prefix}.gate", count)], hidden, exact=True)
+        routed = [f"{prefix}.experts.{expert}" for expert in range(count)]
+        shared = [f"{prefix}.shared_experts"]
         # In EXL3 each matrix has its own bits, so the shared expert can run as one more routed one.
-        is_joined = all(builder.checkpoint.has_trellis(f"{expert}.w1") for expert in (routed[0], shared[0]))
+        formats = (builder.checkpoint.format_of(f"{expert}.w1") for expert in (routed[0], shared[0]))
+        is_joined = all(isinstance(format, Exl3) for format in formats)
         self._routed = _SwiGlu(builder, space, own, routed + shared if is_joined else routed)
         self._shared = None if is_joined else _SwiGlu(builder, space, own, shared)
         self._steering = replace(
@@ -76,8 +71,8 @@ class Experts:
         normed, update, scores = self._space.normed[:rows], own.sums.mine(rows), own.scores[:rows]
         if self._shared:
             self._shared(normed, update, None)
-        self._router(normed, scores)
-        routing = self._kernels.deepseek.route(scores, self._steering, tokens, batch)
+        self._kernels.linear(normed, self._router, scores)
+        routing = self._space.own_kernels.route(scores, self._steering, tokens, batch)
         outputs = own.outputs[:, : routing.places.numel()]
         self._routed(normed, outputs, routing)
         self._kernels.combine(outputs, routing, update, add=self._shared is not None)
@@ -87,7 +82,7 @@ class Experts:
 def _steering(builder: Builder, space: Space, own: ExpertSpace, gate: str, layer: int) -> Steering:
     if layer >= space.shape.hashed_layers:
         return Steering(
-            own.spec.chosen, space.shape.routed_scale, bias=builder.vector(f"{gate}.bias", own.spec.count)
+            own.spec.chosen, space.shape.routed_scale, bias=builder.floats(f"{gate}.bias", own.spec.count)
         )
     shape = builder.load.spec.vocab_size, own.spec.chosen
     table = builder.checkpoint.read_indexes(f"{gate}.tid2eid", shape, own.spec.count)

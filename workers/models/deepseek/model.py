@@ -1,4 +1,4 @@
-"""The whole model: layers of attention and experts, between which four residual streams are mixed."""
+"""The whole model: layers of attention and experts, between which four residuals are mixed."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,10 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.families.deepseek.shape import STREAMS, Engram
+from tf_actor.protocol.families.deepseek.shape import RESIDUALS, Engram
 from tf_actor.protocol.families.sharding import split
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS, ModelSpec
 from tf_actor.protocol.families.state import StateGroup
-from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS
+from tf_actor.workers.checkpoint import Storage
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
@@ -17,15 +18,15 @@ from tf_actor.workers.models.deepseek.attention import LatentAttention
 from tf_actor.workers.models.deepseek.connections import HEAD_PARTS, Mixer, Recall
 from tf_actor.workers.models.deepseek.engram.reader import Reader
 from tf_actor.workers.models.deepseek.experts import Experts, ExpertSpace
-from tf_actor.workers.models.deepseek.projections import projection
+from tf_actor.workers.models.deepseek.naming import RENAMES, SKIPPED
 from tf_actor.workers.models.deepseek.space import Space
 
 
 class _Connection:
-    """The way from the streams into a block, and from the block back."""
+    """The way from the residuals into a block, and from the block back."""
 
     def __init__(self, builder: Builder, space: Space, layer: str, block: str) -> None:
-        self._kernels, self._space, self._eps = builder.kernels, space, builder.load.spec.norm_eps
+        self._kernels, self._space, self._eps = space.own_kernels, space, builder.load.spec.norm_eps
         mixes = space.attention_mix, space.expert_mix
         self._mix, previous = mixes if block == "attn" else reversed(mixes)
         self._mixer = Mixer(builder, space, f"{layer}.hc_{block}", self._mix)
@@ -34,13 +35,9 @@ class _Connection:
         self._entering_mix = previous if space.shape.is_v41 else self._mix
 
     def __call__(self, block: Callable[[], Tensor], rows: int) -> None:
-        kernels, streams, normed = (
-            self._kernels.deepseek,
-            self._space.streams[:rows],
-            self._space.normed[:rows],
-        )
-        kernels.enter(streams, self._mixer(rows), self._entering_mix, self._gain, self._eps, normed)
-        kernels.expand(block(), self._mix, streams)
+        kernels, residuals, normed = self._kernels, self._space.residuals[:rows], self._space.normed[:rows]
+        kernels.enter(residuals, self._mixer(rows), self._entering_mix, self._gain, self._eps, normed)
+        kernels.expand(block(), self._mix, residuals)
 
 
 class _Layer:
@@ -65,7 +62,7 @@ class DeepSeekModel(Model):
         self._embedded = builder.shared(space.normed)
         embedding, head = builder.end_layers("embed", "head")
         self._embedding = builder.embedding(embedding, self._embedded.columns)
-        self._recalls = self._make_recalls(builder, spec.engram) if spec.engram else {}
+        self._recalls = self._make_recalls(builder, space.shape.engram) if space.shape.engram else {}
         expert_space = ExpertSpace(builder)
         self._layers = [_Layer(builder, space, expert_space, index) for index in range(spec.layers)]
         self._final_mixer = (
@@ -74,14 +71,19 @@ class DeepSeekModel(Model):
         self._final_gain = builder.gain("norm")
         outputs = builder.load.slots + MAX_SCORED_ROWS
         self._logits = builder.shared(torch.empty(outputs, spec.vocab_size, device=kernels.device))
-        self._head = projection(builder, self._logits.part(head), spec.hidden_size)
+        self._head = builder.linear([self._logits.part(head)], spec.hidden_size)
+
+    @classmethod
+    def storage(cls, spec: ModelSpec) -> Storage:
+        """A shard with Engram's tables may be too large to map."""
+        return Storage(RENAMES, SKIPPED, is_streamed=spec.reads_inputs)
 
     def _make_recalls(self, builder: Builder, engram: Engram) -> dict[int, Recall]:
         """Each rank reads its share of the lookups from its own disk."""
         parts = split(engram.lookups, builder.peers.size)
         shares = [range(part.start * engram.width, part.stop * engram.width) for part in parts]
         found = builder.shared(builder.buffer(engram.lookups * engram.width).zero_(), shares)
-        out = builder.shared(builder.buffer((STREAMS + 1) * self._spec.hidden_size))
+        out = builder.shared(builder.buffer((RESIDUALS + 1) * self._spec.hidden_size))
         self.inputs = Reader(builder, engram, found.mine)
         return {
             layer: Recall(builder, self._space, f"layers.{layer}.engram", found, out)
@@ -97,14 +99,14 @@ class DeepSeekModel(Model):
     def carried(self) -> Sequence[Tensor]:
         space = self._space
         if not space.shape.is_v41:
-            return (space.streams,)
-        return space.streams, space.expert_mix, space.index.picks.indexes, space.index.candidates.indexes
+            return (space.residuals,)
+        return space.residuals, space.expert_mix, space.index.picks.indexes, space.index.candidates.indexes
 
     def embed(self, tokens: Tensor, batch: Batch) -> None:
         space, rows, self._tokens = self._space, batch.rows, tokens
         self._kernels.embed(self._embedding, tokens, batch, self._embedded.mine[:rows])
         self._kernels.call(
-            partial(_start, self._embedded.gather(rows), space.streams[:rows], space.expert_mix[:rows])
+            partial(_start, self._embedded.gather(rows), space.residuals[:rows], space.expert_mix[:rows])
         )
 
     def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch) -> None:
@@ -116,14 +118,14 @@ class DeepSeekModel(Model):
         space, rows, count = self._space, batch.rows, len(batch.sampled_rows)
         weighing, normed = self._final_mixer(rows) if self._final_mixer else None, space.normed[:count]
         norm = self._final_gain, self._spec.norm_eps
-        self._kernels.deepseek.enter(
-            space.streams[:rows], weighing, space.expert_mix, *norm, normed, batch.sampled_rows
+        space.own_kernels.enter(
+            space.residuals[:rows], weighing, space.expert_mix, *norm, normed, batch.sampled_rows
         )
-        self._head(normed, self._logits.mine[:count])
+        self._kernels.linear(normed, self._head, self._logits.mine[:count])
         return self._logits.gather(count)
 
 
-def _start(embedded: Tensor, streams: Tensor, mix: Tensor) -> None:
-    """Every stream starts as the embedding, and V4.1's first block takes the first stream."""
-    torch.unflatten(streams, 1, (STREAMS, -1)).copy_(embedded[:, None])
+def _start(embedded: Tensor, residuals: Tensor, mix: Tensor) -> None:
+    """Every residual starts as the embedding, and V4.1's first block takes the first residual."""
+    torch.unflatten(residuals, 1, (RESIDUALS, -1)).copy_(embedded[:, None])
     mix.zero_()[:, 0].fill_(1)

@@ -6,9 +6,17 @@ from itertools import accumulate
 import torch
 from msgspec.structs import replace
 
-from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, SCORED_ROWS, STREAMS, Record, Records
-from tf_actor.protocol.families.sharding import split, split_heads
-from tf_actor.workers.kernels.deepseek import MIX_TERMS, Picks, Shelf
+from tf_actor.protocol.families.deepseek.shape import (
+    MIX_COLUMNS,
+    RESIDUALS,
+    SCORED_ROWS,
+    DeepSeek,
+    DeepSeekSpec,
+    Record,
+    Records,
+)
+from tf_actor.protocol.families.sharding import split
+from tf_actor.workers.kernels.deepseek import MIX_TERMS, DeepSeekKernels, Picks, Shelf
 from tf_actor.workers.kernels.interface import PagedCache
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.rotary import rotary_table
@@ -18,14 +26,15 @@ from tf_actor.workers.models.sums import Sums
 class Space:
     def __init__(self, builder: Builder) -> None:
         spec, buffer, peers = builder.load.spec, builder.buffer, builder.peers
-        assert spec.deepseek
-        self.shape = shape = spec.deepseek
+        assert isinstance(spec, DeepSeekSpec)
+        self.shape = shape = spec.shape
+        self.own_kernels = DeepSeekKernels.of(builder.kernels)
         self.pages = PageLayout(shape.records(spec.head_width), builder.kernels.activation_dtype)
-        self.heads, _ = split_heads(spec, peers.size)[peers.rank]
+        self.heads, _ = spec.split_heads(peers.size)[peers.rank]
         groups = split(shape.output_groups, peers.size)
         self.groups = groups[peers.rank]
 
-        self.streams = buffer(STREAMS * spec.hidden_size)
+        self.residuals = buffer(RESIDUALS * spec.hidden_size)
         self.mix_products = buffer(MIX_TERMS * MIX_COLUMNS, dtype=torch.float32)
         self.attention_mix, self.expert_mix = (buffer(MIX_COLUMNS, dtype=torch.float32) for _ in range(2))
         self.normed = buffer(spec.hidden_size)
@@ -43,14 +52,12 @@ class Space:
         self.rotary, self.plain_rotary = (
             rotary_table(each, builder.load.context, builder.kernels.device) for each in (turned, plain)
         )
-        self.index = IndexSpace(builder)
+        self.index = IndexSpace(builder, shape)
 
 
 class IndexSpace:
-    def __init__(self, builder: Builder) -> None:
-        assert builder.load.spec.deepseek
-        shape, buffer = builder.load.spec.deepseek, builder.buffer
-        indexer = shape.indexer
+    def __init__(self, builder: Builder, shape: DeepSeek) -> None:
+        indexer, buffer = shape.indexer, builder.buffer
         self.key, self.queries = buffer(indexer.width), buffer(indexer.heads * indexer.width)
         self.weights = buffer(indexer.heads, dtype=torch.float32)
         self.scores = buffer(shape.most_scored(builder.load.context), SCORED_ROWS, torch.float32)
@@ -62,7 +69,6 @@ class PageLayout:
     def __init__(self, groups: Sequence[Records], dtype: torch.dtype) -> None:
         self._dtype = dtype
         self.page_bytes: list[int] = []
-        """For each cache group."""
         self._places: dict[tuple[int, str], tuple[int, int, Record]] = {}
         for group, records in enumerate(groups):
             *starts, end = accumulate(

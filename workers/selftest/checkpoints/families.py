@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tf_actor.protocol.families.spec import INT8_GROUP
+from tf_actor.protocol.families.formats import INT8_GROUP
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_model
 
 Quantised = tuple[dict[str, Tensor], Tensor]

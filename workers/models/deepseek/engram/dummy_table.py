@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tf_actor.workers.dummy.noise import centred, scramble, seed_of
+from tf_actor.workers.noise import centred, scramble, seed_of
 
 
 class RandomTable:

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from tf_actor.protocol.families.deepseek.shape import Engram
 from tf_actor.protocol.families.sharding import split
-from tf_actor.protocol.families.shards import locate_tables
 from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.messages.to_worker import READ_AHEAD_CHUNKS, Load, Open, Prepare, Rows
 from tf_actor.workers.models.builder import Builder
@@ -51,7 +50,7 @@ def _open_tables(load: Load, engram: Engram) -> tuple[Hasher, dict[int, Table | 
         return Hasher(engram, None, vocabulary), {layer: RandomTable(layer) for layer in engram.layers}
     hasher = Hasher(engram, folder / "tokenizer.json", vocabulary)
     source = Path(load.tables_folder or folder)
-    stored = locate_tables(source, engram)
+    stored = engram.locate_tables(source)
     check_release(engram, folder, source)
     return hasher, {layer: Table(stored, layer) for layer in engram.layers}
 

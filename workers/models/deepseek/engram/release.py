@@ -9,14 +9,14 @@ from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.deepseek.shape import Engram
-from tf_actor.protocol.families.shards import Stored, locate, locate_copies
+from tf_actor.protocol.families.shards import Shards, Stored, locate
 
 log = logging.getLogger(__name__)
 
 
 def check_release(engram: Engram, pack: Path, tables: Path) -> None:
     """The folders are one if the tables' shards were copied in among the pack's."""
-    ours, theirs = locate(pack, engram.release_marks), locate_copies(tables)
+    ours, theirs = locate(pack, engram.release_marks), Shards(tables).copies
     for name, mark in ours.items():
         for other in theirs.get(name, ()):
             if not _are_one(_read(mark), _read(other)):

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, STREAMS
+from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, RESIDUALS
 from tf_actor.workers.kernels.cpu.compiler import Floats, Kernel, helper
 from tf_actor.workers.kernels.cpu.matmul import sum_of_parts
 from tf_actor.workers.kernels.cpu.norm import dot
 from tf_actor.workers.kernels.cpu.simd import LANES, float_from_bits, fma, load_first, splat, store_first
 from tf_actor.workers.kernels.deepseek import MIX_TERMS
 
-_MATRIX = 2 * STREAMS  # where a mix's matrix starts
+_MATRIX = 2 * RESIDUALS  # where a mix's matrix starts
 
 
 @helper
@@ -21,37 +21,37 @@ def _sigmoid(x: float) -> float:
 @helper
 def _balance(matrix: Any, line_step: int, step: int, eps: float) -> None:
     """Bring the sum of each row, or of each column, to one."""
-    for line in range(STREAMS):
+    for line in range(RESIDUALS):
         total = eps
-        for at in range(STREAMS):
+        for at in range(RESIDUALS):
             total += matrix[line * line_step + at * step]
-        for at in range(STREAMS):
+        for at in range(RESIDUALS):
             matrix[line * line_step + at * step] /= total
 
 
 @helper
 def _sinkhorn(matrix: Any, rounds: int, eps: float) -> None:
-    for first in range(0, STREAMS * STREAMS, STREAMS):
+    for first in range(0, RESIDUALS * RESIDUALS, RESIDUALS):
         top = matrix[first]
-        for at in range(first, first + STREAMS):
+        for at in range(first, first + RESIDUALS):
             top = max(top, matrix[at])
-        for at in range(first, first + STREAMS):
+        for at in range(first, first + RESIDUALS):
             matrix[at] = math.exp(matrix[at] - top)
-    _balance(matrix, STREAMS, 1, 0.0)
-    for at in range(STREAMS * STREAMS):
+    _balance(matrix, RESIDUALS, 1, 0.0)
+    for at in range(RESIDUALS * RESIDUALS):
         matrix[at] += eps
     for turn in range(rounds):
         if turn:
-            _balance(matrix, STREAMS, 1, eps)
-        _balance(matrix, 1, STREAMS, eps)
+            _balance(matrix, RESIDUALS, 1, eps)
+        _balance(matrix, 1, RESIDUALS, eps)
 
 
 @Kernel
 def weigh(
     row: int,
     scratch: Floats,
-    streams: Floats,
-    streams_stride: int,
+    residuals: Floats,
+    residuals_stride: int,
     width: int,
     products: Floats,
     products_stride: int,
@@ -64,7 +64,7 @@ def weigh(
     mixes_stride: int,
 ) -> None:
     own, terms, mix = (
-        streams + row * streams_stride,
+        residuals + row * residuals_stride,
         products + row * products_stride,
         mixes + row * mixes_stride,
     )
@@ -75,8 +75,8 @@ def weigh(
         for term in range(MIX_TERMS):
             total += terms[term * MIX_COLUMNS + at]
         mix[at] = total / size * scales[at] + biases[at]
-    for at in range(STREAMS):
-        mix[at], mix[STREAMS + at] = _sigmoid(mix[at]) + eps, 2 * _sigmoid(mix[STREAMS + at])
+    for at in range(RESIDUALS):
+        mix[at], mix[RESIDUALS + at] = _sigmoid(mix[at]) + eps, 2 * _sigmoid(mix[RESIDUALS + at])
     _sinkhorn(mix + _MATRIX, rounds, eps)
 
 
@@ -84,19 +84,19 @@ def weigh(
 def collapse(
     row: int,
     scratch: Floats,
-    streams: Floats,
-    streams_stride: int,
+    residuals: Floats,
+    residuals_stride: int,
     mixes: Floats,
     mixes_stride: int,
     out: Floats,
     out_stride: int,
     width: int,
 ) -> None:
-    own, mix = streams + row * streams_stride, mixes + row * mixes_stride
+    own, mix = residuals + row * residuals_stride, mixes + row * mixes_stride
     for at in range(0, width, LANES):
         total = splat(0.0)
-        for stream in range(STREAMS):
-            total = fma(splat(mix[stream]), load_first(own + (stream * width + at), width - at), total)
+        for residual in range(RESIDUALS):
+            total = fma(splat(mix[residual]), load_first(own + (residual * width + at), width - at), total)
         store_first(out + (row * out_stride + at), total, width - at)
 
 
@@ -104,8 +104,8 @@ def collapse(
 def expand(
     row: int,
     scratch: Floats,
-    streams: Floats,
-    streams_stride: int,
+    residuals: Floats,
+    residuals_stride: int,
     mixes: Floats,
     mixes_stride: int,
     update: Floats,
@@ -114,16 +114,16 @@ def expand(
     parts: int,
     width: int,
 ) -> None:
-    own, mix = streams + row * streams_stride, mixes + row * mixes_stride
+    own, mix = residuals + row * residuals_stride, mixes + row * mixes_stride
     for at in range(0, width, LANES):
         added = sum_of_parts(update + (row * update_stride + at), part_stride, parts, width - at)
-        for target in range(STREAMS):
-            total = splat(mix[STREAMS + target]) * added
-            for source in range(STREAMS):
-                share = splat(mix[_MATRIX + source * STREAMS + target])
+        for target in range(RESIDUALS):
+            total = splat(mix[RESIDUALS + target]) * added
+            for source in range(RESIDUALS):
+                share = splat(mix[_MATRIX + source * RESIDUALS + target])
                 total = fma(share, load_first(own + (source * width + at), width - at), total)
             store_first(scratch + target * LANES, total, LANES)
-        for target in range(STREAMS):
+        for target in range(RESIDUALS):
             store_first(own + (target * width + at), load_first(scratch + target * LANES, LANES), width - at)
 
 
@@ -131,17 +131,17 @@ def expand(
 def recall(
     row: int,
     scratch: Floats,
-    streams: Floats,
-    streams_stride: int,
+    residuals: Floats,
+    residuals_stride: int,
     recalled: Floats,
     recalled_stride: int,
     weights: Floats,
     width: int,
     eps_bits: int,
 ) -> None:
-    eps, value = float_from_bits(eps_bits), recalled + (row * recalled_stride + STREAMS * width)
-    for first in range(0, STREAMS * width, width):
-        own, key = streams + (row * streams_stride + first), recalled + (row * recalled_stride + first)
+    eps, value = float_from_bits(eps_bits), recalled + (row * recalled_stride + RESIDUALS * width)
+    for first in range(0, RESIDUALS * width, width):
+        own, key = residuals + (row * residuals_stride + first), recalled + (row * recalled_stride + first)
         for at in range(width):
             scratch[at] = own[at] * weights[first + at]
         sizes = (dot(own, own, width) / width + eps) * (dot(key, key, width) / width + eps)

@@ -19,7 +19,7 @@ _PROGRAMS_PER_PROCESSOR = 2
 _ARRANGING_STEP = 512
 
 
-class Launcher:
+class Dispatcher:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self.wanted_programs = _PROGRAMS_PER_PROCESSOR * executor.processors

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, STREAMS
+from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, RESIDUALS
 from tf_actor.workers.kernels.cuda.matmul import sum_of_parts
 from tf_actor.workers.kernels.deepseek import MIX_TERMS
 
-_STREAMS, _COLUMNS, _TERMS = map(tl.constexpr, (STREAMS, MIX_COLUMNS, MIX_TERMS))
+_RESIDUALS, _COLUMNS, _TERMS = map(tl.constexpr, (RESIDUALS, MIX_COLUMNS, MIX_TERMS))
 
 
 @triton.jit
@@ -30,11 +30,14 @@ def _weigh(
     mix: tl.tensor,
     ROUNDS: tl.constexpr,
 ) -> None:
-    stream = tl.arange(0, _STREAMS)
-    tl.store(mix + stream, tl.sigmoid(_logits(terms, size, scales, biases, stream)) + eps)
-    tl.store(mix + _STREAMS + stream, 2 * tl.sigmoid(_logits(terms, size, scales, biases, _STREAMS + stream)))
+    residual = tl.arange(0, _RESIDUALS)
+    tl.store(mix + residual, tl.sigmoid(_logits(terms, size, scales, biases, residual)) + eps)
+    tl.store(
+        mix + _RESIDUALS + residual,
+        2 * tl.sigmoid(_logits(terms, size, scales, biases, _RESIDUALS + residual)),
+    )
 
-    cell = (2 + stream[:, None]) * _STREAMS + stream[None, :]
+    cell = (2 + residual[:, None]) * _RESIDUALS + residual[None, :]
     matrix = _logits(terms, size, scales, biases, cell)
     matrix = tl.exp(matrix - tl.max(matrix, axis=1)[:, None])
     matrix = matrix / tl.sum(matrix, axis=1)[:, None] + eps
@@ -47,8 +50,8 @@ def _weigh(
 
 @triton.jit
 def enter(
-    streams: tl.tensor,
-    streams_stride: tl.tensor,
+    residuals: tl.tensor,
+    residuals_stride: tl.tensor,
     picks: tl.tensor,
     products: tl.tensor,
     products_stride: tl.tensor,
@@ -69,20 +72,20 @@ def enter(
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     source = row if picks is None else tl.load(picks + row).to(tl.int64)
-    own, inside = streams + source * streams_stride + column, column < WIDTH
+    own, inside = residuals + source * residuals_stride + column, column < WIDTH
     if products is not None:
         squares = tl.zeros((PADDED,), tl.float32)
-        for stream in tl.static_range(_STREAMS):
-            values = tl.load(own + stream * WIDTH, mask=inside, other=0.0).to(tl.float32)
+        for residual in tl.static_range(_RESIDUALS):
+            values = tl.load(own + residual * WIDTH, mask=inside, other=0.0).to(tl.float32)
             squares += values * values
-        size = tl.sqrt(tl.sum(squares) / (_STREAMS * WIDTH) + eps)
+        size = tl.sqrt(tl.sum(squares) / (_RESIDUALS * WIDTH) + eps)
         new_mix = new_mixes + source * new_mixes_stride
         _weigh(products + source * products_stride, size, scales, biases, mix_eps, new_mix, ROUNDS)
         tl.debug_barrier()  # the mix that is read next may be the one that another thread has just written
     total = tl.zeros((PADDED,), tl.float32)
-    for stream in tl.static_range(_STREAMS):
-        values = tl.load(own + stream * WIDTH, mask=inside, other=0.0).to(tl.float32)
-        total += tl.load(mixes + source * mixes_stride + stream) * values
+    for residual in tl.static_range(_RESIDUALS):
+        values = tl.load(own + residual * WIDTH, mask=inside, other=0.0).to(tl.float32)
+        total += tl.load(mixes + source * mixes_stride + residual) * values
     result = (
         total / tl.sqrt(tl.sum(total * total) / WIDTH + eps) * tl.load(gain + column, mask=inside, other=0.0)
     )
@@ -91,8 +94,8 @@ def enter(
 
 @triton.jit
 def expand(
-    streams: tl.tensor,
-    streams_stride: tl.tensor,
+    residuals: tl.tensor,
+    residuals_stride: tl.tensor,
     mixes: tl.tensor,
     mixes_stride: tl.tensor,
     update: tl.tensor,
@@ -103,22 +106,22 @@ def expand(
     STEP: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)[None, :]
-    own, target = streams + row * streams_stride + column, tl.arange(0, _STREAMS)[:, None]
-    shares = mixes + row * mixes_stride + _STREAMS + target
+    own, target = residuals + row * residuals_stride + column, tl.arange(0, _RESIDUALS)[:, None]
+    shares = mixes + row * mixes_stride + _RESIDUALS + target
     total = tl.load(shares) * sum_of_parts(
         update + row * update_stride + column, part_stride, column < WIDTH, PARTS
     )
-    for source in tl.static_range(_STREAMS):
+    for source in tl.static_range(_RESIDUALS):
         values = tl.load(own + source * WIDTH, mask=column < WIDTH).to(tl.float32)
-        total += tl.load(shares + (1 + source) * _STREAMS) * values
+        total += tl.load(shares + (1 + source) * _RESIDUALS) * values
     tl.debug_barrier()  # another thread may yet read what this one overwrites
-    tl.store(own + target * WIDTH, total.to(streams.dtype.element_ty), mask=column < WIDTH)
+    tl.store(own + target * WIDTH, total.to(residuals.dtype.element_ty), mask=column < WIDTH)
 
 
 @triton.jit
 def recall(
-    streams: tl.tensor,
-    streams_stride: tl.tensor,
+    residuals: tl.tensor,
+    residuals_stride: tl.tensor,
     recalled: tl.tensor,
     recalled_stride: tl.tensor,
     weights: tl.tensor,
@@ -126,10 +129,10 @@ def recall(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """The grid is (rows, streams)."""
+    """The grid is (rows, residuals)."""
     row, first, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH, tl.arange(0, PADDED)
     own, found, inside = (
-        streams + row * streams_stride + first + column,
+        residuals + row * residuals_stride + first + column,
         recalled + row * recalled_stride,
         column < WIDTH,
     )
@@ -138,6 +141,6 @@ def recall(
     match = tl.sum(values * tl.load(weights + first + column, mask=inside, other=0.0) * key)
     match /= tl.sqrt(tl.sum(values * values) / WIDTH + eps) * tl.sqrt(tl.sum(key * key) + eps * WIDTH)
     root = tl.sqrt(tl.maximum(tl.abs(match), 1e-6))
-    value = tl.load(found + _STREAMS * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
+    value = tl.load(found + _RESIDUALS * WIDTH + column, mask=inside, other=0.0).to(tl.float32)
     values += tl.sigmoid(tl.where(match < 0, -root, root)) * value
-    tl.store(own, values.to(streams.dtype.element_ty), mask=inside)
+    tl.store(own, values.to(residuals.dtype.element_ty), mask=inside)

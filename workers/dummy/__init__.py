@@ -1,1 +1,0 @@
-"""Random weights for `--load-format dummy`."""

@@ -1,0 +1,23 @@
+"""The record of every format that `protocol/families/formats.py` declares."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tf_actor.protocol.families.formats import Exl3, Format, Fp8, Int8, Mxfp4, Plain
+from tf_actor.workers.formats.exl3 import Exl3Format
+from tf_actor.workers.formats.fp8 import Fp8Format
+from tf_actor.workers.formats.int8 import Int8Format
+from tf_actor.workers.formats.mxfp4 import Mxfp4Format
+from tf_actor.workers.formats.plain import PlainFormat
+
+FORMATS: dict[type[Format], Callable[[Any], PlainFormat]] = {
+    Plain: PlainFormat,
+    Int8: Int8Format,
+    Fp8: Fp8Format,
+    Mxfp4: Mxfp4Format,
+    Exl3: Exl3Format,
+}
+
+
+def record_of(format: Format) -> PlainFormat:
+    return FORMATS[type(format)](format)

@@ -1,0 +1,20 @@
+"""The model that runs each family of `protocol/families/registry.py`."""
+
+from tf_actor.workers.models.base import Model
+from tf_actor.workers.models.deepseek.model import DeepSeekModel
+from tf_actor.workers.models.gpt_oss import GptOss
+from tf_actor.workers.models.llama import Llama
+from tf_actor.workers.models.qwen3_moe import Qwen3Moe
+from tf_actor.workers.models.vision import Idefics3
+
+MODELS: dict[str, type[Model]] = {
+    "llama": Llama,
+    "mistral": Llama,
+    "qwen2": Llama,
+    "qwen3": Llama,
+    "qwen3_moe": Qwen3Moe,
+    "gpt_oss": GptOss,
+    "deepseek_v4": DeepSeekModel,
+    "deepseek_v41": DeepSeekModel,
+    "idefics3": Idefics3,
+}
