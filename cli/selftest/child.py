@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 
-from tf_actor.protocol.system.children import describe_exit
+from tf_actor.protocol.system.process import describe_exit
 from tf_actor.recipes.options import OPTIONS
 
 _LONGEST_LINE = 1 << 20

@@ -11,21 +11,17 @@ from huggingface_hub import constants
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
+from tests.actors.fleet.rig import fleet_and_agent
 from tests.recipes.machines import RUN_HERE, write_hollow_model, write_script
-from tests.support.server import short_folder
-from tf_actor.actors.fleet.fleet import Fleet, Local, Remote
 from tf_actor.cli.main import main
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_agent import Welcome
-from tf_actor.protocol.messages.to_supervisor import Join
-from tf_actor.protocol.messages.to_worker import Start
-from tf_actor.protocol.settings import ModelSettings, Settings, WorkerSettings
+from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.protocol.system.concurrency import first_of
-from tf_actor.protocol.system.identity import checkpoint_fingerprint, output_fingerprint, software_versions
-from tf_actor.recipes.agent import Agent
+from tf_actor.protocol.system.identity import checkpoint_fingerprint, output_fingerprint
 from tf_actor.recipes.loading import load_recipe, resolve_settings
 from tf_actor.recipes.setup.engram import describe_with_tables, fetch_tables
-from tf_actor.recipes.setup.fetching import Downloads, fetch_checkpoint
+from tf_actor.recipes.setup.fetching import fetch_checkpoint
 from tf_actor.recipes.setup.preflight.survey import preflight, rank_share
 from tf_actor.recipes.setup.shapes import PUBLISHED
 
@@ -179,26 +175,16 @@ def test_other_tables_make_another_model_for_the_router(hub, tmp_path):
 
 async def join(model, expected, own_tables=None):
     """An agent fetches `model` and is compared with the fingerprint. Returns the stages that rank 0 shows."""
-    stages = []
-    with short_folder() as folder:
-        endpoint = f"ipc://{folder}/workers"
-        launcher = SimpleNamespace(endpoint=endpoint, secret=None, ranks=[Local(print), Remote("far", None)])
-        fleet = Fleet(
-            Settings(workers=WorkerSettings(tp=2)), launcher, lambda each: stages.append(each.stage)
-        )
-        start = Start(endpoint, None, 1, 0, 0, 1, {}, tables_folder=own_tables)
-        agent = Agent(Join(1, software_versions(), {}), start, 10, print, Downloads())
+    stages = set()
+    async with fleet_and_agent(lambda each: stages.add(each.stage), own_tables=own_tables) as (fleet, agent):
 
         async def prepare():
             await fleet.prepare(Welcome(PACK, model.revision, model.tables), asyncio.sleep(0, expected))
-            while len(set(stages)) < (0 if own_tables else 2):  # noqa: ASYNC110
+            while len(stages) < (0 if own_tables else 2):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
 
-        try:
-            await asyncio.wait_for(first_of(prepare(), fleet.listen(), agent.run()), 30)
-        finally:
-            await fleet.close("")
-    return set(stages)
+        await asyncio.wait_for(first_of(prepare(), fleet.listen(), agent.run()), 30)
+    return stages
 
 
 async def test_an_agent_fetches_the_revision_that_rank_0_saw_and_other_tables_are_refused(hub, tmp_path):

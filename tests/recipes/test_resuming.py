@@ -10,7 +10,7 @@ from tests.support.server import wait_for
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.recipes.setup import resuming
 from tf_actor.recipes.setup.fetching import fetch_checkpoint
-from tf_actor.recipes.setup.preflight.weights import stored_weights
+from tf_actor.recipes.setup.weights import stored_weights
 
 MODEL, SHARD = "someone/model", "model.safetensors"
 DATA = random.Random(0).randbytes(400_000)

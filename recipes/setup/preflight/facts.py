@@ -11,12 +11,7 @@ from tf_actor.protocol.system.network import Link, link_towards, link_variables
 from tf_actor.recipes.setup.devices import Gpu, torch_has_cuda, visible_gpus
 from tf_actor.recipes.setup.preflight.nccl import Version, nccl_version
 from tf_actor.recipes.setup.preflight.tables import StoredTables, stored_tables
-from tf_actor.recipes.setup.preflight.weights import (
-    StoredWeights,
-    download_space,
-    is_folder_name,
-    stored_weights,
-)
+from tf_actor.recipes.setup.weights import StoredWeights, download_space, is_folder_name, stored_weights
 
 
 class Question(Struct, frozen=True):

@@ -34,13 +34,8 @@ from tf_actor.recipes.setup.preflight.nccl import check_nccl
 from tf_actor.recipes.setup.preflight.ports import check_ports
 from tf_actor.recipes.setup.preflight.remote import ask_node
 from tf_actor.recipes.setup.preflight.tables import Tables, check_tables
-from tf_actor.recipes.setup.preflight.weights import (
-    StoredWeights,
-    is_folder_name,
-    stored_folder,
-    stored_weights,
-)
 from tf_actor.recipes.setup.shapes import fetch_shape, known_shape, rank_needs
+from tf_actor.recipes.setup.weights import StoredWeights, is_folder_name, stored_folder, stored_weights
 
 HUB_SECONDS = 8
 TABLES_SECONDS = 30  # two indexes of some megabytes each

@@ -96,7 +96,7 @@ def test_each_part_has_the_bits_of_its_own_product(configurations, kernels):
     ]
     for each in configurations:
         with guarded(each, 3, 2 * 128) as out:
-            each.run(partial(each.deepseek.linear, in_parts(x, 2), packed(each, *matrices), in_parts(out, 2)))
+            each.run(partial(each.linear, in_parts(x, 2), packed(each, *matrices), in_parts(out, 2)))
         assert_same_bits(out, torch.cat(apart, 1))
 
 

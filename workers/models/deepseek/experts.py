@@ -32,8 +32,7 @@ class _SwiGlu:
     """Gate and up are two parts of one product, since in EXL3 each rotates the input in its own way."""
 
     def __init__(self, builder: Builder, space: Space, own: ExpertSpace, experts: Sequence[str]) -> None:
-        self._kernels, self._own, self._limit = builder.kernels, own, space.shape.gate_limit
-        self._gate = space.own_kernels.gate
+        self._kernels, self._space, self._own = builder.kernels, space, own
         layers = [own.activated.part(f"{expert}.{name}") for name in ("w1", "w3") for expert in experts]
         hidden = builder.load.spec.hidden_size
         self._gate_up = builder.stacked([builder.matrix(layer, hidden) for layer in layers], parts=2)
@@ -43,7 +42,7 @@ class _SwiGlu:
         own, count = self._own, out.shape[1]
         gates, ups = both = own.gates_and_ups[:, :count]
         self._kernels.linear(x.expand(2, *x.shape), self._gate_up, both, routing=routing)
-        self._gate(gates, ups, self._limit, own.activated.mine[:count])
+        self._space.own_kernels.gate(gates, ups, self._space.shape.gate_limit, own.activated.mine[:count])
         of_pairs = routing.of_pairs if routing else None
         self._kernels.linear(own.sums.inputs(count), self._down, out, routing=of_pairs)
 

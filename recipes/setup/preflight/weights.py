@@ -1,1 +1,0 @@
-from tf_actor.recipes.setup.weights import *  # noqa: F403
