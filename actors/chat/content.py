@@ -18,14 +18,14 @@ def as_text(content: str) -> str:
 
 
 def as_parts(content: str) -> list[Json]:
-    """For a template that takes the parts itself."""
+    """Some templates take the parts themselves."""
     pieces = filter(None, content.replace(IMAGE, f"{BREAK}{IMAGE}{BREAK}").split(BREAK))
     parts = [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
     return parts or [{"type": "text", "text": ""}]
 
 
 def keeping_images(conversation: Conversation, is_kept: Sequence[bool]) -> Conversation:
-    """Each of the others becomes a note."""
+    """Each image that is not kept becomes a note."""
     shown = (IMAGE if kept else IMAGE_NOTE for kept in is_kept)
     turns = []
     for turn in conversation.messages:

@@ -57,14 +57,14 @@ class InlineImage(Struct, frozen=True):
 
 class Conversation(Struct, frozen=True):
     messages: list[Json]
-    """As chat templates read them, but for the marks that `content` defines."""
+    """They are as chat templates read them, but for the marks that `content` defines."""
     tools: tuple[Tool, ...] = ()
     template_options: Json = {}
     ending: PromptEnding = "new_turn"
     images: tuple[InlineImage, ...] = ()
-    """Those that the messages mark, in order."""
+    """The messages mark these, in order."""
     reply_schema: ReplySchema | None = None
-    """For a format that shows it to the model."""
+    """Some formats show it to the model."""
     date: str = ""
     """What a template takes for the present, in ISO 8601."""
 
@@ -73,16 +73,16 @@ Prompt = Conversation | str | list[int]
 
 
 class ParsedRequest(Struct, frozen=True, kw_only=True):
-    """Valid in itself, but not yet checked against the model."""
+    """It is valid in itself, but has not yet been checked against the model."""
 
     model: str | None
     prompt: Prompt
     further_prompts: tuple[Prompt, ...] = ()
-    """For a completion of several prompts, those after the first."""
+    """A completion may have several prompts. These follow the first."""
     max_tokens: int | None
     """None takes the server's default."""
     sampling: Sampling
-    """Without the model's own stop tokens."""
+    """It lacks the model's own stop tokens."""
     ignore_eos: bool
     priority: int
     caller: str

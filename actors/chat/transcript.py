@@ -1,4 +1,4 @@
-"""Turns the tokens of one generation into text, and notices its end. No I/O, and no dialect."""
+"""Turns the tokens of one generation into text, and notices its end. It does no I/O, and knows no dialect."""
 
 import codecs
 import math
@@ -46,7 +46,7 @@ class Usage(Struct, frozen=True):
     cached: int
     completion: int
     reasoning: int = 0
-    """Of the completion's tokens."""
+    """This many of the completion's tokens were reasoning."""
 
 
 class Transcript:
@@ -67,9 +67,8 @@ class Transcript:
         self._custom_inputs = CustomInputs(options.client_tools)
         self._unsent_echo = options.echo
         self._length = 0
-        """Of all the text so far."""
         self._stoppable_length = 0
-        """Of the text since `min_tokens` was reached."""
+        """It counts the characters since `min_tokens` was reached."""
         # Holds the first bytes of a character until the token that completes it.
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 

@@ -6,7 +6,7 @@ from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
 from tf_actor.actors.chat.request import Conversation, Json, ParsedRequest
-from tf_actor.actors.dialects.decoding import NULL, decode
+from tf_actor.actors.dialects.decoding import NULL
 from tf_actor.actors.dialects.fields import (
     OPENAI_FIELDS,
     Label,
@@ -63,9 +63,7 @@ class _Request(SharedFields, kw_only=True):
 
 
 def parse_messages(body: bytes, defaults: SamplingDefaults) -> ParsedRequest:
-    _UNSUPPORTED.refuse(body)
-    request = decode(body, _Request)
-    request.fill_in(defaults)
+    request = _Request.read(body, defaults, _UNSUPPORTED)
     request.stop = request.stop_sequences or request.stop
     request.user = (request.metadata and request.metadata.user_id) or request.user
     conversation = _conversation(request)

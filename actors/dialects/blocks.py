@@ -17,7 +17,7 @@ class Block:
     index: int
     kind: Literal["reasoning", "content", "call"]
     name: str = ""
-    """Of the tool that is called."""
+    """A call names its tool here."""
     id: str = ""
     pieces: list[str] = field(default_factory=list)
 

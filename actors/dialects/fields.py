@@ -2,12 +2,12 @@
 
 import secrets
 from collections.abc import Mapping
-from typing import Annotated, TypeVar
+from typing import Annotated, Self, TypeVar
 
 from msgspec import Meta, Raw, Struct
 
 from tf_actor.actors.chat.request import Json, ParsedRequest, Prompt
-from tf_actor.actors.dialects.decoding import NULL, UnsupportedFields, decode_field
+from tf_actor.actors.dialects.decoding import NULL, UnsupportedFields, decode, decode_field
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.errors import invalid
 from tf_actor.protocol.families.generation_config import SamplingFields
@@ -52,7 +52,7 @@ OPENAI_FIELDS: dict[str, tuple[object, ...]] = {"n": (1,), "response_format": ({
 
 
 def unsupported_fields(**neutral_values: tuple[object, ...]) -> UnsupportedFields:
-    """A dialect's own, with those that no dialect supports."""
+    """Joins a dialect's own with those that no dialect supports."""
     return UnsupportedFields(neutral_values | _OTHER_SERVERS_FIELDS)
 
 
@@ -86,11 +86,15 @@ class SharedFields(SamplingFields, kw_only=True):
     cache_salt: Label | None = None
     chat_template_kwargs: Raw = NULL
 
-    def fill_in(self, defaults: SamplingDefaults) -> None:
-        for name, value in {**defaults, **self.given()}.items():
-            setattr(self, name, value)
-        if self.seed == UNSET:
-            self.seed = None
+    @classmethod
+    def read(cls, body: bytes, defaults: SamplingDefaults, unsupported: UnsupportedFields) -> Self:
+        unsupported.refuse(body)
+        request = decode(body, cls)
+        for name, value in {**defaults, **request.given()}.items():
+            setattr(request, name, value)
+        if request.seed == UNSET:
+            request.seed = None
+        return request
 
     def parsed(self, prompt: Prompt, max_tokens: int | None) -> ParsedRequest:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []

@@ -6,7 +6,7 @@ from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
 from tf_actor.actors.chat.request import Conversation, Json, ParsedRequest, Prompt
-from tf_actor.actors.dialects.decoding import NULL, decode
+from tf_actor.actors.dialects.decoding import NULL
 from tf_actor.actors.dialects.fields import (
     Label,
     SamplingDefaults,
@@ -112,9 +112,7 @@ class _CompletionRequest(_OpenAIFields, kw_only=True):
 
 
 def parse_chat(body: bytes, defaults: SamplingDefaults) -> ParsedRequest:
-    _UNSUPPORTED_IN_CHAT.refuse(body)
-    request = decode(body, _ChatRequest)
-    request.fill_in(defaults)
+    request = _ChatRequest.read(body, defaults, _UNSUPPORTED_IN_CHAT)
     request.user = request.user or request.safety_identifier
     if request.add_special_tokens:
         raise unsupported("add_special_tokens", "cannot be true: the chat template adds them")
@@ -131,9 +129,7 @@ def parse_chat(body: bytes, defaults: SamplingDefaults) -> ParsedRequest:
 
 
 def parse_completion(body: bytes, defaults: SamplingDefaults) -> ParsedRequest:
-    _UNSUPPORTED_IN_COMPLETIONS.refuse(body)
-    request = decode(body, _CompletionRequest)
-    request.fill_in(defaults)
+    request = _CompletionRequest.read(body, defaults, _UNSUPPORTED_IN_COMPLETIONS)
     prompts = _prompts(request.prompt)
     if len(prompts) * (request.n or 1) > limits.MAX_CHOICES:
         raise invalid(
@@ -201,11 +197,9 @@ def _conversation(request: _ChatRequest) -> Conversation:
         if request.add_generation_prompt:
             raise invalid("continue_final_message", "cannot go with `add_generation_prompt`")
         return replace(conversation, ending="open_turn")
-    return (
-        replace(conversation, ending="closed_turn")
-        if request.add_generation_prompt is False
-        else conversation
-    )
+    if request.add_generation_prompt is False:
+        return replace(conversation, ending="closed_turn")
+    return conversation
 
 
 def _add_message(turns: Turns, message: _Message, path: str) -> None:

@@ -54,14 +54,14 @@ def read_content(content: object, path: str, depth: int = 0) -> Iterator[Piece]:
 
 
 def string_in(part: Json, key: str, path: str) -> str:
-    """Empty if it is absent."""
+    """An absent string is empty."""
     if (value := part.get(key)) is None or isinstance(value, str):
         return value or ""
     raise invalid(f"{path}.{key}", "must be a string")
 
 
 def tool_change(tool: object, is_offered: bool) -> Piece:
-    """`tool` names one. One that is withdrawn stays in the list, so that the cache holds."""
+    """A tool that is withdrawn stays in the list, so that the cache holds."""
     fields = tool if isinstance(tool, dict) else {}
     name = str(fields.get("tool_name") or fields.get("name") or fields.get("type"))
     name = flat_name(name, str(fields.get("namespace") or ""))
@@ -111,7 +111,7 @@ def _read_file(file: Json, path: str, depth: int) -> Iterator[Piece]:
 
 
 def _text_of_file(data: object) -> str:
-    """Nothing, unless it is a text file in base64."""
+    """It is empty unless the data is a text file in base64."""
     try:
         file = base64.b64decode(data) if isinstance(data, str) else b""
         text = file.decode("utf-16" if file.startswith(_UTF16_MARKS) else "utf-8-sig")

@@ -18,7 +18,7 @@ class ReplyFormat(ABC):
     """The bytes of one reply: either the `stream_` methods are called, or `collect` and then `whole`."""
 
     events_numbered = 0
-    """For a dialect that numbers them. A stream that is resumed goes on counting from here."""
+    """Some dialects number their events. A stream that is resumed goes on counting from here."""
 
     @abstractmethod
     def __init__(self, id: str, model: str, options: ReplyOptions, vocabulary: Vocabulary) -> None: ...
@@ -54,7 +54,7 @@ class ReplyFormat(ABC):
 
     @abstractmethod
     def whole(self, usage: Usage) -> Iterator[bytes]:
-        """In pieces that are each quick to make."""
+        """Yields pieces that are each quick to make."""
 
 
 def data_event(json: bytes) -> bytes:
@@ -73,5 +73,5 @@ def new_id(prefix: str) -> str:
 
 
 def id_within(response_id: str, *place: int) -> str:
-    """For a call or a block. It is no random one, so that an engine that resumes the reply finds the same."""
+    """The id of a call or a block is not random, so that an engine that resumes the reply finds the same."""
     return blake2b(repr((response_id, place)).encode(), digest_size=12).hexdigest()

@@ -7,7 +7,7 @@ from msgspec.json import encode
 from msgspec.structs import replace
 
 from tf_actor.actors.chat.request import Json, ParsedRequest, Tool, ToolChoice
-from tf_actor.actors.dialects.decoding import NULL, decode, decode_field
+from tf_actor.actors.dialects.decoding import NULL, decode_field
 from tf_actor.actors.dialects.fields import (
     OPENAI_FIELDS,
     Label,
@@ -54,10 +54,8 @@ class _Request(SharedFields, kw_only=True):
 
 
 def parse_response(body: bytes, defaults: SamplingDefaults) -> ParsedRequest:
-    _UNSUPPORTED.refuse(body)
-    request = decode(body, _Request)
+    request = _Request.read(body, defaults, _UNSUPPORTED)
     _refuse_unsupported(request)
-    request.fill_in(defaults)
     request.user = request.user or request.safety_identifier
     history = _history(request)
     if history.format:
@@ -115,7 +113,7 @@ def _reflected(request: _Request, tools: tuple[Tool, ...], choice: ToolChoice) -
 
 
 def _described(tool: Tool) -> Json:
-    """As the model sees it."""
+    """Describes the tool as the model sees it."""
     fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", **fields, "strict": tool.strict}
 

@@ -85,7 +85,7 @@ class Turns:
         self._turns[-1]["tool_call_id"] = call_id
 
     def add_to_assistants_turn(self, pieces: Iterable[Piece]) -> None:
-        """For a dialect in which one turn is several items: its reasoning, its text and its calls."""
+        """In some dialects one turn is several items: its reasoning, its text and its calls."""
         self._assistant_turn()["content"] += pieces
 
     def finish(self, template_options: Json) -> Conversation:

@@ -45,7 +45,7 @@ class Channel:
         self.id = id
         self.ids = (id, *others)
         self.progress: dict[str, Progress] = {}
-        """The latest of each generation."""
+        """It holds each generation's latest."""
         self._post = post
         self._hang_up = hang_up
         self._events: deque[Event] = deque()
@@ -95,12 +95,12 @@ class Channel:
             self._drop_reader()
         self._quiet_ticks += 1
 
-    def expect_end(self, id: str | None = None) -> None:
+    def expect_end(self, id: str) -> None:
         """The coordinator ends this generation by itself, so it needs no cancel."""
-        self._running.pop(id or self.id, None)
+        self._running.pop(id, None)
 
     def cancel(self, id: str | None = None, is_answered: bool = False) -> None:
-        """One generation, or all."""
+        """Cancels one generation, or all."""
         for running in [each for each in self._running if id in (None, each)]:
             del self._running[running]
             self._post(Cancel(running, is_answered))
@@ -170,7 +170,7 @@ class Switchboard:
             await self._coordinator.send(await self._unsent.get())
 
     async def keep_time(self) -> None:
-        """One clock for every channel, so that a token costs no timer."""
+        """Every channel shares this clock, so that a token costs no timer."""
         while True:
             await asyncio.sleep(limits.TICK_SECONDS)
             for channel in set(self._channels.values()):

@@ -43,6 +43,13 @@ async def await_admission(channel: Channel, max_model_len: int) -> None:
     channel.put_back(early)
 
 
+async def _begin_stream(request: web.Request, headers: dict[str, str]) -> web.StreamResponse:
+    limit_socket_buffer(request)
+    response = web.StreamResponse(headers=STREAM_HEADERS | headers)
+    await response.prepare(request)
+    return response
+
+
 class Responder:
     """Each way of replying writes to the very end, so that the channel's watch for a stall covers it."""
 
@@ -63,10 +70,8 @@ class Responder:
         self._has_streamed_step = False
 
     async def stream(self, request: web.Request) -> web.StreamResponse:
-        limit_socket_buffer(request)
         reply, context = self._reply, context_of(request)
-        response = web.StreamResponse(headers=STREAM_HEADERS)
-        await response.prepare(request)
+        response = await _begin_stream(request, {})
         await response.write(reply.stream_start())
         try:
             async with aclosing(self._steps(context)) as steps:
@@ -94,13 +99,9 @@ class Responder:
     async def stream_frames(
         self, request: web.Request, started: relay.Started, resume: relay.Resume | None
     ) -> web.StreamResponse:
-        """As `stream`, for a router. The last token and the reply's end share a frame, so no end is resumed."""
-        limit_socket_buffer(request)
+        """Streams to a router. The last token and the reply's end share a frame, so no end is resumed."""
         reply, context = self._reply, context_of(request)
-        response = web.StreamResponse(
-            headers=STREAM_HEADERS | {relay.HEADER: msgspec.json.encode(started).decode()}
-        )
-        await response.prepare(request)
+        response = await _begin_stream(request, {relay.HEADER: msgspec.json.encode(started).decode()})
 
         async def send(events: bytes, token: int = relay.NO_TOKEN) -> None:
             await response.write(relay.frame(events, token, reply.events_numbered))
@@ -172,11 +173,9 @@ class Responder:
         assert isinstance(event, Scores | Token | Finished), "admission happens once"
         if isinstance(event, Finished) and event.reason == "error":
             message = event.message or "The generation failed."
-            raise (
-                ApiError(400, message, code="invalid_prompt")
-                if event.is_bad_request
-                else unavailable(message)
-            )
+            if event.is_bad_request:
+                raise ApiError(400, message, code="invalid_prompt")
+            raise unavailable(message)
         if (transcript := self._unfinished.get(event.id)) is None:
             return
         yield from transcript.echo(event.scored if isinstance(event, Scores) else ())

@@ -1,7 +1,7 @@
 """The HTTP routes, and the one path that every request to generate takes."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 
 from aiohttp import web
@@ -28,7 +28,7 @@ from tf_actor.actors.http.bodies import BodyReader
 from tf_actor.actors.http.context import context_of
 from tf_actor.actors.http.errors import ApiError, unavailable
 from tf_actor.actors.http.open_requests import OpenRequests
-from tf_actor.actors.http.streaming import STREAM_HEADERS
+from tf_actor.actors.http.streaming import STREAM_HEADERS, hang_up
 from tf_actor.actors.preparer.checks import check_model
 from tf_actor.actors.preparer.pool import Preparers
 from tf_actor.protocol.messages.from_preparer import Prepared, ReplyOptions, Vocabulary
@@ -52,20 +52,18 @@ class Routes:
         self.availability = Availability(ready=False, detail=_LOADING)
         self._switchboard = switchboard
         self._bodies = BodyReader()
-        self._open_requests = OpenRequests()
         self._whole_replies = WholeReplies()
         self._started = int(time.time())
 
     def add_to(self, application: web.Application) -> None:
-        application.router.add_get("/health", self._health)
-        application.router.add_get("/v1/models", self._models)
-        application.router.add_get("/v1/models/{name:.+}", self._one_model)
+        router, admit = application.router, OpenRequests().admit
+        router.add_get("/health", self._health)
+        router.add_get("/v1/models", self._models)
+        router.add_get("/v1/models/{name:.+}", self._one_model)
         for endpoint in ENDPOINTS:
-            application.router.add_post(
-                endpoint.path, partial(self._admit, partial(self._generate, endpoint))
-            )
+            router.add_post(endpoint.path, partial(admit, partial(self._generate, endpoint)))
         for path, query in QUERIES.items():
-            application.router.add_post(path, partial(self._admit, partial(self._answer, query)))
+            router.add_post(path, partial(admit, partial(self._answer, query)))
 
     async def _health(self, request: web.Request) -> web.Response:
         self._ready_model()
@@ -79,12 +77,6 @@ class Routes:
         served = self._loaded_model().served
         check_model(served, request.match_info["name"])
         return web.json_response(openai_replies.model_entry(served, self._started))
-
-    async def _admit(
-        self, handle: Callable[[web.Request], Awaitable[web.StreamResponse]], request: web.Request
-    ) -> web.StreamResponse:
-        with self._open_requests.admitted():
-            return await handle(request)
 
     async def _answer(self, query: Query, request: web.Request) -> web.Response:
         preparers = self._loaded_model().preparers
@@ -130,7 +122,7 @@ class Routes:
         if not options.stream:
             check_logprobs(choices)
         first, *others = generations = [choice.generation for choice in choices]
-        with self._switchboard.submit(first, partial(_hang_up, request), others) as channel:
+        with self._switchboard.submit(first, partial(hang_up, request), others) as channel:
             await await_admission(channel, model.served.max_model_len)
             transcripts = [
                 Transcript(choice, model.vocabulary, index) for index, choice in enumerate(choices)
@@ -158,8 +150,3 @@ class Routes:
         if not self.availability.ready:
             raise unavailable(self.availability.detail or "The model is not available.")
         return self._loaded_model()
-
-
-def _hang_up(request: web.Request) -> None:
-    if request.transport:
-        request.transport.abort()

@@ -24,7 +24,7 @@ _PREFLIGHT_SECONDS = 600
 
 class Guard:
     def __init__(self, settings: AccessSettings, keys: Mapping[str, str], listening_host: str = "") -> None:
-        """`keys` are by name."""
+        """`keys` maps names to keys."""
         self._keys = [(_digest(key.encode()), name, attributes_of(key)) for name, key in keys.items()]
         self._shares_cache = settings.share_prefix_cache
         self._hosts = {_plain_name(host) for host in ("localhost", listening_host, *settings.allowed_hosts)}
@@ -48,7 +48,7 @@ class Guard:
         return await handler(request)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        """For `on_response_prepare`: a middleware sees a stream only when its headers have left."""
+        """This is for `on_response_prepare`: a middleware sees a stream only when its headers have left."""
         if response.status == 401 and _is_dashboard(request):
             response.headers["WWW-Authenticate"] = 'Basic realm="tf-actor"'
         if self._origins:
@@ -94,7 +94,7 @@ class Guard:
             raise _foreign_origin(request)
 
     def _allowed_origin(self, request: web.Request) -> str | None:
-        """In the operator's spelling, so that no text of the client's reaches the header."""
+        """Returns the operator's spelling, so that no text of the client's reaches the header."""
         origin = request.headers.get("Origin")
         if origin is None:
             return None

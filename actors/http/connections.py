@@ -138,7 +138,7 @@ class Connection(asyncio.Protocol):
 
 
 def _connection_of(request: web.Request) -> Connection | None:
-    """None once the client has hung up."""
+    """Returns None once the client has hung up."""
     protocol = request.transport.get_protocol() if request.transport else None
     return protocol if isinstance(protocol, Connection) else None
 

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class RequestLog:
     def __init__(self) -> None:
         self.http_logger = logging.Logger("aiohttp.server")
-        """For aiohttp's own reports."""
+        """aiohttp writes its own reports here."""
         self.http_logger.parent = logging.getLogger()
         self.http_logger.addFilter(self._replace_quotations)
 

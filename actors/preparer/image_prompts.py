@@ -29,7 +29,7 @@ class _TemplateFile(msgspec.Struct):
 
 
 def processors_template(folder: Path) -> str | None:
-    """Older checkpoints keep it apart from the tokenizer's."""
+    """Older checkpoints keep this template apart from the tokenizer's."""
     path = folder / "chat_template.json"
     return (
         msgspec.json.decode(path.read_bytes(), type=_TemplateFile).chat_template if path.is_file() else None
@@ -37,7 +37,7 @@ def processors_template(folder: Path) -> str | None:
 
 
 class TemplateOfParts(ChatTemplate):
-    """One that reads each turn's content as a list of texts and images."""
+    """This kind of template reads each turn's content as a list of texts and images."""
 
     def _apply(self, conversation: Conversation, **options: bool) -> Any:
         turns = [
@@ -72,7 +72,7 @@ class ImagePrompts:
             raise OperatorError(f"{_IMAGE} is not token {vision.image_token}, as config.json says it is.")
 
     def pictures_of(self, conversation: Conversation) -> tuple[Conversation, list[Picture]]:
-        """The newest that a request may hold. Older ones, and old ones that cannot be read, become notes."""
+        """Keeps the newest that a request may hold. Older images, and old ones that cannot be read, become notes."""
         newest_first: list[Picture | None] = []
         room = limits.MAX_IMAGES
         for image in reversed(conversation.images):

@@ -42,7 +42,7 @@ _UPRIGHTING = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-"""By EXIF orientation."""
+"""The keys are EXIF's orientations."""
 
 
 class PictureFile:

@@ -8,7 +8,7 @@ from tf_actor.actors.preparer.picture_files import PictureFile
 from tf_actor.protocol.families.image_processing import ImageProcessing
 
 Size = tuple[int, int]
-"""Across, then down."""
+"""A size is a width and then a height."""
 
 
 class Picture:

@@ -12,12 +12,12 @@ _CONVERSATION_ID = re.compile(r'_session_[0-9a-f-]{36}$|"\w*session_id"\s*:\s*"[
 
 
 def caller(tenant: Tenant, request: ParsedRequest) -> str:
-    """The unit of fairness."""
+    """The scheduler is fair among these."""
     return "/".join(filter(None, [tenant.name, tenant.user or request.caller]))
 
 
 def end_user(tenant: Tenant, request: ParsedRequest) -> str:
-    """The same in all of one person's conversations, so that a new one finds its system prompt cached."""
+    """It is the same in all of one person's conversations, so that a new one finds its system prompt cached."""
     return tenant.user or _CONVERSATION_ID.sub("", request.caller)
 
 

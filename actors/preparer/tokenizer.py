@@ -73,7 +73,7 @@ class PromptTokenizer:
         return self._eos_tokens | {token for token in ends if token < self._vocab_size}
 
     def encode_text(self, text: str, limit: int | None = None, add_special_tokens: bool = True) -> list[int]:
-        """A raw prompt. Its control tokens count as such, since the client applied its own template."""
+        """A raw prompt's control tokens count as such, since the client applied its own template."""
         self._refuse_hopeless(text, limit or self._max_model_len)
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         if add_special_tokens and self._adds_bos and tokens[1:2] == tokens[:1]:

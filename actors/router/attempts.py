@@ -8,7 +8,7 @@ RESUME_SECONDS = 30.0
 
 
 class Attempts:
-    """Since the request last made progress."""
+    """It counts attempts since the request last made progress."""
 
     def __init__(self) -> None:
         self._tried: set[tuple[Backend, int]] = set()
@@ -17,7 +17,7 @@ class Attempts:
         self._waiting_since: float | None = None
 
     def allow(self, backend: Backend) -> bool:
-        """One that has come up again since counts as another."""
+        """A backend that has restarted counts as another."""
         is_fresh = _life(backend) not in self._tried and not self.is_unable(backend)
         return is_fresh and max(len(self._tried), self._accepted) < MAX_ATTEMPTS
 
@@ -28,7 +28,7 @@ class Attempts:
         self._tried.add(_life(backend))
 
     def note_acceptance(self) -> None:
-        """These outlast a wait, so that a request which kills its backends is given up."""
+        """Acceptances outlast a wait, so that a request which kills its backends is given up."""
         self._accepted += 1
 
     def note_inability(self, backend: Backend) -> None:

@@ -27,7 +27,7 @@ _SILENT_CHECKS = 3  # after these, its open requests are taken elsewhere
 _IDLE_CONNECTION_SECONDS = 3.0  # under llama.cpp's and vLLM's 5, so that we are the ones to close
 _MAX_REPORT_BYTES = 4 << 20
 
-# Of an engine that reports nothing: only its requests in flight tell it from another, until it has been timed.
+# This stands in for an engine that reports nothing. Until it is timed, only its open requests set it apart.
 _UNKNOWN = Capacity(
     MAX_CONTEXT, slots=256, kv_tokens=2**31, row_seconds=5e-4, pair_seconds=0, round_seconds=0.02
 )
@@ -72,11 +72,11 @@ class Backend:
         self.is_draining = False
         self.served = 0
         self.on_silence: set[Callable[[], None]] = set()
-        """One for each open request."""
+        """It holds a callback for each open request."""
         self.has_reports = False
         """Whether it is a tf-actor engine."""
         self.isolation: Isolation | None = None
-        """For any other engine."""
+        """Only other engines have one."""
         self.lives = 0
         """How often it has come up."""
 
@@ -176,7 +176,7 @@ class Backends:
         )
         self._backends: dict[str, Backend] = {}
         self.own_keys: dict[str, str] = {}
-        """By URL, for those that do not take the router's usual one."""
+        """These are the keys, by URL, of backends that do not take the router's usual one."""
         self._watchers = Background()
         self._has_checked = asyncio.Event()
 
@@ -196,13 +196,13 @@ class Backends:
 
     @property
     def longest_context(self) -> int:
-        """Of those that have ever answered, so that a pool that is down for a moment still counts."""
+        """Any backend that has ever answered counts, even if it is down for a moment."""
         return max(
             (each.load.capacity.context for each in self if each.model.id and not each.is_draining), default=0
         )
 
     def add(self, address: str, api_key: str | None) -> None:
-        """One that is draining takes requests again."""
+        """A backend that is draining takes requests again."""
         url = backend_address(address)
         if url not in self._backends:
             if len(self._backends) >= MAX_BACKENDS:

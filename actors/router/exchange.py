@@ -11,10 +11,11 @@ import msgspec
 from aiohttp import web
 
 from tf_actor.actors.dialects.endpoints import Endpoint
+from tf_actor.actors.http import limits
 from tf_actor.actors.http.bodies import Body
 from tf_actor.actors.http.context import context_of
 from tf_actor.actors.http.errors import ApiError, unavailable
-from tf_actor.actors.http.streaming import STREAM_HEADERS, limit_socket_buffer
+from tf_actor.actors.http.streaming import STREAM_HEADERS, hang_up, limit_socket_buffer
 from tf_actor.actors.router import policy
 from tf_actor.actors.router.attempts import Attempts
 from tf_actor.actors.router.backends import CHECK_SECONDS, Backend, Backends, read_at_most
@@ -62,8 +63,8 @@ class Exchange:
         self.id = self._context.id = endpoint.id_prefix + self._relay.id
         self._context.prompt_tokens = self._demand.prompt_tokens
         self._arrived_at = time.monotonic()
-        self.blocked_since: float | None = None
-        """Set while it waits for its client to read."""
+        self._blocked_since: float | None = None
+        """It is set while the exchange waits for its client to read."""
         self.resumptions = 0
 
         self._attempts = Attempts()
@@ -73,7 +74,7 @@ class Exchange:
         self._flight: Flight | None = None
         self._ending: ApiError | None = None
         self._refusal: web.Response | None = None
-        """The last backend's, for the client to see if no other takes the request."""
+        """The client sees the last backend's refusal if no other takes the request."""
         self._least_context = 0
 
         self._response: web.StreamResponse | None = None
@@ -82,27 +83,24 @@ class Exchange:
         self._tokens = array("i")
         self._events_numbered = 0
         self._cramped_ending = b""
-        """From a backend that ran out of context. It is held back while a longer one may go on."""
+        """The ending from a backend that ran out of context is held back while a longer one may go on."""
 
     def status(self) -> RequestStatus:
         prompt, flight = self._demand.prompt_tokens, self._flight
         is_decoding = self._context.first_token_at is not None
-        left = (
-            0
-            if is_decoding or not flight
-            else (prompt - flight.cached_tokens) * flight.remaining / flight.seconds
-        )
+        left = 0.0
+        if flight and not is_decoding:
+            left = (prompt - flight.cached_tokens) * flight.remaining / flight.seconds
+            is_decoding = not (flight.remaining or self._measured.is_streamed)
         return RequestStatus(
             id=self.id,
-            state="decode"
-            if is_decoding or (flight and not flight.remaining and not self._measured.is_streamed)
-            else "prefill",
+            state="decode" if is_decoding else "prefill",
             prompt_tokens=prompt,
             prefilled_tokens=prompt - int(left),
             cached_tokens=flight.cached_tokens if flight else 0,
             generated_tokens=self._context.completion_tokens,
             priority=0,
-            paused=self.blocked_since is not None,
+            paused=self._blocked_since is not None,
             age_seconds=time.monotonic() - self._arrived_at,
             max_tokens=self._started.max_tokens if self._started else self._demand.max_tokens or 0,
             backend=self._backend.url if self._backend else "",
@@ -112,9 +110,9 @@ class Exchange:
         self._ending = error
         self._interrupt()
 
-    def hang_up(self) -> None:
-        if self._request.transport:
-            self._request.transport.abort()
+    def drop_stalled_reader(self) -> None:
+        if self._blocked_since and time.monotonic() - self._blocked_since > limits.STALLED_READER_SECONDS:
+            hang_up(self._request)
 
     async def run(self, long_prompt_tokens: int) -> web.StreamResponse:
         while self._ending is None:
@@ -133,12 +131,10 @@ class Exchange:
         # One that has failed over takes what there is.
         longest = 0 if self._backend else self._backends.longest_context
         load = policy.choose(able, self._demand, time.monotonic(), long_prompt_tokens, longest)
-        if (
-            load is None and self._response is None
-        ):  # unless that is down: the client should then wait, not shorten it
-            load = next(
-                (each for each in able if each.capacity.context >= self._backends.longest_context), None
-            )
+        if load is None and self._response is None:
+            # If the longest is down, the client should wait, not shorten its prompt.
+            longest = self._backends.longest_context
+            load = next((each for each in able if each.capacity.context >= longest), None)
         return able[load] if load else None
 
     def _is_able(self, backend: Backend) -> bool:
@@ -238,7 +234,7 @@ class Exchange:
         return self._response
 
     async def _note_refusal(self, backend: Backend, answer: aiohttp.ClientResponse) -> web.Response | None:
-        """Returns it, unless another backend may do better."""
+        """Returns the refusal, unless another backend may do better."""
         body = await read_at_most(answer, MAX_ERROR_BYTES)
         if answer.status not in _PASSING_REFUSALS:
             self._attempts.note_inability(backend)
@@ -327,13 +323,13 @@ class Exchange:
 
     async def _write(self, data: bytes) -> None:
         assert self._response is not None
-        self.blocked_since = time.monotonic()
+        self._blocked_since = time.monotonic()
         try:
             await self._response.write(data)
         except ConnectionError:
             raise _HungUp from None
         finally:
-            self.blocked_since = None
+            self._blocked_since = None
 
     async def _give_up(self) -> web.StreamResponse:
         if self._response is None:
@@ -345,7 +341,7 @@ class Exchange:
         )
         self._context.outcome = error.outcome
         if self._response.content_type != "text/event-stream":
-            self.hang_up()  # half of a JSON body cannot be mended
+            hang_up(self._request)  # half of a JSON body cannot be mended
             return self._response
         assert self._backend
         reply = self._endpoint.reply_format(

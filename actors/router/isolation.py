@@ -63,7 +63,7 @@ def _salted_paths(owner: str | None, schema: bytes) -> set[str]:
 
 
 class Isolation:
-    """For one life of one backend."""
+    """It lasts for one life of one backend."""
 
     def __init__(self, owner: str | None, schema: bytes, has_several_scopes: bool) -> None:
         """`owner` is its model's `owned_by`, and `schema` its OpenAPI document, if it has one."""

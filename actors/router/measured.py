@@ -9,9 +9,9 @@ class Scope(Struct, frozen=True):
     """With whom a request may share cached prefixes."""
 
     salt: bytes = b""
-    """Empty if the router need not keep it from any other."""
+    """It is empty if the router need not keep it from any other."""
     end_user: str = ""
-    """Empty unless end users are kept apart."""
+    """It is empty unless end users are kept apart."""
 
 
 class Measured(Struct, frozen=True):

@@ -116,7 +116,7 @@ def _outline(body: bytes, order: Order) -> ParsedRequest:
 
 
 def _scope(tenant: Tenant, request: ParsedRequest) -> Scope:
-    """As digests, since no limit holds for the fields of a body that was not parsed."""
+    """It holds digests, since no limit holds for the fields of a body that was not parsed."""
     user = end_user(tenant, request) if tenant.separates_users else ""
     if not (user or tenant.cache_scope):
         return Scope()
@@ -129,7 +129,7 @@ def _closing_brace(body: bytes) -> int | None:
 
 
 def _as_bytes(prompt: Prompt) -> bytes:
-    """In the order of a prompt, so that a conversation's next turn begins as this one does."""
+    """The bytes keep a prompt's order, so that a conversation's next turn begins as this one does."""
     match prompt:
         case Conversation():
             shown = (*(tool.for_template() for tool in prompt.tools), *prompt.messages)

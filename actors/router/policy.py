@@ -32,7 +32,7 @@ class Demand(Struct, frozen=True):
     prompt_tokens: int
     max_tokens: int | None = None
     prefix_keys: tuple[bytes, ...] = ()
-    """For equal blocks of the prompt, each covering all before it."""
+    """There is one for each block of the prompt, and it covers all blocks before it too."""
     block_tokens: float = 0.0
 
     @property
@@ -48,7 +48,7 @@ class Flight:
     sent_at: float
     cached_tokens: int
     seconds: float
-    """Of prefill, as predicted."""
+    """The prefill is predicted to take this long."""
     remaining: float
     was_alone: bool
 
@@ -65,7 +65,7 @@ class Load:
         self._prefix_tokens = 0.0
         self._time = 0.0
         self.long_prompt_share = 0.0
-        """Of the recent past, the part that it has spent on long prompts."""
+        """It has spent this share of the recent past on long prompts."""
         # What the report showed beyond the router's own requests.
         self._other_requests = self._other_streams = 0
         self._other_seconds = 0.0
@@ -124,7 +124,7 @@ class Load:
         self._tokens_held -= flight.demand.prompt_tokens + flight.demand.reply_tokens
 
     def cost(self, demand: Demand, now: float, risk: float = 0.0) -> float:
-        """In seconds. `risk` is the share of its time that long prompts are expected to take."""
+        """Returns seconds. `risk` is the share of its time that long prompts are expected to take."""
         self._advance(now)
         capacity, own = self.capacity, self._prefill_seconds(demand, self.cached_tokens(demand))
         works = [self._other_seconds, *(flight.remaining for flight in self._prefilling)]
@@ -187,7 +187,7 @@ class Load:
 def choose(
     loads: Iterable[Load], demand: Demand, now: float, long_prompt_tokens: int, longest: int = 0
 ) -> Load | None:
-    """None if it can go nowhere. The long pool has the `longest` context, or the longest among `loads`."""
+    """Returns None if it can go nowhere. The long pool has the `longest` context, or the longest among `loads`."""
     fitting = [load for load in loads if demand.prompt_tokens < load.capacity.context]
     if not fitting:
         return None

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -46,10 +45,9 @@ class Routes:
         self.resumptions = 0
         self._backends, self._long_prompt_tokens = backends, long_prompt_tokens
         self._bodies = BodyReader()
-        self._open_requests = OpenRequests()
 
     def add_to(self, application: web.Application) -> None:
-        router = application.router
+        router, admit = application.router, OpenRequests().admit
         router.add_get("/health", self._health)
         router.add_get("/v1/models{name:(/.+)?}", self._ask_any)
         router.add_get(r"/dashboard/{backend:\d{1,4}}/dashboard{rest:.*}", self._dashboard)
@@ -57,23 +55,15 @@ class Routes:
         for path in QUERIES:
             router.add_post(path, self._ask_any)
         for endpoint in ENDPOINTS:
-            router.add_post(endpoint.path, partial(self._admit, endpoint))
+            router.add_post(endpoint.path, partial(admit, partial(self._generate, endpoint)))
 
     def drop_stalled_readers(self) -> None:
         for exchange in list(self.exchanges.values()):
-            if (
-                exchange.blocked_since
-                and time.monotonic() - exchange.blocked_since > limits.STALLED_READER_SECONDS
-            ):
-                exchange.hang_up()
+            exchange.drop_stalled_reader()
 
     async def _health(self, request: web.Request) -> web.Response:
         self._ready_backends()
         return web.json_response({"status": "ok"})
-
-    async def _admit(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
-        with self._open_requests.admitted():
-            return await self._generate(endpoint, request)
 
     async def _generate(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
         self._ready_backends()
@@ -110,9 +100,7 @@ class Routes:
     async def _ask(
         self, backend: Backend, method: str, path: str, body: bytes, viewer: str = ""
     ) -> web.Response:
-        if ".." in path.replace("%2e", ".").replace(
-            "%2E", "."
-        ):  # it would lead to another of the backend's routes
+        if ".." in path.lower().replace("%2e", "."):  # It would lead to another of the backend's routes.
             raise ApiError(404, "No such route.")
         headers = {**backend.headers, "Content-Type": "application/json"}
         if viewer:

@@ -72,7 +72,7 @@ class ReplyOptions(Struct, frozen=True):
     echo: str | None = None
     """The prompt as text, to put before each choice."""
     prompt_only: bool = False
-    """With `echo`: the one token that is generated is no part of the reply."""
+    """It goes with `echo`, and says that the one token that is generated is no part of the reply."""
     reflected: bytes = b"{}"
     """A small JSON object of the request's fields that the dialect repeats in its reply."""
     is_seeded: bool = False
@@ -80,7 +80,7 @@ class ReplyOptions(Struct, frozen=True):
     created: int = 0
     """The time to report, if not the present."""
     client_tools: dict[str, ClientTool] = {}
-    """By the name that the model sees. Plain functions are left out."""
+    """The keys are the names that the model sees. Plain functions are left out."""
     is_limited_by_context: bool = False
     """Whether `max_tokens` is the room left, and less than was asked for."""
 
@@ -97,14 +97,13 @@ class Prepared(Struct, frozen=True, tag=True):
     generation: Generation
     options: ReplyOptions
     further: tuple["Prepared", ...] = ()
-    """For a completion of several prompts, those after the first. Their ids are the first's."""
+    """A completion may have several prompts, and these follow the first. Their ids are the first's."""
 
 
 class Answered(Struct, frozen=True, tag=True):
-    """To a `Query`."""
+    """The answer to a `Query`, in JSON."""
 
     body: bytes
-    """JSON."""
 
 
 class Deferred(Struct, frozen=True, tag=True):

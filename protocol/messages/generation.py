@@ -67,7 +67,7 @@ class Tile(Struct, frozen=True, tag=True):
     position: int
     length: int
     digest: bytes
-    """Of the pixels."""
+    """It is a hash of the pixels."""
     pixels: bytes
     """Red, green and blue bytes, line by line."""
 
@@ -77,7 +77,7 @@ class Tile(Struct, frozen=True, tag=True):
 
 
 def page_marks(tiles: Iterable[Tile]) -> dict[int, bytes]:
-    """For `pages.page_keys`: each tile marks the page in which it starts."""
+    """Each tile marks the page in which it starts, for `pages.page_keys`."""
     marks: dict[int, bytes] = {}
     for tile in tiles:
         page, offset = divmod(tile.position, PAGE_TOKENS)
@@ -90,19 +90,19 @@ class Generation(Struct, frozen=True):
 
     id: str
     tokens: bytes
-    """From `pages.pack_tokens`."""
+    """`pages.pack_tokens` packs them."""
     prompt_length: int
     max_tokens: int
-    """At least 1, and at most the context length less the prompt."""
+    """It is at least 1, and at most the context length less the prompt."""
     sampling: Sampling
     page_keys: bytes
-    """From `pages.page_keys`. The sender hashes, so that a huge prompt costs the scheduler nothing."""
+    """The sender runs `pages.page_keys`, so that a huge prompt costs the scheduler nothing."""
     priority: int = 0
     """Lower goes first."""
     caller: str = ""
-    """The unit of fairness."""
+    """The scheduler is fair among callers."""
     tiles: tuple[Tile, ...] = ()
-    """In order. None holds the prompt's last token."""
+    """They are in order, and none holds the prompt's last token."""
 
     @property
     def token_count(self) -> int:

@@ -17,7 +17,7 @@ VIEWER_HEADER = "X-Tf-Actor-Viewer"
 CAPACITY_PATH = "/v1/capacity"
 
 NO_TOKEN, LAST, LEAVING = -1, -2, -3
-"""In place of a frame's token. The last frame holds the reply's end, unless the engine is shutting down."""
+"""These stand in place of a frame's token. The last frame holds the reply's end, unless the engine is shutting down."""
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_CONTEXT)]
 
@@ -35,17 +35,17 @@ class Resume(Struct, frozen=True):
     started: Started
     tokens: _Count
     events: Annotated[int, Meta(ge=0, le=2**53)]
-    """How many have been numbered."""
+    """This many events have been numbered."""
 
 
 class Relay(Struct, frozen=True):
     id: Annotated[str, Meta(pattern=r"^[0-9a-f]{24}\Z")]
-    """Without its dialect's prefix."""
+    """It lacks its dialect's prefix."""
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)]
-    """For a request that names none."""
+    """It serves a request that names no seed."""
     created: Annotated[int, Meta(ge=0, le=2**53)]
     tenant: Tenant
-    """The router's. An engine puts it under that of the key that the router came with."""
+    """This is the router's tenant. An engine puts it under that of the key that the router came with."""
     resume: Resume | None = None
     date: Annotated[str, Meta(max_length=32)] = ""
     """The router's local time when the request came, for `Order`."""
@@ -62,12 +62,12 @@ class Capacity(Struct, frozen=True):
     """A prefill takes the one for each token, and the other for each pair of a token and an earlier one."""
     round_seconds: float
     prefill_share: float = 0.0
-    """Of the device, while streams are live. 0 for an engine that runs prompts whole and in order."""
+    """Prompts get this share of the device while streams are live. It is 0 if they run whole and in order."""
     requests: int = 0
     streams: int = 0
     kv_tokens_in_use: int = 0
     backlog_seconds: float = 0.0
-    """Of prefill."""
+    """This much prefill is waiting."""
     fingerprint: str = ""
     """Engines with the same one give the same tokens."""
 

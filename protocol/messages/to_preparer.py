@@ -26,7 +26,7 @@ class ServedModel(Struct, frozen=True):
     vision: Vision | None = None
     load_format: LoadFormat = "auto"
     sampling_defaults: dict[str, int | float] = {}
-    """For the fields that a request leaves out."""
+    """They fill the fields that a request leaves out."""
     default_max_tokens: int = DEFAULT_MAX_TOKENS
 
 
@@ -40,7 +40,7 @@ class Tenant(Struct, frozen=True):
     """Whose API key a request came with. Without keys, there is one tenant."""
 
     name: str = ""
-    """Safe to log."""
+    """It is safe to log."""
     cache_scope: str = ""
     """Only requests of one scope share cached prefixes."""
     user: str = ""

@@ -23,7 +23,7 @@ class _Call:
 
 
 class _OpenCalls:
-    """Those that the assistant has made since anybody else spoke, and that have no result yet."""
+    """The calls that the assistant has made since anybody else spoke, and that have no result yet."""
 
     def __init__(self) -> None:
         self._by_id_and_name: defaultdict[tuple[str | None, str | None], deque[_Call]] = defaultdict(deque)
@@ -35,7 +35,7 @@ class _OpenCalls:
                 self._by_id_and_name[key].append(call)
 
     def answered_by(self, id: str, name: str | None) -> _Call | None:
-        """By id. Where a client leaves ids out or repeats them, by the tool's name and then by position."""
+        """Matches by id. Where a client leaves ids out or repeats them, the tool's name and then position decide."""
         for key in product((id, "") if id else (None,), (name, None)):
             candidates = self._by_id_and_name[key]
             while candidates and candidates[0].result is not None:

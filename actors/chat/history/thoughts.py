@@ -23,7 +23,7 @@ def without_reasoning(turn: Json, markers: Markers) -> Json:
 
 
 def _thought_and_answer(turn: Json, markers: Markers) -> tuple[str, str] | None:
-    """None unless the content opens with a thought. An answer may also just speak of the markers."""
+    """Returns None unless the content opens with a thought. An answer may also just speak of the markers."""
     start, end = markers
     if turn["role"] != "assistant" or "reasoning_content" in turn or end not in turn["content"]:
         return None

@@ -16,7 +16,7 @@ def without_calls(turn: Json) -> Json:
 
 
 def one_call_per_turn(turns: list[Json]) -> list[Json]:
-    """For templates that show one call in a turn, and no id. Each result then comes straight after its call."""
+    """Some templates show one call in a turn, and no id. Each result then comes straight after its call."""
     ordered: list[Json] = []
     unanswered: deque[Json] = deque()
     for turn in turns:
@@ -48,7 +48,7 @@ def with_text_as_preamble(turn: Json) -> Json:
 
 
 def text_before_calls(turns: list[Json]) -> list[Json]:
-    """For templates that drop what the assistant says beside a call."""
+    """Some templates drop what the assistant says beside a call."""
     split: list[Json] = []
     for turn in turns:
         if "tool_calls" in turn and turn["content"].strip():
@@ -62,7 +62,7 @@ def text_before_calls(turns: list[Json]) -> list[Json]:
 
 
 def stray_results_as_user(turns: list[Json]) -> list[Json]:
-    """For templates that refuse a result whose call is only in the assistant's text."""
+    """Some templates refuse a result whose call is only in the assistant's text."""
     changed: list[Json] = []
     for turn in turns:
         follows_call = changed and (changed[-1]["role"] == "tool" or "tool_calls" in changed[-1])

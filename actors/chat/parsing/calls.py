@@ -59,7 +59,7 @@ class JsonCall:
         return self._name is not None
 
     def _is_call(self) -> bool:
-        """Asked of a whole object that has not streamed."""
+        """This is asked of a whole object that has not streamed."""
         return self._name is not None
 
     def _read_members(self) -> Reading[bool]:

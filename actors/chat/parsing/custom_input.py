@@ -64,7 +64,7 @@ def _likeliest_input(arguments: str) -> str:
 
 
 def _read_escape(reader: Reader) -> Reading[str]:
-    """After its backslash. One that JSON lacks, as in a regular expression, stays as written."""
+    """Reads on from the backslash. An escape that JSON lacks, as in a regular expression, stays as written."""
     escape = yield from _read_spelling(reader)
     while _HIGH_SURROGATE.fullmatch(escape[-6:]) and (yield from reader.comes("\\u")):
         yield from reader.character()

@@ -100,7 +100,7 @@ class Reader:
             yield
 
     def copy_json(self, write: Callable[[str], None]) -> Reading[bool]:
-        """One JSON value, told by its brackets alone. Returns whether it ended."""
+        """Copies one JSON value, going by its brackets alone, and returns whether it ended."""
         first = yield from self.peek()
         if first == '"':
             return (yield from self._copy_string(write))
@@ -111,7 +111,7 @@ class Reader:
         return (yield from self.copy_rest_of_json(write))
 
     def copy_rest_of_json(self, write: Callable[[str], None]) -> Reading[bool]:
-        """Through the end of the object or list that is open. Returns whether that came."""
+        """Copies through the end of the object or list that is open, and returns whether that came."""
         depth = 1
         yield from self._copy_run(_BETWEEN_STRINGS, write)
         while (character := (yield from self.peek())) not in ("", "<"):  # a marker ends a broken value

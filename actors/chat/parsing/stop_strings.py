@@ -12,7 +12,7 @@ class StopStrings:
         self._stops = sorted(stops)
         self._held = ""
         self._is_shown: list[bool] = []
-        """For each character that is held."""
+        """It has an entry for each character that is held."""
 
     def mention(self, text: str) -> bool:
         return any(text in stop for stop in self._stops)

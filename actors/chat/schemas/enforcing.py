@@ -116,7 +116,7 @@ class _Keywords:
         return without(part, *problems)
 
     def problems(self, part: Json) -> dict[str, str]:
-        """By keyword. Each is tried beside the earlier ones that passed."""
+        """Returns each keyword's problem. A keyword is tried beside the earlier ones that passed."""
         own = with_children(without(part, "$defs"), lambda child: {} if isinstance(child, dict) else child)
         if target_of(part, self._definitions) is not None:
             del own["$ref"]

@@ -41,7 +41,7 @@ def target_of(schema: Any, definitions: Json) -> Json | None:
 
 
 def with_children(schema: Json, change: Callable[[Any], Any]) -> Json:
-    """With `change` applied to each schema directly inside it."""
+    """Applies `change` to each schema directly inside it."""
 
     def changed(keyword: str, value: Any) -> Any:
         if keyword in _HOLD_SCHEMAS:
@@ -54,7 +54,7 @@ def with_children(schema: Json, change: Callable[[Any], Any]) -> Json:
 
 
 def with_each_part(schema: Any, change: Callable[[Json], Json]) -> Any:
-    """With `change` applied to every object in it that is a schema, the innermost first."""
+    """Applies `change` to every object in it that is a schema, the innermost first."""
     if not isinstance(schema, dict):
         return schema
     return change(with_children(schema, lambda child: with_each_part(child, change)))

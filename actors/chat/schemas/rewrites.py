@@ -60,7 +60,7 @@ def without(schema: Json, *keywords: str) -> Json:
 
 
 def also(schema: Json, *others: Json) -> Json:
-    """For the values that follow all of them."""
+    """The result allows the values that follow all of them."""
     if len(others) == 1 and not schema.keys() & others[0].keys():
         return schema | others[0]
     earlier = schema.get("allOf", [])

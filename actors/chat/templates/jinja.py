@@ -136,7 +136,7 @@ class ChatTemplate(Template):
         return replace(shown, messages=[turn | {"content": self._content(turn)} for turn in shown.messages])
 
     def _with_thoughts_in_place(self, turns: list[Json]) -> list[Json]:
-        """Those that came inside the content go where the template wants them, which may be nowhere."""
+        """Thoughts that came inside the content go where the template wants them, which may be nowhere."""
         if self._takes_thoughts_apart:
             return [with_reasoning_apart(turn, self.thought_markers) for turn in turns]
         if self._cuts_thoughts:
