@@ -8,7 +8,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["tf_actor"]):
-    from tests.actors.gateway.test_markup import FRAGMENTS, MARKUPS, OPENINGS, check_any_split
+    from tests.actors.chat.test_markup import FRAGMENTS, MARKUPS, OPENINGS, check_any_split
 
 
 def check(data):

@@ -6,10 +6,13 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from multiprocessing.context import SpawnProcess
 from pathlib import Path
 
 import aiohttp
 
+from tests.support.preloading import fork_children_from
+from tests.support.server import Job
 from tf_actor.actors.actor import Mailbox, ask
 from tf_actor.actors.gateway.gateway import Gateway, Listen, Serve, ServedModel
 from tf_actor.actors.http.access import Guard
@@ -111,6 +114,12 @@ class Harness:
         )
         writer.write(head.encode() + body)
         return reader, writer
+
+
+def fork_preparers(monkeypatch) -> None:
+    """Until the patch is undone, preparers start from a process that has already imported transformers."""
+    monkeypatch.setattr(SpawnProcess, "_Popen", vars(SpawnProcess)["_Popen"])
+    fork_children_from({"preparer": Job.fork_servers.path_for("preparer")})
 
 
 def local_gateway(coordinator: ScriptedCoordinator, runtime_dir, supervisor=None) -> Gateway:

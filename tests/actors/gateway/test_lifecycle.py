@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.actors.gateway.doorway import eventually
 from tests.actors.gateway.harness import (
     CHAT,
     COMPLETIONS,
@@ -22,9 +21,11 @@ from tests.actors.gateway.harness import (
     ScriptedCoordinator,
     chunks,
     error_of,
+    fork_preparers,
     listening_gateway,
     local_gateway,
 )
+from tests.actors.http.doorway import eventually
 from tf_actor.actors.actor import Mailbox
 from tf_actor.actors.gateway.channels import Switchboard
 from tf_actor.actors.gateway.gateway import Listen
@@ -41,14 +42,30 @@ SLOW_ON_REQUEST = (
 )
 
 
+@pytest.fixture
+def forked(monkeypatch):
+    """The test of closing goes without this, and so spawns its preparers as the product does."""
+    fork_preparers(monkeypatch)
+
+
 def preparers(lane: str = "") -> list:
     return [child for child in multiprocessing.active_children() if child.name.startswith(f"preparer-{lane}")]
 
 
-def test_rank_0_imports_no_heavy_library():
-    code = "import sys, tf_actor.actors.gateway.gateway; print(*sys.modules)"
+@pytest.mark.parametrize(
+    ("module", "heavy"),
+    [
+        (
+            "gateway.gateway",
+            {"torch", "transformers", "tokenizers", "jinja2", "llguidance", "deepseek_recipe"},
+        ),
+        ("preparer.preparer", {"deepseek_recipe"}),
+    ],
+)
+def test_a_process_imports_no_heavy_library_that_it_may_not_need(module, heavy):
+    no_torch = "" if "torch" in heavy else "sys.modules['torch'] = None; "  # as in a preparer
+    code = f"import sys; {no_torch}import tf_actor.actors.{module}; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    heavy = {"torch", "transformers", "tokenizers", "jinja2", "llguidance", "deepseek_recipe"}
     assert not heavy & set(modules.split())
 
 
@@ -69,7 +86,7 @@ async def test_a_port_in_use_is_explained(tmp_path):
         await second.close()
 
 
-async def test_a_broken_template_fails_the_load(tiny):
+async def test_a_broken_template_fails_the_load(forked, tiny):
     async with listening_gateway() as server:
         with pytest.raises(OperatorError, match="chat template failed"):
             await server.load(tiny("{% if %}"))
@@ -83,7 +100,7 @@ def test_a_missing_tokenizer_is_explained(tiny):
         Preparer(served)
 
 
-async def test_a_preparer_that_hangs_or_dies_fails_one_request(tiny, monkeypatch):
+async def test_a_preparer_that_hangs_or_dies_fails_one_request(forked, tiny, monkeypatch):
     monkeypatch.setattr(limits, "SMALL_PREPARE_SECONDS", 1.0)
     async with listening_gateway() as server:
         await server.make_ready(tiny(SLOW_ON_REQUEST))
@@ -115,22 +132,25 @@ async def keep_large_preparer_busy(server):
     return large, connection
 
 
-async def test_a_large_body_holds_up_no_small_schema_and_is_dropped_with_its_client(tiny, monkeypatch):
+async def test_a_large_body_holds_up_no_small_schema_and_is_dropped_with_its_client(
+    forked, tiny, monkeypatch
+):
     monkeypatch.setattr(limits, "LARGE_PREPARE_SECONDS", 3600.0)
     async with listening_gateway() as server:
         await server.make_ready(tiny(SLOW_ON_REQUEST))
-        large, connection = await keep_large_preparer_busy(server)
+        [large] = preparers("large")
+        _, connection = await keep_large_preparer_busy(server)
         posted = server.post(CHAT, messages=HELLO, response_format=SCHEMA)
         generation = await server.coordinator.accept()
         await server.coordinator.emit(generation.id, [EOS], "stop")
         assert generation.sampling.grammar and (await posted).status == 200
-        assert large.is_running()
+        assert large.is_alive()
         connection.close()
-        await eventually(lambda: not large.is_running())
+        await eventually(lambda: large.exitcode == -signal.SIGKILL)
         assert (await server.serve(server.post(CHAT, messages=HELLO, padding=PADDING))).status == 200
 
 
-async def test_a_stopped_or_starved_preparer_is_replaced_even_without_its_folder(tiny, monkeypatch):
+async def test_a_stopped_or_starved_preparer_is_replaced_even_without_its_folder(forked, tiny, monkeypatch):
     async with listening_gateway() as server:
         await server.make_ready(tiny(SLOW_ON_REQUEST))
         [small] = preparers("small")
@@ -151,7 +171,7 @@ async def test_a_stopped_or_starved_preparer_is_replaced_even_without_its_folder
         assert starved.exitcode == -signal.SIGKILL
 
 
-async def test_no_preparer_ever_reads_files_that_have_changed(tiny, tmp_path, monkeypatch):
+async def test_no_preparer_ever_reads_files_that_have_changed(forked, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("tf_actor.actors.preparer.pool.ABANDONED_SECONDS", 0.0)
     async with listening_gateway() as server:
         await server.load(tiny(SLOW_ON_REQUEST))
@@ -185,7 +205,7 @@ async def test_a_chore_that_raises_ends_the_gateway(chore, monkeypatch, tmp_path
         await asyncio.wait_for(local_gateway(coordinator, tmp_path).run(), PATIENCE)
 
 
-async def test_a_lane_that_raises_answers_its_requests_and_ends_the_gateway(tiny, monkeypatch):
+async def test_a_lane_that_raises_answers_its_requests_and_ends_the_gateway(forked, tiny, monkeypatch):
     monkeypatch.setattr(PreparerProcess, "send", fail)
     async with listening_gateway() as server:
         await server.make_ready(tiny())

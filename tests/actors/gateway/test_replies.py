@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pytest
 
+from tests.actors.chat.test_harmony import CALL, NEXT, encode
 from tests.actors.gateway.conversations import (
     HARMONY_TEMPLATE,
     TOOLS,
@@ -25,7 +26,6 @@ from tests.actors.gateway.harness import (
     error_of,
     next_event,
 )
-from tests.actors.gateway.test_harmony import CALL, NEXT, encode
 from tf_actor.actors.chat.formats.harmony.parser import MARKERS
 from tf_actor.actors.chat.transcript import Transcript
 from tf_actor.actors.gateway import routes

@@ -7,11 +7,11 @@ import re
 import pytest
 from tokenizers import Tokenizer
 
+from tests.actors.chat.test_deepseek import ENCODINGS, Model
+from tests.actors.chat.test_harmony import CALL, NEXT
+from tests.actors.chat.test_histories import TEMPLATES
 from tests.actors.gateway.conversations import TOOLS, prepare, prompt_text, with_special_markers
 from tests.actors.gateway.harness import CHAT, HELLO, MESSAGES, RESPONSES
-from tests.actors.gateway.test_deepseek import ENCODINGS, Model
-from tests.actors.gateway.test_harmony import CALL, NEXT
-from tests.actors.gateway.test_histories import TEMPLATES
 from tf_actor.actors.chat.transcript import Transcript
 from tf_actor.actors.gateway import routes
 from tf_actor.actors.preparer.preparer import Preparer

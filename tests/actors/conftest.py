@@ -5,7 +5,7 @@ import pytest
 import pytest_asyncio
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
-from tests.actors.gateway.harness import listening_gateway
+from tests.actors.gateway.harness import fork_preparers, listening_gateway
 from tests.support.checkpoints import REAL_MODEL, real_checkpoint
 from tf_actor.actors.gateway.gateway import ServedModel
 from tf_actor.actors.http import limits
@@ -58,6 +58,7 @@ def tiny(tmp_path):
 async def shared_server(smol):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(limits, "TICK_SECONDS", 0.05)
+        fork_preparers(patch)
         async with listening_gateway() as harness:
             await harness.make_ready(smol)
             yield harness

@@ -14,9 +14,9 @@ import pytest
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
+from tests.actors.chat.formats import FORMATS, Checkpoint, checkpoint_in
+from tests.actors.chat.test_grammars import FORMAT, NAMED, ROME, STRICT, TOOLS, hermes, llama
 from tests.actors.gateway.conversations import HERMES_TEMPLATE, MARKERS
-from tests.actors.gateway.formats import FORMATS, Checkpoint, checkpoint_in
-from tests.actors.gateway.test_grammars import FORMAT, NAMED, ROME, STRICT, TOOLS, hermes, llama
 from tf_actor.actors.chat.schemas.patterns import can_enforce, equivalent_patterns
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}

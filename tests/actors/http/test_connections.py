@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.actors.gateway.doorway import KEYS, doorway, eventually, read_to_end, read_until
+from tests.actors.http.doorway import KEYS, doorway, eventually, read_to_end, read_until
 from tf_actor.actors.http import connections
 
 SHORT = 0.2

@@ -5,11 +5,11 @@ import random
 
 import pytest
 
+from tests.actors.chat.histories import bodies, random_history, texts_of
+from tests.actors.chat.test_deepseek import ENCODINGS, Model
 from tests.actors.gateway import conversations
 from tests.actors.gateway.conversations import MARKERS, MISTRAL_MARKERS, prompt_text, tokens
 from tests.actors.gateway.harness import HELLO
-from tests.actors.gateway.histories import bodies, random_history, texts_of
-from tests.actors.gateway.test_deepseek import ENCODINGS, Model
 from tf_actor.actors.chat.formats.harmony import parser as harmony
 from tf_actor.actors.preparer.preparer import Preparer
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.actors.gateway.doorway import KEYS, bearer, doorway, eventually, read_to_end, read_until
+from tests.actors.http.doorway import KEYS, bearer, doorway, eventually, read_to_end, read_until
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import re
 import pytest
 from tokenizers import Tokenizer
 
+from tests.actors.chat.test_harmony import transcribe
 from tests.actors.gateway.conversations import (
     BODIES,
     MISTRAL_MARKERS,
@@ -15,7 +16,6 @@ from tests.actors.gateway.conversations import (
     with_special_markers,
 )
 from tests.actors.gateway.harness import HELLO
-from tests.actors.gateway.test_harmony import transcribe
 from tf_actor.actors.preparer.preparer import Preparer
 
 

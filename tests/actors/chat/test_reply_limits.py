@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.actors.chat.formats import FORMATS, Checkpoint, checkpoint_in
+from tests.actors.chat.test_grammars import FORMAT, ROME, TOOLS
 from tests.actors.gateway.conversations import HERMES_TEMPLATE, MARKERS, SCHEMA, with_special_markers
-from tests.actors.gateway.formats import FORMATS, Checkpoint, checkpoint_in
-from tests.actors.gateway.test_grammars import FORMAT, ROME, TOOLS
 from tf_actor.actors.chat.formats.deepseek.parser import OPEN
 
 ANALYSIS, NEXT = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"

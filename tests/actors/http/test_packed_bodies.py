@@ -7,8 +7,8 @@ import json
 import pytest
 from aiohttp import compression_utils
 
-from tests.actors.gateway.doorway import KEYS, doorway, read_until
 from tests.actors.gateway.harness import COMPLETIONS, error_of
+from tests.actors.http.doorway import KEYS, doorway, read_until
 from tests.support.packing import zstd
 from tf_actor.actors.http import limits
 

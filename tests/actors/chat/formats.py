@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
+from tests.actors.chat.test_grammars import hermes, llama, mistral, mistral_args
 from tests.actors.gateway.conversations import (
     HARMONY_TEMPLATE,
     HERMES_TEMPLATE,
@@ -18,7 +19,6 @@ from tests.actors.gateway.conversations import (
     with_special_markers,
 )
 from tests.actors.gateway.harness import HELLO
-from tests.actors.gateway.test_grammars import hermes, llama, mistral, mistral_args
 from tf_actor.actors.chat.formats.deepseek.parser import CLOSE, OPEN
 from tf_actor.actors.chat.formats.harmony import parser as harmony
 from tf_actor.actors.preparer.preparer import Preparer

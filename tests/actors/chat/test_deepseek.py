@@ -8,12 +8,12 @@ import deepseek_recipe as recipe
 import pytest
 from tokenizers import Tokenizer
 
+from tests.actors.chat.test_grammars import FORMAT, NAMED, ROME, STRICT
+from tests.actors.chat.test_grammars import TOOLS as TWO_TOOLS
+from tests.actors.chat.test_harmony import transcribe
+from tests.actors.chat.test_markup import parse
 from tests.actors.gateway.conversations import BODIES, SCHEMA, TOOLS, prepare, tokens
 from tests.actors.gateway.harness import HELLO
-from tests.actors.gateway.test_grammars import FORMAT, NAMED, ROME, STRICT
-from tests.actors.gateway.test_grammars import TOOLS as TWO_TOOLS
-from tests.actors.gateway.test_harmony import transcribe
-from tests.actors.gateway.test_markup import parse
 from tf_actor.actors.chat.formats.deepseek.parser import CLOSE, DSML
 from tf_actor.actors.preparer.preparer import Preparer
 from tf_actor.protocol.grammar import compile_grammar, load_grammar_tokenizer, read_tokenizer_files

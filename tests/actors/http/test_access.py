@@ -2,7 +2,7 @@ import base64
 
 import pytest
 
-from tests.actors.gateway.doorway import KEYS, bearer, doorway, read_until
+from tests.actors.http.doorway import KEYS, bearer, doorway, read_until
 
 PAGE = "https://chat.example.com"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-sdk"}
