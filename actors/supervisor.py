@@ -23,7 +23,6 @@ from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.calibration import Calibration
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.generation_config import read_sampling_defaults
-from tf_actor.protocol.families.sharding import split_heads
 from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.messages.to_agent import Welcome
 from tf_actor.protocol.messages.to_preparer import ServedModel
@@ -126,7 +125,7 @@ class Supervisor:
         port = await ask(self._to_gateway, partial(Listen, server.host, server.port))
         admin_endpoint = await ask(self._to_admin, partial(Bind, *self._wiring.claim_admin_socket(port)))
         model = await self._wiring.describe_model()
-        split_heads(model.spec, self._settings.workers.tp)
+        model.spec.split_heads(self._settings.workers.tp)
         await self._fleet.prepare(self._welcome(model), self._fetch_first(model))
         group = await self._fleet.launch()
         starting = asyncio.ensure_future(self._start(group, model))

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from tf_actor.actors.scheduler.cost import Costs, work_of
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.messages.to_worker import MAX_SCORED_ROWS, Rows
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
 

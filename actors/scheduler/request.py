@@ -9,9 +9,10 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tf_actor.protocol.families.spec import HELD_TILES
 from tf_actor.protocol.messages.generation import Generation, page_marks
 from tf_actor.protocol.messages.to_admin import MissCause, RequestState, RequestStatus
-from tf_actor.protocol.messages.to_worker import HELD_TILES, Need, Prepare, Rows
+from tf_actor.protocol.messages.to_worker import Need, Prepare, Rows
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, pages_for
 
 Size = Literal["short", "medium", "long"]

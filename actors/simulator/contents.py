@@ -6,17 +6,9 @@ real device.
 
 from collections.abc import Sequence
 
+from tf_actor.protocol.families.spec import HELD_TILES, MAX_SCORED_ROWS
 from tf_actor.protocol.messages.generation import Generation, SampledToken
-from tf_actor.protocol.messages.to_worker import (
-    HELD_TILES,
-    MAX_SCORED_ROWS,
-    Discard,
-    Encode,
-    Open,
-    Rows,
-    Task,
-    layers_of,
-)
+from tf_actor.protocol.messages.to_worker import Discard, Encode, Open, Rows, Task, layers_of
 from tf_actor.protocol.pages import PAGE_TOKENS, first_page_seen, pages_for, unpack_tokens
 
 VOCABULARY = 50

@@ -13,9 +13,9 @@ from tf_actor.actors.scheduler.cost import CostModel
 from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.actors.scheduler.queue import Cut, Job
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.families.spec import HELD_TILES, Vision
 from tf_actor.protocol.messages.generation import Tile
-from tf_actor.protocol.messages.to_worker import HELD_TILES, Encode, Rows
+from tf_actor.protocol.messages.to_worker import Encode, Rows
 
 
 @dataclass
