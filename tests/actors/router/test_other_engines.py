@@ -1,6 +1,7 @@
 """The real router, with keys, in front of two mocks of another engine."""
 
 import asyncio
+import contextlib
 import json
 
 import aiohttp
@@ -152,3 +153,18 @@ async def test_a_thousand_streams_at_once(fleet):
     fleet.long.release.set()
     for index, response in enumerate(responses):
         assert (await response.text()).count(f'"{index}"') == 3
+
+
+async def test_a_router_that_is_told_to_stop_ends_with_its_last_stream():
+    async with MockEngine(100) as engine:
+        with contextlib.ExitStack() as stack:
+            starting = running_router("--backend", engine.url, "--drain-s", 3600)
+            router = await asyncio.to_thread(stack.enter_context, starting)
+            async with aiohttp.ClientSession(f"http://127.0.0.1:{router.port}") as http:
+                response = await http.post("/v1/completions", json={"prompt": "a", "stream": True})
+                router.process.terminate()
+                await until(lambda: "Stopping" in router.log)
+                assert (await http.get("/health")).status == 503
+                engine.release.set()
+                assert (await response.read()).endswith(b"data: [DONE]\n\n")
+            assert await asyncio.to_thread(router.process.wait, 30) == 0
