@@ -3,15 +3,12 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import uvloop
 from msgspec.structs import replace
 
 from tf_actor.actors.actor import Mailbox
-from tf_actor.actors.fleet.fleet import Local, Remote
 from tf_actor.actors.fleet.launcher import Launcher
 from tf_actor.actors.supervisor import Supervisor, Wiring
 from tf_actor.cli.display import StartupDisplay
@@ -20,7 +17,6 @@ from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.messages.to_agent import Welcome
 from tf_actor.protocol.messages.to_supervisor import Shutdown
 from tf_actor.protocol.settings import ServerSettings, Settings
-from tf_actor.protocol.system.placement import Placement
 from tf_actor.protocol.system.secret import read_secret
 from tf_actor.recipes.setup import runtime
 from tf_actor.recipes.setup.devices import device_kind, resolve_device
@@ -55,27 +51,11 @@ def serve(settings: Settings, local_size: int | None = None, display: StartupDis
             claim_admin_socket=partial(claim_admin_socket, settings.server, cleanup),
             describe_model=describe,
             fetch_model=fetch,
-            launcher=_RankLauncher(settings, folder, local_size),
+            launcher=Launcher(settings, folder, run_worker, local_size),
             display=shown,
             device_kind=device_kind(settings.workers.device),
         )
         uvloop.run(_supervise(settings, wiring))
-
-
-class _RankLauncher(Launcher):
-    def __init__(self, settings: Settings, folder: Path, local_size: int | None) -> None:
-        super().__init__(settings, folder, run_worker)
-        self.ranks: Sequence[Local | Remote] = [
-            self._way_to(replace(placement, local_size=local_size or placement.local_size))
-            for placement in self.placements
-        ]
-
-    def _way_to(self, placement: Placement) -> Local | Remote:
-        if placement.started_by == "rank 0":
-            return Local(partial(self.spawn, placement))
-        return Remote(
-            placement.node, partial(self.start_agent, placement) if placement.started_by == "ssh" else None
-        )
 
 
 def claim_admin_socket(

@@ -3,15 +3,13 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Protocol
 
 from tf_actor.actors.fleet.comparing import differences, mismatch
 from tf_actor.actors.fleet.group import WorkerGroup
+from tf_actor.actors.fleet.launcher import Launcher as Launcher
 from tf_actor.actors.fleet.ranks import LocalRank, Rank, RemoteRank
-from tf_actor.actors.fleet.ssh import SshSession
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_agent import PULSE_SECONDS, Dismiss, Pulse, ToAgent, Welcome
 from tf_actor.protocol.messages.to_coordinator import Result
@@ -29,7 +27,7 @@ from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.system.concurrency import all_of, first_of
 from tf_actor.protocol.system.identity import software_versions
 from tf_actor.protocol.system.link import Hub
-from tf_actor.protocol.system.process import ChildProcess
+from tf_actor.protocol.system.placement import Placement
 
 log = logging.getLogger(__name__)
 
@@ -38,36 +36,13 @@ _FAREWELL_MS = 500
 Incoming = FromWorker | FromAgent | Result
 
 
-@dataclass(frozen=True)
-class Local:
-    spawn: Callable[[str, int], ChildProcess]
-    """Given the hub's endpoint and the group's life."""
-
-
-@dataclass(frozen=True)
-class Remote:
-    node: str
-    start_agent: Callable[[str], SshSession] | None
-    """Given the hub's endpoint. None for a rank that joins by hand."""
-
-
-class Launcher(Protocol):
-    """How the ranks are reached. The packages that know may not be imported here."""
-
-    endpoint: str
-    secret: str | None
-    store_host: str
-    """Worker 0's address, as the others reach it."""
-    ranks: Sequence[Local | Remote]
-
-
 class Fleet:
     def __init__(
         self, settings: Settings, launcher: Launcher, on_progress: Callable[[Loading], None]
     ) -> None:
         self._settings, self._on_progress = settings, on_progress
         self._hub: Hub[Incoming, ToWorker | ToAgent] = Hub(launcher.endpoint, Incoming, launcher.secret)
-        self._ranks = [self._make_rank(number, way) for number, way in enumerate(launcher.ranks)]
+        self._ranks = [self._make_rank(launcher, placement) for placement in launcher.placements]
         self._remote = {rank.number: rank for rank in self._ranks if isinstance(rank, RemoteRank)}
         self._versions = software_versions()  # these go on running here, whatever is installed later
         self._lives = itertools.count(1)
@@ -76,11 +51,12 @@ class Fleet:
         if self._remote:
             log.info("Workers join at %s.", self._hub.endpoint)
 
-    def _make_rank(self, number: int, way: Local | Remote) -> Rank:
-        if isinstance(way, Local):
-            return LocalRank(number, lambda life: way.spawn(self._hub.endpoint, life))
-        start = partial(way.start_agent, self._hub.endpoint) if way.start_agent else None
-        return RemoteRank(number, way.node, start, self._hub.send, self._settings.cluster.join_timeout_s)
+    def _make_rank(self, launcher: Launcher, placement: Placement) -> Rank:
+        if placement.started_by == "rank 0":
+            return LocalRank(placement.rank, lambda life: launcher.spawn(placement, self._hub.endpoint, life))
+        by_ssh, join_seconds = placement.started_by == "ssh", self._settings.cluster.join_timeout_s
+        start = partial(launcher.start_agent, placement, self._hub.endpoint) if by_ssh else None
+        return RemoteRank(placement.rank, placement.node, start, self._hub.send, join_seconds)
 
     async def listen(self) -> None:
         await all_of(self._read(), self._count_silence())
@@ -171,4 +147,4 @@ class Fleet:
         while True:
             address, message = await self._hub.receive()
             if isinstance(message, Farewell | Failed) and (rank := self._rank_of_agent(address)):
-                rank.hear_last_words()
+                await rank.hear(Farewell())  # whatever its reason, it has gone

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tf_actor.actors.fleet.ssh import SshSession
 from tf_actor.protocol.messages.to_worker import Start
 from tf_actor.protocol.settings import Settings
@@ -22,10 +24,20 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Launcher:
-    def __init__(self, settings: Settings, runtime_dir: Path, run_worker: Callable[[Start], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        runtime_dir: Path,
+        run_worker: Callable[[Start], None],
+        local_size: int | None = None,
+    ) -> None:
+        """`local_size` counts this node's workers, if others start some of them."""
         self._cluster, self._run_worker = settings.cluster, run_worker
-        self.placements = place_workers(settings)
+        self.placements = [
+            replace(each, local_size=local_size or each.local_size) for each in place_workers(settings)
+        ]
         self.endpoint, self.store_host = f"ipc://{runtime_dir}/workers", _LOOPBACK
+        """The other workers reach worker 0 at `store_host`."""
         self.secret: str | None = None
         self._has_agents = any(placement.started_by != "rank 0" for placement in self.placements)
         if self._has_agents:

@@ -17,7 +17,7 @@ from tf_actor.protocol.messages.to_agent import (
     ToAgent,
     Welcome,
 )
-from tf_actor.protocol.messages.to_supervisor import Exited, Failed, Fetched, FromAgent
+from tf_actor.protocol.messages.to_supervisor import Exited, Failed, Farewell, Fetched, FromAgent
 from tf_actor.protocol.system.concurrency import first_of
 from tf_actor.protocol.system.process import ChildProcess
 
@@ -148,10 +148,8 @@ class RemoteRank(Rank):
                 raise OperatorError(f"{self.name} cannot be restarted. {problem}")
             case Failed(problem):
                 self._visit.lose(f"failed: {problem.rstrip('.')}")
-
-    def hear_last_words(self) -> None:
-        assert self._visit
-        self._visit.lose("has left")
+            case Farewell():
+                self._visit.lose("has left")
 
     def count_silence(self) -> None:
         """The fleet calls this once per pulse."""
@@ -174,30 +172,25 @@ class RemoteRank(Rank):
     async def _await_join(self) -> None:
         self._joined.clear()
         self._refusal = ""
-        attempts: list[str] = []
+        hints = ["Check that it runs, reaches the control port and has the secret"]
         if not self._start_agent:
             log.info("Waiting for worker %d to join.", self.number)
         try:
             async with asyncio.timeout(self._join_seconds):
-                await first_of(self._joined.wait(), self._keep_starting_agent(attempts))
+                await first_of(self._joined.wait(), self._keep_starting_agent(hints))
         except TimeoutError:
-            hint = (
-                attempts[-1]
-                if attempts
-                else "Check that it runs, reaches the control port and has the secret"
-            )
             raise OperatorError(
-                f"{self.name} did not join within {self._join_seconds:g} s. {hint}."
+                f"{self.name} did not join within {self._join_seconds:g} s. {hints[-1]}."
             ) from None
         if self._refusal:
             await first_of(self._refusal_was_read.wait(), asyncio.sleep(_FAREWELL_SECONDS))
             raise OperatorError(self._refusal)
 
-    async def _keep_starting_agent(self, attempts: list[str]) -> None:
+    async def _keep_starting_agent(self, hints: list[str]) -> None:
         while self._start_agent:
             await self._stop_agent()
             self._agent = self._start_agent()
-            attempts.append(f"It {await self._agent.ended()}")
+            hints.append(f"It {await self._agent.ended()}")
             await asyncio.sleep(_RETRY_SECONDS)
         await asyncio.Future()
 

@@ -3,14 +3,12 @@
 import asyncio
 import contextlib
 import ctypes
-import gc
 import multiprocessing
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -98,17 +96,6 @@ def _leave_a_lost_directory() -> None:
         os.chdir(Path.cwd())
     except OSError:
         os.chdir("/")
-
-
-@contextmanager
-def lasting_imports() -> Iterator[None]:
-    """Keep the collector off what large libraries make as they load, which it would search again and again."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def is_interpreting() -> bool:

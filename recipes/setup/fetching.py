@@ -1,14 +1,8 @@
 """Finding a model on disk, downloading it if need be. Its config is checked before its weights are fetched."""
 
-import asyncio
 import logging
-import math
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -35,39 +29,6 @@ log = logging.getLogger(__name__)
 _DESCRIPTION = ["config.json", MODELOPT_CONFIG]
 BESIDE_WEIGHTS = ["*config.json", "tokenizer*", "*tokens*.json", "chat_template.*"]
 _SMALL_FILES = [*BESIDE_WEIGHTS, NAMED_TEMPLATES]
-
-DOWNLOADING = "Downloading the model (MB)"
-
-Result = TypeVar("Result")
-
-
-def megabytes(count: int) -> int:
-    return math.ceil(count / 1_000_000)
-
-
-class Downloads:
-    """Runs the functions below on threads that nobody need wait for."""
-
-    def __init__(self) -> None:
-        self._jobs: list[Future[Any]] = []
-
-    @property
-    def are_running(self) -> bool:
-        return any(job.running() for job in self._jobs)
-
-    async def run(self, function: Callable[..., Result], *arguments: object) -> Result:
-        job: Future[Result] = Future()
-
-        def work() -> None:
-            if job.set_running_or_notify_cancel():
-                try:
-                    job.set_result(function(*arguments))
-                except Exception as error:
-                    job.set_exception(error)
-
-        self._jobs.append(job)
-        threading.Thread(target=work, daemon=True).start()
-        return await asyncio.wrap_future(job)
 
 
 def describe_model(settings: ModelSettings) -> LocalModel:

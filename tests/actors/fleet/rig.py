@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 from functools import partial
-from types import SimpleNamespace
 
 from tests.support.server import PATIENCE_SECONDS, short_folder
 from tf_actor.actors.fleet.agent import Agent
-from tf_actor.actors.fleet.fleet import Fleet, Local, Remote
+from tf_actor.actors.fleet.fleet import Fleet
+from tf_actor.actors.fleet.launcher import Launcher
 from tf_actor.protocol.messages.to_supervisor import Join
 from tf_actor.protocol.messages.to_worker import Start
 from tf_actor.protocol.settings import Settings, WorkerSettings
 from tf_actor.protocol.system.concurrency import in_background_thread
 from tf_actor.protocol.system.identity import software_versions
+from tf_actor.protocol.system.placement import Placement
 from tf_actor.recipes.setup.node_files import NodeFiles
 
 
@@ -20,15 +21,17 @@ from tf_actor.recipes.setup.node_files import NodeFiles
 async def fleet_and_agent(on_progress=print, own_folder=None, own_tables=None, problem=""):
     """The agent is worker 1, on a node called `far`. The caller runs it, and the fleet's `listen`."""
     with short_folder() as folder:
-        endpoint = f"ipc://{folder}/workers"
-        launcher = SimpleNamespace(endpoint=endpoint, secret=None, ranks=[Local(print), Remote("far", None)])
-        fleet = Fleet(Settings(workers=WorkerSettings(tp=2)), launcher, on_progress)
+        settings = Settings(workers=WorkerSettings(tp=2))
+        launcher = Launcher(settings, folder, print)
+        launcher.placements[1] = Placement(1, "hand", "far", 0, 1)
+        launcher.spawn = lambda *_: None  # worker 0 never runs
+        fleet = Fleet(settings, launcher, on_progress)
         files = NodeFiles(lambda: folder, own_folder, own_tables)
 
         def fetch(*arguments):
             return in_background_thread(partial(files.fetch, *arguments))
 
-        start = Start(endpoint, None, 1, 0, 0, 1, {})
+        start = Start(launcher.endpoint, None, 1, 0, 0, 1, {})
         try:
             yield fleet, Agent(Join(1, software_versions(), {}), start, 10, print, fetch)
         finally:
