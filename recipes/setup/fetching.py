@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.reading import MODELOPT_CONFIG
+from tf_actor.protocol.families.registry import MODELOPT_CONFIG, read_model_spec
 from tf_actor.protocol.families.shards import (
     ANY_SHARD,
     INDEX,
@@ -17,9 +17,9 @@ from tf_actor.protocol.families.shards import (
     named_shards,
     read_index,
 )
-from tf_actor.protocol.families.spec import LocalModel, ModelSpec, read_model_spec
+from tf_actor.protocol.families.spec import LocalModel, ModelSpec
 from tf_actor.protocol.settings import ModelSettings
-from tf_actor.protocol.system.identity import NAMED_TEMPLATES
+from tf_actor.protocol.system.identity import PROMPT_FILES
 from tf_actor.recipes.setup.contents import TOKENIZER, check_config_is_there, check_contents, files_in
 from tf_actor.recipes.setup.hub import OnProgress, Snapshot, look_up, matching, may_be_needed
 from tf_actor.recipes.setup.hub_cache import files_listed_earlier
@@ -27,8 +27,7 @@ from tf_actor.recipes.setup.hub_cache import files_listed_earlier
 log = logging.getLogger(__name__)
 
 _DESCRIPTION = ["config.json", MODELOPT_CONFIG]
-BESIDE_WEIGHTS = ["*config.json", "tokenizer*", "*tokens*.json", "chat_template.*"]
-_SMALL_FILES = [*BESIDE_WEIGHTS, NAMED_TEMPLATES]
+_SMALL_FILES = [*_DESCRIPTION, *PROMPT_FILES]
 
 
 def describe_model(settings: ModelSettings) -> LocalModel:
@@ -60,8 +59,7 @@ def look_up_model(model: str, revision: str | None) -> Snapshot:
 def _is_whole(model: str, folder: Path) -> bool:
     """We fetch the shards last. `hf download` keeps no order, but it keeps a list."""
     listed = [name for name in files_listed_earlier(model, folder.name) if may_be_needed(name)]
-    # People leave out tokenizer.model and its like, which are never read.
-    small = TOKENIZER, *matching(matching(listed, _SMALL_FILES), ["*.json", "*.jinja"])
+    small = TOKENIZER, *matching(listed, _SMALL_FILES)
     return has_all_weights(folder, but_tables=True) and all((folder / name).is_file() for name in small)
 
 

@@ -42,7 +42,11 @@ def write_hollow_model(folder: Path, size: int = 1 << 20, name: str = "model.saf
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 9} | shape | config))
     (folder / "tokenizer.json").write_text("{}")
     with (folder / name).open("wb") as weights:
-        header = json.dumps({"hollow": {"data_offsets": [0, size - 128]}}).ljust(120).encode()
+        header = (
+            json.dumps({"hollow": {"dtype": "U8", "shape": [size - 128], "data_offsets": [0, size - 128]}})
+            .ljust(120)
+            .encode()
+        )
         weights.write(len(header).to_bytes(8, "little") + header)
         weights.truncate(size)
     return folder

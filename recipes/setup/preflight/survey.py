@@ -10,9 +10,9 @@ import psutil
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.footprint import Footprint
+from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.families.sharding import split
-from tf_actor.protocol.families.spec import read_model_spec
-from tf_actor.protocol.footprint import Footprint
 from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.protocol.system.concurrency import in_daemon_thread
 from tf_actor.protocol.system.placement import place_workers
