@@ -2,9 +2,10 @@
 
 import re
 import subprocess
-import tempfile
+from pathlib import Path
 
 import triton
+from triton.runtime.cache import get_cache_manager
 
 from tests.compiled.report import Variant
 
@@ -14,7 +15,7 @@ _WARP_GROUP = 4
 
 
 def describe_variant(kernel, arguments):
-    listing, ptx = disassemble(kernel.asm["cubin"]), kernel.asm["ptx"]
+    listing, ptx = disassemble(kernel), kernel.asm["ptx"]
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", listing).groups())
     code = {int(address, 16): text for address, text in _INSTRUCTION.findall(listing)}
     inner = _inner_loops(code)
@@ -38,12 +39,20 @@ def describe_variant(kernel, arguments):
     )
 
 
-def disassemble(cubin):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+def disassemble(kernel):
+    """This takes longer than compiling, so the listing is kept beside the kernel in Triton's cache."""
+    cache, name = get_cache_manager(kernel.hash), f"{kernel.name}.listing"
+    if kept := cache.get_file(name):
+        return Path(kept).read_text()
+    command = [
+        triton.knobs.nvidia.cuobjdump.path,
+        "-res-usage",
+        "-sass",
+        cache.get_file(f"{kernel.name}.cubin"),
+    ]
+    listing = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+    cache.put(listing, name, binary=False)
+    return listing
 
 
 def _inner_loops(code):
