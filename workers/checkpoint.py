@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,34 +19,12 @@ from tf_actor.workers.formats.registry import record_of
 _NEEDLESS = r"\.(inv_freq|input_scale(_ub)?|(activation|[kv]|kv)_scale)$"
 
 
-class Weights(Protocol):
-    """Where a model's tensors come from. Each comes whole, on any device. `Checkpoint` explains the methods."""
-
-    def read(self, name: str, *shape: int) -> Tensor: ...
-
-    def read_indexes(self, name: str, shape: tuple[int, ...], count: int) -> Tensor: ...
-
-    def format_of(self, layer: str) -> Format: ...
-
-    def read_matrix(self, layer: str, outputs: int, inputs: int) -> AnyMatrix: ...
-
-    def read_stacked_mxfp4(
-        self, name: str, experts: int, outputs: int, inputs: int
-    ) -> Sequence[AnyMatrix]: ...
-
-    def tied_layers(self, embedding: str, head: str) -> tuple[str, str]: ...
-
-    def unused(self) -> list[str]: ...
-
-
-class Storage(NamedTuple):
+class Naming(NamedTuple):
     """How a family's stored tensors differ from those that its model reads."""
 
     renames: Renames = ()
     skipped: tuple[str, ...] = ()
     """The model leaves the tensors that match these patterns unread on purpose."""
-    is_streamed: bool = False
-    """Whether shards are read piece by piece instead of being mapped."""
 
 
 class Checkpoint:
@@ -54,12 +32,13 @@ class Checkpoint:
         self,
         folder: Path,
         formats: StoredFormats,
-        storage: Storage,
-        on_progress: Callable[[int, int], None] | None = None,
+        naming: Naming,
+        on_progress: Callable[[int, int], None] | None,
+        streamed: bool,
     ) -> None:
-        self._files = TensorFiles(folder, storage.renames, on_progress, storage.is_streamed)
+        self._files = TensorFiles(folder, naming.renames, on_progress, streamed)
         self._records = [record_of(format) for format in formats.quantised]
-        self._skipped = re.compile("|".join((_NEEDLESS, *storage.skipped)))
+        self._skipped = re.compile("|".join((_NEEDLESS, *naming.skipped)))
 
     def tied_layers(self, embedding: str, head: str) -> tuple[str, str]:
         """The layers to read for these two, where the config ties them.

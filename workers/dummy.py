@@ -28,6 +28,8 @@ _SMALL_BIAS = 0.1
 
 
 class RandomWeights:
+    """It has the methods of `Checkpoint`, which explains them."""
+
     def __init__(
         self, spec: ModelSpec, device: torch.device, on_progress: Callable[[int, int], None] | None = None
     ) -> None:
@@ -59,7 +61,7 @@ class RandomWeights:
             format = formats.head if _HEAD.search(layer) else formats.layers
         if not isinstance(format, Exl3):
             return Plain() if _COMPRESSES.search(layer) else format
-        is_narrow = isinstance(spec, DeepSeekSpec) and spec.shape.indexer.width % format.output_unit
+        is_narrow = isinstance(spec, DeepSeekSpec) and spec.indexer.width % format.output_unit
         is_left_out = is_narrow and ".indexer." in layer and _COMPRESSES.search(layer)
         return Plain() if is_left_out or format.bits > MOST_BITS else format
 

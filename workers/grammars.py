@@ -113,7 +113,7 @@ class Grammars:
         return self._followers[slot]
 
     def next_mask(self, slot: int) -> Tensor:
-        """As a row of `SamplerState.allowed`. Waits for the slot's last draw. Raises GrammarError."""
+        """Wait for the slot's last draw, and return a row of `SamplerState.allowed`, or raise GrammarError."""
         follower = self._followers[slot]
         if error := follower.exception():
             raise GrammarError(str(error)[:_MAX_ERROR_CHARS])

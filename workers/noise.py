@@ -16,7 +16,7 @@ _BYTE_SPREAD = math.sqrt((256**2 - 1) / 12)
 
 
 def seed_of(name: str) -> int:
-    """Small enough that adding a place cannot overflow."""
+    """The seed is small enough that adding a place cannot overflow."""
     return int.from_bytes(blake2b(name.encode(), digest_size=7).digest())
 
 
@@ -57,7 +57,7 @@ class Noise:
         return out
 
     def _parts(self, out: Tensor) -> list[tuple[int, Tensor]]:
-        """Each with the number of its first word."""
+        """Each part comes with the number of its first word."""
         parts = out.view(-1).split(_WORDS_AT_ONCE * _WORD_BYTES) if self._has_values else ()  # type: ignore[no-untyped-call]
         return [(index * _WORDS_AT_ONCE, part) for index, part in enumerate(parts)]
 

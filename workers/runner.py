@@ -23,7 +23,6 @@ from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.grammars import GrammarError, Grammars
 from tf_actor.workers.kernels.host import Mark
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
-from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.registry import MODELS
 from tf_actor.workers.models.tiles import Tiles
@@ -70,12 +69,12 @@ class Runner:
         on_progress: Callable[[int, int], None] | None = None,
         peers: Peers | None = None,
     ) -> None:
-        self._kernels, self._load, self.peers = kernels, load, peers or Peers()
+        self.kernels, self.load, self.peers = kernels, load, peers or Peers()
         self.replays = not load.enforce_eager
         self.grammars = Grammars(Path(load.folder), load.spec.vocab_size)
         builder = Builder(kernels, open_weights(load, kernels, on_progress), load, self.peers)
         self._tiles = Tiles(builder, load.spec.vision) if load.spec.vision else None
-        self._model = MODELS[load.spec.family](builder)
+        self.model = MODELS[load.spec.family](builder)
         if self.peers.rank == 0:
             warn_of_unused(builder.checkpoint)
         self._sampler = Sampler(kernels, load.slots + 1, load.context, load.spec.vocab_size)
@@ -88,42 +87,30 @@ class Runner:
         length = min(load.max_rows, load.context)
         self.open(Open(self._padding.slot, pack_tokens([0] * length), length, Sampling(temperature=0)))
 
-    @property
-    def kernels(self) -> Kernels:
-        return self._kernels
-
-    @property
-    def load(self) -> Load:
-        return self._load
-
-    @property
-    def model(self) -> Model:
-        return self._model
-
     def pages_that_fit(self, on_progress: Callable[[int, int], None] | None = None) -> int:
         """This first rehearses without pages, so that whatever tasks and recordings take is already taken."""
         self.allocate(0)
         self.warm_up(on_progress)
-        parked = self._load.parked_rows * sum(tensor[0].nbytes for tensor in self._model.carried())
-        groups = self._load.spec.state_groups
-        sizes = [self._model.page_bytes(self._kernels, group) for group in groups]
-        room = self._kernels.free_bytes() - parked
+        parked = self.load.parked_rows * sum(tensor[0].nbytes for tensor in self.model.carried())
+        groups = self.load.spec.state_groups
+        sizes = [self.model.page_bytes(self.kernels, group) for group in groups]
+        room = self.kernels.free_bytes() - parked
 
         def taken(pages: int) -> int:
-            return sum(count * size for count, size in zip(self._load.pool_pages(pages), sizes, strict=True))
+            return sum(count * size for count, size in zip(self.load.pool_pages(pages), sizes, strict=True))
 
         return bisect_right(range(1, room // sizes[0] + 1), room, key=taken)
 
     def allocate(self, pages: int) -> None:
         """Until a table's entry is mapped, it names the padding's page."""
-        self._kernels.forget_replays()
-        table_shape = self._load.slots + 1, pages_for(self._load.context)
+        self.kernels.forget_replays()
+        table_shape = self.load.slots + 1, pages_for(self.load.context)
         self._caches = [
             PagedCache(
-                pages=self._model.make_pages(self._kernels, group, count + 1),
-                table=torch.full(table_shape, count, dtype=torch.int32, device=self._kernels.device),
+                pages=self.model.make_pages(self.kernels, group, count + 1),
+                table=torch.full(table_shape, count, dtype=torch.int32, device=self.kernels.device),
             )
-            for group, count in zip(self._load.spec.state_groups, self._load.pool_pages(pages), strict=True)
+            for group, count in zip(self.load.spec.state_groups, self.load.pool_pages(pages), strict=True)
         ]
 
     def warm_up(self, on_progress: Callable[[int, int], None] | None = None) -> None:
@@ -131,8 +118,8 @@ class Runner:
         steps: list[Callable[[], object]] = [
             partial(self.rehearse_round, rows) for rows in self.rehearsed_rounds()
         ]
-        if chunks := self._kernels.warm_up_chunks(self._load.max_rows):
-            tasks = (Slice(0, 0, self._load.spec.layers, self._rehearsal_chunk(rows)) for rows in chunks)
+        if chunks := self.kernels.warm_up_chunks(self.load.max_rows):
+            tasks = (Slice(0, 0, self.load.spec.layers, self._rehearsal_chunk(rows)) for rows in chunks)
             steps += [*(partial(self.run, task) for task in tasks), self._rehearse_eager_round]
         for done, step in enumerate(steps, 1):
             step()
@@ -141,14 +128,14 @@ class Runner:
         self.grammars.warm_up()
         if self._tiles:
             self._tiles.warm_up()
-        row_bytes = torch.int32.itemsize * max(self._load.context, self._load.spec.vocab_size)
-        tile_bytes = self._load.spec.vision.tile_bytes if self._load.spec.vision else 0
-        self._kernels.host.reserve_staging(
-            max(row_bytes, self._batches.nbytes, tile_bytes, self._model.inputs.nbytes)
+        row_bytes = torch.int32.itemsize * max(self.load.context, self.load.spec.vocab_size)
+        tile_bytes = self.load.spec.vision.tile_bytes if self.load.spec.vision else 0
+        self.kernels.host.reserve_staging(
+            max(row_bytes, self._batches.nbytes, tile_bytes, self.model.inputs.nbytes)
         )
 
     def rehearsed_rounds(self) -> list[int]:
-        return self._kernels.warm_up_rounds(self._round_rows)
+        return self.kernels.warm_up_rounds(self._round_rows)
 
     def rehearse_round(self, rows: int) -> None:
         self.run(Round(0, [self._padding] * rows))
@@ -161,16 +148,16 @@ class Runner:
 
     def round_rows(self, used: int) -> int:
         """Return the size of a round with its padding."""
-        return max(used, min(self._kernels.round_rows(used), self._round_rows))
+        return max(used, min(self.kernels.round_rows(used), self._round_rows))
 
     def _rehearsal_chunk(self, rows: int) -> list[Rows]:
         """It has as many draws and scored rows as a real one can have."""
-        count = max(min(self._load.slots, rows // 2), -(-rows // self._load.context))
+        count = max(min(self.load.slots, rows // 2), -(-rows // self.load.context))
         groups, unscored = [], MAX_SCORED_ROWS
         for index, share in enumerate(split(rows, count)):
             scored = min(unscored, len(share) - 1)
             groups.append(
-                replace(self._padding, count=len(share), sample=index < self._load.slots, scored=scored)
+                replace(self._padding, count=len(share), sample=index < self.load.slots, scored=scored)
             )
             unscored -= scored
         return groups
@@ -180,13 +167,13 @@ class Runner:
         self.grammars.open(request)
         if self._tiles:
             self._tiles.forget(request.slot)
-        self._model.inputs.open(request)
+        self.model.inputs.open(request)
 
     def prepare(self, order: Prepare) -> Sequence[Future[Any]]:
         """Return the work in the background that must end before the order is answered."""
         if order.need == "grammar":
             return [self.grammars.compilation(order.slot)]
-        return self._model.inputs.read_ahead(order)
+        return self.model.inputs.read_ahead(order)
 
     def discard(self, slot: int) -> None:
         del self._parked[slot]
@@ -199,15 +186,15 @@ class Runner:
 
         Queueing a slice takes a while, so `meanwhile` is called between its layers.
         """
-        start = self._kernels.host.mark()
+        start = self.kernels.host.mark()
         if isinstance(task, Round):
             self.map_pages(task.new_pages)
             batch = self._batches.describe_round(task.groups, self._padding_for(task.groups))
             self._sampler.write_drafts(task.groups)
-            self._run_layers(task, range(self._load.spec.layers), batch, meanwhile)
+            self._run_layers(task, range(self.load.spec.layers), batch, meanwhile)
             return self._finish(task, batch, start)
         if isinstance(task, Slice):
-            is_last = task.end_layer == self._load.spec.layers
+            is_last = task.end_layer == self.load.spec.layers
             self.map_pages(task.new_pages)
             batch = self._batches.describe(task.groups, sampling=is_last)
             if task.first_layer > 0:
@@ -219,7 +206,7 @@ class Runner:
         else:
             assert self._tiles
             self._tiles.encode(task)
-        return Launched(task, start, self._kernels.host.mark(), None, {})
+        return Launched(task, start, self.kernels.host.mark(), None, {})
 
     def _is_replayed(self, task: Task) -> bool:
         return self.replays and isinstance(task, Round)
@@ -228,14 +215,14 @@ class Runner:
         self, task: Task, layers: range, batch: Batch, meanwhile: Callable[[], None] | None
     ) -> None:
         """A stage starts at each layer that has inputs on the host, so a GPU works on while the host reads them."""
-        inputs, between_layers = self._model.inputs, meanwhile if isinstance(task, Slice) else None
+        inputs, between_layers = self.model.inputs, meanwhile if isinstance(task, Slice) else None
         cuts = [layer for layer in sorted(inputs.layers) if layer in layers[1:]]
         for first, end in pairwise([layers.start, *cuts, layers.stop]):
             if first in inputs.layers:
                 inputs.upload(first, task.groups)
             forward = partial(self._forward, task.groups, range(first, end), batch, between_layers)
             # Another runner may share the kernels, so `self` is part of a recording's key.
-            self._kernels.run(forward, (self, first, batch.rows) if self._is_replayed(task) else None)
+            self.kernels.run(forward, (self, first, batch.rows) if self._is_replayed(task) else None)
             if cuts and meanwhile:
                 meanwhile()
 
@@ -253,16 +240,16 @@ class Runner:
             except GrammarError as error:
                 failures[slot] = str(error)
         if len(batch.sampled_rows):
-            self._kernels.run(
-                lambda: self._sampler.draw(self._model.logits(batch), batch),
+            self.kernels.run(
+                lambda: self._sampler.draw(self.model.logits(batch), batch),
                 (self, "draw", batch.rows) if self._is_replayed(task) else None,
             )
         read_tokens = self._sampler.fetch([rows.slot for rows in task.groups for _ in range(rows.outputs)])
-        launched = Launched(task, start, self._kernels.host.mark(), read_tokens, failures)
+        launched = Launched(task, start, self.kernels.host.mark(), read_tokens, failures)
         for slot in constrained.keys() - failures:
             self.grammars.note_draw(slot, partial(launched.token_drawn_by, constrained[slot]))
-        for group, rows in enumerate(task.groups) if self._model.inputs.layers else ():
-            self._model.inputs.finish(rows, partial(launched.drawn_by, group))
+        for group, rows in enumerate(task.groups) if self.model.inputs.layers else ():
+            self.model.inputs.finish(rows, partial(launched.drawn_by, group))
         return launched
 
     def _padding_for(self, groups: Sequence[Rows]) -> list[Rows]:
@@ -273,32 +260,32 @@ class Runner:
         self, groups: Sequence[Rows], layers: range, batch: Batch, meanwhile: Callable[[], None] | None
     ) -> None:
         if layers.start == 0:
-            self._model.embed(self._sampler.state.tokens, batch)
+            self.model.embed(self._sampler.state.tokens, batch)
             self._embed_tiles(groups)
         for layer in layers:
-            self._model.run_layer(layer, self._caches, batch)
+            self.model.run_layer(layer, self._caches, batch)
             if meanwhile:
                 meanwhile()
 
     def _embed_tiles(self, groups: Sequence[Rows]) -> None:
         """A round's rows lie past every tile, so this adds nothing to a recording."""
         if self._tiles:
-            hidden, *_ = self._model.carried()
+            hidden, *_ = self.model.carried()
             for group, (_, rows) in zip(groups, _row_ranges(groups), strict=True):
                 self._tiles.embed(group, hidden[rows])
 
     def map_pages(self, runs: Sequence[PageRun]) -> None:
         for run in runs:
             entries = self._caches[run.group].table[run.slot, run.first : run.first + len(run.pages)]
-            self._kernels.host.upload(entries, torch.tensor(run.pages, dtype=torch.int32))
+            self.kernels.host.upload(entries, torch.tensor(run.pages, dtype=torch.int32))
 
     def _park(self, groups: Sequence[Rows]) -> None:
         for slot, rows in _row_ranges(groups):
-            self._parked[slot] = [tensor[rows].clone() for tensor in self._model.carried()]
+            self._parked[slot] = [tensor[rows].clone() for tensor in self.model.carried()]
 
     def _unpark(self, groups: Sequence[Rows]) -> None:
         for slot, rows in _row_ranges(groups):
-            for tensor, parked in zip(self._model.carried(), self._parked.pop(slot), strict=True):
+            for tensor, parked in zip(self.model.carried(), self._parked.pop(slot), strict=True):
                 tensor[rows] = parked
 
 

@@ -64,7 +64,7 @@ class Child:
         return self._tail.decode(errors="replace").strip()
 
     async def stack(self) -> str:
-        """Of a process that prints it on SIGUSR1."""
+        """The process must print its stack on SIGUSR1."""
         self._tail = b""
         self._signal(signal.SIGUSR1)
         await asyncio.sleep(_LAST_WORDS_SECONDS)

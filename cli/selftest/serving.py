@@ -31,7 +31,7 @@ class Workload:
     decode_tokens: int = 128
     long_prompt_tokens: int = 128_000
     stream_tokens: int = 32_000
-    """Enough to outlast the long prompt."""
+    """This is enough to outlast the long prompt."""
     settle_seconds: float = 2.0
 
 
@@ -74,7 +74,7 @@ class Speed(_Serving):
     """Speed is reported and not judged."""
 
     def _room(self) -> tuple[object, ...]:
-        """A short context, so that a smaller GPU can hold it."""
+        """The context is short, so that a smaller GPU can hold it."""
         load = self.workload
         return "--parallel", max(load.streams), "--max-model-len", 2 * max(load.prefill_tokens)
 

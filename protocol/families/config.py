@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -21,19 +21,14 @@ _HARMLESS_KEY = re.compile(
 )
 
 
-class Config(Protocol):
-    @classmethod
-    def read(cls, config: dict[str, Any]) -> ModelSpec:
-        """Raises ValueError or MsgspecError for a config.json that cannot be served."""
-
-
-class TextConfig(Struct, kw_only=True):
+class Config(Struct, kw_only=True):
     """A subclass's fields are the keys that affect inference, with transformers' defaults."""
 
     quantization_config: Quantization | None = None
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> ModelSpec:
+        """Raises ValueError or MsgspecError for a config.json that cannot be served."""
         require_architecture(config, "ForCausalLM")
         refuse_foreign_formats(config)
         config = cls.flatten(config)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from tf_actor.protocol.families.config import require_architecture, unknown_keys
+from tf_actor.protocol.families.config import Config, require_architecture, unknown_keys
 from tf_actor.protocol.families.fields import Count, require
 from tf_actor.protocol.families.llama import Llama
 from tf_actor.protocol.families.spec import ModelSpec, Vision
@@ -32,7 +32,7 @@ class Encoder(Struct, kw_only=True):
     layer_norm_eps: Annotated[float, Meta(ge=0, le=1)] = 1e-6
 
 
-class Idefics3(Struct, kw_only=True):
+class Idefics3(Config, kw_only=True):
     text_config: dict[str, Any]
     vision_config: Encoder
     image_token_id: Annotated[int, Meta(ge=0)] = 128_257
@@ -44,16 +44,20 @@ class Idefics3(Struct, kw_only=True):
     def read(cls, config: dict[str, Any]) -> ModelSpec:
         require_architecture(config, "ForConditionalGeneration")
         whole = msgspec.convert(config, cls)
-        decoder, vision = Llama.read(whole._decoder_config()), whole._vision()
-        if vision.image_token >= decoder.vocab_size:
-            raise ValueError(f"image_token_id is {vision.image_token}, which is outside the vocabulary")
+        spec = whole.describe()
         of_encoder = unknown_keys(config["vision_config"], (*Encoder.__struct_fields__, *_LEFTOVERS))
         unknown = (
             *unknown_keys(config, (*cls.__struct_fields__, "vocab_size")),
-            *(f"text_config.{key}" for key in decoder.unknown_keys if key not in _LEFTOVERS),
+            *(f"text_config.{key}" for key in spec.unknown_keys if key not in _LEFTOVERS),
             *(f"vision_config.{key}" for key in of_encoder),
         )
-        return replace(decoder, vision=vision, unknown_keys=unknown)
+        return replace(spec, unknown_keys=unknown)
+
+    def describe(self) -> ModelSpec:
+        decoder, vision = Llama.read(self._decoder_config()), self._vision()
+        if vision.image_token >= decoder.vocab_size:
+            raise ValueError(f"image_token_id is {vision.image_token}, which is outside the vocabulary")
+        return replace(decoder, vision=vision)
 
     def _decoder_config(self) -> dict[str, Any]:
         require("quantization_config", self.quantization_config, None)

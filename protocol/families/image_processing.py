@@ -23,7 +23,7 @@ class ImageProcessing(Struct, frozen=True, kw_only=True):
     size: _Edge = _Edge(1456)
     max_image_size: _Edge = _Edge(364)
     resample: Annotated[int, Meta(ge=0, le=5)] = 1
-    """One of Pillow's filters."""
+    """This names one of Pillow's filters."""
     do_image_splitting: bool = True
     do_resize: bool = True
     do_rescale: bool = True

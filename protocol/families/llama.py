@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
-from tf_actor.protocol.families.config import TextConfig
+from tf_actor.protocol.families.config import Config
 from tf_actor.protocol.families.fields import Amount, Count, Epsilon, LayerCount, require
 from tf_actor.protocol.families.quantization import describe_formats
 from tf_actor.protocol.families.rope import Rope, YarnScaling, describe_scaling
@@ -14,7 +14,7 @@ from tf_actor.protocol.families.spec import MAX_CONTEXT, MAX_VOCABULARY, ModelSp
 LayerTypes = list[Literal["full_attention", "sliding_attention"]]
 
 
-class Llama(TextConfig, kw_only=True):
+class Llama(Config, kw_only=True):
     quant_methods: ClassVar[tuple[str, ...]] = "fp8", "fbgemm_fp8", "compressed-tensors"
     default_rope: ClassVar[Rope] = Rope()
 

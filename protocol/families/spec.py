@@ -98,7 +98,7 @@ class Vision(Struct, frozen=True):
         ]
 
     def stages(self, first_step: int, end_step: int) -> Iterator[tuple[int, range]]:
-        """Each stage that these steps touch, with its lines."""
+        """Yield each stage that these steps touch, with its lines."""
         for stage in range(first_step // self.side, -(-end_step // self.side)):
             start = stage * self.side
             yield stage, range(max(first_step - start, 0), min(end_step - start, self.side))
@@ -168,11 +168,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
 
     @property
     def column_unit(self) -> int:
-        return math.lcm(COLUMN_UNIT, self.formats.output_unit)
+        return math.lcm(COLUMN_UNIT, *(format.output_unit for format in self.formats.quantised))
 
     def summed_parts(self, inputs: int, quantization: str | None) -> list[range]:
         """Cut the inputs of a product that ends a block into equal parts. No scale or rotation may span two."""
-        unit = math.lcm(self.column_unit, self.formats.input_unit, Int8().input_unit if quantization else 1)
+        units = (format.input_unit for format in self.formats.quantised)
+        unit = math.lcm(self.column_unit, *units, Int8.input_unit if quantization else 1)
         counts = (4, 2) if self.hidden_size >= _WIDE_MODEL else (2,)
         return split(inputs, next((count for count in counts if inputs % (count * unit) == 0), 1))
 

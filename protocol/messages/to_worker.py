@@ -144,7 +144,7 @@ class Rows(Struct, frozen=True, array_like=True):
         return self.scored + self.sample + len(self.draft)
 
     def accepted(self, drawn: tuple[SampledToken, ...]) -> tuple[SampledToken, ...]:
-        """Of the rows' draws, those that no wrong guess came before."""
+        """Keep the draws that no wrong guess came before."""
         wrong = (index for index, guess in enumerate(self.draft) if drawn[index].token != guess)
         return drawn[: next(wrong, len(drawn)) + 1]
 

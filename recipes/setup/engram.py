@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.deepseek.config import DeepSeekV41
 from tf_actor.protocol.families.deepseek.shape import Engram, engram_of
 from tf_actor.protocol.families.registry import describe
 from tf_actor.protocol.families.shards import INDEX, ONLY_SHARD, locate
@@ -102,8 +103,7 @@ def _check_config(name: str, folder: Path, model_folder: Path, own: Engram) -> N
 
 def _flat_config(folder: Path) -> dict[str, Any]:
     config = msgspec.json.decode((folder / _CONFIG).read_text(encoding="utf-8-sig"), type=dict[str, Any])
-    text_part = msgspec.convert(config.pop("text_config", {}), dict[str, Any])
-    return config | text_part
+    return DeepSeekV41.flatten(config)
 
 
 def _shards_on_hub(source: Snapshot, engram: Engram) -> tuple[str, ...]:

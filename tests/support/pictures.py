@@ -66,7 +66,7 @@ def reference_question(*parts):
 
 
 def served_model(folder, context=2048):
-    from tf_actor.protocol.families.spec import read_model_spec
+    from tf_actor.protocol.families.registry import read_model_spec
     from tf_actor.protocol.messages.to_preparer import ServedModel
 
     spec = read_model_spec(folder)

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 import torch
 
-from tests.support.interpreter import HAS_TRITON
+from tests.support.interpreter import HAS_TRITON, remember_types
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 
 TRITON = "cuda" if torch.cuda.is_available() else "interpreted"
@@ -23,6 +23,8 @@ def _triton_configurations():
         pytest.skip("Triton is not available on this platform")
     from tf_actor.workers.kernels.cuda.backend import CudaKernels, make_executor
 
+    if TRITON == "interpreted":
+        remember_types()
     executors = [make_executor(0, 0.9) for _ in range(2 if TRITON == "interpreted" else 3)]
     for executor, processors in zip(executors[1:], (0, 1000), strict=False):  # never split, always split
         executor.processors = processors

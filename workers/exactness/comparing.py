@@ -51,7 +51,7 @@ def _describe_outputs(expected: SampledToken, actual: SampledToken) -> str:
 
 
 def _earliest(runner: Runner, mine: Finding | None) -> Finding | None:
-    """Among all the ranks' findings."""
+    """Return the earliest of all the ranks' findings."""
     peers = runner.peers
     if peers.size == 1:
         return mine

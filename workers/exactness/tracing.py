@@ -46,13 +46,13 @@ class Change(NamedTuple):
 @dataclass(frozen=True)
 class Writes:
     shapes: str
-    """Of the whole call's matrices."""
+    """These describe the whole call's matrices."""
     changes: dict[str, Change]
-    """By argument."""
+    """The keys are the names of arguments."""
 
 
 Trace = dict[Step, Writes]
-"""In order."""
+"""The steps are in the order that they ran."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class _Call:
     kernel: str
     shapes: str
     pieces: dict[str, tuple[range, Change]] = field(default_factory=dict)
-    """By argument: which of the task's rows, and their values."""
+    """Each argument has some of the task's rows, and their values."""
 
 
 class Tracer:
@@ -177,7 +177,7 @@ class Tracer:
 
 
 def _matrices(arguments: Arguments) -> dict[str, Tensor]:
-    """With their rows first. What has three dimensions inside an argument is a cache, and is left out."""
+    """Rows become the first axis. What has three dimensions inside an argument is a cache, and is left out."""
     return {
         name: part.movedim(-2, 0)
         for name, part in parts_of(arguments, _NOT_BY_ROW)

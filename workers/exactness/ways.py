@@ -10,7 +10,7 @@ from tf_actor.workers.exactness.tracing import Trace, Tracer, Watch
 from tf_actor.workers.runner import Runner
 
 Outputs = dict[tuple[int, int], SampledToken]
-"""By slot and position."""
+"""The keys are a slot and a position."""
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,8 @@ def to_int8(matrix: Tensor) -> Quantised:
     """Round to the nearest of 255 even steps between a group's largest magnitude and its negative."""
     outputs, inputs = matrix.shape
     groups = -(-inputs // INT8_GROUP)
-    codes, scales = (
-        matrix.new_empty(outputs, inputs, dtype=torch.int8),
-        matrix.new_empty(outputs, groups).float(),
-    )
+    codes = matrix.new_empty(outputs, inputs, dtype=torch.int8)
+    scales = matrix.new_empty(outputs, groups).float()
     for first in range(0, outputs, _ROWS_AT_ONCE):
         rows = slice(first, first + _ROWS_AT_ONCE)
         values = torch.nn.functional.pad(matrix[rows].float(), (0, -inputs % INT8_GROUP))

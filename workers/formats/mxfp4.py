@@ -27,10 +27,8 @@ class Mxfp4Format(PlainFormat):
 
     def random(self, noise: Noise, layer: str, outputs: int, inputs: int, spread: float) -> Quantised:
         """A group's scale is one of the two powers of two nearest to what is wanted."""
-        mean, shape = (
-            _EXPONENT_BIAS + math.log2(spread / _CODE_SPREAD) + 0.5,
-            (outputs, inputs // MXFP4_GROUP),
-        )
+        mean = _EXPONENT_BIAS + math.log2(spread / _CODE_SPREAD) + 0.5
+        shape = (outputs, inputs // MXFP4_GROUP)
         scales = noise.uniform(f"{layer}.scale", *shape, spread=_SCALE_SPREAD, mean=mean, dtype=torch.uint8)
         return _matrix(noise.octets(layer, outputs, inputs // 2), scales)
 

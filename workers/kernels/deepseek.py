@@ -12,7 +12,7 @@ from typing import Self
 from torch import Tensor
 
 from tf_actor.protocol.families.deepseek.shape import RESIDUALS
-from tf_actor.workers.kernels.interface import Batch, Kernels, Routing
+from tf_actor.workers.kernels.interface import Batch, Kernels, Routing, strided
 
 MIX_TERMS = 2 * RESIDUALS
 """Each residual's share of a mix's projection is multiplied apart, by a matrix that is the sum of two."""
@@ -42,6 +42,10 @@ class Shelf:
     @property
     def width(self) -> int:
         return self.rows.shape[2]
+
+    @property
+    def pages(self) -> tuple[Tensor, int, Tensor, int]:
+        return *strided(self.rows), *strided(self.table)
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ class DeepSeekKernels(ABC):
 
     @abstractmethod
     def route(self, scores: Tensor, steering: Steering, tokens: Tensor, batch: Batch) -> Routing:
-        """As `Kernels.route`."""
+        """This keeps the rules of `Kernels.route`."""
 
     @abstractmethod
     def gate(self, gate: Tensor, up: Tensor, limit: float, out: Tensor) -> None:

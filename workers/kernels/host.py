@@ -20,7 +20,7 @@ class Mark:
 
 
 class Host:
-    """For a device that shares the host's memory and its thread. Others override all of it."""
+    """This serves a device that shares the host's memory and its thread. Others override all of it."""
 
     def reserve_staging(self, largest_bytes: int) -> None:
         """Prepare for copies of up to this size."""

@@ -78,11 +78,11 @@ class Sight:
     """What a query attends to. By default, every position up to its own."""
 
     window: int = 0
-    """If set, only the last so many of those. Pages before them may be gone."""
+    """If this is set, it sees only the last so many of those. Pages before them may be gone."""
     sinks: Tensor | None = None
     """float32 [query heads]: a score that takes its share of the weight, and has no value."""
     length: int = 0
-    """If set, all of the slot's first so many positions, which `store_keys` has stored."""
+    """If this is set, it sees all of the slot's first so many positions, which `store_keys` has stored."""
 
 
 CAUSAL = Sight()
@@ -127,6 +127,10 @@ class Batch:
     @property
     def rows(self) -> int:
         return self.slots.shape[0]
+
+    @property
+    def places(self) -> tuple[Tensor, Tensor]:
+        return self.slots, self.positions
 
 
 class Real(IntEnum):
@@ -322,7 +326,7 @@ def strided(matrix: Tensor) -> tuple[Tensor, int]:
 
 
 def parted(matrices: Tensor) -> tuple[Tensor, int, int]:
-    """Likewise for [parts, rows, width], with the distance between parts first. A matrix is one part."""
+    """This is `strided` for [parts, rows, width], with the distance between parts first. A matrix is one part."""
     return matrices, matrices.stride(0) if count_parts(matrices) > 1 else 0, matrices.stride(-2)
 
 

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.families.state import StateGroup
-from tf_actor.workers.checkpoint import Storage
+from tf_actor.workers.checkpoint import Naming
 from tf_actor.workers.kernels.interface import Batch, Heads, Kernels, PagedCache
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.inputs import HostInputs
@@ -19,14 +18,11 @@ class Model(ABC):
     heads: Heads
     """These size pages of plain keys and values. A model with other pages overrides the two methods for them."""
     inputs = HostInputs()
+    naming = Naming()
 
     @abstractmethod
     def __init__(self, builder: Builder) -> None:
         """Read the weights, and make the buffers."""
-
-    @classmethod
-    def storage(cls, spec: ModelSpec) -> Storage:
-        return Storage()
 
     def page_bytes(self, kernels: Kernels, group: StateGroup) -> int:
         return kernels.page_bytes(len(group.layers), self.heads)

@@ -11,7 +11,8 @@ from torch import Tensor
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.sharding import split_columns
 from tf_actor.protocol.messages.to_worker import Load
-from tf_actor.workers.checkpoint import Weights
+from tf_actor.workers.checkpoint import Checkpoint
+from tf_actor.workers.dummy import RandomWeights
 from tf_actor.workers.formats.int8 import to_int8
 from tf_actor.workers.formats.plain import AnyMatrix, cut_inputs
 from tf_actor.workers.formats.quantised import Matrix, join_outputs, pad_rows
@@ -63,7 +64,7 @@ class SharedBuffer:
 @dataclass(frozen=True)
 class Builder:
     kernels: Kernels
-    checkpoint: Weights
+    checkpoint: Checkpoint | RandomWeights
     load: Load
     peers: Peers
 

@@ -35,10 +35,10 @@ class Workspace:
 class ExpertWorkspace:
     """Buffers with a row for each pair of a row and an expert. Every rank holds some of every expert."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, shared_experts: int = 0) -> None:
         spec = builder.load.spec
         assert spec.experts
-        self.spec, pairs = spec.experts, builder.load.max_rows * spec.experts.chosen
+        self.spec, pairs = spec.experts, builder.load.max_rows * (spec.experts.chosen + shared_experts)
         self.scores = builder.buffer(spec.experts.count, dtype=torch.float32)
         self.activated = builder.shared(builder.buffer(spec.experts.width, pairs))
         self.sums = Sums(builder, self.activated)

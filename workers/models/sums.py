@@ -62,5 +62,5 @@ class Sums:
         return torch.unflatten(builder.buffer(len(self.columns), len(self._own) * pairs), 0, (-1, pairs))
 
     def _packed(self, rows: int) -> Tensor:
-        """With no gap between the parts, so that a collective needs no copy."""
+        """The parts have no gap between them, so that a collective needs no copy."""
         return torch.unflatten(self._results[: len(self._parts) * rows], 0, (-1, rows))

@@ -20,7 +20,7 @@ class Tiles:
         shape = load.slots, HELD_TILES, vision.tile_tokens, load.spec.hidden_size
         self._tokens = torch.zeros(shape, dtype=kernels.activation_dtype, device=kernels.device)
         self._positions: dict[int, dict[int, int]] = {}
-        """By slot and place: where the tile stands in its prompt."""
+        """For each slot and place, this says where the tile stands in its prompt."""
 
     def warm_up(self) -> None:
         """The first, a middle and the last stage, at each size that takes another variant of a kernel."""

@@ -74,9 +74,9 @@ class Following(TorchFunctionMode):
         super().__init__()
         self._layers = iter(sorted(choices.items()))
         self.scores: dict[int, Tensor] = {}
-        """By layer: [positions, experts]."""
+        """Each layer's are [positions, experts]."""
         self.shortfalls: dict[int, Tensor] = {}
-        """By layer: how far our experts at each position score below the reference's own, at worst."""
+        """For each layer, this is how far our experts at each position score below the reference's own, at worst."""
 
     def __torch_function__(
         self,

@@ -23,7 +23,7 @@ from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest.scripts import Scale, Script, start_runner
 
 TOLERANCE = 1 / 16
-"""As a share of the largest value in the row. bfloat16 itself is good to 1/256."""
+"""This is a share of the largest value in the row. bfloat16 itself is good to 1/256."""
 _WIDEST_STEP, _MOST_ON_AN_EDGE = 1 / 2, 0.05
 _IN_OWN_LAYOUT = (Weight, TrellisWeight, PagedCache, Batch, Routing)
 
@@ -31,9 +31,9 @@ _IN_OWN_LAYOUT = (Weight, TrellisWeight, PagedCache, Batch, Routing)
 @dataclass
 class Agreement:
     problem: str | None = None
-    """The first."""
+    """Only the first is kept."""
     errors: dict[str, float] = field(default_factory=dict)
-    """Each kernel's largest, on the scale of `TOLERANCE`."""
+    """This is each kernel's largest, on the scale of `TOLERANCE`."""
 
 
 @dataclass
@@ -55,7 +55,7 @@ _Observer = Callable[[_Call, dict[str, Change]], None]
 
 
 def run_in_lockstep(runner: Runner, cpu_kernels: Kernels, scale: Scale) -> Agreement:
-    """Over uneven chunks and decode rounds. A round that the device pads would have other shapes, so none is run."""
+    """Run uneven chunks and decode rounds, but none that the device pads, since its shapes would differ."""
     rounds, agreement = [rows for rows in scale.rounds if runner.round_rows(rows) == rows], Agreement()
     device, cpu = (
         Script("lockstep", each, scale).decode(rounds, scale.chunks).way()
@@ -108,7 +108,7 @@ def _copies(call: _Call) -> dict[str, Tensor]:
 
 
 class _Follower:
-    """For one task. What a kernel wrote is what changed, so no kernel need be known by name."""
+    """It follows one task. What a kernel wrote is what changed, so no kernel need be known by name."""
 
     def __init__(self, agreement: Agreement) -> None:
         self._agreement = agreement

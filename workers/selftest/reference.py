@@ -90,10 +90,8 @@ class Reference:
         """Every token's logprob, by position."""
         from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-        loader, first = (
-            AutoModelForImageTextToText if self._image_inputs else AutoModelForCausalLM,
-            min(reply),
-        )
+        loader = AutoModelForImageTextToText if self._image_inputs else AutoModelForCausalLM
+        first = min(reply)
         model = loader.from_pretrained(self._folder, dtype=dtype)
         inputs = {"logits_to_keep": len(tokens) - first, "use_cache": False, **self._image_inputs}
         with Following(self._choices) as following:

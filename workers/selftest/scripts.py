@@ -40,7 +40,7 @@ FULL = Scale(646, (7, 1, 33, 20, 97, 280), (1, 2, 3, 4, 8, 16, 20, 40))
 """The prompt is longer than any window and than a segment of keys, and its rounds cross a page. Beside another
 it makes a chunk of the largest kind."""
 SHORT = Scale(19, (19,), (1, 3))
-"""For Triton's interpreter, where every task costs seconds. It has just room for a tile before its rounds."""
+"""In Triton's interpreter every task costs seconds, so this has just room for a tile before its rounds."""
 
 
 def load_message(

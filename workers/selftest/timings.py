@@ -1,17 +1,16 @@
 """Each product and attention at real sizes, beside cuBLAS and PyTorch."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import msgspec
 
 from tf_actor.workers.selftest.messages import Outcome
 from tf_actor.workers.selftest.rig import Rig
-from tf_actor.workers.speed.attention import time_attention
 from tf_actor.workers.speed.bandwidth import find_bandwidth
-from tf_actor.workers.speed.products import time_product
 from tf_actor.workers.speed.sizes import REAL, TINY, Sizes
 from tf_actor.workers.speed.stopwatch import Stopwatch, Timing
-from tf_actor.workers.speed.survey import describe_timing
+from tf_actor.workers.speed.survey import describe_timing, time_kernels
 
 _ATTENTION = "attention"
 
@@ -30,6 +29,7 @@ def time_case(rig: Rig, name: str) -> Outcome:
 
 
 def _timings(stopwatch: Stopwatch, sizes: Sizes, name: str) -> Iterable[Timing]:
-    if name == _ATTENTION:
-        return [time_attention(stopwatch, sizes.heads, rows, context) for rows, context in sizes.attention]
-    return time_product(stopwatch, {str(each): each for each in sizes.products}[name], sizes.rows)
+    products = tuple(product for product in sizes.products if str(product) == name)
+    return time_kernels(
+        stopwatch, replace(sizes, products=products, attention=() if products else sizes.attention)
+    )

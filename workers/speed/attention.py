@@ -24,10 +24,8 @@ def time_attention(stopwatch: Stopwatch, heads: Heads, rows: int, context: int) 
     cache = PagedCache(kernels.make_pages(pages, 1, heads).normal_(), table[None].to(kernels.device))
     batch = BatchBuffers(kernels, rows).describe([Rows(0, context - rows, rows, False)], sampling=False)
     qkv = random("qkv", rows, (heads.queries + 2 * heads.keys) * heads.width)
-    rotary, out = (
-        random("rotary", context, heads.width).float(),
-        qkv.new_empty(rows, heads.queries * heads.width),
-    )
+    rotary = random("rotary", context, heads.width).float()
+    out = qkv.new_empty(rows, heads.queries * heads.width)
     queries = random("queries", 1, heads.queries, rows, heads.width)
     keys, values = (random(name, 1, heads.keys, context, heads.width) for name in ("keys", "values"))
     return stopwatch.compare(

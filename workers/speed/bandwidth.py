@@ -9,7 +9,7 @@ _LEAST_REACHED = 0.6
 
 
 class Bandwidth(Struct, frozen=True):
-    """In bytes a second."""
+    """The figures are in bytes a second."""
 
     measured: float
     rated: float | None = None

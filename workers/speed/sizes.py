@@ -58,4 +58,4 @@ TINY = Sizes(
     heads=Heads(2, 1, 16),
     attention=((1, 40), (8, 40), (8, 8)),
 )
-"""For Triton's interpreter, where a timing shows only that the code runs."""
+"""These are for Triton's interpreter, where a timing shows only that the code runs."""

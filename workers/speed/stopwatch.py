@@ -16,7 +16,7 @@ class Timing(Struct, frozen=True):
     name: str
     seconds: float
     torch_seconds: float
-    """For the same work in bfloat16, which goes to cuBLAS or to PyTorch's own attention."""
+    """This times the same work in bfloat16, which goes to cuBLAS or to PyTorch's own attention."""
     bytes_read: int
     """The weights, or the keys and values, that the work cannot avoid reading."""
 

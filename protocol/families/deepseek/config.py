@@ -6,13 +6,12 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from tf_actor.protocol.families.config import TextConfig
+from tf_actor.protocol.families.config import Config
 from tf_actor.protocol.families.deepseek.resaved import as_published
 from tf_actor.protocol.families.deepseek.shape import (
     ENGRAM_GROUP,
     OVERLAPPING_RATIO,
     RESIDUALS,
-    DeepSeek,
     DeepSeekSpec,
     Engram,
     Indexer,
@@ -21,7 +20,7 @@ from tf_actor.protocol.families.fields import Amount, Count, Epsilon, ExpertCoun
 from tf_actor.protocol.families.formats import Mxfp4, StoredFormats
 from tf_actor.protocol.families.quantization import describe_formats
 from tf_actor.protocol.families.rope import Rope, YarnScaling, describe_scaling
-from tf_actor.protocol.families.spec import MAX_CONTEXT, MAX_VOCABULARY, Experts, ModelSpec
+from tf_actor.protocol.families.spec import MAX_CONTEXT, MAX_VOCABULARY, Experts
 
 _Index = Annotated[int, Meta(ge=0)]
 _Few = Annotated[int, Meta(ge=1, le=256)]
@@ -29,7 +28,9 @@ _Many = Annotated[int, Meta(ge=1, le=1 << 16)]
 _Width = Literal[32, 64, 128, 256, 512]
 
 
-class DeepSeekV4(TextConfig, kw_only=True):
+class DeepSeekV4(Config, kw_only=True):
+    known_ratios = 0, OVERLAPPING_RATIO, 128
+
     compress_ratios: list[_Index]
     vocab_size: Annotated[int, Meta(ge=1, le=MAX_VOCABULARY)] = 129_280
     hidden_size: Count = 4096
@@ -75,9 +76,13 @@ class DeepSeekV4(TextConfig, kw_only=True):
     def flatten(cls, config: dict[str, Any]) -> dict[str, Any]:
         return as_published(config)
 
-    def describe(self) -> ModelSpec:
+    def describe(self) -> DeepSeekSpec:
         self._check()
         every = tuple(range(self.num_hidden_layers))
+        ratios = tuple(self.compress_ratios[: self.num_hidden_layers])  # the rest are the draft layers'
+        for ratio in ratios:
+            require("an entry of compress_ratios", ratio, *self.known_ratios)
+        indexed = tuple(layer for layer, ratio in enumerate(ratios) if ratio == OVERLAPPING_RATIO)
         return DeepSeekSpec(
             vocab_size=self.vocab_size,
             context=min(self.max_position_embeddings, MAX_CONTEXT),
@@ -99,7 +104,20 @@ class DeepSeekV4(TextConfig, kw_only=True):
                 self.n_routed_experts, self.num_experts_per_tok, self.moe_intermediate_size, every
             ),
             stored_format=self._formats(),
-            shape=self._own_shape(),
+            is_v41=False,
+            query_rank=self.q_lora_rank,
+            rotary_width=self.qk_rope_head_dim,
+            output_groups=self.o_groups,
+            output_rank=self.o_lora_rank,
+            ratios=ratios,
+            sources=tuple(layer for layer, ratio in enumerate(ratios) if ratio),
+            indexer=Indexer(indexed, self.index_n_heads, self.index_head_dim, self.index_topk),
+            plain_theta=self.rope_theta,
+            sinkhorn_rounds=self.hc_sinkhorn_iters,
+            mix_eps=self.hc_eps,
+            gate_limit=self.swiglu_limit,
+            routed_scale=self.routed_scaling_factor,
+            hashed_layers=self.num_hash_layers,
         )
 
     def _formats(self) -> StoredFormats | None:
@@ -134,33 +152,10 @@ class DeepSeekV4(TextConfig, kw_only=True):
         scaling = describe_scaling(rope, self.max_position_embeddings)
         return replace(scaling, attention_factor=1.0) if isinstance(scaling, YarnScaling) else None
 
-    def _own_shape(self) -> DeepSeek:
-        ratios = tuple(self.compress_ratios[: self.num_hidden_layers])  # the rest are the draft layers'
-        self._check_ratios(ratios)
-        indexed = tuple(layer for layer, ratio in enumerate(ratios) if ratio == OVERLAPPING_RATIO)
-        return DeepSeek(
-            is_v41=False,
-            query_rank=self.q_lora_rank,
-            rotary_width=self.qk_rope_head_dim,
-            output_groups=self.o_groups,
-            output_rank=self.o_lora_rank,
-            ratios=ratios,
-            sources=tuple(layer for layer, ratio in enumerate(ratios) if ratio),
-            indexer=Indexer(indexed, self.index_n_heads, self.index_head_dim, self.index_topk),
-            plain_theta=self.rope_theta,
-            sinkhorn_rounds=self.hc_sinkhorn_iters,
-            mix_eps=self.hc_eps,
-            gate_limit=self.swiglu_limit,
-            routed_scale=self.routed_scaling_factor,
-            hashed_layers=self.num_hash_layers,
-        )
-
-    def _check_ratios(self, ratios: tuple[int, ...]) -> None:
-        for ratio in ratios:
-            require("an entry of compress_ratios", ratio, 0, OVERLAPPING_RATIO, 128)
-
 
 class DeepSeekV41(DeepSeekV4, kw_only=True):
+    known_ratios = 0, 1, 2
+
     kv_source_layer_ids: list[_Index]
     index_source_layer_ids: list[_Index]
     candidate_source_layer_id: int
@@ -189,21 +184,17 @@ class DeepSeekV41(DeepSeekV4, kw_only=True):
         outer = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")}
         return outer | msgspec.convert(config.get("text_config", {}), dict[str, Any])
 
-    def _own_shape(self) -> DeepSeek:
+    def describe(self) -> DeepSeekSpec:
         require("num_hash_layers", self.num_hash_layers, 0)
-        shape = super()._own_shape()
-        indexer = replace(shape.indexer, layers=tuple(sorted(set(self.index_source_layer_ids))))
+        spec = super().describe()
+        indexer = replace(spec.indexer, layers=tuple(sorted(set(self.index_source_layer_ids))))
         if (layer := self.candidate_source_layer_id) >= 0:
             blocks, entries = self.candidate_topk_blocks, self.candidate_block_size
             indexer = replace(indexer, candidate_layer=layer, candidate_blocks=blocks, block_entries=entries)
         sources = tuple(sorted(set(self.kv_source_layer_ids)))
-        shape = replace(shape, is_v41=True, sources=sources, indexer=indexer, engram=self._engram())
-        _check_sharing(shape)
-        return shape
-
-    def _check_ratios(self, ratios: tuple[int, ...]) -> None:
-        for ratio in ratios:
-            require("an entry of compress_ratios", ratio, 0, 1, 2)
+        spec = replace(spec, is_v41=True, sources=sources, indexer=indexer, engram=self._engram())
+        _check_sharing(spec)
+        return spec
 
     def _engram(self) -> Engram | None:
         layers, rows = tuple(self.engram_layer_ids), tuple(self.engram_num_embeddings)
@@ -227,16 +218,16 @@ class DeepSeekV41(DeepSeekV4, kw_only=True):
         )
 
 
-def _check_sharing(shape: DeepSeek) -> None:
+def _check_sharing(spec: DeepSeekSpec) -> None:
     """Public implementations differ on schedules that break these rules."""
-    compressed = {layer for layer, ratio in enumerate(shape.ratios) if ratio}
-    if not set(shape.sources) <= set(shape.indexer.layers) <= compressed:
+    compressed = {layer for layer, ratio in enumerate(spec.ratios) if ratio}
+    if not set(spec.sources) <= set(spec.indexer.layers) <= compressed:
         raise ValueError(
             "each of kv_source_layer_ids must be in index_source_layer_ids, and each of those needs a compress ratio"
         )
     for layer in sorted(compressed):
-        has_source = any(source <= layer for source in shape.sources)
-        if not has_source or shape.ratios[shape.source_of(layer)] != shape.ratios[layer]:
+        has_source = any(source <= layer for source in spec.sources)
+        if not has_source or spec.ratios[spec.source_of(layer)] != spec.ratios[layer]:
             raise ValueError(f"layer {layer} follows none of kv_source_layer_ids that has its compress ratio")
-    if shape.indexer.candidate_layer not in (None, *shape.sources[-1:]):
+    if spec.indexer.candidate_layer not in (None, *spec.sources[-1:]):
         raise ValueError("candidate_source_layer_id must be the last of kv_source_layer_ids")

@@ -9,10 +9,12 @@ from tf_actor.protocol.settings import Settings
 
 
 class DeepSeekShare(Share):
+    _spec: DeepSeekSpec
+
     def __init__(self, spec: DeepSeekSpec, settings: Settings, rank: int) -> None:
         super().__init__(spec, settings, rank)
         assert spec.experts
-        self._shape, self._experts = spec.shape, spec.experts
+        self._experts = spec.experts
 
     def _weights(self) -> int:
         spec = self._spec
@@ -26,42 +28,42 @@ class DeepSeekShare(Share):
         expert = [(self._own(experts.width), hidden)] * 2 + [(self._own(hidden), experts.width)]
         yield from (self._matrix(*sides, formats.layers) for sides in (*self._attention(layer), *expert))
         yield from (experts.count * self._matrix(*sides, formats.routed_experts) for sides in expert)
-        if (engram := self._shape.engram) and layer in engram.layers:
+        if (engram := self._spec.engram) and layer in engram.layers:
             outputs = self._own((RESIDUALS + 1) * hidden)
             yield self._matrix(outputs, engram.lookups * engram.width, formats.layers)
 
     def _attention(self, layer: int) -> Iterator[tuple[int, int]]:
         """The outputs and inputs of its matrices."""
-        spec, shape, hidden, indexer = self._spec, self._shape, self._spec.hidden_size, self._shape.indexer
-        group_inputs = spec.query_heads * spec.head_width // shape.output_groups
-        yield from ((shape.query_rank, hidden), (self._queries, shape.query_rank), (spec.head_width, hidden))
-        yield from [(shape.output_rank, group_inputs)] * (self._queries // group_inputs)
-        yield self._own(hidden), shape.output_groups * shape.output_rank
+        spec, hidden, indexer = self._spec, self._spec.hidden_size, self._spec.indexer
+        group_inputs = spec.query_heads * spec.head_width // spec.output_groups
+        yield from ((spec.query_rank, hidden), (self._queries, spec.query_rank), (spec.head_width, hidden))
+        yield from [(spec.output_rank, group_inputs)] * (self._queries // group_inputs)
+        yield self._own(hidden), spec.output_groups * spec.output_rank
         if layer in indexer.layers:
-            yield from ((indexer.heads * indexer.width, shape.query_rank), (indexer.heads, hidden))
-        if layer in shape.sources:
-            width = spec.head_width + indexer.width * (layer in indexer.layers and not shape.is_v41)
-            yield from [(shape.pooled_groups(layer) * width, hidden)] * min(2, shape.ratios[layer])
+            yield from ((indexer.heads * indexer.width, spec.query_rank), (indexer.heads, hidden))
+        if layer in spec.sources:
+            width = spec.head_width + indexer.width * (layer in indexer.layers and not spec.is_v41)
+            yield from [(spec.pooled_groups(layer) * width, hidden)] * min(2, spec.ratios[layer])
 
     def _buffers(self) -> int:
-        spec, shape, limits = self._spec, self._shape, self._settings.scheduler
-        indexer, residuals = shape.indexer, RESIDUALS * spec.hidden_size
+        spec, limits = self._spec, self._settings.scheduler
+        indexer, residuals = spec.indexer, RESIDUALS * spec.hidden_size
         carried = residuals * HALF + (MIX_COLUMNS + indexer.chosen + indexer.candidate_blocks) * FLOAT
-        attention = self._queries + shape.query_rank + shape.output_groups * shape.output_rank
+        attention = self._queries + spec.query_rank + spec.output_groups * spec.output_rank
         attention += indexer.heads * indexer.width + spec.head_width * (1 + 4 * FLOAT // HALF)
         width, chosen = self._experts.width, self._experts.chosen + 1  # and the shared one
         pairs = chosen * (self._own_sums(width) + width + 2 * self._own(width))
-        sums = self._sums(shape.output_groups * shape.output_rank) + self._sums(width)
+        sums = self._sums(spec.output_groups * spec.output_rank) + self._sums(width)
         recalled = (
-            residuals + spec.hidden_size + shape.engram.lookups * shape.engram.width if shape.engram else 0
+            residuals + spec.hidden_size + spec.engram.lookups * spec.engram.width if spec.engram else 0
         )
         row = carried + (spec.hidden_size + sums + attention + pairs + recalled) * HALF
         # While an EXL3 product runs, it holds its inputs, rotated for the gate and for the up matrix.
         passing = 2 * chosen * spec.hidden_size * HALF if isinstance(spec.formats.layers, Exl3) else 0
-        tables = 2 * shape.rotary_width * self._context + SCORED_ROWS * shape.most_scored(self._context)
+        tables = 2 * spec.rotary_width * self._context + SCORED_ROWS * spec.most_scored(self._context)
         rows = limits.max_num_batched_tokens * (row + passing) + limits.parked_rows * carried
         return rows + tables * FLOAT + self._sampling()
 
     def _page_bytes(self) -> list[int]:
-        groups = self._shape.records(self._spec.head_width)
+        groups = self._spec.records()
         return [sum(record.page_bytes(HALF) for record in records.values()) for records in groups]

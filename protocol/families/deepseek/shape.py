@@ -123,7 +123,7 @@ Records = dict[tuple[int, str], Record]
 """The keys are a layer and a purpose."""
 
 
-class DeepSeek(Struct, frozen=True):
+class DeepSeekSpec(ModelSpec, frozen=True, kw_only=True):
     is_v41: bool
     query_rank: int
     rotary_width: int
@@ -141,7 +141,7 @@ class DeepSeek(Struct, frozen=True):
     gate_limit: float
     routed_scale: float
     hashed_layers: int = 0
-    """In the first so many, the token alone decides its experts."""
+    """In the first so many layers, the token alone decides its experts."""
     engram: Engram | None = None
 
     def source_of(self, layer: int) -> int:
@@ -150,26 +150,22 @@ class DeepSeek(Struct, frozen=True):
     def pooled_groups(self, layer: int) -> int:
         return 2 if not self.is_v41 and self.ratios[layer] == OVERLAPPING_RATIO else 1
 
-    @property
-    def longest_pool(self) -> int:
-        return max((self.ratios[layer] * self.pooled_groups(layer) for layer in self.sources), default=0)
-
     def most_scored(self, context: int) -> int:
         """The entries that an indexer may have to score for one row."""
         return max((context // self.ratios[layer] for layer in self.indexer.layers), default=0)
 
-    def records(self, head_width: int) -> tuple[Records, Records]:
+    def records(self) -> tuple[Records, Records]:
         """Return those of the state group that keeps its pages, and those of the one with a window.
 
         The tokens of an unfinished group wait in the second, by position. So they are shared, evicted and
         overwritten after a wrong draft exactly as keys are.
         """
         kept: Records = {}
-        recent = {(layer, "window"): Record(head_width) for layer in range(len(self.ratios))}
+        recent = {(layer, "window"): Record(self.head_width) for layer in range(len(self.ratios))}
         for layer in self.sources:
-            widths = {"entries": head_width} | (
-                {"keys": self.indexer.width} if layer in self.indexer.layers else {}
-            )
+            widths = {"entries": self.head_width}
+            if layer in self.indexer.layers:
+                widths["keys"] = self.indexer.width
             for purpose, width in widths.items():
                 kept[layer, purpose] = Record(width, self.ratios[layer])
                 if self.ratios[layer] > 1 and (purpose == "entries" or not self.is_v41):
@@ -177,38 +173,33 @@ class DeepSeek(Struct, frozen=True):
                     recent[layer, f"pending {purpose}"] = pending
         return kept, recent
 
-    def depth_costs(self, attention_width: int) -> tuple[float, ...]:
-        """For each layer, the multiplications that one more token of context adds to a row, without end."""
+    @property
+    def reads_inputs(self) -> bool:
+        return self.engram is not None
+
+    @property
+    def depth_shares(self) -> tuple[float, ...]:
+        """A layer's cost is the multiplications that one more token of context adds to a row, without end."""
 
         def per_entry(layer: int) -> int:
             if layer in self.indexer.layers:
                 return 0 if self.indexer.is_confined(layer) else self.indexer.heads * self.indexer.width
-            return 0 if self.is_v41 else 2 * attention_width
+            return 0 if self.is_v41 else 2 * self.query_heads * self.head_width
 
-        return tuple(per_entry(layer) / ratio if ratio else 0 for layer, ratio in enumerate(self.ratios))
-
-
-class DeepSeekSpec(ModelSpec, frozen=True, kw_only=True):
-    shape: DeepSeek
-
-    @property
-    def reads_inputs(self) -> bool:
-        return self.shape.engram is not None
-
-    @property
-    def depth_shares(self) -> tuple[float, ...]:
-        costs = self.shape.depth_costs(self.query_heads * self.head_width)
+        costs = [per_entry(layer) / ratio if ratio else 0 for layer, ratio in enumerate(self.ratios)]
         return tuple(cost / max(costs) for cost in costs) if any(costs) else ()
 
     @property
     def state_groups(self) -> tuple[StateGroup, ...]:
-        window = max(self.window, self.shape.longest_pool)
-        return Paged(self.shape.sources), Windowed(self.windowed_layers, window, _WINDOW_SPACING)
+        window = max(
+            [self.window, *(self.ratios[layer] * self.pooled_groups(layer) for layer in self.sources)]
+        )
+        return Paged(self.sources), Windowed(self.windowed_layers, window, _WINDOW_SPACING)
 
     def split_heads(self, ranks: int) -> HeadShares:
         """Heads stay with the others of their output group. Every rank holds the one key head."""
         super().split_heads(ranks)  # It refuses more ranks than heads.
-        groups = self.shape.output_groups
+        groups = self.output_groups
         narrowest = min(self.hidden_size, self.intermediate_size, self.vocab_size)
         if ranks > (most := max(1, min(groups, narrowest // self.column_unit))):
             raise OperatorError(
@@ -219,4 +210,4 @@ class DeepSeekSpec(ModelSpec, frozen=True, kw_only=True):
 
 
 def engram_of(spec: ModelSpec) -> Engram | None:
-    return spec.shape.engram if isinstance(spec, DeepSeekSpec) else None
+    return spec.engram if isinstance(spec, DeepSeekSpec) else None

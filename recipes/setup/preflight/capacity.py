@@ -32,7 +32,7 @@ def check_gpus(node: str, ranks: int, facts: NodeFacts) -> Iterator[Finding]:
 def check_gpu_memory(
     node: str, ranks: int, facts: NodeFacts, need: Footprint, utilization: float | None
 ) -> Iterator[Finding]:
-    """With the figures and the formula that the worker will use."""
+    """This goes by the figures and the formula that the worker will use."""
     for index, gpu in enumerate(facts.gpus[:ranks]):
         free = facts.memory if gpu.unified else gpu.memory
         usable = max(0, usable_bytes(free, gpu.total_memory, utilization, unified=gpu.unified))

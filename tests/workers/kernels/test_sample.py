@@ -110,8 +110,8 @@ def test_neighbouring_seeds_and_positions_draw_independently(kernels):
 def test_ties_go_to_the_lowest_index(kernels, tied):
     logits = torch.full((50,), tied - 1)
     logits[[3, 17, 18, 33, 49]] = tied
-    assert set(tokens_drawn(kernels, logits, GREEDY)) == {3}
-    assert set(tokens_drawn(kernels, logits, Sampling(top_k=1))) == {3}
+    for sampling in GREEDY, Sampling(top_k=1):
+        assert set(tokens_drawn(kernels, logits, sampling, steps=affordable(kernels, 20, 1))) == {3}
     logits[40] = tied + 0.5
     assert set(tokens_drawn(kernels, logits, Sampling(top_k=4))) == {40, 3, 17, 18}
     (sampled,) = Drawer(kernels, 50, [Sampling(top_logprobs=8)]).draw(logits)

@@ -72,12 +72,9 @@ class CpuKernels(Kernels):
     def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
         outputs, inputs = matrix.shape
         padded_bias = None if bias is None else pad_rows(bias.float(), PANEL).clone()
-        weight = Weight(self._keep(panels.as_panels(matrix)), outputs, inputs, padded_bias)
-        return (
-            replace(weight, group=matrix.group, encoding=matrix.encoding)
-            if isinstance(matrix, Quantised)
-            else weight
-        )
+        group, encoding = (matrix.group, matrix.encoding) if isinstance(matrix, Quantised) else (0, None)
+        packed = self._keep(panels.as_panels(matrix))
+        return Weight(packed, outputs, inputs, padded_bias, group=group, encoding=encoding)
 
     def pack_gated(self, gate: Matrix, up: Matrix, biases: tuple[Tensor, Tensor] | None = None) -> Weight:
         bias = panels.interleave_gated([*biases]) if biases else None
@@ -116,7 +113,7 @@ class CpuKernels(Kernels):
 
     def embed(self, table: Weight, tokens: Tensor, batch: Batch, out: Tensor) -> None:
         source = table.packed, matmul.STORAGE[table.packed.dtype], table.inputs
-        places = *strided(tokens), batch.slots, batch.positions
+        places = *strided(tokens), *batch.places
         self._recorder.add(matmul.look_up, batch.rows, *source, *places, *strided(out))
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, out: Tensor, rows: Tensor | None = None) -> None:
@@ -246,7 +243,7 @@ class CpuKernels(Kernels):
         self._recorder.add(
             sampling.sample,
             len(logits),
-            *(*strided(logits), logits.shape[1], batch.sampled_rows, batch.slots, batch.positions),
+            *(*strided(logits), logits.shape[1], batch.sampled_rows, *batch.places),
             *(*strided(state.tokens), state.reals, state.wholes),
             *(state.bias, state.counts, state.stop_tokens, state.allowed),
             *(out.tokens, *strided(out.logprobs)),
@@ -259,7 +256,7 @@ def _attention_arguments(
     return (
         *(*strided(qkv), heads.queries, heads.keys, heads.width, rotary),
         *(*strided(cache.pages[:, layer]), *strided(cache.table)),
-        *(batch.slots, batch.positions, batch.blocks),
+        *(*batch.places, batch.blocks),
     )
 
 

@@ -46,7 +46,7 @@ KERNEL_SOURCES = (
 
 
 def _cache_folder() -> Path:
-    """One folder per processor and version of these sources.
+    """Each processor has a folder for each version of these sources.
 
     Numba itself misses changes to what a kernel calls, and numbers each processor's files without a lock.
     """

@@ -63,11 +63,9 @@ def weigh(
     mixes: Floats,
     mixes_stride: int,
 ) -> None:
-    own, terms, mix = (
-        residuals + row * residuals_stride,
-        products + row * products_stride,
-        mixes + row * mixes_stride,
-    )
+    own = residuals + row * residuals_stride
+    terms = products + row * products_stride
+    mix = mixes + row * mixes_stride
     size = math.sqrt(dot(own, own, width) / width + float_from_bits(norm_eps_bits))
     eps = float(float_from_bits(eps_bits))
     for at in range(MIX_COLUMNS):

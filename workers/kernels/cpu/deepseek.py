@@ -19,7 +19,7 @@ class CpuDeepSeekKernels(DeepSeekKernels):
         shared = steering.has_shared
         counts = steering.chosen + shared, scores.shape[1] + shared
         rule = shared, bits(steering.scale), optional(steering.bias)[0], *optional(steering.by_token)
-        return self._recorder.route(experts.steer, scores, *counts, *rule, *strided(tokens), *_places(batch))
+        return self._recorder.route(experts.steer, scores, *counts, *rule, *strided(tokens), *batch.places)
 
     def gate(self, gate: Tensor, up: Tensor, limit: float, out: Tensor) -> None:
         self._add(matmul.activate, len(out), *strided(gate), *strided(up), bits(limit), *_matrix(out))
@@ -85,17 +85,17 @@ class CpuDeepSeekKernels(DeepSeekKernels):
     ) -> None:
         if rotary is not None:
             self._turn(x, shelf.width, rotary, batch, shelf.ratio, rounding=rounding)
-        self._add(latents.shelve, len(x), *_places(batch), *_pages(shelf), shelf.ratio, *_matrix(x))
+        self._add(latents.shelve, len(x), *batch.places, *shelf.pages, shelf.ratio, *_matrix(x))
 
     def pool(self, pending: Shelf, bias: Tensor | None, ratio: int, batch: Batch, out: Tensor) -> None:
         pooling = ratio, pending.width // (2 * out.shape[1]), *optional(bias)
-        self._add(latents.pool, len(out), *_places(batch), *_pages(pending), *pooling, *_matrix(out))
+        self._add(latents.pool, len(out), *batch.places, *pending.pages, *pooling, *_matrix(out))
 
     def score(
         self, queries: Tensor, weights: Tensor, keys: Shelf, among: Picks | None, batch: Batch, out: Tensor
     ) -> None:
         shares = self._recorder.team.size
-        scored = *_places(batch), *_pages(keys), keys.ratio, *_picks(among)
+        scored = *batch.places, *keys.pages, keys.ratio, *_picks(among)
         heads = *strided(queries), *_matrix(weights), keys.width
         self._add(indexer.score, len(queries) * shares, *scored, *heads, shares, *strided(out))
 
@@ -117,7 +117,7 @@ class CpuDeepSeekKernels(DeepSeekKernels):
         batch: Batch,
     ) -> None:
         older = (*strided(entries.rows), entries.table, entries.ratio) if entries else (0, 0, 0, 0)
-        seen = *_places(batch), *_pages(recent), window, *older, *_picks(picks)[:3]
+        seen = *batch.places, *recent.pages, window, *older, *_picks(picks)[:3]
         heads = *strided(queries), len(sinks), recent.width, sinks
         self._turn(queries, recent.width, rotary, batch)
         self._add(latents.attend, len(queries) * len(sinks), *seen, *heads)
@@ -126,14 +126,6 @@ class CpuDeepSeekKernels(DeepSeekKernels):
 
 def _matrix(matrix: Tensor) -> _Arguments:
     return *strided(matrix), matrix.shape[1]
-
-
-def _places(batch: Batch) -> _Arguments:
-    return batch.slots, batch.positions
-
-
-def _pages(shelf: Shelf) -> _Arguments:
-    return *strided(shelf.rows), *strided(shelf.table)
 
 
 def _picks(picks: Picks | None) -> _Arguments:

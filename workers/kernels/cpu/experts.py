@@ -121,11 +121,9 @@ def arrange(
     for expert in range(experts):
         end = start + next_place[expert]
         for first in range(start, end, block_rows):
-            blocks[3 * block], blocks[3 * block + 1], blocks[3 * block + 2] = (
-                first,
-                min(block_rows, end - first),
-                expert,
-            )
+            blocks[3 * block] = first
+            blocks[3 * block + 1] = min(block_rows, end - first)
+            blocks[3 * block + 2] = expert
             block += 1
         next_place[expert], start = start, end
     for pair in range(pairs):

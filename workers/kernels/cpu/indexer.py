@@ -54,10 +54,8 @@ def score(
 ) -> None:
     """An item is a share of a row's places."""
     row, share = item // shares, item % shares
-    places, pages = (
-        _places((positions[row] + 1) // ratio, candidate_count, block),
-        table + slots[row] * table_stride,
-    )
+    places = _places((positions[row] + 1) // ratio, candidate_count, block)
+    pages = table + slots[row] * table_stride
     for place in range(places * share // shares, places * (share + 1) // shares):
         entry = _entry(place, candidates + row * candidates_stride, candidate_count, block)
         key, total = shelved(keys, page_stride, pages, ratio, width, entry), 0.0

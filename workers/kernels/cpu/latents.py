@@ -179,11 +179,9 @@ def attend(
 ) -> None:
     """An item is a head of a row. A `ratio` of 0 means no entries, and a `most` of 0 all of them."""
     row, head = item // heads, item % heads
-    query, end, own = (
-        queries + (row * queries_stride + head * width),
-        positions[row] + 1,
-        slots[row] * table_stride,
-    )
+    query = queries + (row * queries_stride + head * width)
+    end = positions[row] + 1
+    own = slots[row] * table_stride
     top, total = float(sinks[head]), 1.0
     for at in range(width):
         sums[at] = 0

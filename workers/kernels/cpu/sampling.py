@@ -227,11 +227,9 @@ def sample(
 ) -> None:
     """An item is one sampled row."""
     slot, position = slots[sampled_rows[item]], positions[sampled_rows[item]] + 1
-    logits, reals, wholes = (
-        all_logits + item * logits_stride,
-        all_reals + slot * _REALS,
-        all_wholes + slot * _WHOLES,
-    )
+    logits = all_logits + item * logits_stride
+    reals = all_reals + slot * _REALS
+    wholes = all_wholes + slot * _WHOLES
     drawn, logprobs = out_tokens + item * out_stride, out_logprobs + item * out_stride
     size = -(-vocabulary // LANES) * LANES
     scores, weights = scratch, scratch + size

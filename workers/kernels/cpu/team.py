@@ -20,7 +20,7 @@ from tf_actor.workers.kernels.cpu.compiler import LONGS, ON_ARM, EntryPoint, Ker
 from tf_actor.workers.kernels.cpu.simd import I32, I64, Builder, Value, emit_call
 
 SCRATCH_FLOATS = 4 * 1024 * 1024
-"""Per thread. Only what a kernel touches becomes resident."""
+"""Each thread has this much. Only what a kernel touches becomes resident."""
 
 _MAX_ARGUMENTS = 24
 _ADDRESS, _ITEMS, _ARGUMENTS = range(3)

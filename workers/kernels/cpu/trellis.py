@@ -16,14 +16,12 @@ _DECODED_INPUTS = 256  # a panel this deep stays in L1
 
 @helper
 def _block(block: int, rows: int, block_rows: int, blocks: Any, routed: int) -> tuple[int, int, int]:
-    """Its first row, its end and its expert."""
+    """Return a block's first row, its end and its expert."""
     first, end, expert = block * block_rows, min(rows, (block + 1) * block_rows), 0
     if routed:
-        first, end, expert = (
-            blocks[3 * block],
-            blocks[3 * block] + blocks[3 * block + 1],
-            blocks[3 * block + 2],
-        )
+        first = blocks[3 * block]
+        end = blocks[3 * block] + blocks[3 * block + 1]
+        expert = blocks[3 * block + 2]
     return first, end, expert
 
 

@@ -15,11 +15,9 @@ SEGMENT_TOKENS = 512
 TOTALS_FLOATS = 4
 """What follows a stored partial's values: the sum, the top score, and padding to 16 bytes."""
 
-_PAGE, _SEGMENT, _TOTALS = (
-    tl.constexpr(PAGE_TOKENS),
-    tl.constexpr(SEGMENT_TOKENS),
-    tl.constexpr(TOTALS_FLOATS),
-)
+_PAGE = tl.constexpr(PAGE_TOKENS)
+_SEGMENT = tl.constexpr(SEGMENT_TOKENS)
+_TOTALS = tl.constexpr(TOTALS_FLOATS)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that differences of it are never NaN
 _LARGEST_VALUE = tl.constexpr(65504.0)
 
@@ -110,7 +108,7 @@ def _key_places(
     STEP: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Of a step of one page or two. Each page is looked up once, which is far less work than once a key."""
+    """A step covers one page or two. Each page is looked up once, which is far less work than once a key."""
     offset, pages = tl.arange(0, STEP), table + first // _PAGE
     page = tl.load(pages)
     if STEP > _PAGE:
@@ -231,11 +229,9 @@ def attend(
     if (first_pair >= count * GROUP) | (origin >= end):
         return
     pair = first_pair + tl.arange(0, TILE)
-    present, row, head = (
-        pair < count * GROUP,
-        (first_row + pair // GROUP).to(tl.int64),
-        key_head * GROUP + pair % GROUP,
-    )
+    present = pair < count * GROUP
+    row = (first_row + pair // GROUP).to(tl.int64)
+    head = key_head * GROUP + pair % GROUP
     position = first_position + pair // GROUP
     limits = position + 1 if LENGTH == 0 else tl.full((TILE,), LENGTH, tl.int32)
     sources, angles = qkv + row * qkv_stride + head * WIDTH, rotary + position.to(tl.int64) * WIDTH
@@ -298,11 +294,9 @@ def fold_segments(
     position = tl.load(positions + row)
     for segment in tl.range(_first_key(position, WINDOW) // _SEGMENT, position // _SEGMENT + 1, num_stages=4):
         places = firsts + segment * (PADDED + _TOTALS)
-        more, more_total, more_top = (
-            tl.load(places[:, None] + at),
-            tl.load(places + PADDED),
-            tl.load(places + PADDED + 1),
-        )
+        more = tl.load(places[:, None] + at)
+        more_total = tl.load(places + PADDED)
+        more_top = tl.load(places + PADDED + 1)
         values, total, top = _fold(values, total, top, more, more_total, more_top)
     targets = (out + row * out_stride + head * WIDTH)[:, None] + at
     inside = (head < QUERIES)[:, None] & (at < WIDTH)

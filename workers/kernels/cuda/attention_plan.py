@@ -17,7 +17,7 @@ class AttentionPlan(NamedTuple):
     block_rows: int
     """The most that a block can have."""
     tiles: int
-    """For each block and key head."""
+    """Each block has this many for each key head."""
     band_blocks: int
     """Blocks go in bands of this many, whose partials fit in `room`."""
     shares: int = 1

@@ -126,7 +126,7 @@ class CudaKernels(Kernels):
         self._executor.enqueue(function)
 
     def embed(self, table: Weight, tokens: Tensor, batch: Batch, out: Tensor) -> None:
-        places = *strided(tokens), batch.slots, batch.positions
+        places = *strided(tokens), *batch.places
         self._launch(
             matmul.look_up, (batch.rows,), table.packed, *places, *strided(out), **widths(table.inputs)
         )
@@ -250,10 +250,8 @@ class CudaKernels(Kernels):
     ) -> None:
         if not sight.length:
             self.store_keys(qkv, heads, rotary, cache, layer, batch)
-        context, tiling = (
-            cache.table.shape[1] * PAGE_TOKENS,
-            attention_tiling(heads.width, self._executor.has_warp_groups),
-        )
+        context = cache.table.shape[1] * PAGE_TOKENS
+        tiling = attention_tiling(heads.width, self._executor.has_warp_groups)
         plan = plan_attention(heads, sight, batch, context, tiling["TILE"], self._wanted_programs)
         floats = plan.room * heads.queries * (widths(heads.width)["PADDED"] + attention.TOTALS_FLOATS)
         room = self._empty(floats, dtype=torch.float32) if floats else None
@@ -277,7 +275,7 @@ class CudaKernels(Kernels):
             sampling.sample,
             (rows,),
             *(*strided(logits), self._empty(rows, vocabulary, dtype=torch.float32)),
-            *(batch.sampled_rows, batch.slots, batch.positions, *strided(state.tokens)),
+            *(batch.sampled_rows, *batch.places, *strided(state.tokens)),
             *(state.reals, state.wholes, state.bias, state.counts, state.stop_tokens, state.allowed),
             *(out.tokens, *strided(out.logprobs)),
             VOCABULARY=vocabulary,
@@ -308,14 +306,7 @@ def _in_turns(tensors: list[Tensor]) -> Tensor:
 def _attention_arguments(
     qkv: Tensor, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
 ) -> tuple[object, ...]:
-    return (
-        *strided(qkv),
-        rotary,
-        *strided(cache.pages[:, layer]),
-        *strided(cache.table),
-        batch.slots,
-        batch.positions,
-    )
+    return *strided(qkv), rotary, *strided(cache.pages[:, layer]), *strided(cache.table), *batch.places
 
 
 def _shape(heads: Heads) -> dict[str, int]:

@@ -131,11 +131,9 @@ def recall(
 ) -> None:
     """The grid is (rows, residuals)."""
     row, first, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH, tl.arange(0, PADDED)
-    own, found, inside = (
-        residuals + row * residuals_stride + first + column,
-        recalled + row * recalled_stride,
-        column < WIDTH,
-    )
+    own = residuals + row * residuals_stride + first + column
+    found = recalled + row * recalled_stride
+    inside = column < WIDTH
     values = tl.load(own, mask=inside, other=0.0).to(tl.float32)
     key = tl.load(found + first + column, mask=inside, other=0.0).to(tl.float32)
     match = tl.sum(values * tl.load(weights + first + column, mask=inside, other=0.0) * key)

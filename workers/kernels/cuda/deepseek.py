@@ -26,7 +26,7 @@ class CudaDeepSeekKernels(DeepSeekKernels):
         counts = steering.chosen + shared, scores.shape[1] + shared
         rule = shared, steering.scale, steering.bias, steering.by_token
         return self._dispatcher.route(
-            experts.steer, scores, batch, *counts, *rule, *strided(tokens), *_places(batch)
+            experts.steer, scores, batch, *counts, *rule, *strided(tokens), *batch.places
         )
 
     def gate(self, gate: Tensor, up: Tensor, limit: float, out: Tensor) -> None:
@@ -59,10 +59,8 @@ class CudaDeepSeekKernels(DeepSeekKernels):
         self._launch(connections.expand, (len(residuals), cdiv(width, COLUMN_STEP)), *arguments)
 
     def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, residuals: Tensor) -> None:
-        arguments, grid = (
-            (*strided(residuals), *strided(keys_and_value), weights, eps),
-            (len(residuals), RESIDUALS),
-        )
+        arguments = (*strided(residuals), *strided(keys_and_value), weights, eps)
+        grid = (len(residuals), RESIDUALS)
         self._launch(
             connections.recall, grid, *arguments, **widths(residuals.shape[1] // RESIDUALS), num_warps=8
         )
@@ -81,14 +79,12 @@ class CudaDeepSeekKernels(DeepSeekKernels):
         rotary: Tensor | None = None,
         rounding: Rounding = Rounding.NONE,
     ) -> None:
-        arguments = *_places(batch), *_pages(shelf), *strided(x), *_angles(rotary), int(rounding)
+        arguments = *batch.places, *shelf.pages, *strided(x), *_angles(rotary), int(rounding)
         self._launch(latents.shelve, (len(x),), *arguments, shelf.ratio, shelf.width)
 
     def pool(self, pending: Shelf, bias: Tensor | None, ratio: int, batch: Batch, out: Tensor) -> None:
         shape = ratio, pending.width // (2 * out.shape[1]), out.shape[1]
-        self._launch(
-            latents.pool, (len(out),), *_places(batch), *_pages(pending), bias, *strided(out), *shape
-        )
+        self._launch(latents.pool, (len(out),), *batch.places, *pending.pages, bias, *strided(out), *shape)
 
     def score(
         self, queries: Tensor, weights: Tensor, keys: Shelf, among: Picks | None, batch: Batch, out: Tensor
@@ -97,8 +93,8 @@ class CudaDeepSeekKernels(DeepSeekKernels):
         # Enough shares that one long context among short ones still spreads over the GPU.
         grid = rows, max(1, self._dispatcher.wanted_programs // min(rows, 4))
         tensors = (
-            *_places(batch),
-            *_pages(keys),
+            *batch.places,
+            *keys.pages,
             *candidates,
             *strided(queries),
             *strided(weights),
@@ -128,14 +124,10 @@ class CudaDeepSeekKernels(DeepSeekKernels):
     ) -> None:
         older = (*strided(entries.rows), entries.table) if entries else (None, 0, None)
         (indexes, (most, _)), heads = _picks(picks), len(sinks)
-        tensors = *_places(batch), *_pages(recent), *older, *indexes, *strided(queries), heads, sinks
+        tensors = *batch.places, *recent.pages, *older, *indexes, *strided(queries), heads, sinks
         shape = *_angles(rotary), window, entries.ratio if entries else 1, most, recent.width
         grid = len(queries), cdiv(heads, _ATTENTION_TILING["TILE"])
         self._launch(latents.attend_latents, grid, *tensors, *shape, **_ATTENTION_TILING)
-
-
-def _places(batch: Batch) -> _Arguments:
-    return batch.slots, batch.positions
 
 
 def _angles(rotary: Tensor | None) -> _Arguments:
@@ -147,10 +139,6 @@ def _weighing(weighing: Weighing | None) -> _Arguments:
         return (None,) * 8
     shaping = weighing.scales, weighing.biases, weighing.eps
     return *strided(weighing.products), *shaping, *strided(weighing.mix), weighing.rounds
-
-
-def _pages(shelf: Shelf) -> _Arguments:
-    return *strided(shelf.rows), *strided(shelf.table)
 
 
 def _picks(picks: Picks | None) -> tuple[_Arguments, tuple[int, int]]:

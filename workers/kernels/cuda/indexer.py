@@ -63,10 +63,8 @@ def score(
 ) -> None:
     """The grid is (rows, shares of their places). A place has the same spot in its step however many share."""
     row, head, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED), tl.arange(0, WIDTH)[None, :]
-    places, pages = (
-        _places(tl.load(positions + row), RATIO, CANDIDATES, BLOCK),
-        table + tl.load(slots + row) * table_stride,
-    )
+    places = _places(tl.load(positions + row), RATIO, CANDIDATES, BLOCK)
+    pages = table + tl.load(slots + row) * table_stride
     tile = tl.load(
         queries + row * queries_stride + head[:, None] * WIDTH + column, mask=head[:, None] < HEADS, other=0.0
     )

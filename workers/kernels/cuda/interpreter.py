@@ -34,7 +34,6 @@ class Interpreter(Executor):
         self._recording: list[Step] | None = None
         _mend_arithmetic()
         _drop_needless_work()
-        _remember_types()
         _mend_loop_bounds()
 
     def free_bytes(self) -> int:
@@ -126,36 +125,6 @@ def _drop_needless_work() -> None:
 
     interpreter.InterpretedFunction.__call__ = call_without_patching_again
     interpreter.GridExecutor.__call__ = run_afresh
-
-
-@cache
-def _remember_types() -> None:
-    """Triton works out the type and shape of every result anew, though a kernel has only a few."""
-    make_block, make_tensor, numpy_type = (
-        tl.block_type.__init__,
-        tl.tensor.__init__,
-        interpreter._get_np_dtype,
-    )
-    known: dict[object, Any] = {}
-
-    def block(self: Any, element: Any, shape: Any) -> None:
-        if (key := (element.name, *shape)) not in known:
-            make_block(self, element, shape)
-            known[key] = dict(vars(self))
-        vars(self).update(known[key])
-
-    def tensor(self: Any, handle: Any, type: Any) -> None:
-        if type.name not in known:
-            make_tensor(self, None, type)
-            known[type.name] = dict(vars(self))
-        vars(self).update(known[type.name], handle=handle)
-
-    def in_numpy(type: Any) -> Any:
-        if (key := ("numpy", type.name)) not in known:
-            known[key] = numpy_type(type)
-        return known[key]
-
-    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block, tensor, in_numpy
 
 
 @cache

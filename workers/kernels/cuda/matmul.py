@@ -82,10 +82,8 @@ def _unpacked(codes: tl.tensor, ENCODING: tl.constexpr) -> tuple[tl.tensor, tl.t
     if ENCODING == _INT8:
         values, factor = wide.to(tl.float32), 1.0
     elif ENCODING == _MXFP4:
-        values, factor = (
-            (tl.interleave(wide << 28 >> 6, wide << 18) & _FP4_BITS).to(tl.float32, bitcast=True),
-            2.0**126,
-        )
+        values = (tl.interleave(wide << 28 >> 6, wide << 18) & _FP4_BITS).to(tl.float32, bitcast=True)
+        factor = 2.0**126
     else:
         tl.static_assert(ENCODING == _FP8, "unknown encoding")
         values, factor = (wide << 20 & _FP8_BITS).to(tl.float32, bitcast=True), 2.0**120

@@ -21,7 +21,7 @@ def normalise(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """With `bias` a layer norm, and otherwise an RMS norm."""
+    """This is a layer norm with `bias`, and otherwise an RMS norm."""
     row, column = tl.program_id(0), tl.arange(0, PADDED)
     source = row
     if picked:

@@ -211,11 +211,9 @@ def sample(
     row = tl.load(sampled_rows + item)
     slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row) + 1
     logits, scores = all_logits + item * logits_stride, all_scores + item * VOCABULARY
-    reals, wholes, counts = (
-        all_reals + slot * _REALS,
-        all_wholes + slot * _WHOLES,
-        all_counts + slot * VOCABULARY,
-    )
+    reals = all_reals + slot * _REALS
+    wholes = all_wholes + slot * _WHOLES
+    counts = all_counts + slot * VOCABULARY
     drawn, logprobs = out_tokens + item * out_stride, out_logprobs + item * out_stride
 
     top, best = _best(logits, VOCABULARY, BLOCK)

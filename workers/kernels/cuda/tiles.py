@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
 
 
 Tilings = tuple[Tiling, Tiling, Tiling, Tiling, Tiling]
-"""By class of rows."""
+"""The keys are classes of rows."""
 
 
 def tiling_for(rows: int, columns: int, tilings: Tilings, wanted_programs: int) -> Tiling:
@@ -63,7 +63,7 @@ def expert_block_rows(pairs: int, experts: int) -> int:
 def block_of(
     block: tl.tensor, rows: tl.tensor, blocks: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Its first row, their end and their expert. Without `Routing.blocks`, the rows are cut evenly."""
+    """Return a block's first row, its end and its expert. Without `Routing.blocks`, the rows are cut evenly."""
     if blocks is None:
         first, end, expert = block * ROWS, tl.minimum(rows, block * ROWS + ROWS), block * 0
     else:
@@ -78,9 +78,7 @@ def own_tile(tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
     Programs that run together take a few neighbouring blocks across the tiles, so they share rows and weights in L2.
     """
-    band, within = (
-        tl.program_id(0) // (_BLOCKS_TOGETHER * tiles),
-        tl.program_id(0) % (_BLOCKS_TOGETHER * tiles),
-    )
+    band = tl.program_id(0) // (_BLOCKS_TOGETHER * tiles)
+    within = tl.program_id(0) % (_BLOCKS_TOGETHER * tiles)
     height = tl.minimum(tl.num_programs(0) // tiles - band * _BLOCKS_TOGETHER, _BLOCKS_TOGETHER)
     return band * _BLOCKS_TOGETHER + within % height, within // height

@@ -17,27 +17,26 @@ class LatentAttention:
     """This goes from `Space.normed` to the parts of the block's output."""
 
     def __init__(self, builder: Builder, space: Space, prefix: str, layer: int) -> None:
-        spec, shape, heads, width = builder.load.spec, space.shape, space.heads, builder.load.spec.head_width
+        spec, heads, width = space.spec, space.heads, builder.load.spec.head_width
         self._kernels, self._space, self._spec, self._layer = builder.kernels, space, spec, layer
-        self._low_queries = builder.linear([whole(f"{prefix}.wq_a", shape.query_rank)], spec.hidden_size)
-        self._query_gain = builder.floats(f"{prefix}.q_norm.weight", shape.query_rank)
+        self._low_queries = builder.linear([whole(f"{prefix}.wq_a", spec.query_rank)], spec.hidden_size)
+        self._query_gain = builder.floats(f"{prefix}.q_norm.weight", spec.query_rank)
         queries = Part(
             f"{prefix}.wq_b", spec.query_heads * width, range(heads.start * width, heads.stop * width)
         )
-        self._queries = builder.linear([queries], shape.query_rank)
+        self._queries = builder.linear([queries], spec.query_rank)
         self._head_gains = (
-            None if shape.is_v41 else torch.ones(len(heads), width, device=builder.kernels.device)
+            None if spec.is_v41 else torch.ones(len(heads), width, device=builder.kernels.device)
         )
         self._latent = builder.linear([whole(f"{prefix}.wkv", width)], spec.hidden_size)
         self._latent_gain = builder.floats(f"{prefix}.kv_norm.weight", width)
         self._store_latent = Shelver(builder, space, layer, "window", Rounding.FP8)
-        self._source = Source(builder, space, prefix, layer) if layer in shape.sources else None
+        self._source = Source(builder, space, prefix, layer) if layer in spec.sources else None
         self._picker = (
-            Picker(builder, space, f"{prefix}.indexer", layer) if layer in shape.indexer.layers else None
+            Picker(builder, space, f"{prefix}.indexer", layer) if layer in spec.indexer.layers else None
         )
-        self._sinks = builder.floats(f"{prefix}.attn_sink", spec.query_heads)[
-            heads.start : heads.stop
-        ].clone()
+        sinks = builder.floats(f"{prefix}.attn_sink", spec.query_heads)
+        self._sinks = sinks[heads.start : heads.stop].clone()
         self._low_outputs = _group_projection(builder, space, f"{prefix}.wo_a")
         out = space.attention_sums.part(f"{prefix}.wo_b")
         self._out = builder.summed([out], space.low_outputs.whole.shape[1])
@@ -71,12 +70,10 @@ class LatentAttention:
         self._store_latent(latent, caches, batch)
 
     def _attend(self, caches: Sequence[PagedCache], batch: Batch) -> None:
-        space, shape, layer = self._space, self._space.shape, self._layer
+        space, spec, layer = self._space, self._space.spec, self._layer
         queries, recent = space.queries[: batch.rows], space.pages.shelf(caches, layer, "window")
-        entries = (
-            space.pages.shelf(caches, shape.source_of(layer), "entries") if shape.ratios[layer] else None
-        )
-        picks = space.index.picks if entries and (shape.is_v41 or self._picker) else None
+        entries = space.pages.shelf(caches, spec.source_of(layer), "entries") if spec.ratios[layer] else None
+        picks = space.index.picks if entries and (spec.is_v41 or self._picker) else None
         rotary = space.rotary if entries else space.plain_rotary
         space.own_kernels.attend(
             queries, rotary, self._sinks, recent, self._spec.window, entries, picks, batch
@@ -85,7 +82,7 @@ class LatentAttention:
 
 def _group_projection(builder: Builder, space: Space, name: str) -> AnyWeight:
     """A part for each of this rank's groups. DeepSeek stores their matrices as one, and EXL3 stores each apart."""
-    spec, groups, rank = builder.load.spec, space.shape.output_groups, space.shape.output_rank
+    spec, groups, rank = builder.load.spec, space.spec.output_groups, space.spec.output_rank
     layers = [
         whole(apart, rank)
         if isinstance(builder.checkpoint.format_of(apart := f"{name}.slice.{group}"), Exl3)

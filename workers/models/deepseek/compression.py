@@ -17,8 +17,8 @@ class Shelver:
 
     def __init__(self, builder: Builder, space: Space, layer: int, purpose: str, rounding: Rounding) -> None:
         self._kernels, self._pages, self._place = space.own_kernels, space.pages, (layer, purpose)
-        self._rotary = space.rotary if space.shape.ratios[layer] else space.plain_rotary
-        self._rounding = rounding if space.shape.is_v41 else Rounding.NONE
+        self._rotary = space.rotary if space.spec.ratios[layer] else space.plain_rotary
+        self._rounding = rounding if space.spec.is_v41 else Rounding.NONE
 
     def __call__(self, x: Tensor, caches: Sequence[PagedCache], batch: Batch) -> None:
         shelf = self._pages.shelf(caches, *self._place)
@@ -31,15 +31,15 @@ class Compressor:
     def __init__(
         self, builder: Builder, space: Space, prefix: str, layer: int, purpose: str, width: int
     ) -> None:
-        spec, shape = builder.load.spec, space.shape
+        spec = space.spec
         self._kernels, self._space, self._eps = builder.kernels, space, spec.norm_eps
-        self._place, self._ratio = (layer, f"pending {purpose}"), shape.ratios[layer]
-        self._columns = columns = shape.pooled_groups(layer) * width
+        self._place, self._ratio = (layer, f"pending {purpose}"), spec.ratios[layer]
+        self._columns = columns = spec.pooled_groups(layer) * width
         self._values = builder.linear([whole(f"{prefix}.wkv", columns)], spec.hidden_size)
         self._gates = (
             builder.linear([whole(f"{prefix}.wgate", columns)], spec.hidden_size) if self._ratio > 1 else None
         )
-        self._bias = None if shape.is_v41 else builder.floats(f"{prefix}.ape", self._ratio, columns)
+        self._bias = None if spec.is_v41 else builder.floats(f"{prefix}.ape", self._ratio, columns)
         self._gain = builder.floats(f"{prefix}.norm.weight", width)
 
     def __call__(self, out: Tensor, caches: Sequence[PagedCache], batch: Batch) -> None:
@@ -60,13 +60,13 @@ class Source:
     """Stores a layer's entries, and their keys if it has an indexer."""
 
     def __init__(self, builder: Builder, space: Space, prefix: str, layer: int) -> None:
-        spec, indexer = builder.load.spec, space.shape.indexer
+        spec, indexer = builder.load.spec, space.spec.indexer
         self._kernels, self._space, self._eps = builder.kernels, space, spec.norm_eps
         self._entries = Compressor(builder, space, f"{prefix}.compressor", layer, "entries", spec.head_width)
         self._store_entries = Shelver(builder, space, layer, "entries", Rounding.NVFP4)
         self._store_keys = Shelver(builder, space, layer, "keys", Rounding.MXFP4)
         self._own_keys = None
-        if space.shape.is_v41:
+        if space.spec.is_v41:
             self._to_keys = builder.linear([whole(f"{prefix}.indexer.wk", indexer.width)], spec.head_width)
             self._key_gain = builder.floats(f"{prefix}.indexer.k_norm.weight", indexer.width)
         elif layer in indexer.layers:
@@ -77,7 +77,7 @@ class Source:
     def __call__(self, caches: Sequence[PagedCache], batch: Batch) -> None:
         entries, keys = self._space.latent[: batch.rows], self._space.index.key[: batch.rows]
         self._entries(entries, caches, batch)
-        if self._space.shape.is_v41:  # from the entries, before those are rotated
+        if self._space.spec.is_v41:  # from the entries, before those are rotated
             self._kernels.linear(entries, self._to_keys, keys)
             self._kernels.rms_norm(keys, self._key_gain, self._eps, keys)
             self._store_keys(keys, caches, batch)
@@ -91,14 +91,14 @@ class Picker:
     """An indexer. It leaves out the constant factors of its scores, which change no choice."""
 
     def __init__(self, builder: Builder, space: Space, prefix: str, layer: int) -> None:
-        shape, indexer = space.shape, space.shape.indexer
-        self._kernels, self._space, self._source = builder.kernels, space, shape.source_of(layer)
+        spec, indexer = space.spec, space.spec.indexer
+        self._kernels, self._space, self._source = builder.kernels, space, spec.source_of(layer)
         self._queries = builder.linear(
-            [whole(f"{prefix}.wq_b", indexer.heads * indexer.width)], shape.query_rank
+            [whole(f"{prefix}.wq_b", indexer.heads * indexer.width)], spec.query_rank
         )
         weights = whole(f"{prefix}.weights_proj", indexer.heads)
         self._weights = builder.linear([weights], builder.load.spec.hidden_size, exact=True)
-        self._rounding = Rounding.MXFP4 if shape.is_v41 else Rounding.NONE
+        self._rounding = Rounding.MXFP4 if spec.is_v41 else Rounding.NONE
         self._is_confined = indexer.is_confined(layer)
         self._picks_candidates = layer == indexer.candidate_layer
 

@@ -39,7 +39,7 @@ class Mixer:
             for each in (scales, read(f"{prefix}_base", columns))
         )
         self._weighing = Weighing(
-            space.mix_products, scales, biases, space.shape.sinkhorn_rounds, space.shape.mix_eps, mix
+            space.mix_products, scales, biases, space.spec.sinkhorn_rounds, space.spec.mix_eps, mix
         )
 
     def __call__(self, rows: int) -> Weighing:

@@ -11,21 +11,15 @@ from tf_actor.workers.kernels.deepseek import Steering
 from tf_actor.workers.kernels.interface import Batch, Routing, in_parts
 from tf_actor.workers.models.builder import Builder, whole
 from tf_actor.workers.models.deepseek.space import Space
-from tf_actor.workers.models.sums import Sums
+from tf_actor.workers.models.layers import ExpertWorkspace
 
 
-class ExpertSpace:
-    """Buffers with a row for each pair of a row and an expert, the shared one included."""
-
+class ExpertSpace(ExpertWorkspace):
     def __init__(self, builder: Builder) -> None:
-        spec = builder.load.spec
-        assert spec.experts
-        self.spec, pairs = spec.experts, builder.load.max_rows * (spec.experts.chosen + 1)
-        self.scores = builder.buffer(spec.experts.count, dtype=torch.float32)
-        self.activated = builder.shared(builder.buffer(spec.experts.width, pairs))
-        self.gates_and_ups = in_parts(builder.buffer(2 * len(self.activated.columns), pairs), 2)
-        self.sums = Sums(builder, self.activated)
-        self.outputs = self.sums.room_for_pairs(builder)
+        super().__init__(builder, shared_experts=1)
+        self.gates_and_ups = in_parts(
+            builder.buffer(2 * len(self.activated.columns), len(self.activated.whole)), 2
+        )
 
 
 class _SwiGlu:
@@ -42,7 +36,7 @@ class _SwiGlu:
         own, count = self._own, out.shape[1]
         gates, ups = both = own.gates_and_ups[:, :count]
         self._kernels.linear(x.expand(2, *x.shape), self._gate_up, both, routing=routing)
-        self._space.own_kernels.gate(gates, ups, self._space.shape.gate_limit, own.activated.mine[:count])
+        self._space.own_kernels.gate(gates, ups, self._space.spec.gate_limit, own.activated.mine[:count])
         of_pairs = routing.of_pairs if routing else None
         self._kernels.linear(own.sums.inputs(count), self._down, out, routing=of_pairs)
 
@@ -79,14 +73,8 @@ class Experts:
 
 
 def _steering(builder: Builder, space: Space, own: ExpertSpace, gate: str, layer: int) -> Steering:
-    if layer >= space.shape.hashed_layers:
-        return Steering(
-            own.spec.chosen, space.shape.routed_scale, bias=builder.floats(f"{gate}.bias", own.spec.count)
-        )
-    shape = builder.load.spec.vocab_size, own.spec.chosen
-    table = builder.checkpoint.read_indexes(f"{gate}.tid2eid", shape, own.spec.count)
-    return Steering(
-        own.spec.chosen,
-        space.shape.routed_scale,
-        by_token=table.to(builder.kernels.device, torch.int32, copy=True),
-    )
+    count, chosen, scale = own.spec.count, own.spec.chosen, space.spec.routed_scale
+    if layer >= space.spec.hashed_layers:
+        return Steering(chosen, scale, bias=builder.floats(f"{gate}.bias", count))
+    table = builder.checkpoint.read_indexes(f"{gate}.tid2eid", (space.spec.vocab_size, chosen), count)
+    return Steering(chosen, scale, by_token=table.to(builder.kernels.device, torch.int32, copy=True))

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from tf_actor.protocol.families.deepseek.shape import RESIDUALS, Engram
 from tf_actor.protocol.families.sharding import split
-from tf_actor.protocol.families.spec import MAX_SCORED_ROWS, ModelSpec
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.families.state import StateGroup
-from tf_actor.workers.checkpoint import Storage
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.builder import Builder
@@ -18,7 +17,7 @@ from tf_actor.workers.models.deepseek.attention import LatentAttention
 from tf_actor.workers.models.deepseek.connections import HEAD_PARTS, Mixer, Recall
 from tf_actor.workers.models.deepseek.engram.reader import Reader
 from tf_actor.workers.models.deepseek.experts import Experts, ExpertSpace
-from tf_actor.workers.models.deepseek.naming import RENAMES, SKIPPED
+from tf_actor.workers.models.deepseek.naming import NAMING
 from tf_actor.workers.models.deepseek.space import Space
 
 
@@ -32,7 +31,7 @@ class _Connection:
         self._mixer = Mixer(builder, space, f"{layer}.hc_{block}", self._mix)
         self._gain = builder.gain(f"{layer}.{block}_norm")
         # V4.1 enters a block by the mix of the block before.
-        self._entering_mix = previous if space.shape.is_v41 else self._mix
+        self._entering_mix = previous if space.spec.is_v41 else self._mix
 
     def __call__(self, block: Callable[[], Tensor], rows: int) -> None:
         kernels, residuals, normed = self._kernels, self._space.residuals[:rows], self._space.normed[:rows]
@@ -55,6 +54,8 @@ class _Layer:
 
 
 class DeepSeekModel(Model):
+    naming = NAMING
+
     def __init__(self, builder: Builder) -> None:
         spec, kernels = builder.load.spec, builder.kernels
         self._kernels, self._spec = kernels, spec
@@ -62,21 +63,16 @@ class DeepSeekModel(Model):
         self._embedded = builder.shared(space.normed)
         embedding, head = builder.end_layers("embed", "head")
         self._embedding = builder.embedding(embedding, self._embedded.columns)
-        self._recalls = self._make_recalls(builder, space.shape.engram) if space.shape.engram else {}
+        self._recalls = self._make_recalls(builder, space.spec.engram) if space.spec.engram else {}
         expert_space = ExpertSpace(builder)
         self._layers = [_Layer(builder, space, expert_space, index) for index in range(spec.layers)]
         self._final_mixer = (
-            None if space.shape.is_v41 else Mixer(builder, space, "hc_head", space.expert_mix, HEAD_PARTS)
+            None if space.spec.is_v41 else Mixer(builder, space, "hc_head", space.expert_mix, HEAD_PARTS)
         )
         self._final_gain = builder.gain("norm")
         outputs = builder.load.slots + MAX_SCORED_ROWS
         self._logits = builder.shared(torch.empty(outputs, spec.vocab_size, device=kernels.device))
         self._head = builder.linear([self._logits.part(head)], spec.hidden_size)
-
-    @classmethod
-    def storage(cls, spec: ModelSpec) -> Storage:
-        """A shard with Engram's tables may be too large to map."""
-        return Storage(RENAMES, SKIPPED, is_streamed=spec.reads_inputs)
 
     def _make_recalls(self, builder: Builder, engram: Engram) -> dict[int, Recall]:
         """Each rank reads its share of the lookups from its own disk."""
@@ -98,7 +94,7 @@ class DeepSeekModel(Model):
 
     def carried(self) -> Sequence[Tensor]:
         space = self._space
-        if not space.shape.is_v41:
+        if not space.spec.is_v41:
             return (space.residuals,)
         return space.residuals, space.expert_mix, space.index.picks.indexes, space.index.candidates.indexes
 

@@ -1,6 +1,8 @@
 """The model reads DeepSeek's names. transformers saves its own, or by default a mixture of both."""
 
-RENAMES = (
+from tf_actor.workers.checkpoint import Naming
+
+_RENAMES = (
     (r"^model\.", ""),
     (r"^embed_tokens\.", "embed."),
     (r"^lm_head\.", "head."),
@@ -24,10 +26,11 @@ RENAMES = (
     (r"\.compressor\.kv_norm\.", ".compressor.norm."),
     (r"\.position_bias$", ".ape"),
 )
-SKIPPED = (
+_SKIPPED = (
     r"^mtp\.",  # the draft layers
     r"^(vision\.|aligner\.|image_)|\.bias_vl$",  # for images
     r"\.engram\.embed\.",  # the tables, which stay on the disk
     r"\.engram\.wkv\.(weight|scale)$",  # the tables' shards repeat it, beside a pack's own
     r"\.wo_a\.slice\.",  # each rank reads those of its own groups
 )
+NAMING = Naming(_RENAMES, _SKIPPED)

@@ -10,7 +10,6 @@ from tf_actor.protocol.families.deepseek.shape import (
     MIX_COLUMNS,
     RESIDUALS,
     SCORED_ROWS,
-    DeepSeek,
     DeepSeekSpec,
     Record,
     Records,
@@ -27,11 +26,11 @@ class Space:
     def __init__(self, builder: Builder) -> None:
         spec, buffer, peers = builder.load.spec, builder.buffer, builder.peers
         assert isinstance(spec, DeepSeekSpec)
-        self.shape = shape = spec.shape
+        self.spec = spec
         self.own_kernels = DeepSeekKernels.of(builder.kernels)
-        self.pages = PageLayout(shape.records(spec.head_width), builder.kernels.activation_dtype)
+        self.pages = PageLayout(spec.records(), builder.kernels.activation_dtype)
         self.heads, _ = spec.split_heads(peers.size)[peers.rank]
-        groups = split(shape.output_groups, peers.size)
+        groups = split(spec.output_groups, peers.size)
         self.groups = groups[peers.rank]
 
         self.residuals = buffer(RESIDUALS * spec.hidden_size)
@@ -40,27 +39,27 @@ class Space:
         self.normed = buffer(spec.hidden_size)
         """A block's input."""
 
-        self.low_queries, self.latent = buffer(shape.query_rank), buffer(spec.head_width)
+        self.low_queries, self.latent = buffer(spec.query_rank), buffer(spec.head_width)
         self.queries = buffer(len(self.heads) * spec.head_width)
-        shares = [range(part.start * shape.output_rank, part.stop * shape.output_rank) for part in groups]
-        self.low_outputs = builder.shared(buffer(shape.output_groups * shape.output_rank), shares)
+        shares = [range(part.start * spec.output_rank, part.stop * spec.output_rank) for part in groups]
+        self.low_outputs = builder.shared(buffer(spec.output_groups * spec.output_rank), shares)
         self.attention_sums = Sums(builder, self.low_outputs)
-        self.pending = buffer(4 * max(spec.head_width, shape.indexer.width), dtype=torch.float32)
+        self.pending = buffer(4 * max(spec.head_width, spec.indexer.width), dtype=torch.float32)
 
-        turned = replace(spec, head_width=shape.rotary_width)
-        plain = replace(turned, rope_theta=shape.plain_theta, rope_scaling=None)
+        turned = replace(spec, head_width=spec.rotary_width)
+        plain = replace(turned, rope_theta=spec.plain_theta, rope_scaling=None)
         self.rotary, self.plain_rotary = (
             rotary_table(each, builder.load.context, builder.kernels.device) for each in (turned, plain)
         )
-        self.index = IndexSpace(builder, shape)
+        self.index = IndexSpace(builder, spec)
 
 
 class IndexSpace:
-    def __init__(self, builder: Builder, shape: DeepSeek) -> None:
-        indexer, buffer = shape.indexer, builder.buffer
+    def __init__(self, builder: Builder, spec: DeepSeekSpec) -> None:
+        indexer, buffer = spec.indexer, builder.buffer
         self.key, self.queries = buffer(indexer.width), buffer(indexer.heads * indexer.width)
         self.weights = buffer(indexer.heads, dtype=torch.float32)
-        self.scores = buffer(shape.most_scored(builder.load.context), SCORED_ROWS, torch.float32)
+        self.scores = buffer(spec.most_scored(builder.load.context), SCORED_ROWS, torch.float32)
         self.picks = Picks(buffer(indexer.chosen, dtype=torch.int32))
         self.candidates = Picks(buffer(indexer.candidate_blocks, dtype=torch.int32), indexer.block_entries)
 

@@ -182,11 +182,9 @@ class _Tensors:
             self._normal(f"{name}.ape", (ratio, columns), dtype=torch.float32)
 
     def _experts(self, name: str, layer: int) -> None:
-        config, count, width = (
-            self._config,
-            self._config["n_routed_experts"],
-            self._config["moe_intermediate_size"],
-        )
+        config = self._config
+        count = self._config["n_routed_experts"]
+        width = self._config["moe_intermediate_size"]
         self._normal(f"{name}.gate.weight", (count, self._hidden), 2 * self._hidden**-0.5)
         if layer < config.get("num_hash_layers", 0):
             order = self._rng(name).rand(config["vocab_size"], count).argsort()

@@ -13,7 +13,7 @@ class RandomTable:
         self._seed = seed_of(f"layers.{layer}.engram.embed")
 
     def read(self, rows: NDArray[np.int64], out: Tensor) -> None:
-        """For any thread."""
+        """Any thread may call this."""
         words = out.shape[1] // torch.int64.itemsize
         places = torch.from_numpy(rows)[:, None] * words + torch.arange(words)
         out.copy_(centred(scramble(places.add_(self._seed)).view(torch.uint8), 1.0))

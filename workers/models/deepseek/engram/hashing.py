@@ -49,7 +49,7 @@ class Hasher:
 
 
 def _multipliers(engram: Engram, layer: int) -> Numbers:
-    """One for each step back. They are odd, and small enough that no product overflows."""
+    """Each step back has one. They are odd, and small enough that no product overflows."""
     bound = max(1, np.iinfo(np.int64).max // engram.distinct_tokens // 2)
     return 2 * np.random.default_rng(_SEED_PER_LAYER * layer).integers(bound, size=engram.longest) + 1
 

@@ -36,7 +36,7 @@ class _Span:
     start: int
     end: int
     values: dict[int, Tensor] = field(default_factory=dict)
-    """By layer. bfloat16 holds them exactly."""
+    """The keys are layers. bfloat16 holds the values exactly."""
     reads: dict[int, list[Future[None]]] = field(default_factory=dict)
 
     def all_reads(self) -> Iterator[Future[None]]:

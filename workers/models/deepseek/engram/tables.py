@@ -20,7 +20,7 @@ class Table:
         )
 
     def read(self, rows: NDArray[np.int64], out: Tensor) -> None:
-        """For any thread. `take` lets go of the GIL while it waits for the disk."""
+        """Any thread may call this. `take` lets go of the GIL while it waits for the disk."""
         codes = torch.from_numpy(self._codes.take(rows, axis=0)).view(torch.float8_e4m3fn)
         scales = torch.from_numpy(self._scales.take(rows, axis=0)).view(torch.float8_e8m0fnu)
         out.copy_((codes.float().view(*scales.shape, ENGRAM_GROUP) * scales.float()[..., None]).view_as(out))
