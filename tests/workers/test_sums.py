@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tf_actor.protocol.families import sharding
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import Open, PageRun, Rows, Slice
 from tf_actor.protocol.pages import pack_tokens
@@ -89,7 +88,7 @@ def on_ranks(load, count):
 @pytest.mark.parametrize("parts", [2, 4])
 @pytest.mark.parametrize("name", [*CONFIGS, "int8"])
 def test_bits_and_collectives(tmp_path, monkeypatch, name, parts):
-    monkeypatch.setattr(sharding, "_WIDE_MODEL", 0 if parts == 4 else 10**6)
+    monkeypatch.setattr("tf_actor.protocol.families.spec._WIDE_MODEL", 0 if parts == 4 else 10**6)
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS.get(name, CONFIGS["biased"])))
     quantization = "int8" if name == "int8" else None
     load = load_message(
