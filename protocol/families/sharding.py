@@ -5,7 +5,6 @@ inputs, which ranks may divide too. The model alone decides those parts, so the 
 """
 
 from itertools import pairwise
-from typing import Any
 
 COLUMN_UNIT = 16
 
@@ -36,7 +35,3 @@ def split_grouped_heads(queries: int, keys: int, ranks: int) -> HeadShares:
         for key, holders in enumerate(split(ranks, keys))
         for part in split(group, len(holders))
     ]
-
-
-def split_heads(spec: Any, ranks: int) -> None:
-    spec.split_heads(ranks)

@@ -25,9 +25,9 @@ class _Index(Struct):
 class Entry(Struct):
     """A tensor in a shard's header."""
 
+    dtype: str
+    shape: tuple[int, ...]
     data_offsets: tuple[int, int]
-    dtype: str = ""
-    shape: tuple[int, ...] = ()
 
 
 _HEADER, _ENTRY = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.json.Decoder(Entry)

@@ -194,9 +194,3 @@ class LocalModel(Struct, frozen=True):
     """The tables that it reads from the disk come from here, if they are not in `folder`."""
     stand_in: dict[str, bytes] | None = None
     """If its weights are random, these are the files of `folder`, by name."""
-
-
-def read_model_spec(folder: Path) -> ModelSpec:
-    from tf_actor.protocol.families import registry
-
-    return registry.read_model_spec(folder)

@@ -9,8 +9,6 @@ from typing import Literal
 from msgspec import Struct
 
 from tf_actor.protocol.families.registry import AnySpec
-from tf_actor.protocol.families.spec import HELD_TILES as HELD_TILES
-from tf_actor.protocol.families.spec import MAX_SCORED_ROWS as MAX_SCORED_ROWS
 from tf_actor.protocol.families.state import pool_pages
 from tf_actor.protocol.messages.generation import SampledToken, Sampling
 from tf_actor.protocol.settings import CONNECT_SECONDS, LoadFormat, Quantization

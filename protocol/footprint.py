@@ -1,1 +1,0 @@
-from tf_actor.protocol.families.footprint import Footprint as Footprint
