@@ -4,25 +4,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-promises test-all test-gpu bench-gpu has-gpu lint install
+.PHONY: run test test-thorough test-all test-gpu bench-gpu has-gpu lint install
 
 run: $(INSTALLED)
 	$(BIN)/tf-actor up $(ARGS)
 
-# Bytecode is kept because the tests start hundreds of processes.
+# Bytecode is kept because the tests start hundreds of processes. ARGS="-n 0" runs one test at a time.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest \
+	--numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
+
 test: $(INSTALLED)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m "not thorough" $(ARGS)
+	$(PYTEST) -m "not thorough" $(ARGS)
 
-# The slow tests of the bound and of the bits, and the budgets of the main recipe's kernels.
-PROMISES := tests/actors/scheduler/test_bound.py tests/compiled \
-	$(addprefix tests/server/test_,exact.py scheduling.py tensor_parallel.py faulty_peer.py selftest.py)
-
-test-promises: $(INSTALLED)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -m thorough $(PROMISES) \
-		-k "not in_the_interpreter and (not test_budgets or (EXL3 and Spark))" $(ARGS)
+test-thorough: $(INSTALLED)
+	$(PYTEST) -m "thorough and not too_slow_for_ci" $(ARGS)
 
 test-all: $(INSTALLED)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # With OFFLINE=1 these two install and download nothing. They run on $(PYTHON), which must have the project.
 # With TRITON_INTERPRET=1 they are rehearsed without a GPU.

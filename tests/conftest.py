@@ -16,6 +16,8 @@ if not torch.cuda.is_available():
 
 pytest.register_assert_rewrite("tests.support")
 
+SLOW_FOLDERS = {"compiled": 0, "server": 1, "kernels": 2, "workers": 3}
+
 collect_ignore = [] if find_spec("playwright") else ["actors/monitor/test_page.py"]
 
 
@@ -31,6 +33,21 @@ def pytest_runtest_call():
 
 
 pytest_runtest_setup = pytest_runtest_call
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "too_slow_for_ci: a thorough test that only `make test-all` runs")
+
+
+def pytest_itemcollected(item):
+    """Tests that share a server or a cache go to one xdist worker: a file's, and all that use the real model's."""
+    shares_real_model = item.path.parent.name == "server" and "shared_server" in item.fixturenames
+    item.add_marker(pytest.mark.xdist_group("real-model" if shares_real_model else item.path.stem))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no core idles at the end."""
+    items.sort(key=lambda item: SLOW_FOLDERS.get(item.path.parent.name, len(SLOW_FOLDERS)))
 
 
 def pytest_xdist_auto_num_workers():
