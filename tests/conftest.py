@@ -42,7 +42,8 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     """Tests that share a server or a cache go to one xdist worker: a file's, and all that use the real model's."""
     shares_real_model = item.path.parent.name == "server" and "shared_server" in item.fixturenames
-    item.add_marker(pytest.mark.xdist_group("real-model" if shares_real_model else item.path.stem))
+    group = "real-model" if shares_real_model else f"{item.path.parent.name}/{item.path.stem}"
+    item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_collection_modifyitems(items):

@@ -7,7 +7,8 @@ from tests.support.server import running_server
 @pytest.fixture(scope="package")
 def shared_server():
     """The real model, on which a long prompt or reply lasts long enough to be watched."""
-    with running_server(real_checkpoint(), "--served-model-name", REAL_MODEL, "--parallel", 2) as server:
+    flags = "--served-model-name", REAL_MODEL, "--parallel", 2
+    with running_server(real_checkpoint(), *flags, all_cores=True) as server:
         yield server
 
 

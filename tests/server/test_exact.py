@@ -16,7 +16,7 @@ def check_exactness(server):
 
 @pytest.mark.thorough
 def test_load_and_caching_change_no_bit(tiny_model):
-    with running_server(tiny_model) as server:
+    with running_server(tiny_model, all_cores=True) as server:
         status, report = check_exactness(server)
     assert (status, report["different"], report["skipped"]) == (0, 0, [])
     assert report["identical"] >= 31 and report["cache_hits"] > 0

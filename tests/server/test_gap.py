@@ -36,7 +36,7 @@ def longest_gap_beside_a_long_prompt(server):
 def test_the_default_policy_shortens_the_stall_that_a_whole_prompt_causes(server):
     """The ratio is loose, and both times grow with the machine's load. The simulator checks the bound itself."""
     sliced = longest_gap_beside_a_long_prompt(server)
-    with running_server(real_checkpoint(), "--parallel", 2, "--policy", "whole") as unsliced:
+    with running_server(real_checkpoint(), "--parallel", 2, "--policy", "whole", all_cores=True) as unsliced:
         whole = longest_gap_beside_a_long_prompt(unsliced)
     print(f"The longest gap is {sliced:.3f} s by default, and {whole:.3f} s with --policy whole.")
     assert sliced < whole / 3

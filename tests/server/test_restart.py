@@ -46,7 +46,7 @@ def full_disk():
 @contextlib.contextmanager
 def server_without_log(model, output, cwd, environment):
     """It is found by its admin socket, whose name has the port."""
-    arguments = "up", "--model", model, "--port", 0, "--device", "cpu"
+    arguments = "up", "--model", model, "--port", 0, "--device", "cpu", "--threads", 1
     with running(partial(Server, output=output, cwd=cwd), arguments, environment, None) as server:
         [socket] = wait_for(lambda: [*server.socket_folder.glob("admin-*")], "the socket", START_SECONDS)
         server.admin_endpoint, server.port = f"ipc://{socket}", int(socket.name.removeprefix("admin-"))

@@ -86,10 +86,11 @@ class _ForkedPopen(popen_spawn_posix.Popen):
         return int(self._connection.recv(_MESSAGE_BYTES))
 
     def poll(self, flag=os.WNOHANG):
+        """It only peeks at the status, because two threads may be waiting for it."""
         if self.returncode is None:
             with contextlib.suppress(BlockingIOError):
                 waiting = socket.MSG_DONTWAIT if flag == os.WNOHANG else 0
-                self.returncode = int(self._connection.recv(_MESSAGE_BYTES, waiting))
+                self.returncode = int(self._connection.recv(_MESSAGE_BYTES, socket.MSG_PEEK | waiting))
         return self.returncode
 
 

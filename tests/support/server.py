@@ -93,8 +93,12 @@ def is_worker(process):
 
 
 @contextlib.contextmanager
-def running_server(model, *flags, environment=None, runtime_dir=None, ready=True, command="up"):
-    """A server on a free port."""
+def running_server(
+    model, *flags, environment=None, runtime_dir=None, ready=True, command="up", all_cores=False
+):
+    """A server on a free port. In tests it gets one thread, as more would spin on the cores of other tests."""
+    if Job.fork_servers and not all_cores:
+        flags = "--threads", 1, *flags
     arguments = command, "--model", model, "--port", 0, "--device", "cpu", *flags
     with running(Server, arguments, environment, runtime_dir) as server:
         if ready:
