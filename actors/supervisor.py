@@ -13,8 +13,9 @@ from typing import Protocol
 from tf_actor.actors.actor import Mailbox, ask
 from tf_actor.actors.admin import Admin, Bind, ToAdmin
 from tf_actor.actors.coordinator import Coordinator, Drain, ToCoordinator, WorkersLost, WorkersReady
-from tf_actor.actors.fleet.fleet import Fleet, Launcher
+from tf_actor.actors.fleet.fleet import Fleet
 from tf_actor.actors.fleet.group import WorkerGroup
+from tf_actor.actors.fleet.launcher import Launcher
 from tf_actor.actors.fleet.loading import calibrate, load_weights, refit_cache, size_cache, wait_until_ready
 from tf_actor.actors.fleet.ranks import RankFailure
 from tf_actor.actors.gateway.gateway import ForGateway, Gateway, Listen, Serve

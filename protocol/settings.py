@@ -249,7 +249,7 @@ class ClusterSettings(_Section, frozen=True):
 
 class SchedulerSettings(_Section, frozen=True):
     max_gap_ms: Annotated[
-        GapMs, Meta(description="The longest that a live stream waits for its next token, or a cancel takes.")
+        GapMs, Meta(description="The target for a stream's longest wait between tokens, and for a cancel.")
     ] = 100
     decode_share: Annotated[
         DecodeShare,

@@ -1,9 +1,11 @@
 """The rules that keep the packages apart, and the lists that must follow the tree."""
 
 import ast
+import re
 import subprocess
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -50,6 +52,54 @@ def test_a_folder_imports_only_what_it_may(folder):
         if f"{name}.".startswith(ours) and not f"{name}.".startswith(allowed)
     ]
     assert forbidden == []
+
+
+def module_of(name):
+    """The source that a dotted name comes from, as its path's parts."""
+    parts = tuple(name.split(".")[1:])
+    while parts and not (ROOT / Path(*parts).with_suffix(".py")).is_file():
+        parts = parts[:-1]
+    return parts
+
+
+@pytest.mark.parametrize("folder", sorted({str(source.parent) for source in sources(*MAY_IMPORT)}))
+def test_imports_run_one_way_inside_a_folder(folder):
+    """A subfolder counts as one entry, and an import inside a function counts too."""
+    prefix, order = Path(folder).parts, TopologicalSorter()
+    for source in sources(folder):
+        entry = source.with_suffix("").parts[len(prefix)]
+        for module in (module_of(name) for name in imported_names(source) if name.startswith("tf_actor.")):
+            if module[: len(prefix)] == prefix and module[len(prefix)] != entry:
+                order.add(entry, module[len(prefix)])
+    order.prepare()
+
+
+FAMILY_NAMES = re.compile(
+    "deepseek|engram|gpt.?oss|llama|mistral|qwen|idefics|smol|gemma|harmony|dsml", re.IGNORECASE
+)
+GENERIC = [
+    *sources("actors/scheduler", "actors/fleet", "protocol/messages"),
+    *(Path("actors", f"{name}.py") for name in ("supervisor", "coordinator")),
+    *(Path("workers", f"{name}.py") for name in ("loop", "runner", "models/base", "kernels/interface")),
+    Path("protocol/families/spec.py"),
+]
+
+
+def test_generic_code_names_no_family():
+    assert [str(source) for source in GENERIC if FAMILY_NAMES.search((ROOT / source).read_text())] == []
+
+
+def test_only_a_request_writes_its_own_fields():
+    own = Path("actors/scheduler/request.py")
+    fields = set(re.findall(r"self\.(\w+)", (ROOT / own).read_text()))
+    writes = [
+        f"{source}: {ast.unparse(node)}"
+        for source in set(sources("actors/scheduler", "actors/monitor")) - {own}
+        for node in ast.walk(ast.parse((ROOT / source).read_text()))
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr in fields
+        if ast.unparse(node.value) != "self"
+    ]
+    assert writes == []
 
 
 def test_the_scheduler_has_no_clock_socket_or_event_loop():

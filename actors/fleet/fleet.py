@@ -8,7 +8,7 @@ from functools import partial
 
 from tf_actor.actors.fleet.comparing import differences, mismatch
 from tf_actor.actors.fleet.group import WorkerGroup
-from tf_actor.actors.fleet.launcher import Launcher as Launcher
+from tf_actor.actors.fleet.launcher import Launcher
 from tf_actor.actors.fleet.ranks import LocalRank, Rank, RemoteRank
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_agent import PULSE_SECONDS, Dismiss, Pulse, ToAgent, Welcome

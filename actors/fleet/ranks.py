@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
 _FAREWELL_SECONDS = 2.0
 """Rank 0 waits at most this long for an agent to confirm that it has read its `Dismiss`."""
+_REFUSAL_SECONDS = 10.0
+"""A refusal gets longer, since an agent that missed it would wait out its whole time for joining."""
 
 
 class RankFailure(OperatorError):
@@ -183,7 +185,7 @@ class RemoteRank(Rank):
                 f"{self.name} did not join within {self._join_seconds:g} s. {hints[-1]}."
             ) from None
         if self._refusal:
-            await first_of(self._refusal_was_read.wait(), asyncio.sleep(_FAREWELL_SECONDS))
+            await first_of(self._refusal_was_read.wait(), asyncio.sleep(_REFUSAL_SECONDS))
             raise OperatorError(self._refusal)
 
     async def _keep_starting_agent(self, hints: list[str]) -> None:
