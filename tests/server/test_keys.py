@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.server import SPAWNED, running_server, wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's word on /v1/completions
+
 ANA, BO = "ana-0123456789abcdef", "bo-0123456789abcdef"
 PROMPT = "A secret plan. " * 10
 
