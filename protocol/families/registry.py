@@ -21,6 +21,7 @@ from tf_actor.protocol.families.idefics3 import Idefics3
 from tf_actor.protocol.families.llama import Llama, Mistral
 from tf_actor.protocol.families.quantization import refuse_foreign_formats
 from tf_actor.protocol.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from tf_actor.protocol.families.smollm3 import SmolLm3, SmolLm3Share, SmolLm3Spec
 from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.settings import Settings
 
@@ -41,6 +42,7 @@ FAMILIES = {
     "qwen2": Family(Qwen2),
     "qwen3": Family(Qwen3),
     "qwen3_moe": Family(Qwen3Moe),
+    "smollm3": Family(SmolLm3, SmolLm3Spec, SmolLm3Share),
     "gpt_oss": Family(GptOss),
     "deepseek_v4": Family(DeepSeekV4, DeepSeekSpec, DeepSeekShare),
     "deepseek_v41": Family(DeepSeekV41, DeepSeekSpec, DeepSeekShare),

@@ -66,6 +66,30 @@ def test_an_exl3_packs_mean_bits_under_either_name(read, stated):
     assert "avg_bits" not in str(spec.unknown_keys)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"no_rope_layer_interval": 3, "sliding_window": 40, "max_window_layers": 28},
+        {"no_rope_layers": [0, 1, 1, 0, 0], "use_sliding_window": True, "sliding_window": 40},
+        {"use_sliding_window": True, "sliding_window": 40}
+        | {"layer_types": ["sliding_attention"] + ["full_attention"] * 3},
+    ],
+)
+def test_smollm3s_layers_are_those_of_transformers(read, changes):
+    from transformers import AutoConfig
+
+    config = LEAST | {"model_type": "smollm3", "num_attention_heads": 8} | changes
+    spec, theirs = read(**config), AutoConfig.for_model(**config)
+    for layer, kind in enumerate(theirs.layer_types):
+        assert (layer in spec.unrotated_layers) == (not theirs.no_rope_layers[layer])
+        assert (layer in spec.windowed_layers) == (kind == "sliding_attention")
+    assert (spec.key_heads, spec.context) == (theirs.num_key_value_heads, theirs.max_position_embeddings)
+    assert spec.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert spec.tied_embeddings == theirs.tie_word_embeddings
+    assert not spec.unknown_keys
+
+
 def test_context_is_capped(read):
     assert read(max_position_embeddings=2**40).context == MAX_CONTEXT
 
@@ -93,6 +117,8 @@ def test_context_is_capped(read):
             "names 1 layers",
         ),
         ({"model_type": "qwen3_moe", "num_experts": 4, "num_key_value_heads": 3}, "num_experts_per_tok is 8"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "no_rope_layers names 2 layers"),
+        ({"model_type": "smollm3", "no_rope_layer_interval": 0}, "no_rope_layer_interval"),
         ({"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' is not supported"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 48]}}, "blocks of 48"),

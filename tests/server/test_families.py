@@ -44,6 +44,7 @@ def checkpoint(folder, family):
     [
         "gpt_oss",
         pytest.param("qwen3_moe, partly dense", marks=pytest.mark.thorough),
+        pytest.param("smollm3", marks=pytest.mark.thorough),
         pytest.param("deepseek_v4", marks=pytest.mark.thorough),
     ],
 )

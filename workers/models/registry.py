@@ -5,6 +5,7 @@ from tf_actor.workers.models.deepseek.model import DeepSeekModel
 from tf_actor.workers.models.gpt_oss import GptOss
 from tf_actor.workers.models.llama import Llama
 from tf_actor.workers.models.qwen3_moe import Qwen3Moe
+from tf_actor.workers.models.smollm3 import SmolLm3
 from tf_actor.workers.models.vision import Idefics3
 
 MODELS: dict[str, type[Model]] = {
@@ -13,6 +14,7 @@ MODELS: dict[str, type[Model]] = {
     "qwen2": Llama,
     "qwen3": Llama,
     "qwen3_moe": Qwen3Moe,
+    "smollm3": SmolLm3,
     "gpt_oss": GptOss,
     "deepseek_v4": DeepSeekModel,
     "deepseek_v41": DeepSeekModel,

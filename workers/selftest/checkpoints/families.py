@@ -31,6 +31,11 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": _YARN, "tie_word_embeddings": True}),
     "qwen3_moe": ("qwen3_moe", _MOE | {"norm_topk_prob": True}),
     "qwen3_moe, partly dense": ("qwen3_moe", _MOE | {"mlp_only_layers": [1]}),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layers": [1, 0, 0, 1], "use_sliding_window": True, "sliding_window": 40}
+        | {"attention_bias": True, "rope_parameters": _YARN},
+    ),
     "gpt_oss": (
         "gpt_oss",
         {
