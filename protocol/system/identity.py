@@ -14,6 +14,7 @@ NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 PROMPT_FILES = (
     *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+    "tokenizer.*.json",  # transformers prefers one of these if the config lists it in `fast_tokenizer_files`.
     *("chat_template.json", "chat_template.jinja", NAMED_TEMPLATES),
 )
 """These decide how a request becomes a prompt. They are what is fetched, watched and compared beside the weights."""
@@ -38,8 +39,10 @@ def code_digest(packages: Sequence[str]) -> str:
 def checkpoint_fingerprint(folder: Path, tables: TableSource | None = None) -> dict[str, str]:
     """Give each file's size, and a hash of evenly spread samples. Hashing it all would take minutes."""
     try:
-        paths = [folder / "config.json", *weight_files(folder)]
-        return {path.name: sample_file(path) for path in paths} | (_sample_tables(tables) if tables else {})
+        paths = {path.name: path for path in (folder / "config.json", *weight_files(folder))}
+        if tables:
+            paths |= {f"--engram's {shard}": Path(tables.folder, shard) for shard in tables.shards}
+        return {name: sample_file(path) for name, path in paths.items()}
     except OSError as error:
         raise OperatorError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
@@ -54,10 +57,6 @@ def output_fingerprint(folder: Path, settings: object, tables: TableSource | Non
 
 def files_matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
     return sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
-
-
-def _sample_tables(tables: TableSource) -> dict[str, str]:
-    return {f"--engram's {shard}": sample_file(Path(tables.folder, shard)) for shard in tables.shards}
 
 
 def sample_file(path: Path) -> str:

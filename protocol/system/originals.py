@@ -19,7 +19,8 @@ MAX_CHECKSUMMED_BYTES = 1024**3
 
 _BLOCK_BYTES = 1024 * 1024
 _HUB_BLOB = re.compile(r"[0-9a-f]{64}")
-_READ_BY_WORKERS = "tokenizer.json", "tokenizer_config.json", "*processor_config.json", INDEX
+_READ_BY_BOTH = "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"
+_READ_BY_WORKERS = *_READ_BY_BOTH, INDEX
 _WORKER_LIBRARIES = "torch", "triton", "numba", "llvmlite", "llguidance"
 _PREPARER_LIBRARIES = "transformers", "tokenizers", "jinja2", "llguidance", "pillow", "deepseek-recipe"
 
@@ -58,7 +59,7 @@ class Originals:
             raise OperatorError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
     async def recover(self, fetch: Callable[[], Awaitable[object]] | None = None) -> None:
-        """As `check`, after fetching the files again if any is gone, as from a cache that was cleaned."""
+        """Fetch the files again if any is gone, as from a cache that was cleaned, and then `check`."""
         if fetch and len(await asyncio.to_thread(stamps_of, self.stamps)) < len(self.stamps):
             await fetch()
         await asyncio.to_thread(self.check)
@@ -77,7 +78,8 @@ class Originals:
         self.stamps = stamps
 
     def _read_software(self) -> dict[str, str | None]:
-        return {"tf-actor": code_digest(self._packages)} | {name: _version(name) for name in self._libraries}
+        libraries = {name: installed_version(name) for name in self._libraries}
+        return {"tf-actor": code_digest(self._packages), **libraries}
 
     def _describe(self, name: str) -> object:
         path = Path(name).resolve()
@@ -138,7 +140,7 @@ def _checksum(path: Path) -> tuple[int, int]:
         return file.tell(), checksum
 
 
-def _version(library: str) -> str | None:
+def installed_version(library: str) -> str | None:
     try:
         return version(library)
     except PackageNotFoundError:

@@ -50,6 +50,7 @@ def test_a_faithful_copy_and_other_files_are_no_change(folder):
     (folder / "tokenizer.json").write_text("{}")
     for name in ("README.md", "model-00002-of-00002.safetensors", "chat_template.jinja"):
         (folder / name).touch()
+    (folder / "video_preprocessor_config.json").touch()  # A recovery would not fetch it again.
     first.check()
     (folder / "backup").hardlink_to(folder / "a.safetensors")
     check_untouched(first.stamps)

@@ -70,6 +70,13 @@ def test_the_template_for_tools_is_fetched_and_no_other_folder(hub):
         shutil.rmtree(folder)
 
 
+def test_the_versioned_tokenizer_that_transformers_prefers_is_fetched(hub):
+    (hub.folder / "tokenizer_config.json").write_text('{"fast_tokenizer_files": ["tokenizer.4.0.0.json"]}')
+    (hub.folder / "tokenizer.4.0.0.json").write_text("{}")
+    hub.release(1)
+    assert (start().folder / "tokenizer.4.0.0.json").is_file()
+
+
 def test_a_branch_or_a_commit_can_be_chosen(hub):
     tagged, newest = hub.release(2, "v2"), hub.release(3)
     for revision, commit, layers in ("v2", tagged, 2), (hub.first, hub.first, 1), (None, newest, 3):
