@@ -50,7 +50,9 @@ class Option:
         except UnicodeEncodeError as error:
             raise OperatorError(f"{source} cannot be {shown}: it is not text in this locale.") from error
         except msgspec.ValidationError as error:
-            problem = self._expectation or error
+            # For these, msgspec's message would be a pattern or no help.
+            expected = self.expected or (self.placeholder if "|" in self.placeholder else None)
+            problem = f"Expected {expected}" if expected else error
             raise OperatorError(f"{source} cannot be {shown}: {problem}.") from error
 
     def _listed(self, value: object) -> object:
@@ -62,13 +64,6 @@ class Option:
         if self.is_repeatable and not self.is_secret and isinstance(value, list):
             return self._listed(",".join(value)) if all(isinstance(item, str) for item in value) else value
         return value
-
-    @property
-    def _expectation(self) -> str | None:
-        """This replaces msgspec's message where that would be a pattern or no help."""
-        if self.expected:
-            return f"Expected {self.expected}"
-        return f"Expected {self.placeholder}" if "|" in self.placeholder else None
 
 
 def _option(section: str, field: msgspec.structs.FieldInfo) -> Option:

@@ -40,15 +40,11 @@ class PoolPlan(Struct, frozen=True):
 
 def plan_pools(recipe: Recipe, environment: Mapping[str, str], flags: Mapping[str, object]) -> list[PoolPlan]:
     """A pool's own keys beat the rest of the recipe. Flags and variables beat both, in every pool."""
-    return [
-        PoolPlan(
-            name,
-            resolve_settings(replace(recipe, values=recipe.values | pool.values), environment, flags),
-            pool.gpus,
-            pool.cpus,
-        )
-        for name, pool in recipe.pools.items()
-    ]
+    plans = []
+    for name, pool in recipe.pools.items():
+        settings = resolve_settings(replace(recipe, values=recipe.values | pool.values), environment, flags)
+        plans.append(PoolPlan(name, settings, pool.gpus, pool.cpus))
+    return plans
 
 
 def pin_pools(pools: Sequence[PoolPlan]) -> list[PoolPlan]:

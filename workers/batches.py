@@ -18,10 +18,7 @@ class BatchBuffers:
         self._staged_array = self._staged.numpy()
         self._table = torch.zeros_like(self._staged, device=kernels.device)
         self._rounds: dict[int, Batch] = {}
-
-    @property
-    def nbytes(self) -> int:
-        return self._staged.nbytes
+        self.nbytes = self._staged.nbytes
 
     def describe(self, groups: Sequence[Rows], sampling: bool) -> Batch:
         counts = self._upload(groups, sampling, self._kernels.block_rows, len(groups))

@@ -1,5 +1,6 @@
 """Reading a checkpoint's tensors, each checked against its config."""
 
+import logging
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,7 +16,10 @@ from tf_actor.workers.formats import mxfp4
 from tf_actor.workers.formats.plain import AnyMatrix
 from tf_actor.workers.formats.registry import record_of
 
-# Rotary tables, which we compute, and the scales of activations and of the cache, which we do not round.
+log = logging.getLogger(__name__)
+
+_NAMED_TENSORS = 5
+# We compute the rotary tables, and we round neither activations nor the cache, so their scales are of no use.
 _NEEDLESS = r"\.(inv_freq|input_scale(_ub)?|(activation|[kv]|kv)_scale)$"
 
 
@@ -53,9 +57,15 @@ class Checkpoint:
         table, matrix = map(self._files.read, names)
         return embedding, embedding if table.dtype == matrix.dtype and torch.equal(table, matrix) else head
 
-    def unused(self) -> list[str]:
-        """The tensors that have not been read, and might have been meant to be."""
-        return sorted(name for name in self._files.unread if not self._skipped.search(name))
+    def warn_of_unused(self) -> None:
+        """Name the tensors that the finished model has not read, and might have been meant to."""
+        if unused := sorted(name for name in self._files.unread if not self._skipped.search(name)):
+            log.warning(
+                "The model that config.json describes does not use %d of the checkpoint's tensors: %s%s.",
+                len(unused),
+                ", ".join(map(ascii, unused[:_NAMED_TENSORS])),
+                " and others" if len(unused) > _NAMED_TENSORS else "",
+            )
 
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor at its stored precision. It may map its file, so whoever keeps it copies it."""

@@ -76,8 +76,8 @@ class RandomWeights:
     def tied_layers(self, embedding: str, head: str) -> tuple[str, str]:
         return embedding, embedding
 
-    def unused(self) -> list[str]:
-        return []
+    def warn_of_unused(self) -> None:
+        """No tensor is made unless it is read."""
 
     def _note_progress(self, name: str) -> None:
         """A layer counts once its first norm is read, since a few other tensors are read out of order."""

@@ -23,12 +23,11 @@ from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.grammars import GrammarError, Grammars
 from tf_actor.workers.kernels.host import Mark
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
-from tf_actor.workers.models.builder import Builder
+from tf_actor.workers.models.builder import Builder, open_weights
 from tf_actor.workers.models.registry import MODELS
 from tf_actor.workers.models.tiles import Tiles
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.sampler import Sampler
-from tf_actor.workers.weights import open_weights, warn_of_unused
 
 
 @dataclass(frozen=True)
@@ -72,11 +71,12 @@ class Runner:
         self.kernels, self.load, self.peers = kernels, load, peers or Peers()
         self.replays = not load.enforce_eager
         self.grammars = Grammars(Path(load.folder), load.spec.vocab_size)
-        builder = Builder(kernels, open_weights(load, kernels, on_progress), load, self.peers)
+        family = MODELS[load.spec.family]
+        builder = Builder(kernels, open_weights(load, kernels, family.naming, on_progress), load, self.peers)
         self._tiles = Tiles(builder, load.spec.vision) if load.spec.vision else None
-        self.model = MODELS[load.spec.family](builder)
+        self.model = family(builder)
         if self.peers.rank == 0:
-            warn_of_unused(builder.checkpoint)
+            builder.checkpoint.warn_of_unused()
         self._sampler = Sampler(kernels, load.slots + 1, load.context, load.spec.vocab_size)
         self._batches = BatchBuffers(kernels, load.max_rows)
         self._caches: list[PagedCache] = []

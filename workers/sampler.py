@@ -7,17 +7,9 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
-from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, SampledToken, Sampling
+from tf_actor.protocol.messages.generation import MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, SampledToken, Sampling
 from tf_actor.protocol.messages.to_worker import Open, Rows
-from tf_actor.workers.kernels.interface import (
-    MAX_STOP_TOKENS,
-    Batch,
-    Draws,
-    Kernels,
-    Real,
-    SamplerState,
-    Whole,
-)
+from tf_actor.workers.kernels.interface import Batch, Draws, Kernels, Real, SamplerState, Whole
 
 
 class Sampler:

@@ -1,13 +1,14 @@
 """What the selftest runs on."""
 
 import platform
-from importlib.metadata import PackageNotFoundError, version
+from collections.abc import Iterator
 from typing import Literal
 
 from msgspec import Struct
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import DeviceName
+from tf_actor.protocol.system.originals import installed_version
 from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.recipes.setup.devices import Gpu, resolve_device, torch_has_cuda, visible_gpus
 from tf_actor.workers.resources import available_memory, usable_cores
@@ -37,10 +38,17 @@ class Machine(Struct, frozen=True):
         rooms = [self.memory, *(gpu.memory // (1 + gpu.unified) for gpu in self.gpus[:1])]
         return max(1, min(self.cores, _MOST_PROCESSES, min(rooms) // _PROCESS_BYTES))
 
+    def describe(self) -> Iterator[str]:
+        device = "Triton's interpreter" if self.is_interpreted else "the CPU"
+        gpus = ", ".join(gpu.name for gpu in self.gpus)
+        yield f"Testing {gpus or device}, with {self.cores} cores, on {self.system}."
+        yield ", ".join(f"{package} {version}" for package, version in self.versions.items())
+
 
 def find_machine(name: DeviceName, ranks: int) -> Machine:
     device = resolve_device(name)
-    versions = {"python": platform.python_version()} | {package: _version(package) for package in _PACKAGES}
+    versions = {"python": platform.python_version()}
+    versions |= {package: installed_version(package) or "missing" for package in _PACKAGES}
     gpus = _needed_gpus(ranks) if device == "cuda" and not is_interpreting() else []
     return Machine(device, gpus, platform.platform(), usable_cores(), available_memory(), versions)
 
@@ -54,10 +62,3 @@ def _needed_gpus(ranks: int) -> list[Gpu]:
             "Check the driver and CUDA_VISIBLE_DEVICES, lower --tp or use --device cpu."
         )
     return gpus
-
-
-def _version(package: str) -> str:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return "missing"

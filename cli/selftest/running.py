@@ -13,13 +13,7 @@ from tempfile import TemporaryDirectory
 from tf_actor.cli.printing import print_json, printable
 from tf_actor.cli.selftest.machine import find_machine
 from tf_actor.cli.selftest.plan import only_named, plan_stages
-from tf_actor.cli.selftest.report import (
-    Report,
-    StageReport,
-    describe_machine,
-    describe_stage,
-    describe_verdict,
-)
+from tf_actor.cli.selftest.report import Report, StageReport
 from tf_actor.cli.selftest.stage import Stage
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.workers.selftest.cases import MOST_RANKS
@@ -41,12 +35,12 @@ def main(args: argparse.Namespace) -> int:
     with TemporaryDirectory(prefix="tf-actor-selftest-") as folder:
         planned = plan_stages(machine, args.tp, Path(folder))
         planned = only_named(planned, args.stage) if args.stage else planned
-        show(describe_machine(machine))
+        show(machine.describe())
         stages = _run_until_stopped(planned, show)
     report = Report(
         all(stage.status != "failed" for stage in stages), time.monotonic() - start, machine, stages
     )
-    show(["", describe_verdict(report)])
+    show(["", report.verdict()])
     if args.json:
         print_json(report)
     return 0 if report.ok else 1
@@ -82,5 +76,5 @@ async def run_stage(stage: Stage, show: Show) -> StageReport:
     except (OSError, OperatorError) as error:
         outcomes = [Outcome(stage.name, "failed", f"Its processes could not be started: {error}")]
     report = StageReport.of(stage.name, time.monotonic() - start, outcomes)
-    show(describe_stage(report))
+    show(report.describe())
     return report

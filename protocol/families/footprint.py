@@ -84,23 +84,18 @@ class Share:
     def _buffers(self) -> int:
         spec, limits = self._spec, self._settings.scheduler
         row = 2 * spec.hidden_size + self._queries + 2 * self._keys + spec.query_heads * spec.head_width
-        row += (
-            spec.intermediate_size
-            + self._sums(spec.query_heads * spec.head_width)
-            + self._sums(spec.intermediate_size)
-        )
+        row += self._sums(spec.query_heads * spec.head_width)
+        row += spec.intermediate_size + self._sums(spec.intermediate_size)
         if experts := spec.experts:
-            row += self._sums(experts.width) + experts.chosen * (
-                self._own_sums(experts.width) + experts.width
-            )
+            pair = self._own_sums(experts.width) + experts.width
+            row += self._sums(experts.width) + experts.chosen * pair
         activations = limits.max_num_batched_tokens * row + limits.parked_rows * spec.hidden_size
         return activations * HALF + spec.head_width * self._context * FLOAT + self._sampling()
 
     def _sums(self, inputs: int) -> int:
         """The results of a product that ends a block, for one row."""
-        return (
-            len(self._spec.summed_parts(inputs, self._settings.model.quantization)) * self._spec.hidden_size
-        )
+        parts = self._spec.summed_parts(inputs, self._settings.model.quantization)
+        return len(parts) * self._spec.hidden_size
 
     def _own_sums(self, inputs: int) -> int:
         return self._sums(inputs) // self._settings.workers.tp

@@ -13,7 +13,7 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 class SamplingFields(Struct, kw_only=True):
-    """Those that both a request and generation_config.json may give."""
+    """Both a request and generation_config.json may give these."""
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: _Probability | None = None

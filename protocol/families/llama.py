@@ -68,7 +68,7 @@ class Llama(Config, kw_only=True):
             attention_bias=self.attention_bias,
             tied_embeddings=self.tie_word_embeddings,
             rope_scaling=scaling,
-            stored_format=describe_formats(self.quantization_config, self.quant_methods),
+            formats=describe_formats(self.quantization_config, self.quant_methods),
         )
 
     def _heads(self) -> tuple[int, int]:

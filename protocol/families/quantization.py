@@ -58,10 +58,10 @@ def refuse_foreign_formats(config: dict[str, Any]) -> None:
         raise ValueError("compression_config, the former name of quantization_config, is not supported")
 
 
-def describe_formats(config: Quantization | None, methods: Collection[str]) -> StoredFormats | None:
+def describe_formats(config: Quantization | None, methods: Collection[str]) -> StoredFormats:
     """`methods` are the values of `quant_method` that the family can serve."""
     if config is None:
-        return None
+        return StoredFormats()
     require("quantization_config.quant_method", config.quant_method, *methods)
     return _METHODS[config.quant_method](config)
 
@@ -108,11 +108,8 @@ def _compressed_block(config: Quantization) -> tuple[int, int] | None:
     require("quantization_config.format", config.format, "float-quantized", "naive-quantized")
     schemes = [group.weights for group in config.config_groups.values()]
     for weights in schemes:
-        require(
-            "quantization_config's weights",
-            (weights.type, weights.num_bits, weights.symmetric),
-            ("float", 8, True),
-        )
+        kind = weights.type, weights.num_bits, weights.symmetric
+        require("quantization_config's weights", kind, ("float", 8, True))
         require("quantization_config's strategy", weights.strategy, "tensor", "channel", "block")
         require("quantization_config's block_structure", weights.block_structure, schemes[0].block_structure)
     return schemes[0].block_structure if schemes else None

@@ -49,7 +49,7 @@ class Stored(Struct, frozen=True):
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those of the checkpoint's files of weights that are there. Leftovers of an earlier save are not among them.
+    """List the checkpoint's files of weights that are there, without the leftovers of an earlier save.
 
     They are the shards that the index names, or else `model.safetensors`, or else every `model*.safetensors`.
     Engram's tables may have been copied in beside an index that does not name them.
@@ -65,7 +65,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def deciding_index(folder: Path) -> dict[str, str] | None:
-    """Each tensor's shard, unless there is no index, or it is left from an earlier save."""
+    """Map each tensor to its shard, unless there is no index, or it is left from an earlier save."""
     if not (folder / INDEX).exists():
         return None
     index = read_index(folder)

@@ -130,7 +130,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
     window: int = 0
     windowed_layers: tuple[int, ...] = ()
     experts: Experts | None = None
-    stored_format: StoredFormats | None = None
+    formats: StoredFormats = StoredFormats()
     unknown_keys: tuple[str, ...] = ()
     """These keys of config.json are neither used nor known to be harmless."""
     vision: Vision | None = None
@@ -138,10 +138,6 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
     @classmethod
     def extending(cls, spec: "ModelSpec", **own_fields: Any) -> Self:
         return cls(**asdict(spec), **own_fields)
-
-    @property
-    def formats(self) -> StoredFormats:
-        return self.stored_format or StoredFormats()
 
     @property
     def reads_inputs(self) -> bool:

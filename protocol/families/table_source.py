@@ -11,4 +11,4 @@ class TableSource(Struct, frozen=True):
     shards: tuple[str, ...]
     """The files that hold the tables. No other is fetched."""
     folder: str
-    """Where they are, or will be, on rank 0's node."""
+    """They are here on rank 0's node, or will be."""

@@ -19,7 +19,7 @@ class Placement(Struct, frozen=True):
     rank: int
     started_by: Literal["rank 0", "ssh", "hand"]
     node: str
-    """As the operator named it. Empty if they did not."""
+    """This is the name that the operator gave it, if any."""
     local_rank: int
     local_size: int
 
@@ -70,7 +70,7 @@ def ssh_command(cluster: ClusterSettings, node: str, arguments: Sequence[str]) -
 
 
 def worker_arguments(placement: Placement, head: str, control_port: int) -> list[str]:
-    """Of the `tf-actor` command that joins as this rank. The secret is never among them."""
+    """Return the arguments of the `tf-actor` command that joins as this rank. The secret is never among them."""
     arguments = ["worker", "--rank", str(placement.rank), "--head", head, "--control-port", str(control_port)]
     if placement.started_by == "hand":
         return arguments

@@ -30,16 +30,13 @@ def describe_with_tables(settings: ModelSettings) -> LocalModel:
 
 def find_tables(settings: ModelSettings, model: LocalModel) -> TableSource | None:
     """Return None if the model needs none but its own. This fetches only configs and indexes."""
-    engram = engram_of(model.spec)
-    if (
-        engram is None
-        or holds_tables(model.folder, engram)
-        or _will_bring_tables(settings.model, model, engram)
-    ):
+    if (engram := engram_of(model.spec)) is None:
+        return None
+    if holds_tables(model.folder, engram) or _will_bring_tables(settings.model, model, engram):
         return None
     if settings.engram is None:
         raise OperatorError(
-            f"{settings.model} lacks its Engram tables ({', '.join(engram.tensor_names)}). Give --engram the "
+            f"{settings.model} lacks its Engram tables ({', '.join(engram.tensors)}). Give --engram the "
             "Hugging Face id or the folder of the very release that it was made from."
         )
     if folder := own_folder(settings.engram, "--engram"):
@@ -53,7 +50,7 @@ def find_tables(settings: ModelSettings, model: LocalModel) -> TableSource | Non
 
 
 def fetch_tables(source: TableSource, on_progress: OnProgress) -> Path:
-    """Their folder on this node. Every node asks for the revision that rank 0 saw."""
+    """Return their folder on this node. Every node asks for the revision that rank 0 saw."""
     if source.revision is None:
         return own_folder(source.name, "--engram") or Path(source.name)
     snapshot = look_up(source.name, source.revision)
@@ -62,7 +59,7 @@ def fetch_tables(source: TableSource, on_progress: OnProgress) -> Path:
 
 
 def holds_tables(folder: Path, engram: Engram) -> bool:
-    return len(locate(folder, engram.tensor_names)) == len(engram.tensor_names)
+    return len(locate(folder, engram.tensors)) == len(engram.tensors)
 
 
 def _will_bring_tables(name: str, model: LocalModel, engram: Engram) -> bool:
@@ -71,7 +68,7 @@ def _will_bring_tables(name: str, model: LocalModel, engram: Engram) -> bool:
 
     if model.revision is None:
         return False
-    tensors = engram.tensor_names
+    tensors = engram.tensors
     snapshot = look_up(name, model.revision)
     if (index := fetch_index(snapshot)) is not None:
         return all(index.get(tensor) in snapshot.files for tensor in tensors)
@@ -111,9 +108,9 @@ def _shards_on_hub(source: Snapshot, engram: Engram) -> tuple[str, ...]:
     name, index = source.model, fetch_index(source)
     if index is None:
         raise OperatorError(f"{name} has no {INDEX} to say where the Engram tables are.")
-    if missing := [tensor for tensor in engram.tensor_names if tensor not in index]:
+    if missing := [tensor for tensor in engram.tensors if tensor not in index]:
         raise OperatorError(f"--engram {name}: its {INDEX} lacks {', '.join(missing)}.")
-    shards = {index[tensor] for tensor in engram.tensor_names}
+    shards = {index[tensor] for tensor in engram.tensors}
     if absent := sorted(shards - source.files.keys()):
         raise OperatorError(f"--engram {name} lacks {', '.join(absent)}, which its {INDEX} names.")
     with_marks = {index[tensor] for tensor in engram.release_marks if tensor in index}

@@ -28,7 +28,7 @@ def is_folder_name(model: str) -> bool:
 
 
 def stored_folder(model: str, revision: str | None = None) -> Path | None:
-    """The model's own, or its snapshot in the cache. Asks no hub."""
+    """Find the model's own folder, or its snapshot in the cache. This asks no hub."""
     with _looking_for(model):
         if not is_folder_name(model):
             return next(cached_snapshots(model, revision), None)

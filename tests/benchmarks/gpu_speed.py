@@ -35,9 +35,8 @@ from tf_actor.workers.kernels.cuda.backend import CudaKernels, make_executor
 from tf_actor.workers.resources import usable_cores
 from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest.checkpoints.tiny import TINY_LLAMA
-from tf_actor.workers.speed.bandwidth import Bandwidth, find_bandwidth
 from tf_actor.workers.speed.sizes import REAL, TINY
-from tf_actor.workers.speed.stopwatch import Stopwatch
+from tf_actor.workers.speed.stopwatch import Bandwidth, Stopwatch
 from tf_actor.workers.speed.survey import HEADING, describe_timing, time_kernels
 
 SIZES, CONFIG, DEPTH, CHUNK = (
@@ -111,7 +110,7 @@ def main():
     )
     given, stopwatch = parser.parse_args().peak_gb_per_s, make_stopwatch()
     compile_side_by_side(stopwatch.kernels.free_bytes())
-    found = find_bandwidth(stopwatch)
+    found = stopwatch.bandwidth()
     bandwidth = Bandwidth(1e9 * given) if given else found
     device = "Interpreted, so no figure means anything" if is_interpreting() else torch.cuda.get_device_name()
     print(

@@ -13,7 +13,7 @@ from tf_actor.recipes.setup.shapes import PUBLISHED
 from tf_actor.workers.dummy import RandomWeights
 from tf_actor.workers.formats.quantised import Quantised
 from tf_actor.workers.formats.trellis import Trellis
-from tf_actor.workers.models.builder import Builder
+from tf_actor.workers.models.builder import Builder, open_weights
 from tf_actor.workers.models.registry import MODELS
 from tf_actor.workers.noise import Noise
 from tf_actor.workers.peers import Peers
@@ -27,7 +27,6 @@ from tf_actor.workers.selftest.checkpoints.families import (
     write_quantised,
 )
 from tf_actor.workers.selftest.scripts import load_message
-from tf_actor.workers.weights import open_weights
 
 CPU = torch.device("cpu")
 PROMPT = [50 + at * at % 200 for at in range(70)]
@@ -89,7 +88,7 @@ def assert_finite_and_varied(drawn):
 def test_every_family_gets_its_stored_formats_and_runs_without_its_shards(tmp_path, name):
     folder = WRITERS[name](tmp_path)
     load = load_message(folder, context=128, max_rows=128)
-    stored = open_weights(load, cpu_kernels(2), None)
+    stored = open_weights(load, cpu_kernels(2), MODELS[load.spec.family].naming, None)
     assert formats_read(load, RandomWeights(load.spec, CPU)) == formats_read(load, stored)
     for shard in folder.glob("model*"):
         shard.unlink()

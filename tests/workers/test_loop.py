@@ -9,7 +9,7 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_worker import Slice
 from tf_actor.workers import loop
 from tf_actor.workers.loop import obey
-from tf_actor.workers.models.inputs import HostInputs
+from tf_actor.workers.models.base import HostInputs
 
 
 class Idle(Exception):

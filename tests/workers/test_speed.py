@@ -11,11 +11,9 @@ import torch
 from tests.support.interpreter import needs_triton
 from tests.test_layout import ROOT
 from tests.workers.conftest import cpu_kernels
-from tf_actor.workers.speed import products
-from tf_actor.workers.speed.bandwidth import Bandwidth, find_bandwidth
 from tf_actor.workers.speed.sizes import TINY, Product
-from tf_actor.workers.speed.stopwatch import Stopwatch, Timing
-from tf_actor.workers.speed.survey import describe_timing, time_kernels
+from tf_actor.workers.speed.stopwatch import Bandwidth, Stopwatch, Timing
+from tf_actor.workers.speed.survey import describe_timing, time_kernels, time_product
 
 
 def test_every_format_is_timed_on_values_of_a_real_size(kernels, monkeypatch):
@@ -33,13 +31,13 @@ def test_every_format_is_timed_on_values_of_a_real_size(kernels, monkeypatch):
     assert timings["bf16 128 to 128, rows: 3"].bytes_read == 2 * 128 * 128
     assert timings["MXFP4 128 to 128, 2 of 3 experts, rows: 1"].bytes_read == 2 * 128 * (64 + 4)
     assert timings["EXL3 128 to 128, rows: 1"].bytes_read == 128 * 128 * 3 // 8
-    assert find_bandwidth(stopwatch).peak > 1e6
+    assert stopwatch.bandwidth().peak > 1e6
 
 
 def test_a_slow_kernel_shows_in_our_time_alone(monkeypatch):
     kernels = cpu_kernels(2)
     monkeypatch.setattr(kernels, "linear", lambda *_, **__: kernels.call(lambda: time.sleep(0.3)))
-    [timing] = products.time_product(Stopwatch(kernels), Product("bf16", 32, 32), [1])
+    [timing] = time_product(Stopwatch(kernels), Product("bf16", 32, 32), [1])
     assert timing.torch_seconds < 0.3 <= timing.seconds
 
 

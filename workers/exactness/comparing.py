@@ -1,7 +1,5 @@
 """The first difference between two ways of running the same rows."""
 
-from collections.abc import Callable
-
 import msgspec
 import torch
 from torch import Tensor
@@ -15,8 +13,6 @@ _SHARED_BYTES = 2048
 
 Finding = tuple[tuple[int, ...], str]
 """Where something was seen, and what."""
-Differ = Callable[[Tensor, Tensor], Tensor]
-"""Marks those values of the second row that do not match the first."""
 
 
 def difference(expected: Way, outputs: Outputs, actual: Way, traced_rows: int) -> str | None:
@@ -68,12 +64,12 @@ def other_bits(expected: Tensor, actual: Tensor) -> Tensor:
     return expected.view(whole) != actual.view(whole)
 
 
-def first_divergence(expected: Trace, actual: Trace, differ: Differ = other_bits) -> Finding | None:
+def first_divergence(expected: Trace, actual: Trace) -> Finding | None:
     """The first kernel to write other values. Its inputs were written earlier, so they were the same."""
     for index, (step, writes) in enumerate(actual.items()):
         others = expected[step].changes if step in expected else {}
         for name in reversed([name for name in writes.changes if name in others]):  # results come last
-            if values := _first_other_value(others[name], writes.changes[name], differ):
+            if values := _first_other_value(others[name], writes.changes[name]):
                 return (index,), (
                     f"Kernel {step.kernel} (call {step.occurrence + 1} in {step.place}) is the first to differ: "
                     f"at position {step.position}, {name}{values}. "
@@ -82,18 +78,17 @@ def first_divergence(expected: Trace, actual: Trace, differ: Differ = other_bits
     return None
 
 
-def _first_other_value(expected: Change, actual: Change, differ: Differ) -> str | None:
+def _first_other_value(expected: Change, actual: Change) -> str | None:
     """Values that neither side wrote are left over from other work."""
     written = other_bits(*actual)
     if expected.after.shape == actual.after.shape:
         wanted, written = expected.after, written | other_bits(*expected)
     elif expected.after.dtype == actual.after.dtype and len(actual.after) < len(expected.after):
         # One of several ranks has only some of the columns, so each of its values must be among the others.
-        wanted = expected.after[
-            (actual.after[:, None] - expected.after).abs().nan_to_num(torch.inf).argmin(1)
-        ]
+        distances = (actual.after[:, None] - expected.after).abs().nan_to_num(torch.inf)
+        wanted = expected.after[distances.argmin(1)]
     else:
         return None
-    for (column,) in (written & differ(wanted, actual.after)).nonzero()[:1].tolist():
+    for (column,) in (written & other_bits(wanted, actual.after)).nonzero()[:1].tolist():
         return f"[{column}] is {actual.after[column].item()!r} instead of {wanted[column].item()!r}"
     return None

@@ -106,13 +106,13 @@ class _Check:
         return Round(0, groups)
 
     def _shares(self, rows: int) -> dict[int, int]:
-        """By slot, how many of its last rows are among so many. Fewer rows are always a part of more."""
+        """Share so many rows among the ends of the slots' prompts. Fewer rows are always a part of more."""
         turns = sorted((turn, slot) for slot, length in enumerate(self._lengths) for turn in range(length))
         return {slot: turn + 1 for turn, slot in turns[:rows]}
 
 
 def _prompt_lengths(rows: int, slots: int, context: int, pages: int) -> list[int]:
-    """A long one and a short one, or as many as it takes for so many rows, as far as there is room."""
+    """Choose a long prompt and a short one, or as many as it takes for so many rows, as far as there is room."""
     lengths: list[int] = []
     kept = _SHORT_PROMPT if slots > 1 and rows > 2 * _SHORT_PROMPT else 0
     while rows and pages and len(lengths) < slots:

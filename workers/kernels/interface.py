@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.messages.generation import MAX_STOP_TOKENS as MAX_STOP_TOKENS
 from tf_actor.workers.formats.quantised import Encoding, Matrix
 from tf_actor.workers.formats.trellis import TrellisWeight
 from tf_actor.workers.kernels.host import Host
@@ -195,11 +194,8 @@ class Kernels(ABC):
     """The longest run in `Batch.blocks`."""
     round_block_rows: int = 1
     """The same for a decode round, in which a stream has a row for each drafted token too."""
-
-    @property
-    def is_unified(self) -> bool:
-        """Whether it is a GPU whose memory is the host's."""
-        return False
+    is_unified = False
+    """Whether it is a GPU whose memory is the host's."""
 
     @abstractmethod
     def free_bytes(self) -> int:

@@ -1,15 +1,42 @@
 """What the runner needs of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 
 from torch import Tensor
 
 from tf_actor.protocol.families.state import StateGroup
+from tf_actor.protocol.messages.generation import SampledToken
+from tf_actor.protocol.messages.to_worker import Open, Prepare, Rows
 from tf_actor.workers.checkpoint import Naming
 from tf_actor.workers.kernels.interface import Batch, Heads, Kernels, PagedCache
 from tf_actor.workers.models.builder import Builder
-from tf_actor.workers.models.inputs import HostInputs
+
+
+class HostInputs:
+    """A model may read inputs on the host, besides its tokens. Most read none, so these methods do nothing."""
+
+    layers: Collection[int] = ()
+    """The runner calls `upload` before each of these runs."""
+    nbytes = 0
+    """No upload is larger."""
+
+    def open(self, request: Open) -> None:
+        """A slot has a new request."""
+
+    def read_ahead(self, order: Prepare) -> list[Future[None]]:
+        """Start reading the inputs of some of a prompt's rows in the background."""
+        return []
+
+    def upload(self, layer: int, groups: Sequence[Rows]) -> None:
+        """Put these rows' inputs where the layer finds them."""
+
+    def finish(self, rows: Rows, draws: Callable[[], Sequence[SampledToken]]) -> None:
+        """These rows have passed the last layer. `draws` waits for the device."""
+
+    def see_draws(self, slots: set[int]) -> None:
+        """These slots' latest tokens can now be read without waiting."""
 
 
 class Model(ABC):

@@ -1,8 +1,9 @@
 """Turning a checkpoint's tensors into one rank's weights, and making the buffers between kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.sharding import split_columns
 from tf_actor.protocol.messages.to_worker import Load
-from tf_actor.workers.checkpoint import Checkpoint
+from tf_actor.workers.checkpoint import Checkpoint, Naming
 from tf_actor.workers.dummy import RandomWeights
 from tf_actor.workers.formats.int8 import to_int8
 from tf_actor.workers.formats.plain import AnyMatrix, cut_inputs
@@ -61,6 +62,16 @@ class SharedBuffer:
         return whole
 
 
+def open_weights(
+    load: Load, kernels: Kernels, naming: Naming, on_progress: Callable[[int, int], None] | None
+) -> Checkpoint | RandomWeights:
+    if load.load_format == "dummy":
+        return RandomWeights(load.spec, kernels.device, on_progress)
+    # A shard with tables that stay on the disk may be too large to map.
+    is_streamed = kernels.is_unified or load.spec.reads_inputs
+    return Checkpoint(Path(load.folder), load.spec.formats, naming, on_progress, is_streamed)
+
+
 @dataclass(frozen=True)
 class Builder:
     kernels: Kernels
@@ -70,12 +81,8 @@ class Builder:
 
     def buffer(self, width: int, rows: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
         shape = rows or self.load.max_rows, width + ROW_PADDING
-        return torch.empty(shape, dtype=dtype or self.kernels.activation_dtype, device=self.kernels.device)[
-            :, :width
-        ]
-
-    def zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=self.kernels.activation_dtype, device=self.kernels.device)
+        dtype = dtype or self.kernels.activation_dtype
+        return torch.empty(shape, dtype=dtype, device=self.kernels.device)[:, :width]
 
     def shared(self, whole: Tensor, shares: Sequence[range] | None = None) -> SharedBuffer:
         shares = shares or split_columns(whole.shape[1], self.peers.size, self.load.spec.column_unit)
@@ -158,7 +165,7 @@ class Builder:
         return self.checkpoint.tied_layers(embedding, head) if is_tied else (embedding, head)
 
     def embedding(self, name: str, columns: range) -> Weight:
-        """These columns of every token's row."""
+        """Keep these columns of every token's row."""
         spec = self.load.spec
         table = self.checkpoint.read(f"{name}.weight", spec.vocab_size, spec.hidden_size)
         return self.kernels.pack(table[:, columns.start : columns.stop])

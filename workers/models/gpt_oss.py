@@ -38,6 +38,6 @@ def _read(
 ) -> tuple[Sequence[AnyMatrix], Tensor]:
     """Each expert's matrix, and their biases. Only the form that is not quantised is stored transposed."""
     biases = builder.checkpoint.read(f"{name}_bias", experts, outputs)
-    if builder.load.spec.stored_format:
+    if builder.load.spec.formats.quantised:
         return builder.checkpoint.read_stacked_mxfp4(name, experts, outputs, inputs), biases
     return [*builder.checkpoint.read(name, experts, inputs, outputs).mT], biases

@@ -87,9 +87,8 @@ def _head_gains(builder: Builder, heads: Heads, prefix: str) -> Tensor:
 
 def _sinks(builder: Builder, space: Workspace, prefix: str) -> Tensor:
     first = space.query_columns.start // space.heads.width
-    return builder.floats(f"{prefix}.sinks", builder.load.spec.query_heads)[
-        first : first + space.heads.queries
-    ].clone()
+    sinks = builder.floats(f"{prefix}.sinks", builder.load.spec.query_heads)
+    return sinks[first : first + space.heads.queries].clone()
 
 
 class GatedMlp:

@@ -28,12 +28,10 @@ class Sums:
             self._own, self.columns = split(len(parts), peers.size)[peers.rank], range(self._width)
         else:
             self._own, self.columns = range(len(parts)), self._shares[peers.rank]
-        self._results = builder.zeros(len(parts) * builder.load.max_rows, self._width + ROW_PADDING)
-
-    @property
-    def own_parts(self) -> tuple[range, ...]:
-        """The inputs of each part that this rank multiplies."""
-        return tuple(self._parts[index] for index in self._own)
+        self.own_parts = tuple(parts[index] for index in self._own)
+        """These are the inputs of each part that this rank multiplies."""
+        shape = len(parts) * builder.load.max_rows, self._width + ROW_PADDING
+        self._results = torch.zeros(shape, dtype=source.whole.dtype, device=source.whole.device)
 
     def part(self, name: str) -> Part:
         """What this rank holds of a stored layer."""

@@ -23,7 +23,7 @@ class Tiles:
         """For each slot and place, this says where the tile stands in its prompt."""
 
     def warm_up(self) -> None:
-        """The first, a middle and the last stage, at each size that takes another variant of a kernel."""
+        """Run the first, a middle and the last stage, at each size that takes another variant of a kernel."""
         vision, side = self._vision, self._vision.side
         self._encoder.begin(bytes(vision.tile_bytes))
         sizes = {-(-rows // side) for rows in self._kernels.warm_up_chunks(vision.patches)}

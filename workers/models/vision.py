@@ -172,7 +172,7 @@ class _Connector:
         self._weight = _linear(builder, builder.load.spec.hidden_size, inputs, name, biased=False)
 
     def __call__(self, lines: range, out: Tensor) -> None:
-        """For the squares whose last line is among `lines`."""
+        """Write the tokens of the squares whose last line is among `lines`."""
         merged, across = self._vision.merged, self._vision.side // self._vision.merged
         first, end = lines.start // merged * across, lines.stop // merged * across
         if first == end:

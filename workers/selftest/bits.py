@@ -50,7 +50,7 @@ def _rounds(name: str, runner: Runner, scale: Scale) -> Script:
 
 
 def _record_rounds(runner: Runner, scale: Scale) -> None:
-    """On padding alone and largest first, as a server does."""
+    """Record them on padding alone and largest first, as a server does."""
     for rows in sorted(set(map(runner.round_rows, scale.rounds)), reverse=True):
         runner.rehearse_round(rows)
 

@@ -34,7 +34,7 @@ class Case:
     write: Callable[[Path, Size], object]
     quantization: Quantization | None = None
     recorded: str | None = None
-    """For a family that transformers lacks: which of the recorded outputs are its reference."""
+    """If transformers lacks the family, this names the recorded outputs that are its reference."""
 
     def checkpoint(self, root: Path, size: Size) -> Path:
         """Whichever process first needs it writes it, so no stage depends on an earlier one."""
@@ -49,7 +49,7 @@ class Case:
 
 
 def reference_checkpoint(served: Path) -> Path:
-    """One that holds the same values, but none of them quantised."""
+    """Return a checkpoint that holds the same values, but none of them quantised."""
     plain = served.with_name(_REFERENCE)
     return plain if plain.exists() else served
 

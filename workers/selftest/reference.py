@@ -24,12 +24,12 @@ from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.selftest.choices import Choices, Following
 
 _MARGINS = {torch.bfloat16: 3.0, torch.float32: 1 / 4}
-"""That multiple, by the type of our activations. Beside float32 only the cache rounds, with three more bits."""
+"""The type of our activations decides that multiple. Beside float32 only the cache rounds, with three more bits."""
 UNROUNDED_BOUND = 1e-3
-"""For a model whose cache is float32 too."""
+"""This bounds the error of a model whose cache is float32 too."""
 
 Reply = Mapping[int, SampledToken]
-"""By the position of the row that gave it."""
+"""The keys are the positions of the rows that drew the tokens."""
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,14 @@ class Reference:
         return Comparison(logprobs, margin * noise, _wrong_choice(choosing, rough_choosing, margin))
 
     def compare_within(self, tokens: Sequence[int], reply: Reply, bound: float) -> Comparison:
-        """For a model that is too large to run twice, or whose choices the reference cannot follow."""
+        """This serves a model that is too large to run twice, or whose choices the reference cannot follow."""
         return Comparison(_pair_up(reply, self._run(tokens, reply, torch.float32)[0]), bound)
 
     @torch.no_grad()
     def _run(
         self, tokens: Sequence[int], reply: Reply, dtype: torch.dtype
     ) -> tuple[dict[int, Tensor], Following]:
-        """Every token's logprob, by position."""
+        """Return every token's logprob by position, and how the experts scored."""
         from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
         loader = AutoModelForImageTextToText if self._image_inputs else AutoModelForCausalLM

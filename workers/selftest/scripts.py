@@ -104,9 +104,9 @@ class Script:
             self._add_chunk([*neighbours, watched])
         return self
 
-    def decode(self, rounds: Sequence[int], chunks: Sequence[int], *, beside: bool = False) -> Self:
+    def decode(self, rounds: Sequence[int], chunks: Sequence[int]) -> Self:
         """The rounds take the end of the prompt. A stream gets several rows as a draft that is right."""
-        self.prefill(chunks, beside=beside, leaving=sum(map(_watched_share, rounds)))
+        self.prefill(chunks, leaving=sum(map(_watched_share, rounds)))
         for rows in rounds:
             shares = split(rows - _watched_share(rows), _SLOTS - 2)
             others = [self._round_rows(slot, len(share)) for slot, share in enumerate(shares, 2) if share]

@@ -1,15 +1,13 @@
 """Each product and attention at real sizes, beside cuBLAS and PyTorch."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import msgspec
 
 from tf_actor.workers.selftest.messages import Outcome
 from tf_actor.workers.selftest.rig import Rig
-from tf_actor.workers.speed.bandwidth import find_bandwidth
 from tf_actor.workers.speed.sizes import REAL, TINY, Sizes
-from tf_actor.workers.speed.stopwatch import Stopwatch, Timing
+from tf_actor.workers.speed.stopwatch import Stopwatch
 from tf_actor.workers.speed.survey import describe_timing, time_kernels
 
 _ATTENTION = "attention"
@@ -21,15 +19,9 @@ def timed_cases(sizes: Sizes) -> list[str]:
 
 def time_case(rig: Rig, name: str) -> Outcome:
     """Speed is reported and not judged. Only a GPU has the time for real sizes."""
-    stopwatch = Stopwatch(rig.kernels)
-    bandwidth = find_bandwidth(stopwatch)
-    timings = list(_timings(stopwatch, REAL if rig.kernels.device.type == "cuda" else TINY, name))
+    sizes, stopwatch = REAL if rig.kernels.device.type == "cuda" else TINY, Stopwatch(rig.kernels)
+    products = tuple(product for product in sizes.products if str(product) == name)
+    named = replace(sizes, products=products, attention=sizes.attention if name == _ATTENTION else ())
+    bandwidth, timings = stopwatch.bandwidth(), list(time_kernels(stopwatch, named))
     lines = "\n".join(describe_timing(timing, bandwidth) for timing in timings)
     return Outcome(name, "passed", lines, msgspec.to_builtins({"bandwidth": bandwidth, "timings": timings}))
-
-
-def _timings(stopwatch: Stopwatch, sizes: Sizes, name: str) -> Iterable[Timing]:
-    products = tuple(product for product in sizes.products if str(product) == name)
-    return time_kernels(
-        stopwatch, replace(sizes, products=products, attention=() if products else sizes.attention)
-    )

@@ -9,21 +9,13 @@ from pathlib import Path
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.workers.runner import Runner
-from tf_actor.workers.selftest import reference
+from tf_actor.workers.selftest import reference, scripts
 from tf_actor.workers.selftest.cases import Case, Size, reference_checkpoint
 from tf_actor.workers.selftest.choices import noting_choices
 from tf_actor.workers.selftest.lockstep import Agreement, run_in_lockstep
 from tf_actor.workers.selftest.messages import Outcome
 from tf_actor.workers.selftest.rig import Rig
-from tf_actor.workers.selftest.scripts import (
-    FULL,
-    WATCHED,
-    Script,
-    load_for,
-    prompt_of,
-    start_runner,
-    tile_of,
-)
+from tf_actor.workers.selftest.scripts import FULL, WATCHED, Script
 
 
 def check_values(rig: Rig, case: Case) -> Outcome:
@@ -31,8 +23,8 @@ def check_values(rig: Rig, case: Case) -> Outcome:
     agreement = Agreement() if is_cpu else run_in_lockstep(rig.start(case), rig.cpu, rig.scale)
     if agreement.problem:
         return Outcome(case.name, "failed", agreement.problem)
-    load = load_for(case.checkpoint(rig.folder, Size()), FULL, quantization=case.quantization)
-    comparison = _against_reference(start_runner(rig.cpu, load), case)
+    load = scripts.load_for(case.checkpoint(rig.folder, Size()), FULL, quantization=case.quantization)
+    comparison = _against_reference(scripts.start_runner(rig.cpu, load), case)
     figures = {
         "logprob_error": comparison.largest_error,
         "logprob_bound": comparison.bound,
@@ -50,12 +42,12 @@ def _against_reference(runner: Runner, case: Case) -> reference.Comparison:
     if case.recorded:
         with reference.without_rounding(runner.kernels):
             return reference.compare_with_recorded(case.recorded, _reply(runner))
-    tokens = prompt_of(spec, WATCHED, FULL.prompt)
+    tokens = scripts.prompt_of(spec, WATCHED, FULL.prompt)
     if isinstance(spec, DeepSeekSpec):
         return reference.Reference(folder).compare_within(tokens, _reply(runner), reference.UNROUNDED_BOUND)
     with noting_choices(runner, WATCHED) as choices:
         reply = _reply(runner)
-    images = reference.image_inputs(folder, spec.vision, tile_of(spec.vision)) if spec.vision else {}
+    images = reference.image_inputs(folder, spec.vision, scripts.tile_of(spec.vision)) if spec.vision else {}
     model = reference.Reference(reference_checkpoint(folder), choices, **images)
     return model.compare(tokens, reply, runner.kernels.activation_dtype)
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from tf_actor.workers.kernels.interface import Kernels
 
 _REPEATS = 15
+_LEAST_REACHED = 0.6
 _EVICTED_BYTES = 512 << 20  # several times any GPU's L2
 
 
@@ -20,13 +21,19 @@ class Timing(Struct, frozen=True):
     bytes_read: int
     """The weights, or the keys and values, that the work cannot avoid reading."""
 
-    @property
-    def speed(self) -> float:
-        """Above 1, ours is the faster."""
-        return self.torch_seconds / self.seconds
 
-    def share_of(self, bytes_per_second: float) -> float:
-        return self.bytes_read / self.seconds / bytes_per_second
+class Bandwidth(Struct, frozen=True):
+    """Speeds are given as shares of this. The figures are in bytes a second."""
+
+    measured: float
+    rated: float | None = None
+
+    @property
+    def peak(self) -> float:
+        """The driver's figure counts two transfers a clock, which is wrong for some memory. So it is checked."""
+        if self.rated and _LEAST_REACHED * self.rated <= self.measured <= self.rated:
+            return self.rated
+        return self.measured
 
 
 class Stopwatch:
@@ -40,9 +47,13 @@ class Stopwatch:
     ) -> Timing:
         return Timing(name, self._seconds(ours), self._torch_seconds(theirs), bytes_read)
 
-    def reading_speed(self) -> float:
-        """The bytes a second at which PyTorch sums a large tensor."""
-        return self._ballast.nbytes / self._torch_seconds(self._ballast.sum)
+    def bandwidth(self) -> Bandwidth:
+        """The measured figure is the speed at which PyTorch sums a large tensor."""
+        measured = self._ballast.nbytes / self._torch_seconds(self._ballast.sum)
+        if self.kernels.device.type != "cuda":
+            return Bandwidth(measured)
+        gpu = torch.cuda.get_device_properties(self.kernels.device)
+        return Bandwidth(measured, 2 * gpu.memory_clock_rate * 1000 * gpu.memory_bus_width / 8)
 
     def _torch_seconds(self, work: Callable[[], object]) -> float:
         def step() -> None:

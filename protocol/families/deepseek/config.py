@@ -103,7 +103,7 @@ class DeepSeekV4(Config, kw_only=True):
             experts=Experts(
                 self.n_routed_experts, self.num_experts_per_tok, self.moe_intermediate_size, every
             ),
-            stored_format=self._formats(),
+            formats=self._formats(),
             is_v41=False,
             query_rank=self.q_lora_rank,
             rotary_width=self.qk_rope_head_dim,
@@ -120,10 +120,10 @@ class DeepSeekV4(Config, kw_only=True):
             hashed_layers=self.num_hash_layers,
         )
 
-    def _formats(self) -> StoredFormats | None:
+    def _formats(self) -> StoredFormats:
         stated = self.quantization_config
         formats = describe_formats(stated, ("fp8", "exl3"))
-        if not (stated and formats and stated.quant_method == "fp8"):
+        if stated is None or stated.quant_method != "fp8":
             return formats
         experts = stated.expert_dtype or self.expert_dtype
         require("expert_dtype", experts, None, "fp8", "fp4")

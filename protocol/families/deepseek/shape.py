@@ -71,7 +71,7 @@ class Engram(Struct, frozen=True):
 
     @property
     def tensors(self) -> dict[str, tuple[str, tuple[int, int]]]:
-        """The type and shape that each is stored in."""
+        """Map the name of each tensor of the tables to its stored type and shape."""
         parts = ("weight", "F8_E4M3", self.width), ("scale", "F8_E8M0", self.width // ENGRAM_GROUP)
         return {
             f"layers.{layer}.engram.embed.{part}": (dtype, (rows, columns))
@@ -80,18 +80,14 @@ class Engram(Struct, frozen=True):
         }
 
     @property
-    def tensor_names(self) -> list[str]:
-        return list(self.tensors)
-
-    @property
     def release_marks(self) -> list[str]:
         """Small tensors that are trained with the tables, and that both a pack and the tables' shards hold."""
         return [f"layers.{layer}.engram.{side}_weight" for layer in self.layers for side in "qk"]
 
     def locate_tables(self, folder: Path) -> dict[str, Stored]:
         """Raises OperatorError unless each is there, with its type and shape."""
-        found = locate(folder, self.tensor_names)
-        if missing := [name for name in self.tensor_names if name not in found]:
+        found = locate(folder, self.tensors)
+        if missing := [name for name in self.tensors if name not in found]:
             raise OperatorError(
                 f"{folder} has no whole model*.safetensors with {', '.join(missing)}. See --engram."
             )

@@ -19,13 +19,8 @@ from tf_actor.protocol.system.placement import place_workers
 from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.recipes.setup.devices import resolve_device
 from tf_actor.recipes.setup.fetching import pin_revision
+from tf_actor.recipes.setup.preflight import capacity
 from tf_actor.recipes.setup.preflight.access import check_access
-from tf_actor.recipes.setup.preflight.capacity import (
-    check_disk,
-    check_gpu_memory,
-    check_gpus,
-    check_host_memory,
-)
 from tf_actor.recipes.setup.preflight.facts import NodeFacts, Question, gather_facts
 from tf_actor.recipes.setup.preflight.findings import Finding
 from tf_actor.recipes.setup.preflight.link import check_link, head_address
@@ -145,13 +140,9 @@ def _check_model(settings: Settings, stored: StoredWeights) -> tuple[int, list[F
     except (OperatorError, TimeoutError) as error:
         if finding.level == "problem":
             return 0, [finding]  # the same cause, most likely
-        text = (
-            f"Memory and disk are unchecked: the hub gave no size for {model} ({str(error) or 'no answer'})."
-        )
-        return 0, [
-            finding,
-            Finding("warning", "model", f"{text} Compare them with the model's files yourself."),
-        ]
+        fault = f"the hub gave no size for {model} ({str(error) or 'no answer'})"
+        text = f"Memory and disk are unchecked: {fault}. Compare them with the model's files yourself."
+        return 0, [finding, Finding("warning", "model", text)]
 
 
 def _planned_weights(settings: Settings) -> int:
@@ -178,7 +169,7 @@ def rank_share(settings: Settings) -> float:
 def _is_quantised(model: ModelSettings) -> bool:
     try:
         folder = stored_folder(model.model, model.revision)
-        return folder is not None and read_model_spec(folder).stored_format is not None
+        return folder is not None and bool(read_model_spec(folder).formats.quantised)
     except OperatorError:
         return False  # the finding on the model has said why
 
@@ -193,14 +184,14 @@ def _check_node(
     facts: NodeFacts,
 ) -> Iterator[Finding]:
     if question.cuda:
-        yield from check_gpus(node, ranks, facts)
+        yield from capacity.check_gpus(node, ranks, facts)
     if facts.needs_new_nccl:
         yield from check_nccl(node, facts.nccl)
     if weights:
         loaded = weights if tables.source else max(0, weights - tables.size)  # tables stay on the disk
         yield from _check_memory(settings, loaded * rank_share(settings), node, ranks, facts)
     if weights and not question.is_dummy:
-        yield check_disk(node, facts, question.model, weights, tables)
+        yield capacity.check_disk(node, facts, question.model, weights, tables)
     yield from check_link(node, facts, question.cuda)
 
 
@@ -210,9 +201,11 @@ def _check_memory(
     """A node that lacks its GPUs is judged by the host's memory, so that this hides no other fault."""
     if facts.gpus:
         need = _largest_need(settings) or Footprint(int(rank_weights), 0, 0)
-        yield from check_gpu_memory(node, ranks, facts, need, settings.workers.gpu_memory_utilization)
+        yield from capacity.check_gpu_memory(
+            node, ranks, facts, need, settings.workers.gpu_memory_utilization
+        )
     else:
-        yield check_host_memory(node, ranks, facts.memory, rank_weights)
+        yield capacity.check_host_memory(node, ranks, facts.memory, rank_weights)
 
 
 def _largest_need(settings: Settings) -> Footprint | None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tf_actor.workers.selftest.checkpoints.trellis import MUL1
+from tf_actor.workers.selftest.checkpoints.deepseek import MUL1
 
 
 def inner_matrix(tiles: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from tests.workers.kernels.harness import (
 from tests.workers.kernels.plain_trellis import inner_matrix, plain_matrix
 from tf_actor.workers.formats.trellis import Trellis, pack_trellises
 from tf_actor.workers.kernels.interface import in_parts
-from tf_actor.workers.selftest.checkpoints.trellis import random_trellis
+from tf_actor.workers.selftest.checkpoints.deepseek import random_trellis
 
 RECORDED = json.loads((Path(__file__).parents[1] / "recorded" / "exl3.json").read_text())
 

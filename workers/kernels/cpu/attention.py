@@ -138,18 +138,8 @@ def _weigh_values(
         values = pages + (table[index] * page_stride + (width + token) * PANEL)
         following = pages + (table[min(index + 1, (end - 1) // PAGE_TOKENS)] * page_stride + width * PANEL)
         for at in range(0, width, PANEL):
-            panel, ahead = values + at * PANEL, following + at * PANEL
-            _product(
-                weights + first,
-                _SCORES_STRIDE,
-                rows,
-                panel,
-                depth,
-                partials + at,
-                stride,
-                first > hidden,
-                ahead,
-            )
+            panel, ahead, sums = values + at * PANEL, following + at * PANEL, partials + at
+            _product(weights + first, _SCORES_STRIDE, rows, panel, depth, sums, stride, first > hidden, ahead)
         first += depth
 
 

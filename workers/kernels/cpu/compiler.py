@@ -39,7 +39,7 @@ CPU_NAME: str = numba.config.CPU_NAME or binding.get_host_cpu_name()
 
 KERNEL_SOURCES = (
     *("workers/kernels/cpu/*.py", "workers/kernels/*.py"),
-    *("workers/formats/quantised.py", "workers/formats/trellis.py"),
+    *("workers/formats/quantised.py", "workers/formats/trellis.py", "protocol/messages/generation.py"),
     *("protocol/pages.py", "protocol/families/formats.py", "protocol/families/deepseek/shape.py"),
 )
 """These hold the kernels, and the constants that are compiled into them."""

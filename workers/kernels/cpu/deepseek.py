@@ -50,14 +50,8 @@ class CpuDeepSeekKernels(DeepSeekKernels):
         self._add(connections.expand, len(residuals), *strided(residuals), *strided(mix), *parts)
 
     def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, residuals: Tensor) -> None:
-        arguments = (
-            *strided(residuals),
-            *strided(keys_and_value),
-            weights,
-            residuals.shape[1] // RESIDUALS,
-            bits(eps),
-        )
-        self._add(connections.recall, len(residuals), *arguments)
+        recalled = *strided(keys_and_value), weights, residuals.shape[1] // RESIDUALS
+        self._add(connections.recall, len(residuals), *strided(residuals), *recalled, bits(eps))
 
     def turn(self, x: Tensor, width: int, rotary: Tensor, batch: Batch, rounding: Rounding) -> None:
         self._turn(x, width, rotary, batch, rounding=rounding)

@@ -134,11 +134,8 @@ def pool(
             gate = values[gates + at] + (bias[position % ratio * gates + half + at] if biased else 0)
             top = max(tops[at], gate)
             kept, weight = math.exp(tops[at] - top), math.exp(gate - top)
-            sums[at], totals[at], tops[at] = (
-                sums[at] * kept + values[at] * weight,
-                totals[at] * kept + weight,
-                top,
-            )
+            sums[at] = sums[at] * kept + values[at] * weight
+            totals[at], tops[at] = totals[at] * kept + weight, top
     for at in range(width):
         sums[at] /= totals[at]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_actor.protocol.messages.generation import MAX_STOP_TOKENS
 from tf_actor.workers.kernels.cpu.compiler import Floats, Ints, Kernel, Longs, helper
 from tf_actor.workers.kernels.cpu.simd import (
     INFINITY,
@@ -25,7 +26,7 @@ from tf_actor.workers.kernels.cpu.simd import (
     store,
     where_at_least,
 )
-from tf_actor.workers.kernels.interface import MAX_STOP_TOKENS, Real, Whole
+from tf_actor.workers.kernels.interface import Real, Whole
 
 _REALS, _WHOLES = len(Real), len(Whole)
 _INFINITY_BITS = 0x7F800000

@@ -53,7 +53,7 @@ class CudaKernels(Kernels):
     block_rows = BLOCK_ROWS
 
     def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+        self._executor, self.is_unified = executor, executor.is_unified
         self.host, self.device, self.activation_dtype = executor, executor.device, executor.dtype
         self._dispatcher = dispatcher = Dispatcher(executor)
         self._launch, self._empty = dispatcher.launch, dispatcher.empty
@@ -62,19 +62,13 @@ class CudaKernels(Kernels):
         self.extensions = {DeepSeekKernels: CudaDeepSeekKernels(dispatcher)}
         self._recorded: dict[Hashable, Callable[[], None]] = {}
 
-    @property
-    def is_unified(self) -> bool:
-        return self._executor.is_unified
-
     def free_bytes(self) -> int:
         return self._executor.free_bytes()
 
     def round_rows(self, rows: int) -> int:
-        return int(
-            next_power_of_2(rows)
-            if rows <= _LARGE_ROUND_STEP
-            else cdiv(rows, _LARGE_ROUND_STEP) * _LARGE_ROUND_STEP
-        )
+        if rows <= _LARGE_ROUND_STEP:
+            return int(next_power_of_2(rows))
+        return int(cdiv(rows, _LARGE_ROUND_STEP)) * _LARGE_ROUND_STEP
 
     def warm_up_rounds(self, most: int) -> list[int]:
         """Largest first, so that the smaller graphs fit in the memory that it frees."""

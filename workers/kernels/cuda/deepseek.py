@@ -48,22 +48,14 @@ class CudaDeepSeekKernels(DeepSeekKernels):
 
     def expand(self, update: Tensor, mix: Tensor, residuals: Tensor) -> None:
         width = update.shape[-1]
-        arguments = (
-            *strided(residuals),
-            *strided(mix),
-            *parted(update),
-            count_parts(update),
-            width,
-            COLUMN_STEP,
-        )
+        parts = *parted(update), count_parts(update)
+        arguments = *strided(residuals), *strided(mix), *parts, width, COLUMN_STEP
         self._launch(connections.expand, (len(residuals), cdiv(width, COLUMN_STEP)), *arguments)
 
     def recall(self, keys_and_value: Tensor, weights: Tensor, eps: float, residuals: Tensor) -> None:
-        arguments = (*strided(residuals), *strided(keys_and_value), weights, eps)
-        grid = (len(residuals), RESIDUALS)
-        self._launch(
-            connections.recall, grid, *arguments, **widths(residuals.shape[1] // RESIDUALS), num_warps=8
-        )
+        arguments = *strided(residuals), *strided(keys_and_value), weights, eps
+        grid, width = (len(residuals), RESIDUALS), residuals.shape[1] // RESIDUALS
+        self._launch(connections.recall, grid, *arguments, **widths(width), num_warps=8)
 
     def turn(self, x: Tensor, width: int, rotary: Tensor, batch: Batch, rounding: Rounding) -> None:
         heads = x.shape[1] // width
@@ -92,14 +84,8 @@ class CudaDeepSeekKernels(DeepSeekKernels):
         (rows, heads), (candidates, candidate_shape) = weights.shape, _picks(among)
         # Enough shares that one long context among short ones still spreads over the GPU.
         grid = rows, max(1, self._dispatcher.wanted_programs // min(rows, 4))
-        tensors = (
-            *batch.places,
-            *keys.pages,
-            *candidates,
-            *strided(queries),
-            *strided(weights),
-            *strided(out),
-        )
+        scored = *batch.places, *keys.pages, *candidates
+        tensors = *scored, *strided(queries), *strided(weights), *strided(out)
         shape = keys.ratio, *candidate_shape, heads, widths(heads)["PADDED"], keys.width, _SCORING_STEP
         self._launch(indexer.score, grid, *tensors, *shape, num_stages=2)
 

@@ -50,11 +50,9 @@ class Dispatcher:
 
 def blocks_of(rows: int, routing: Routing | None, tiling: Tiling) -> tuple[int, Tensor | None, Tensor | None]:
     """How many blocks a product has, and `Routing`'s tables if it has them."""
-    return (
-        (len(routing.blocks), routing.blocks, routing.sources)
-        if routing
-        else (cdiv(rows, tiling.rows), None, None)
-    )
+    if routing:
+        return len(routing.blocks), routing.blocks, routing.sources
+    return cdiv(rows, tiling.rows), None, None
 
 
 def widths(width: int) -> dict[str, int]:

@@ -6,7 +6,8 @@ The method and the noise are the CPU kernel's: thresholds by bisection, then an 
 import triton
 import triton.language as tl
 
-from tf_actor.workers.kernels.interface import MAX_STOP_TOKENS, Real, Whole
+from tf_actor.protocol.messages.generation import MAX_STOP_TOKENS
+from tf_actor.workers.kernels.interface import Real, Whole
 
 _REALS, _WHOLES, _STOP_ROOM = tl.constexpr(len(Real)), tl.constexpr(len(Whole)), tl.constexpr(MAX_STOP_TOKENS)
 _TEMPERATURE = tl.constexpr(Real.TEMPERATURE.value)

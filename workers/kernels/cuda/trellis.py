@@ -94,7 +94,7 @@ def _weight(state: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _four_weights(high: tl.tensor, low: tl.tensor, bits: tl.tensor) -> tl.tensor:
-    """Those whose last state ends with `low`, on two further axes: the input's parity, and its half of the tile."""
+    """Decode the four whose last state ends with `low`. Their axes are the input's parity and its half of the tile."""
     evens = tl.join(_weight(_shifted(high, low, 3 * bits)), _weight(_shifted(high, low, bits)))
     return tl.join(evens, tl.join(_weight(_shifted(high, low, 2 * bits)), _weight(low)))
 
@@ -175,15 +175,8 @@ def multiply_trellis(
             sums = tl.dot(weights, tl.trans(tl.load(factors + step * DEPTH, mask=row < end, other=0.0)), sums)
         total = sums if SEGMENT >= INPUTS else total + sums
     if partials is None:
-        _finish(
-            tl.trans(total),
-            row,
-            end,
-            tile,
-            scales + matrix * OUTPUTS,
-            out + part * out_part_stride,
-            out_stride,
-        )
+        own_scales, own_out = scales + matrix * OUTPUTS, out + part * out_part_stride
+        _finish(tl.trans(total), row, end, tile, own_scales, own_out, out_stride)
     else:
         own = partials + ((tl.program_id(2) * tl.num_programs(1) + part) * rows + row) * OUTPUTS
         tl.store(own + tile * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.trans(total), mask=row < end)

@@ -17,8 +17,8 @@ class LatentAttention:
     """This goes from `Space.normed` to the parts of the block's output."""
 
     def __init__(self, builder: Builder, space: Space, prefix: str, layer: int) -> None:
-        spec, heads, width = space.spec, space.heads, builder.load.spec.head_width
-        self._kernels, self._space, self._spec, self._layer = builder.kernels, space, spec, layer
+        spec, heads, width = space.spec, space.heads, space.spec.head_width
+        self._kernels, self._space, self._layer = builder.kernels, space, layer
         self._low_queries = builder.linear([whole(f"{prefix}.wq_a", spec.query_rank)], spec.hidden_size)
         self._query_gain = builder.floats(f"{prefix}.q_norm.weight", spec.query_rank)
         queries = Part(
@@ -56,7 +56,7 @@ class LatentAttention:
         return sums.gather(rows)
 
     def _project(self, caches: Sequence[PagedCache], batch: Batch) -> None:
-        kernels, space, eps = self._kernels, self._space, self._spec.norm_eps
+        kernels, space, eps = self._kernels, self._space, self._space.spec.norm_eps
         normed, low, queries, latent = (
             buffer[: batch.rows] for buffer in (space.normed, space.low_queries, space.queries, space.latent)
         )
@@ -75,13 +75,11 @@ class LatentAttention:
         entries = space.pages.shelf(caches, spec.source_of(layer), "entries") if spec.ratios[layer] else None
         picks = space.index.picks if entries and (spec.is_v41 or self._picker) else None
         rotary = space.rotary if entries else space.plain_rotary
-        space.own_kernels.attend(
-            queries, rotary, self._sinks, recent, self._spec.window, entries, picks, batch
-        )
+        space.own_kernels.attend(queries, rotary, self._sinks, recent, spec.window, entries, picks, batch)
 
 
 def _group_projection(builder: Builder, space: Space, name: str) -> AnyWeight:
-    """A part for each of this rank's groups. DeepSeek stores their matrices as one, and EXL3 stores each apart."""
+    """Each of this rank's groups is a part. DeepSeek stores their matrices as one, and EXL3 stores each apart."""
     spec, groups, rank = builder.load.spec, space.spec.output_groups, space.spec.output_rank
     layers = [
         whole(apart, rank)

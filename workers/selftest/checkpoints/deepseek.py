@@ -14,7 +14,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tf_actor.workers.selftest.checkpoints.deepseek_tokenizer import write_deepseek_tokenizer
-from tf_actor.workers.selftest.checkpoints.trellis import random_trellis
 
 Config = dict[str, Any]
 
@@ -94,6 +93,7 @@ _FORMATS: dict[str, Config | None] = {
     },
     "exl3": {"quant_method": "exl3", "version": "1.4.2", "bits": 2.9, "head_bits": 6, "codebook": "mul1"},
 }
+MUL1 = 0x83DCD12D
 _UNQUANTISED_IN_NATIVE = ("head", "compressor.wkv", "compressor.wgate", "indexer.wk")
 
 
@@ -108,11 +108,8 @@ def write_deepseek(
     tables = {name: tensors.pop(name) for name in list(tensors) if ".engram.embed." in name}
     shards = [part for part in (tensors, tables) if part]
     for number, shard in enumerate(shards, 1):
-        save_file(
-            shard,
-            folder / (f"model-0000{number}-of-00002.safetensors" if tables else "model.safetensors"),
-            {"format": "pt"},
-        )
+        name = f"model-0000{number}-of-00002.safetensors" if tables else "model.safetensors"
+        save_file(shard, folder / name, {"format": "pt"})
     outer: Config = {"bos_token_id": 0, "eos_token_id": 1} | (
         {"quantization_config": _FORMATS[format]} if _FORMATS[format] else {}
     )
@@ -183,8 +180,7 @@ class _Tensors:
 
     def _experts(self, name: str, layer: int) -> None:
         config = self._config
-        count = self._config["n_routed_experts"]
-        width = self._config["moe_intermediate_size"]
+        count, width = config["n_routed_experts"], config["moe_intermediate_size"]
         self._normal(f"{name}.gate.weight", (count, self._hidden), 2 * self._hidden**-0.5)
         if layer < config.get("num_hash_layers", 0):
             order = self._rng(name).rand(config["vocab_size"], count).argsort()
@@ -215,9 +211,8 @@ class _Tensors:
     def _matrix(self, name: str, outputs: int, inputs: int, size: float = 1.0) -> None:
         rng, spread = self._rng(name), size * inputs**-0.5
         if self._format == "exl3" and outputs % 128 == 0:
-            parts = random_trellis(
-                rng, outputs, inputs, rng.randint(2, 9), size
-            )  # even a layer's experts differ
+            # Even a layer's experts differ in their bits.
+            parts = random_trellis(rng, outputs, inputs, rng.randint(2, 9), size)
             self.stored |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
         elif self._format != "native" or name.endswith(_UNQUANTISED_IN_NATIVE):
             self._normal(f"{name}.weight", (outputs, inputs), spread)
@@ -252,3 +247,21 @@ class _Tensors:
 
     def _rng(self, name: str) -> np.random.RandomState:
         return np.random.RandomState([self._seed, zlib.crc32(name.encode())])
+
+
+def random_trellis(
+    rng: np.random.RandomState, outputs: int, inputs: int, bits: int, size: float = 1.0
+) -> dict[str, Tensor]:
+    """Return an EXL3 matrix's tensors, by the ends of their names. A product is about `size` times its input."""
+
+    def scales(count: int, mean: float) -> Tensor:
+        return torch.from_numpy(rng.choice([-mean, mean], count) * rng.uniform(0.5, 1.5, count)).half()
+
+    return {
+        "trellis": torch.from_numpy(
+            rng.randint(-(2**15), 2**15, (inputs // 16, outputs // 16, 16 * bits), np.int16)
+        ),
+        "suh": scales(inputs, size / inputs**0.5),
+        "svh": scales(outputs, 1),
+        "mul1": torch.tensor(MUL1 - 2**32, dtype=torch.int32),
+    }

@@ -1,4 +1,4 @@
-"""From tokens to the rows of the tables. Every detail here is fixed by how the model was trained."""
+"""Hashing tokens to the rows of the tables. Every detail here is fixed by how the model was trained."""
 
 from collections.abc import Iterator
 from itertools import count, islice

@@ -18,12 +18,10 @@ from tf_actor.protocol.families.deepseek.shape import Engram
 from tf_actor.protocol.families.sharding import split
 from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.messages.to_worker import READ_AHEAD_CHUNKS, Load, Open, Prepare, Rows
+from tf_actor.workers.models.base import HostInputs
 from tf_actor.workers.models.builder import Builder
-from tf_actor.workers.models.deepseek.engram.dummy_table import RandomTable
 from tf_actor.workers.models.deepseek.engram.hashing import Hasher
-from tf_actor.workers.models.deepseek.engram.release import check_release
-from tf_actor.workers.models.deepseek.engram.tables import Table
-from tf_actor.workers.models.inputs import HostInputs
+from tf_actor.workers.models.deepseek.engram.tables import RandomTable, Table, check_release
 
 _THREADS = 16  # of each kind: a disk is fast only with many reads under way
 _FEWEST_ROWS, _MOST_ROWS = 4, 1024  # for one thread at a time
@@ -114,9 +112,8 @@ class Reader(HostInputs):
     def _read(self, slot: int, start: int, end: int, threads: ThreadPoolExecutor) -> _Span:
         span, lookups = _Span(start, end), self._lookups
         for layer, table in sorted(self._tables.items()):
-            rows = self._hasher.rows(layer, self._tokens[slot], start, end)[
-                :, lookups.start : lookups.stop
-            ].ravel()
+            hashed = self._hasher.rows(layer, self._tokens[slot], start, end)
+            rows = hashed[:, lookups.start : lookups.stop].ravel()
             values = torch.empty(len(rows), self._width, dtype=torch.bfloat16)
             step = min(max(len(rows) // _THREADS, _FEWEST_ROWS), _MOST_ROWS)
             span.values[layer] = values.view(end - start, len(lookups) * self._width)
