@@ -89,8 +89,7 @@ class Coordinator(Actor[ToCoordinator]):
             case Ask(ticket, operation):
                 await self._admin.send(Reply(ticket, await self._answer(operation)))
             case ShowDashboard() | ShowMetrics() | ShowCapacity():
-                fingerprint = self._engine.fingerprint if self._engine else ""
-                await self._observer.publish(message, self._clock(), self._trouble, fingerprint)
+                await self._publish(message)
             case Submit(generation) if self._engine is None or self._draining:
                 refusal = Refused(generation.id, "unavailable", _DRAINING if self._draining else _STARTING)
                 self._observer.note_refusal(refusal)
@@ -100,6 +99,16 @@ class Coordinator(Actor[ToCoordinator]):
         if self._drained and not (self._scheduler and self._scheduler.requests):
             await self._drained.send(None)
             self._drained = None
+
+    async def keep_publishing(self) -> None:
+        """This follows `run` while the gateway closes, since its last requests may be waiting for a snapshot."""
+        while True:
+            if isinstance(message := await self.mailbox.take(), Show):
+                await self._publish(message)
+
+    async def _publish(self, question: Show) -> None:
+        fingerprint = self._engine.fingerprint if self._engine else ""
+        await self._observer.publish(question, self._clock(), self._trouble, fingerprint)
 
     async def _announce(self, trouble: str) -> None:
         self._trouble = trouble = _DRAINING if self._draining else trouble

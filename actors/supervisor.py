@@ -101,7 +101,7 @@ class Supervisor:
             problem = f"Rank 0 failed: {error}"
             raise
         finally:
-            await self._gateway.close()
+            await first_of(self._gateway.close(), self._coordinator.keep_publishing())
             await self._fleet.close(problem)
             self._admin.close()
 

@@ -1,28 +1,31 @@
 """Hides keys that were given as flags from the system's list of processes."""
 
+import os
 import sys
 from collections.abc import Collection
 
 from setproctitle import getproctitle, getthreadtitle, setproctitle, setthreadtitle
 
-from tf_actor.cli.printing import printable
+_NAME_VARIABLE = "TF_ACTOR_PROCESS_NAME"
 
 
 def mask_arguments(secrets: Collection[str]) -> None:
+    """Call this before any work, since it may start the command again."""
     masked = [_mask(argument, secrets) for argument in sys.orig_argv]
-    if masked != sys.orig_argv:
-        name = getthreadtitle()
-        setproctitle(printable(" ".join(masked)))
-        setthreadtitle(name)  # the title has replaced the name that `pkill tf-actor` looks for
-        if not getproctitle():  # it fails silently in an empty environment, as under `env -i`
-            print(
-                "warning  access   The list of processes shows the key. Use a file or a variable.",
-                file=sys.stderr,
-            )
+    if masked == sys.orig_argv:
+        return
+    name = os.environ.get(_NAME_VARIABLE) or getthreadtitle()
+    os.environ["SPT_NOENV"] = "1"  # Otherwise the title overwrites /proc/PID/environ too.
+    setproctitle(" ".join(masked).encode(errors="replace").decode())
+    setthreadtitle(name)  # The title has replaced the name that `pkill tf-actor` looks for.
+    if not getproctitle() and _NAME_VARIABLE not in os.environ:
+        # setproctitle finds the arguments by the first variable, which `env -i` drops and Python may replace.
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {_NAME_VARIABLE: name, **os.environ})
 
 
 def _mask(argument: str, secrets: Collection[str]) -> str:
+    """A key gets one star fewer than its length, since setproctitle has a byte less room than the arguments had."""
     if argument in secrets:
-        return "*" * len(argument)
+        return "*" * (len(argument) - 1)
     flag, sign, value = argument.partition("=")
-    return flag + sign + "*" * len(value) if value in secrets else argument
+    return flag + sign + "*" * (len(value) - 1) if value in secrets else argument

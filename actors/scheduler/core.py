@@ -104,10 +104,9 @@ class Scheduler:
             self._speculation,
             self._evict,
         )
-        encoding = (
-            ImageEncoding(machine.vision, costs.encodings) if machine.vision and costs.encodings else None
-        )
-        self._planner = Planner(policy, self._chunks, decoding, encoding, self._discard_parked)
+        vision, cost = machine.vision, costs.encodings
+        self._encoding = ImageEncoding(vision, cost) if vision and cost else None
+        self._planner = Planner(policy, self._chunks, decoding, self._encoding, self._discard_parked)
         self._has_workers, self._arrivals = True, itertools.count()
         self._evictions, self._busy_seconds = 0, 0.0
         self._out = Commands()
@@ -226,6 +225,8 @@ class Scheduler:
         self._discard_parked(request)
         self._pipeline.last_draws.pop(request, None)
         self._speculation.drafters.pop(request, None)
+        if self._encoding:
+            self._encoding.withdraw(request)
         self._admission.remove(request)
         request.move_to("ended")
         del self.requests[request.generation.id]

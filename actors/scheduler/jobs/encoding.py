@@ -60,6 +60,11 @@ class ImageEncoding(Job):
                 return True
         return False
 
+    def withdraw(self, request: Request) -> None:
+        """A request that has ended must not be kept for its half-done tile, since it holds all its pixels."""
+        if self._current and self._current.request is request:
+            self._current = None
+
     def cut(self, seconds: float) -> Cut:
         assert self._current
         tokens, first = self._current.tile.length, self._current.next_step

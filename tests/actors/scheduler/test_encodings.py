@@ -1,5 +1,8 @@
 """Encoding an image is a task like any other: sliced, overtaken, cancelled, and spared by the cache."""
 
+import gc
+import weakref
+
 from tests.actors.scheduler.worlds import (
     LAYERS,
     first_token_wait,
@@ -98,3 +101,14 @@ def test_a_crash_in_an_encoding_starts_the_tile_again():
     world.at(0.5, Crash())
     world.run()
     assert tiles_begun(world) == b"aa" and has_solo_tokens(client)
+
+
+def test_a_request_that_is_cancelled_in_mid_tile_is_not_kept_with_its_pixels():
+    world = make_world()
+    show(world, "picture", b"ab")
+    world.run(until=lambda: world.now > 0.3)
+    request = weakref.ref(world.scheduler.requests["picture"])
+    world.at(world.now, Cancel("picture"))
+    world.run()
+    gc.collect()
+    assert request() is None
