@@ -4,13 +4,12 @@ import asyncio
 from dataclasses import dataclass
 
 import msgspec
-import zmq.asyncio
 
 from tf_actor.actors.actor import Actor, Mailbox, Recipient
 from tf_actor.protocol.messages.to_admin import Answer, Down, Operation, Reply
 from tf_actor.protocol.messages.to_coordinator import Ask
 from tf_actor.protocol.messages.to_supervisor import Shutdown
-from tf_actor.protocol.system.concurrency import all_of
+from tf_actor.protocol.system.concurrency import Background, all_of
 from tf_actor.protocol.system.link import Listener
 
 MAX_MESSAGE_BYTES = 1024 * 1024
@@ -46,30 +45,18 @@ class Admin(Actor[ToAdmin]):
         self._coordinator, self._supervisor = coordinator, supervisor
         self._open_questions = asyncio.Semaphore(MAX_OPEN_QUESTIONS)
         self._listener: Listener | None = None
-        self._is_bound = asyncio.Event()
-
-    @property
-    def _socket(self) -> zmq.asyncio.Socket:
-        assert self._listener
-        return self._listener.socket
+        self._background = Background()
 
     async def run(self) -> None:
-        await all_of(super().run(), self._listen())
+        try:
+            await all_of(super().run(), self._background.watch())
+        finally:
+            await self._background.cancel()
 
-    async def _listen(self) -> None:
-        await self._is_bound.wait()
-        await all_of(self._read(), self._keep_socket())
-
-    async def _keep_socket(self) -> None:
-        assert self._listener
-        while True:
-            await asyncio.sleep(_SOCKET_CHECK_SECONDS)
-            self._listener.restore()
-
-    async def _read(self) -> None:
+    async def _read(self, listener: Listener) -> None:
         while True:
             await self._open_questions.acquire()
-            frames = await self._socket.recv_multipart()
+            frames = await listener.socket.recv_multipart()
             # A REQ client's envelope ends with an empty frame. A DEALER's may be only its address.
             body = frames.index(b"") + 1 if b"" in frames[:-1] else 1
             await self.mailbox.send(Question(frames[:body], b"".join(frames[body:])))
@@ -78,7 +65,8 @@ class Admin(Actor[ToAdmin]):
         match message:
             case Bind(endpoint, secret, bound):
                 self._listener = Listener(endpoint, secret, "admin", (MAX_OPEN_QUESTIONS, MAX_MESSAGE_BYTES))
-                self._is_bound.set()
+                self._background.start(self._read(self._listener))
+                self._background.start(_keep_bound(self._listener))
                 await bound.send(self._listener.endpoint)
             case Reply(ticket, answer):
                 await self._reply(ticket, answer)
@@ -99,9 +87,16 @@ class Admin(Actor[ToAdmin]):
             await self._coordinator.send(Ask(message.envelope, operation))
 
     async def _reply(self, envelope: list[bytes], answer: Answer) -> None:
-        await self._socket.send_multipart([*envelope, msgspec.json.encode(answer)])
+        assert self._listener
+        await self._listener.socket.send_multipart([*envelope, msgspec.json.encode(answer)])
         self._open_questions.release()
 
     def close(self) -> None:
         if self._listener:
             self._listener.close(linger_ms=500)
+
+
+async def _keep_bound(listener: Listener) -> None:
+    while True:
+        await asyncio.sleep(_SOCKET_CHECK_SECONDS)
+        listener.restore()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tf_actor.actors.actor import Actor, Mailbox, Recipient
+from tf_actor.actors.http.errors import LOADING, SHUTTING_DOWN
 from tf_actor.actors.monitor.listing import foremost
 from tf_actor.actors.monitor.observer import Observer
 from tf_actor.actors.monitor.snapshots import Show, ShowCapacity, ShowDashboard, ShowMetrics
@@ -21,9 +22,7 @@ from tf_actor.protocol.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_STARTING = "The model is still loading."
 _RESTARTING = "The workers are restarting."
-_DRAINING = "The server is shutting down."
 _MISSES_WORTH_EXPLAINING = 10  # Fewer may be a moment's contention for the machine.
 
 
@@ -66,7 +65,7 @@ class Coordinator(Actor[ToCoordinator]):
         self._gateway, self._admin, self._clock = gateway, admin, clock
         self._settings = settings.scheduler
         self._observer = Observer(settings.model.served_model_name or settings.model.model)
-        self._trouble = _STARTING
+        self._trouble = LOADING
         self._engine: WorkersReady | None = None
         self._scheduler: Scheduler | None = None
         self._draining = False
@@ -85,13 +84,13 @@ class Coordinator(Actor[ToCoordinator]):
                 await explained.send(await self._step(Crash()))
             case Drain():
                 self._draining, self._drained = True, message.drained
-                await self._announce(_DRAINING)
+                await self._announce(SHUTTING_DOWN)
             case Ask(ticket, operation):
                 await self._admin.send(Reply(ticket, await self._answer(operation)))
             case ShowDashboard() | ShowMetrics() | ShowCapacity():
                 await self._publish(message)
             case Submit(generation) if self._engine is None or self._draining:
-                refusal = Refused(generation.id, "unavailable", _DRAINING if self._draining else _STARTING)
+                refusal = Refused(generation.id, "unavailable", SHUTTING_DOWN if self._draining else LOADING)
                 self._observer.note_refusal(refusal)
                 await self._gateway.send(refusal)
             case _:
@@ -111,7 +110,7 @@ class Coordinator(Actor[ToCoordinator]):
         await self._observer.publish(question, self._clock(), self._trouble, fingerprint)
 
     async def _announce(self, trouble: str) -> None:
-        self._trouble = trouble = _DRAINING if self._draining else trouble
+        self._trouble = trouble = SHUTTING_DOWN if self._draining else trouble
         await self._gateway.send(Availability(ready=not trouble, detail=trouble))
 
     async def _step(self, event: Event) -> bool:
@@ -142,7 +141,7 @@ class Coordinator(Actor[ToCoordinator]):
 
     async def _answer(self, operation: EngineOperation) -> Answer:
         if (scheduler := self._scheduler) is None:
-            return Answer(ok=False, error=_STARTING)
+            return Answer(ok=False, error=LOADING)
         match operation:
             case to_admin.ListRequests(limit):
                 now = self._clock()
@@ -153,17 +152,13 @@ class Coordinator(Actor[ToCoordinator]):
                     return Answer(ok=False, error=f"No request has the id {request_id[:100]!r}.")
                 await self._step(Cancel(request_id))
                 return Answer(ok=True)
-            case to_admin.SetSettings():
-                await self._step(operation)
-                return Answer(ok=True, settings=_live_settings(scheduler))
-            case to_admin.GetSettings():
-                return Answer(ok=True, settings=_live_settings(scheduler))
+            case to_admin.SetSettings() | to_admin.GetSettings():
+                if isinstance(operation, to_admin.SetSettings):
+                    await self._step(operation)
+                policy = scheduler.policy
+                settings = LiveSettings(policy.name, policy.max_gap_ms, policy.decode_share)
+                return Answer(ok=True, settings=settings)
             case to_admin.GetStats():
                 return Answer(ok=True, stats=scheduler.stats())
             case to_admin.ChangeBackends():
                 return Answer(ok=False, error="This is an engine. Only a router has backends.")
-
-
-def _live_settings(scheduler: Scheduler) -> LiveSettings:
-    policy = scheduler.policy
-    return LiveSettings(policy.name, policy.max_gap_ms, policy.decode_share)

@@ -75,10 +75,8 @@ class Supervisor:
         self._to_gateway: Mailbox[ForGateway] = Mailbox()
         self._to_admin: Mailbox[ToAdmin] = Mailbox()
         self._to_coordinator: Mailbox[ToCoordinator] = Mailbox()
-        guard, monitor = (
-            Guard(settings.access, wiring.api_keys, settings.server.host),
-            Monitor(self._to_coordinator),
-        )
+        guard = Guard(settings.access, wiring.api_keys, settings.server.host)
+        monitor = Monitor(self._to_coordinator)
         # Actors are only run and closed from here. All else is said in messages.
         self._gateway = Gateway(
             self._to_gateway, self._to_coordinator, self.mailbox, wiring.runtime_dir, guard, monitor.add_to

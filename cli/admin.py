@@ -108,17 +108,13 @@ def _ps(args: argparse.Namespace) -> int:
 
 def _backends(args: argparse.Namespace) -> int:
     backends = _ask(args, to_admin.ChangeBackends(tuple(args.add), tuple(args.drain))).backends or []
-    rows = [
-        (
-            each.url,
-            each.state,
-            each.kind,
-            *map(str, (each.context, each.open_requests, each.served)),
-            each.trouble or "",
-        )
-        for each in backends
-    ]
-    return _print_rows([("URL", "STATE", "KIND", "CONTEXT", "OPEN", "SERVED", ""), *rows])
+    header = "URL", "STATE", "KIND", "CONTEXT", "OPEN", "SERVED", ""
+    return _print_rows([header, *map(_backend_row, backends)])
+
+
+def _backend_row(backend: to_admin.BackendStatus) -> tuple[str, ...]:
+    counts = backend.context, backend.open_requests, backend.served
+    return backend.url, backend.state, backend.kind, *map(str, counts), backend.trouble or ""
 
 
 def _print_rows(rows: list[tuple[str, ...]]) -> int:

@@ -76,14 +76,14 @@ class Reply:
 
     sent_at: float = 0.0
     token_times: list[float] = field(default_factory=list)
-    """Has one entry for each chunk that carried a token."""
+    """It has one entry for each chunk that carried a token."""
     logprobs: list[dict[str, Any]] = field(default_factory=list)
-    """Holds each chunk's `logprobs` object, as it was sent."""
+    """It holds each chunk's `logprobs` object, as it was sent."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
     accepted: asyncio.Event = field(default_factory=asyncio.Event)
-    """Is set when the response's headers arrive."""
+    """It is set when the response's headers arrive."""
     _progress: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property

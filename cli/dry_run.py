@@ -3,11 +3,12 @@
 import json
 import shlex
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from tf_actor.cli.disk_plan import describe_disk
-from tf_actor.protocol.settings import ClusterSettings, Settings
+from tf_actor.protocol.families.deepseek.shape import engram_of
+from tf_actor.protocol.settings import ClusterSettings, ModelSettings, Settings
 from tf_actor.protocol.system.gpu_memory import usable_bytes
 from tf_actor.protocol.system.placement import (
     Placement,
@@ -20,22 +21,19 @@ from tf_actor.recipes.loading import FORMAT_VERSION
 from tf_actor.recipes.options import OPTIONS
 from tf_actor.recipes.pools import PoolPlan
 from tf_actor.recipes.setup.contents import files_in, refuse_other_formats
+from tf_actor.recipes.setup.engram import holds_tables
 from tf_actor.recipes.setup.keys import refuse_open_server
 from tf_actor.recipes.setup.preflight.findings import describe_size
-from tf_actor.recipes.setup.shapes import known_shape, rank_needs
-from tf_actor.recipes.setup.weights import is_folder_name, stored_folder
+from tf_actor.recipes.setup.shapes import PUBLISHED_BYTES, known_shape, rank_needs
+from tf_actor.recipes.setup.weights import is_folder_name, stored_folder, stored_weights
 
 
 def describe_plan(settings: Settings, pools: Sequence[PoolPlan] = ()) -> str:
     """The settings in a recipe's form, then the commands."""
     refuse_open_server(settings)
     if pools:
-        return "\n".join(
-            [
-                *_describe_settings(settings),
-                *(line for pool in pools for line in _describe_pool(pool, settings)),
-            ]
-        )
+        described = (line for pool in pools for line in _describe_pool(pool, settings))
+        return "\n".join([*_describe_settings(settings), *described])
     cluster, notes = settings.cluster, []
     if not cluster.nodes and (placeholders := _placeholders(cluster)):
         cluster = replace(cluster, nodes=placeholders)
@@ -46,7 +44,7 @@ def describe_plan(settings: Settings, pools: Sequence[PoolPlan] = ()) -> str:
         notes.append("# The control port is picked at start-up, and takes the place of 0.")
     commands = [line for placement in placements for line in _describe_worker(cluster, placement)]
     nodes = list(dict.fromkeys(map(_node_name, placements)))
-    needs = [*_describe_memory(settings), *describe_disk(settings.model, nodes)]
+    needs = [*_describe_memory(settings), *_describe_disk(settings.model, nodes)]
     return "\n".join([*_describe_settings(settings), "", *needs, *notes, *commands])
 
 
@@ -68,7 +66,7 @@ def _describe_pool(pool: PoolPlan, shared: Settings) -> Iterator[str]:
             if value != getattr(common, name)
         )
     yield from _describe_memory(pool.settings)
-    yield from describe_disk(pool.settings.model, pool.settings.cluster.nodes or ["this machine"])
+    yield from _describe_disk(pool.settings.model, pool.settings.cluster.nodes or ["this machine"])
 
 
 def _describe_memory(settings: Settings) -> Iterator[str]:
@@ -142,3 +140,24 @@ def _describe_worker(cluster: ClusterSettings, placement: Placement) -> list[str
         return [f"# Worker {placement.rank} is yours to start:", shlex.join(["tf-actor", *arguments])]
     command = ssh_command(cluster, placement.node, arguments)
     return [f"# Worker {placement.rank} runs on {placement.node}:", shlex.join(command)]
+
+
+def _describe_disk(settings: ModelSettings, nodes: Sequence[str]) -> Iterator[str]:
+    if settings.is_dummy:
+        yield "# The weights are random, so no node needs any disk for them."
+        return
+    stored, known = stored_weights(settings.model, settings.revision), known_shape(settings)
+    is_here = stored.complete or is_folder_name(settings.model)
+    weights = stored.size if is_here else PUBLISHED_BYTES.get(settings.model)
+    if known is None or weights is None:
+        yield "# Disk is unknown until the model is here. `tf-actor doctor` asks the hub."
+        return
+    engram, need = engram_of(known[0]), f"weights {describe_size(weights)}"
+    if engram and stored.folder and holds_tables(Path(stored.folder), engram):
+        engram = None
+    if engram:
+        need += f" + Engram tables {describe_size(engram.table_bytes)} = {describe_size(weights + engram.table_bytes)}"
+    yield f"# Disk, from {'its files' if is_here else 'its published size'}, with what a node has already:"
+    yield from (f"#   {node}: {need}" for node in nodes)
+    if engram and settings.engram is None:
+        yield "# The model LACKS its Engram tables. Give --engram."

@@ -1,4 +1,4 @@
-"""The process of `tf-actor worker`."""
+"""The process of `tf-actor worker`, for every rank but 0."""
 
 import argparse
 import asyncio
@@ -29,16 +29,6 @@ from tf_actor.protocol.system.secret import read_secret
 from tf_actor.recipes.setup import runtime
 from tf_actor.recipes.setup.node_files import NodeFiles
 from tf_actor.workers.entry import run_worker
-
-
-def lead(args: argparse.Namespace) -> int:
-    from tf_actor.cli.doctor import run_preflight
-    from tf_actor.cli.server import serve
-
-    settings = read_settings(args)
-    run_preflight(settings)
-    serve(settings, local_size=args.local_size)
-    return 0
 
 
 def follow(args: argparse.Namespace) -> int:

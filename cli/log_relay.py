@@ -118,7 +118,7 @@ def relayed_output() -> Iterator[None]:
 
 
 def is_terminal() -> bool:
-    """Whether standard error ends up on one."""
+    """Say whether standard error ends up on a terminal, through any relay."""
     return os.isatty(_relays[_STDERR].outlet if _relays else _STDERR)
 
 

@@ -36,10 +36,8 @@ class PoolProcess:
         """Its engine has a key that only the router knows, so nobody on this machine gets past the router's own."""
         self._folder = folder
         self._key, self._admin = secrets.token_hex(32), f"ipc://{folder}/pool-{plan.name}"
-        server, access = (
-            ServerSettings(port=0, admin=self._admin, drain_s=0),
-            AccessSettings(api_key=(self._key,)),
-        )
+        server = ServerSettings(port=0, admin=self._admin, drain_s=0)
+        access = AccessSettings(api_key=(self._key,))
         self._plan = replace(plan, settings=replace(plan.settings, server=server, access=access))
         self._process: ChildProcess | None = None
 

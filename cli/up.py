@@ -1,41 +1,63 @@
-"""The options of `tf-actor up`. The server itself is imported only when it runs."""
+"""The options of `tf-actor up` and `tf-actor route`. A server is imported only when it runs."""
 
 import argparse
+from collections.abc import Sequence
 
 from tf_actor.cli.doctor import run_preflight
 from tf_actor.cli.dry_run import describe_plan
 from tf_actor.cli.flags import Commands, add_command, add_settings, print_notes, read_pools, read_settings
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.recipes.pools import pin_pools
+from tf_actor.protocol.settings import Settings
+from tf_actor.recipes.pools import PoolPlan, pin_pools
 
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "up", "serve a model")
     parser.epilog = "A flag beats its variable (TF_ACTOR_MAX_GAP_MS and so on), which beats the recipe."
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=_up)
     parser.add_argument(
         "--dry-run",
         action="store_true",
         help="Print the settings and each node's command, and start nothing.",
     )
     add_settings(parser)
+    parser = add_command(commands, "route", "sort requests among several engines, by length and load")
+    parser.set_defaults(run=_route)
+    add_settings(parser, ["router", "server", "access"])
 
 
-def _run(args: argparse.Namespace) -> int:
+def _up(args: argparse.Namespace) -> int:
     settings, pools = read_settings(args), read_pools(args)
     print_notes(args)
     if args.dry_run:
         print(describe_plan(settings, pools))
         return 0
     if pools:
-        from tf_actor.cli.router_process import route
-
-        route(settings, pin_pools(pools))
-        return 0
+        return _start_router(settings, pin_pools(pools))
     if settings.router.backend:
         raise OperatorError("--backend is for `tf-actor route`, or for a recipe with pools.")
+    return start_engine(settings)
+
+
+def _route(args: argparse.Namespace) -> int:
+    settings = read_settings(args)
+    if not settings.router.backend:
+        raise OperatorError(
+            "Name each engine with --backend URL. For a recipe with pools, use `tf-actor up`."
+        )
+    return _start_router(settings, [])
+
+
+def start_engine(settings: Settings, local_size: int | None = None) -> int:
     run_preflight(settings)
     from tf_actor.cli.server import serve
 
-    serve(settings)
+    serve(settings, local_size)
+    return 0
+
+
+def _start_router(settings: Settings, pools: Sequence[PoolPlan]) -> int:
+    from tf_actor.cli.router_process import route
+
+    route(settings, pools)
     return 0

@@ -3,7 +3,8 @@
 import argparse
 import os
 
-from tf_actor.cli.flags import Commands, add_command, add_settings, print_notes
+from tf_actor.cli.flags import Commands, add_command, add_settings, print_notes, read_settings
+from tf_actor.cli.up import start_engine
 from tf_actor.protocol.errors import OperatorError
 
 # What torchrun, Slurm and Kubernetes' indexed jobs call each option.
@@ -51,9 +52,10 @@ def _run(args: argparse.Namespace) -> int:
     if args.rank == 0:
         args.launch, args.nodes = "manual", args.head
         print_notes(args)
-    from tf_actor.cli import joining
+        return start_engine(read_settings(args), args.local_size)
+    from tf_actor.cli.joining import follow
 
-    return joining.lead(args) if args.rank == 0 else joining.follow(args)
+    return follow(args)
 
 
 def _number_from(variables: tuple[str, ...]) -> int | None:

@@ -27,7 +27,7 @@ def is_data_url(address: object) -> bool:
 
 
 def base64_of(address: object) -> str:
-    """The file in a data URL, or in base64 without one. Nothing for any other address, which is never fetched."""
+    """Return the file in a data URL or in bare base64. Any other address gives nothing, and is never fetched."""
     if not isinstance(address, str):
         return ""
     if not (head := _DATA_URL_HEAD.match(address)):

@@ -72,6 +72,10 @@ class Conversation(Struct, frozen=True):
 Prompt = Conversation | str | list[int]
 
 
+def images_in(prompt: Prompt) -> tuple[InlineImage, ...]:
+    return prompt.images if isinstance(prompt, Conversation) else ()
+
+
 class ParsedRequest(Struct, frozen=True, kw_only=True):
     """It is valid in itself, but has not yet been checked against the model."""
 

@@ -73,7 +73,7 @@ class Transcript:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def echo(self, scored: Iterable[SampledToken] = ()) -> Iterator[Step]:
-        """What is due of the prompt: all its text, or with logprobs one step for each token."""
+        """Yield what is due of the prompt: all its text, or with logprobs one step for each token."""
         if (text := self._unsent_echo) is not None:
             self._unsent_echo = None
             yield self._first_echo(text)

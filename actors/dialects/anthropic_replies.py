@@ -8,8 +8,7 @@ from tf_actor.actors.chat.request import Json
 from tf_actor.actors.chat.transcript import Usage
 from tf_actor.actors.dialects.blocks import Block, BlockReply, named_event
 from tf_actor.actors.dialects.reply import data_event, progress_comment
-from tf_actor.actors.http.error_bodies import anthropic_error
-from tf_actor.actors.http.errors import ApiError
+from tf_actor.actors.http.errors import ApiError, anthropic_error
 from tf_actor.protocol.messages.from_preparer import ReplyOptions, Vocabulary
 from tf_actor.protocol.messages.to_gateway import Progress
 

@@ -18,12 +18,7 @@ from tf_actor.actors.dialects.fields import (
     token_limit,
     unsupported_fields,
 )
-from tf_actor.actors.dialects.tools import (
-    ChoiceField,
-    parse_format,
-    parse_tool_choice,
-    parse_tools,
-)
+from tf_actor.actors.dialects.tools import ChoiceField, parse_format, parse_tool_choice, parse_tools
 from tf_actor.actors.dialects.turns import Turns
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.errors import PromptTooLongError

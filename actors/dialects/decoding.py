@@ -43,7 +43,7 @@ def decode(body: bytes, shape: type[Request]) -> Request:
 
 
 def decode_field(value: msgspec.Raw, shape: type[Request], param: str) -> Request | None:
-    """A field of free-form JSON, which is measured before anything is built from it."""
+    """Decode a field of free-form JSON, which is measured before anything is built from it."""
     if len(value) > limits.MAX_SCHEMA_BYTES:
         raise invalid(param, f"is over {limits.MAX_SCHEMA_BYTES} bytes")
     try:

@@ -48,7 +48,7 @@ _OTHER_SERVERS_FIELDS: dict[str, tuple[object, ...]] = {
 }
 
 OPENAI_FIELDS: dict[str, tuple[object, ...]] = {"n": (1,), "response_format": ({"type": "text"},)}
-"""Those that a client may carry over from chat to a dialect that lacks them."""
+"""A client may carry these over from chat to a dialect that lacks them."""
 
 
 def unsupported_fields(**neutral_values: tuple[object, ...]) -> UnsupportedFields:
@@ -144,7 +144,7 @@ class SharedFields(SamplingFields, kw_only=True):
 
 
 def token_limit(**fields: int | None) -> int | None:
-    """The first of these fields that is set."""
+    """Return the first of these fields that is set."""
     for name, value in fields.items():
         if value == 0:
             raise invalid(name, "must be at least 1")

@@ -18,8 +18,7 @@ from tf_actor.actors.chat.request import Json
 from tf_actor.actors.chat.transcript import UNSCORED, Ending, Step, Usage
 from tf_actor.actors.dialects.json_pieces import EncodedList, json_pieces
 from tf_actor.actors.dialects.reply import ReplyFormat, data_event, id_within, progress_comment
-from tf_actor.actors.http.error_bodies import openai_error
-from tf_actor.actors.http.errors import ApiError
+from tf_actor.actors.http.errors import ApiError, openai_error
 from tf_actor.protocol.messages.from_preparer import ClientTool, ReplyOptions, Vocabulary
 from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.messages.to_gateway import Progress
@@ -40,10 +39,6 @@ def model_entry(served: ServedModel, created: int) -> Json:
         "max_model_len": served.max_model_len,
         **({"load_format": "dummy"} if served.load_format == "dummy" else {}),
     }
-
-
-def model_list(served: ServedModel, created: int) -> bytes:
-    return encode({"object": "list", "data": [model_entry(served, created)]})
 
 
 @dataclass
@@ -165,15 +160,9 @@ class ChatReply(_OpenAIReply):
         fields = _message_fields(choice, choice.parts, self._options.client_tools)
         for call in fields.get("tool_calls", ()):
             del call["index"]
-        return {
-            "message": {
-                "role": "assistant",
-                "content": None if choice.calls else "",
-                "refusal": None,
-                "annotations": [],
-                **fields,
-            }
-        }
+        content = None if choice.calls else ""
+        blank: Json = {"role": "assistant", "content": content, "refusal": None, "annotations": []}
+        return {"message": blank | fields}
 
     def _logprob_columns(self, sampled: SampledToken, offset: int) -> Json:
         entry = self._describe(sampled.token, sampled.logprob)
@@ -213,7 +202,7 @@ class CompletionReply(_OpenAIReply):
 
 
 def _message_fields(choice: _Choice, parts: Iterable[Part], tools: Mapping[str, ClientTool]) -> Json:
-    """The next parts of a choice, as a delta holds them."""
+    """Return the next parts of a choice, as a delta holds them."""
     fields: Json = {}
     for kind, run in groupby(parts, attrgetter("kind")):
         texts = [part.text for part in run]

@@ -41,7 +41,7 @@ _ENCODED = re.compile(r"(data:[^,]{0,256},)?[\w+/=-]{1024,}+", re.ASCII)
 
 
 def read_content(content: object, path: str, depth: int = 0) -> Iterator[Piece]:
-    """A string, a part, or a list of those."""
+    """The content may be a string, a part, or a list of those."""
     if depth > limits.MAX_NESTING:
         raise invalid(path, f"is nested over {limits.MAX_NESTING} levels deep")
     if isinstance(content, list):

@@ -1,6 +1,5 @@
 """What a dialect provides to have its replies written."""
 
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from hashlib import blake2b
@@ -31,7 +30,7 @@ class ReplyFormat(ABC):
         return b""
 
     def stream_refusal(self, error: ApiError) -> bytes | None:
-        """The whole stream, for an error that the dialect reports with status 200."""
+        """Return the whole stream, for an error that the dialect reports with status 200."""
         return None
 
     @abstractmethod
@@ -66,10 +65,6 @@ def data_event(json: bytes) -> bytes:
 def progress_comment(progress: Progress | None) -> bytes:
     """A line that SSE clients skip, and that tells a person with curl how far the prompt has come."""
     return b": prefill %d/%d\n" % (progress.done, progress.total) if progress else b": waiting\n"
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
 
 
 def id_within(response_id: str, *place: int) -> str:

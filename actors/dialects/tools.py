@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
@@ -87,10 +86,6 @@ def parse_tools(field: Raw, param: str = "tools", *, skip_hosted: bool = False) 
     return within_limit(tools.values(), param)
 
 
-def tools_in_history(entries: object, path: str) -> tuple[Tool, ...]:
-    return parse_tools(Raw(msgspec.json.encode(entries)), path, skip_hosted=True)
-
-
 def within_limit(tools: Iterable[Tool], param: str) -> tuple[Tool, ...]:
     if len(listed := tuple(tools)) > limits.MAX_TOOLS:
         raise invalid(param, f"brings the number of tools to over {limits.MAX_TOOLS}")
@@ -98,7 +93,7 @@ def within_limit(tools: Iterable[Tool], param: str) -> tuple[Tool, ...]:
 
 
 def _tools_of(entry: _Entry, path: str) -> Iterator[Tool]:
-    """The functions that the model sees for it, which are none for a hosted tool."""
+    """Yield the functions that the model sees for the entry, which are none for a hosted tool."""
     match entry.type:
         case _ if entry.type in (None, "function") or entry.input_schema is not None:
             yield replace(_function(entry.definition, path), is_deferred=bool(entry.defer_loading))

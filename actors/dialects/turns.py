@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from itertools import pairwise
 
+import msgspec
 from msgspec.structs import replace
 
 from tf_actor.actors.chat.content import BREAK, IMAGE
@@ -13,7 +14,7 @@ from tf_actor.actors.chat.images import IMAGE_NOTE
 from tf_actor.actors.chat.request import Conversation, InlineImage, Json, Tool
 from tf_actor.actors.dialects.decoding import decode, is_too_deep
 from tf_actor.actors.dialects.parts import Line, Piece, ToolOffer, read_content, string_in
-from tf_actor.actors.dialects.tools import tools_in_history, within_limit
+from tf_actor.actors.dialects.tools import parse_tools, within_limit
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.errors import ApiError, invalid, unsupported
 
@@ -59,10 +60,10 @@ class Turns:
         self._has_answered |= role == "assistant"
 
     def add_tools(self, entries: object, path: str) -> list[Piece]:
-        """The offers to show in their place. Before the model has spoken, the tools just join the list."""
+        """Return the offers to show in their place. Before the model has spoken, the tools just join the list."""
         offers: list[Piece] = []
         defers = self._has_answered and bool(self._tools)
-        for tool in tools_in_history(entries, path):
+        for tool in parse_tools(msgspec.Raw(msgspec.json.encode(entries)), path, skip_hosted=True):
             known = self._tools.get(tool.name)
             self._tools[tool.name] = replace(
                 tool, is_deferred=defers and (known is None or known.is_deferred)
@@ -102,7 +103,7 @@ class Turns:
         )
 
     def _read_block(self, role: str, block: object, path: str) -> Iterable[Piece]:
-        """The pieces that belong to the message's own text."""
+        """Return the pieces that belong to the message's own text."""
         fields: Json = block if isinstance(block, dict) else {}
         match role, fields.get("type"):
             case "assistant", "thinking" | "redacted_thinking" | "reasoning":
@@ -159,7 +160,7 @@ def _with_one_system_prompt(turns: list[Json]) -> list[Json]:
 
 
 def _newest_question(turns: list[Json]) -> Json | None:
-    """The user's last turn, unless the model has gone on from it. A reply's first words do not count as that."""
+    """Return the user's last turn, unless the model has gone on from it. A reply's first words do not count as that."""
     for turn in reversed(turns):
         if turn["role"] == "user":
             is_from_tool = "tool_call_id" in turn or _TOOLS_IMAGES.match(_joined(turn["content"][:1]))

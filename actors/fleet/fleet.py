@@ -1,4 +1,4 @@
-"""All the ranks, and the socket that they talk to."""
+"""All the ranks, the socket that they talk to, and the checks that one must pass to join."""
 
 import asyncio
 import itertools
@@ -6,7 +6,8 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
-from tf_actor.actors.fleet.comparing import differences, mismatch
+import msgspec
+
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.launcher import Launcher
 from tf_actor.actors.fleet.ranks import LocalRank, Rank, RemoteRank
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 _FAREWELL_MS = 500
 
 Incoming = FromWorker | FromAgent | Result
+_SHARED_SECTIONS = ("model", "workers", "scheduler")
 
 
 class Fleet:
@@ -92,7 +94,7 @@ class Fleet:
     async def _admit(self, address: bytes, join: Join) -> None:
         """An agent that comes too early, or for a rank that is taken, gets no answer and asks again."""
         rank = self._remote.get(join.rank)
-        problem = mismatch(join, self._settings, self._versions) or (
+        problem = _mismatch(join, self._settings, self._versions) or (
             "" if rank else f"Rank 0 runs worker {join.rank} itself."
         )
         if self._welcome is None:
@@ -119,7 +121,7 @@ class Fleet:
 
         async def check(rank: Rank) -> None:
             theirs = await rank.prepare()
-            if theirs is not None and (found := differences(theirs, await asyncio.shield(ours))):
+            if theirs is not None and (found := _differences(theirs, await asyncio.shield(ours))):
                 raise OperatorError(f"{rank.name} has another checkpoint than rank 0: {found[0]}.")
 
         await all_of(ours, *map(check, self._ranks))
@@ -148,3 +150,26 @@ class Fleet:
             address, message = await self._hub.receive()
             if isinstance(message, Farewell | Failed) and (rank := self._rank_of_agent(address)):
                 await rank.hear(Farewell())  # whatever its reason, it has gone
+
+
+def _mismatch(join: Join, settings: Settings, versions: Mapping[str, str]) -> str:
+    """Explain why the rank may not join, or return an empty string if it may."""
+    if not 0 < join.rank < settings.workers.tp:
+        return f"Rank {join.rank} tried to join, but rank 0 was started with --tp {settings.workers.tp}."
+    sections = msgspec.to_builtins(settings)
+    ours = {name: value for section in _SHARED_SECTIONS for name, value in sections[section].items()}
+    theirs = {name: value for name, value in join.settings.items() if name in ours}
+    if theirs.get("device") == "auto":  # rank 0 has resolved its own by now
+        del theirs["device"]
+    found = _differences(join.versions, versions) + _differences(
+        theirs, {name: ours[name] for name in theirs}
+    )
+    return f"Worker {join.rank} does not match rank 0: {'; '.join(found)}." if found else ""
+
+
+def _differences(theirs: Mapping[str, object], ours: Mapping[str, object]) -> list[str]:
+    return [
+        f"{name} is {theirs.get(name, 'missing')!r} there and {ours.get(name, 'missing')!r} here"
+        for name in sorted({*theirs, *ours})
+        if theirs.get(name) != ours.get(name)
+    ]

@@ -31,7 +31,7 @@ FindStore = Callable[[Hello], str | tuple[str, int]]
 async def load_weights(
     group: WorkerGroup, settings: Settings, model: LocalModel, stamps: Stamps, find_store: FindStore
 ) -> int:
-    """Return how many pages fit beside them."""
+    """Return how many pages of KV cache fit beside the weights."""
     limits, seconds = settings.scheduler, _START_SECONDS + settings.cluster.join_timeout_s
     first, *_ = await group.expect_from_all(Hello, seconds, "start")
     assert settings.workers.device != "auto"

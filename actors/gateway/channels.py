@@ -14,22 +14,14 @@ from tf_actor.actors.http import limits
 from tf_actor.actors.http.errors import ApiError, overloaded
 from tf_actor.protocol.messages.generation import Generation
 from tf_actor.protocol.messages.to_coordinator import Cancel, FromGateway, Pause, Submit
-from tf_actor.protocol.messages.to_gateway import (
-    Accepted,
-    Finished,
-    GenerationEvent,
-    Progress,
-    Refused,
-    Scores,
-    Token,
-)
+from tf_actor.protocol.messages.to_gateway import Finished, GenerationEvent, Progress, Refused
 
 
 class Heartbeat:
     """Nothing has happened for a tick."""
 
 
-Event = Accepted | Refused | Scores | Token | Finished | Heartbeat
+Event = GenerationEvent | Heartbeat
 
 
 class Channel:
@@ -45,7 +37,7 @@ class Channel:
         self.id = id
         self.ids = (id, *others)
         self.progress: dict[str, Progress] = {}
-        """It holds each generation's latest."""
+        """It holds each generation's latest report."""
         self._post = post
         self._hang_up = hang_up
         self._events: deque[Event] = deque()

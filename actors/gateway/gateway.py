@@ -90,7 +90,7 @@ class Gateway(Actor[ForGateway]):
             await self._supervisor.send(Shutdown(str(error), is_failure=True))
 
     async def close(self) -> None:
-        """Let finished replies leave, end the others with an error, and stop. Safe in any state."""
+        """Let finished replies leave, end the others with an error, and stop. This is safe in any state."""
         while not self.mailbox.is_empty():
             if isinstance(message := await self.mailbox.take(), GenerationEvent):
                 self._switchboard.deliver(message)

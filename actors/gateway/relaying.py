@@ -62,7 +62,7 @@ def describe_start(prepared: Prepared) -> Started:
 
 
 def as_resumed(prepared: Prepared, resume: Resume, packed: bytes, vocabulary: int) -> Prepared:
-    """The replay of a generation that has drawn these tokens elsewhere."""
+    """Return the replay of a generation that has drawn these tokens elsewhere."""
     generation, here, tokens = prepared.generation, describe_start(prepared), unpack_tokens(packed)
     max_tokens = min(generation.max_tokens, resume.started.max_tokens)
     if (
@@ -73,10 +73,8 @@ def as_resumed(prepared: Prepared, resume: Resume, packed: bytes, vocabulary: in
     ):
         raise cannot_resume()
     first = generation.prompt_length // PAGE_TOKENS
-    unhashed, mark = (
-        generation.tokens[first * PAGE_TOKENS * TOKEN_BYTES :],
-        page_marks(generation.tiles).get(first, b""),
-    )
+    unhashed = generation.tokens[first * PAGE_TOKENS * TOKEN_BYTES :]
+    mark = page_marks(generation.tiles).get(first, b"")
     keys = generation.page_keys + chain_keys(generation.page_keys[-KEY_BYTES:], unhashed + packed, {0: mark})
     resumed = replace(generation, tokens=generation.tokens + packed, page_keys=keys, max_tokens=max_tokens)
     return replace(prepared, generation=resumed)

@@ -149,7 +149,7 @@ class Responder:
         return opening + self._reply.stream_step(step)
 
     async def _steps(self, context: Context) -> AsyncGenerator[Step | None]:
-        """The steps of every choice as they come, and None after each silence."""
+        """Yield the steps of every choice as they come, and None after each silence."""
         count = 0
         try:
             while self._unfinished:

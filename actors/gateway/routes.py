@@ -1,43 +1,36 @@
 """The HTTP routes, and the one path that every request to generate takes."""
 
+import secrets
 import time
 from collections.abc import Callable
 from functools import partial
 
 from aiohttp import web
 from msgspec import Struct
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from tf_actor.actors.chat.transcript import Transcript
-from tf_actor.actors.dialects import openai_replies
 from tf_actor.actors.dialects.endpoints import ENDPOINTS, QUERIES, Endpoint
-from tf_actor.actors.dialects.reply import ReplyFormat, new_id
+from tf_actor.actors.dialects.openai_replies import model_entry
+from tf_actor.actors.dialects.reply import ReplyFormat
+from tf_actor.actors.gateway import relaying
 from tf_actor.actors.gateway.channels import Switchboard
-from tf_actor.actors.gateway.choices import each_choice
-from tf_actor.actors.gateway.relaying import (
-    as_relayed,
-    as_resumed,
-    cannot_resume,
-    describe_start,
-    read_relay,
-    tenant_under,
-)
 from tf_actor.actors.gateway.replies import Responder, await_admission
 from tf_actor.actors.gateway.whole_replies import WholeReplies, check_logprobs
 from tf_actor.actors.http.bodies import BodyReader
+from tf_actor.actors.http.connections import OpenRequests
 from tf_actor.actors.http.context import context_of
-from tf_actor.actors.http.errors import ApiError, unavailable
-from tf_actor.actors.http.open_requests import OpenRequests
+from tf_actor.actors.http.errors import LOADING, ApiError, unavailable
 from tf_actor.actors.http.streaming import STREAM_HEADERS, hang_up
 from tf_actor.actors.preparer.checks import check_model
 from tf_actor.actors.preparer.pool import Preparers
 from tf_actor.protocol.messages.from_preparer import Prepared, ReplyOptions, Vocabulary
+from tf_actor.protocol.messages.generation import fold_seed
 from tf_actor.protocol.messages.relay import Relay
 from tf_actor.protocol.messages.to_gateway import Availability
 from tf_actor.protocol.messages.to_preparer import Order, Query, ServedModel
 from tf_actor.protocol.pages import TOKEN_BYTES, unpack_tokens
-
-_LOADING = "The model is still loading."
 
 
 class LoadedModel(Struct, frozen=True):
@@ -49,7 +42,7 @@ class LoadedModel(Struct, frozen=True):
 class Routes:
     def __init__(self, switchboard: Switchboard) -> None:
         self.model: LoadedModel | None = None
-        self.availability = Availability(ready=False, detail=_LOADING)
+        self.availability = Availability(ready=False, detail=LOADING)
         self._switchboard = switchboard
         self._bodies = BodyReader()
         self._whole_replies = WholeReplies()
@@ -70,13 +63,13 @@ class Routes:
         return web.json_response({"status": "ok"})
 
     async def _models(self, request: web.Request) -> web.Response:
-        body = openai_replies.model_list(self._loaded_model().served, self._started)
-        return web.Response(body=body, content_type="application/json")
+        models = {"object": "list", "data": [model_entry(self._loaded_model().served, self._started)]}
+        return web.Response(body=encode(models), content_type="application/json")
 
     async def _one_model(self, request: web.Request) -> web.Response:
         served = self._loaded_model().served
         check_model(served, request.match_info["name"])
-        return web.json_response(openai_replies.model_entry(served, self._started))
+        return web.json_response(model_entry(served, self._started))
 
     async def _answer(self, query: Query, request: web.Request) -> web.Response:
         preparers = self._loaded_model().preparers
@@ -86,10 +79,10 @@ class Routes:
 
     async def _generate(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
         model, context = self._ready_model(), context_of(request)
-        relay, tail = read_relay(request), b""
-        context.id = endpoint.id_prefix + relay.id if relay else new_id(endpoint.id_prefix)
+        relay, tail = relaying.read_relay(request), b""
+        context.id = endpoint.id_prefix + (relay.id if relay else secrets.token_hex(12))
         if relay:
-            context.tenant = tenant_under(context.tenant, relay.tenant)
+            context.tenant = relaying.tenant_under(context.tenant, relay.tenant)
         new_reply = partial(endpoint.reply_format, context.id, model.served.name, vocabulary=model.vocabulary)
         try:
             async with self._bodies.read(request) as body:
@@ -104,9 +97,9 @@ class Routes:
             raise
         context.prompt_tokens = sum(each.generation.prompt_length for each in (prepared, *prepared.further))
         if relay:
-            prepared = as_relayed(prepared, relay)
+            prepared = relaying.as_relayed(prepared, relay)
         if relay and relay.resume:
-            prepared = as_resumed(prepared, relay.resume, tail, model.served.vocab_size)
+            prepared = relaying.as_resumed(prepared, relay.resume, tail, model.served.vocab_size)
         return await self._reply(request, prepared, new_reply, relay)
 
     async def _reply(
@@ -117,7 +110,7 @@ class Routes:
         relay: Relay | None,
     ) -> web.StreamResponse:
         model = self._ready_model()  # preparing can outlast the workers
-        choices = each_choice(prepared)
+        choices = _each_choice(prepared)
         options = replace(prepared.options, choices=len(choices))
         if not options.stream:
             check_logprobs(choices)
@@ -136,17 +129,34 @@ class Routes:
                 return await responder.stream(request)
             drawn = unpack_tokens(first.tokens[first.prompt_length * TOKEN_BYTES :])
             if relay.resume and not await responder.catch_up(drawn, relay.resume.events):
-                raise cannot_resume()
+                raise relaying.cannot_resume()
             return await responder.stream_frames(
-                request, describe_start(Prepared(first, options)), relay.resume
+                request, relaying.describe_start(Prepared(first, options)), relay.resume
             )
 
     def _loaded_model(self) -> LoadedModel:
         if self.model is None:
-            raise unavailable(_LOADING)
+            raise unavailable(LOADING)
         return self.model
 
     def _ready_model(self) -> LoadedModel:
         if not self.availability.ready:
             raise unavailable(self.availability.detail or "The model is not available.")
         return self._loaded_model()
+
+
+def _each_choice(prepared: Prepared) -> list[Prepared]:
+    """Return them in the order of their indices: all of the first prompt, then all of the next.
+
+    Choice `i` of a prompt is what that prompt alone would get with the seed `seed + i`. Without a seed from
+    the client no two choices share one, so that a prompt that is repeated gets different replies.
+    """
+    choices: list[Prepared] = []
+    for prompt in prepared, *prepared.further:
+        for repeat in range(prepared.options.choices):
+            index, generation = len(choices), prompt.generation
+            seed = prepared.generation.sampling.seed + (repeat if prepared.options.is_seeded else index)
+            id = f"{generation.id}-{index}" if index else generation.id
+            sampling = replace(generation.sampling, seed=fold_seed(seed))
+            choices.append(Prepared(replace(generation, id=id, sampling=sampling), prompt.options))
+    return choices

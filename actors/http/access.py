@@ -1,4 +1,4 @@
-"""Who may ask: API keys, the Host and Origin of a server without keys, and CORS."""
+"""Who asks and who may: API keys, end users, the Host and Origin of a server without keys, and CORS."""
 
 import base64
 import hashlib
@@ -7,11 +7,12 @@ import ipaddress
 import re
 from collections.abc import Iterator, Mapping
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from tf_actor.actors.http import limits
 from tf_actor.actors.http.context import context_of
-from tf_actor.actors.http.end_users import end_user_of
 from tf_actor.actors.http.errors import ApiError
 from tf_actor.protocol.keys import KeyAttributes, attributes_of
 from tf_actor.protocol.messages.to_preparer import Tenant
@@ -20,6 +21,8 @@ from tf_actor.protocol.settings import AccessSettings
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<address>[^\]]+)\]|(?P<name>[^:]+))(?::\d*)?")
 _HEADER_NAMES = re.compile(r"[\w, -]+", re.ASCII)
 _PREFLIGHT_SECONDS = 600
+_ID_HEADER = "X-OpenWebUI-User-Id"
+_TOKEN_HEADER = "X-OpenWebUI-User-Jwt"  # sent in the other's place where Open WebUI has a secret to sign with
 
 
 class Guard:
@@ -43,8 +46,8 @@ class Guard:
         if request.path != "/metrics":
             context = context_of(request)
             name, context.key = self._identify(request) if self._keys else ("", KeyAttributes())
-            scope = "" if self._shares_cache else name
-            context.tenant = Tenant(name, scope, end_user_of(request), separates_users=not self._shares_cache)
+            scope, user = "" if self._shares_cache else name, _end_user_of(request)
+            context.tenant = Tenant(name, scope, user, separates_users=not self._shares_cache)
         return await handler(request)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -165,3 +168,27 @@ def _foreign_origin(request: web.Request) -> ApiError:
     origin = request.headers["Origin"]
     message = f"Pages from {origin!a} may not use this server. Start it with --allowed-origins."
     return ApiError(403, message, code="foreign_origin")
+
+
+class _Claims(msgspec.Struct):
+    sub: str
+
+
+def _end_user_of(request: web.Request) -> str:
+    """A front end may name one in a header. Like the `user` field, this is the key holder's word."""
+    sent = request.headers.get(_ID_HEADER, "").encode(errors="surrogateescape")
+    user = sent.strip().decode(errors="backslashreplace") or _subject(request.headers.get(_TOKEN_HEADER, ""))
+    if len(user) > limits.MAX_LABEL_CHARS:
+        raise ApiError(400, f"The user's id in the headers is over {limits.MAX_LABEL_CHARS} characters.")
+    return user
+
+
+def _subject(token: str) -> str:
+    """Its signature is not checked, because the API key already vouches for it."""
+    if not token:
+        return ""
+    try:
+        _, claims, _ = token.split(".")
+        return msgspec.json.decode(base64.urlsafe_b64decode(claims + "=="), type=_Claims).sub
+    except (ValueError, RecursionError, msgspec.MsgspecError):
+        raise ApiError(400, f"The {_TOKEN_HEADER} header is not a token with a subject.") from None

@@ -31,7 +31,7 @@ class Body:
         self.size += len(data)
 
     def with_insertion(self, at: int, data: bytes) -> list[bytes | bytearray]:
-        """Its parts, with `data` before the byte `at`. Only one of them is copied."""
+        """Return its parts, with `data` before the byte `at`. Only one of them is copied."""
         parts: list[bytes | bytearray] = []
         for part in self.parts:
             parts += [part[:at], data, part[at:]] if 0 <= at < len(part) else [part]
@@ -56,7 +56,7 @@ class BodyReader:
 
     @asynccontextmanager
     async def read(self, request: web.Request) -> AsyncIterator[Body]:
-        """The request's body, which counts against the shared limit until the block ends."""
+        """Yield the request's body, which counts against the shared limit until the block ends."""
         body = Body()
         try:
             await self._fill(body, request)

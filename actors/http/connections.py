@@ -1,4 +1,4 @@
-"""Limits on connections: how many, and how long one may go without a request. docs/access.md lists them."""
+"""Limits on open connections and requests, and on a connection's silence. docs/access.md lists them."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,8 @@ from typing import cast
 from aiohttp import StreamReader, web
 from aiohttp.typedefs import Handler
 
-from tf_actor.actors.http.error_bodies import openai_error
-from tf_actor.actors.http.errors import ApiError, overloaded
+from tf_actor.actors.http import limits
+from tf_actor.actors.http.errors import ApiError, openai_error, overloaded
 
 MAX_CONNECTIONS = 4096
 MAX_SURPLUS_CONNECTIONS = 256  # taken only to be told 429; any more are closed unanswered
@@ -30,9 +30,6 @@ class Connections:
         self.capacity = _make_room_for_connections()
         self.admitted: set[Connection] = set()
         self.surplus: set[Connection] = set()
-
-    def accept(self, make_http: Callable[[], asyncio.Protocol]) -> "Connection":
-        return Connection(self, make_http())
 
     @web.middleware
     async def track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -66,8 +63,8 @@ class Connection(asyncio.Protocol):
 
     _transport: asyncio.Transport
 
-    def __init__(self, connections: Connections, http: asyncio.Protocol) -> None:
-        self._connections, self._http = connections, http
+    def __init__(self, connections: Connections, make_http: Callable[[], asyncio.Protocol]) -> None:
+        self._connections, self._http = connections, make_http()
         self._timer: asyncio.TimerHandle | None = None
         self._last_body: StreamReader | None = None
         self._is_idle = False
@@ -171,3 +168,17 @@ def _make_room_for_connections() -> int:
         *(soft, capacity, wanted),
     )
     return capacity
+
+
+class OpenRequests:
+    def __init__(self) -> None:
+        self._count = 0
+
+    async def admit(self, handler: Handler, request: web.Request) -> web.StreamResponse:
+        if self._count >= limits.MAX_OPEN_REQUESTS:
+            raise overloaded(f"{limits.MAX_OPEN_REQUESTS} requests are already open.")
+        self._count += 1
+        try:
+            return await handler(request)
+        finally:
+            self._count -= 1

@@ -19,7 +19,7 @@ class Context:
     cached_tokens: int = 0
     completion_tokens: int = 0
     first_token_at: float | None = None
-    """By `time.monotonic`."""
+    """This is a reading of `time.monotonic`."""
     outcome: str = ""
     """The finish reason, or the code of an error."""
 

@@ -5,8 +5,7 @@ from aiohttp.typedefs import Handler
 
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.context import context_of
-from tf_actor.actors.http.error_bodies import anthropic_error, openai_error
-from tf_actor.actors.http.errors import CLIENT_CLOSED_REQUEST, ApiError
+from tf_actor.actors.http.errors import CLIENT_CLOSED_REQUEST, ApiError, anthropic_error, openai_error
 
 
 @web.middleware

@@ -1,11 +1,21 @@
-"""Errors that reach a client, before any dialect gives them its shape."""
+"""Errors that reach a client, in their two shapes. The server refuses some before any dialect sees the request."""
 
 from http import HTTPStatus
 
+from msgspec.json import encode
+
 from tf_actor.actors.http import limits
 
+LOADING = "The model is still loading."
 SHUTTING_DOWN = "The server is shutting down."
 CLIENT_CLOSED_REQUEST = 499  # nginx's name for it; logged, and never sent
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(Exception):
@@ -59,3 +69,17 @@ def overloaded(message: str) -> ApiError:
 
 def unavailable(message: str) -> ApiError:
     return ApiError(503, message, code="unavailable")
+
+
+def openai_error(error: ApiError) -> bytes:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    if error.status == 429:
+        kind = "rate_limit_error"
+    return encode(
+        {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    )
+
+
+def anthropic_error(error: ApiError) -> bytes:
+    kind = "api_error" if error.status >= 500 else _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
+    return encode({"type": "error", "error": {"type": kind, "message": error.message}})

@@ -21,35 +21,36 @@ _PLAIN = re.compile(r"[\w./:@-]+", re.ASCII)
 log = logging.getLogger(__name__)
 
 
-class RequestLog:
-    def __init__(self) -> None:
-        self.http_logger = logging.Logger("aiohttp.server")
-        """aiohttp writes its own reports here."""
-        self.http_logger.parent = logging.getLogger()
-        self.http_logger.addFilter(self._replace_quotations)
+def aiohttp_logger() -> logging.Logger:
+    logger = logging.Logger("aiohttp.server")
+    logger.parent = logging.getLogger()
+    logger.addFilter(_replace_quotations)
+    return logger
 
-    @web.middleware
-    async def record(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """It goes outside `shape_errors`."""
-        started, context, status = time.monotonic(), context_of(request), 500
-        try:
-            response = await handler(request)
-            status = response.status
-            return response
-        except asyncio.CancelledError:
-            status, context.outcome = CLIENT_CLOSED_REQUEST, context.outcome or "hung_up"
-            raise
-        finally:
-            if status == 401 or not _is_polled(request.path):
-                log.info("%s", _describe(request, status, started))
 
-    def _replace_quotations(self, record: logging.LogRecord) -> bool:
-        """aiohttp quotes the bytes that it cannot parse, which may be a key or a prompt."""
-        if not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)):
-            return True
-        client = record.args[0] if isinstance(record.args, tuple) and record.args else None
-        log.info("%s", _format({"status": 400, "outcome": "malformed_http", "client": client}))
-        return False
+@web.middleware
+async def log_request(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """It goes outside `shape_errors`."""
+    started, context, status = time.monotonic(), context_of(request), 500
+    try:
+        response = await handler(request)
+        status = response.status
+        return response
+    except asyncio.CancelledError:
+        status, context.outcome = CLIENT_CLOSED_REQUEST, context.outcome or "hung_up"
+        raise
+    finally:
+        if status == 401 or not _is_polled(request.path):
+            log.info("%s", _describe(request, status, started))
+
+
+def _replace_quotations(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the bytes that it cannot parse, which may be a key or a prompt."""
+    if not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)):
+        return True
+    client = record.args[0] if isinstance(record.args, tuple) and record.args else None
+    log.info("%s", _format({"status": 400, "outcome": "malformed_http", "client": client}))
+    return False
 
 
 def _is_polled(path: str) -> bool:

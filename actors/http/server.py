@@ -8,21 +8,20 @@ from aiohttp import web
 
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.access import Guard
-from tf_actor.actors.http.connections import MAX_HEADER_BYTES, MAX_HEADERS, Connections
+from tf_actor.actors.http.connections import MAX_HEADER_BYTES, MAX_HEADERS, Connection, Connections
 from tf_actor.actors.http.error_responses import shape_errors
-from tf_actor.actors.http.request_log import RequestLog
+from tf_actor.actors.http.request_log import aiohttp_logger, log_request
 from tf_actor.protocol.errors import OperatorError
 
 
 class HttpServer:
     def __init__(self, guard: Guard) -> None:
-        self._connections = Connections()
-        self._request_log = RequestLog()
+        self._connections = connections = Connections()
         outermost_first = (
-            self._request_log.record,
-            self._connections.track,
+            log_request,
+            connections.track,
             shape_errors,
-            self._connections.refuse_surplus,
+            connections.refuse_surplus,
             guard.check,
         )
         self.application = web.Application(middlewares=outermost_first)
@@ -36,7 +35,7 @@ class HttpServer:
             self.application,
             handler_cancellation=True,
             access_log=None,
-            logger=self._request_log.http_logger,
+            logger=aiohttp_logger(),
             max_headers=MAX_HEADERS,
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
@@ -44,7 +43,7 @@ class HttpServer:
         )
         await runner.setup()
         assert runner.server
-        accept = partial(self._connections.accept, runner.server)
+        accept = partial(Connection, self._connections, runner.server)
         try:
             self._listener = await asyncio.get_running_loop().create_server(
                 accept, host, port, backlog=limits.MAX_OPEN_REQUESTS
@@ -56,7 +55,7 @@ class HttpServer:
         return int(self._listener.sockets[0].getsockname()[1])
 
     async def close(self) -> None:
-        """Safe in any state."""
+        """This is safe in any state."""
         if self._listener:
             self._listener.close()
         if runner := self._runner:

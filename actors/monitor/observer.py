@@ -29,7 +29,7 @@ MAX_ROWS = 40
 
 class Observer:
     def __init__(self, model_name: str) -> None:
-        self._model_name = model_name.encode(errors="replace").decode()  # A folder's name need not be UTF-8.
+        self._name = model_name.encode(errors="replace").decode()  # A folder's name need not be UTF-8.
         self._metrics, self._timeline, self._totals = Metrics(), Timeline(), Totals()
         self._server = secrets.token_hex(8)
         self._scheduler: Scheduler | None = None
@@ -44,7 +44,7 @@ class Observer:
         scheduler, timeline = self._scheduler, self._timeline
         match question:
             case ShowMetrics():
-                await question.reply.send([*self._metrics.collect(self._model_name, scheduler, not trouble)])
+                await question.reply.send([*self._metrics.collect(self._name, scheduler, not trouble)])
             case ShowCapacity():
                 await question.reply.send(
                     trouble if trouble or not scheduler else capacity_of(scheduler, fingerprint)
@@ -53,11 +53,10 @@ class Observer:
                 timeline.watch(now)
                 engine = self._engine(scheduler, now, viewer) if scheduler else None
                 spans = timeline.since(seen, viewer)
-                await question.reply.send(
-                    DashboardState(
-                        self._server, self._model_name, now, trouble, timeline.recorded, spans, engine
-                    )
+                state = DashboardState(
+                    self._server, self._name, now, trouble, timeline.recorded, spans, engine
                 )
+                await question.reply.send(state)
 
     def _engine(self, scheduler: Scheduler, now: float, viewer: str) -> Engine:
         layers = scheduler.machine.layers
@@ -89,9 +88,8 @@ class Observer:
                 if self._timeline.is_watched(now):
                     start, gap = max(self._busy_since, now - event.seconds), max(commands.gaps, default=None)
                     missed = gap is not None and gap > scheduler.policy.bound
-                    self._timeline.add(
-                        record_of(before[0], scheduler.machine.layers, start, now, tokens, gap, missed)
-                    )
+                    record = record_of(before[0], scheduler.machine.layers, start, now)
+                    self._timeline.add(record, tokens, gap, missed)
             case Crash():
                 self._metrics.restarts.inc()
                 self._totals.restarts += 1

@@ -70,33 +70,14 @@ class Record(Struct, frozen=True):
         return replace(self.span, parts=tuple(part for part, caller in owned if may_see(viewer, caller)))
 
 
-def record_of(
-    sent: SentTask,
-    layers: int,
-    start: float,
-    end: float,
-    tokens: int = 0,
-    gap: float | None = None,
-    missed: bool = False,
-) -> Record:
+def record_of(sent: SentTask, layers: int, start: float, end: float) -> Record:
     task, is_round = sent.task, isinstance(sent.task, Round)
     passed = layers_of(task, layers)
     members = [] if is_round else [*islice(zip(sent.runs, task.groups, strict=True), _MAX_PARTS)]
     parts = tuple(Part(request.generation.id, rows.start, rows.count) for (request, _), rows in members)
-    row_count = sum(rows.count for rows in task.groups)
-    span = Span(
-        start,
-        end,
-        passed.start,
-        passed.stop,
-        len(task.groups),
-        row_count,
-        None if is_round else parts,
-        tokens,
-        gap,
-        missed,
-        encoding=isinstance(task, Encode),
-    )
+    counts = len(task.groups), sum(rows.count for rows in task.groups)
+    shown, encoding = None if is_round else parts, isinstance(task, Encode)
+    span = Span(start, end, passed.start, passed.stop, *counts, shown, encoding=encoding)
     return Record(span, tuple(request.generation.caller for (request, _), _ in members))
 
 
@@ -117,8 +98,10 @@ class Timeline:
             self._ended.clear()
         self._watched_until = now + WATCH_SECONDS
 
-    def add(self, record: Record) -> None:
-        self._spans.append(record)
+    def add(self, record: Record, tokens: int, gap: float | None, missed: bool) -> None:
+        self._spans.append(
+            Record(replace(record.span, tokens=tokens, gap=gap, missed=missed), record.callers)
+        )
         self.recorded += 1
 
     def add_ended(self, caller: str, row: Row) -> None:

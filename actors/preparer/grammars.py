@@ -27,7 +27,7 @@ _CHECKED_GRAMMARS = 32
 
 
 def constraint_param(request: ParsedRequest) -> str | None:
-    """The field that makes the reply follow a grammar, if one does."""
+    """Return the field that makes the reply follow a grammar, if one does."""
     tools = request.callable_tools
     if tools and request.must_call:
         return "tools"

@@ -12,10 +12,8 @@ from tf_actor.protocol.messages.to_preparer import BodyPart, ServedModel, ToPrep
 from tf_actor.protocol.system.link import Spoke
 from tf_actor.protocol.system.process import follow_parent
 
-PREPARER = "tf_actor.actors.preparer.preparer:Preparer"
 
-
-def run_preparer(endpoint: str, encoded_model: bytes, niceness: int, kind: str = PREPARER) -> None:
+def run_preparer(endpoint: str, encoded_model: bytes, niceness: int, kind: str) -> None:
     follow_parent()
     _keep_libraries_light()
     spoke: Spoke[ToPreparer, FromPreparer] = Spoke(endpoint, ToPreparer)

@@ -29,7 +29,7 @@ class Picture:
         self._file.check()
 
     def tiles(self) -> Iterator[bytes]:
-        """The grid's tiles line by line if it is split, and then the whole picture as one."""
+        """Yield the grid's tiles line by line if it is split, and then the whole picture as one."""
         (columns, rows), size, resample = self.grid, self._tile_size, self._processing.resample
         whole = self._file.pixels().resize(self._scaled, resample)
         whole = whole.resize((columns * size, rows * size), resample)

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.bodies import Body
 from tf_actor.actors.http.errors import ApiError, overloaded, unavailable
-from tf_actor.actors.preparer.main import PREPARER
 from tf_actor.actors.preparer.process import EndedError, PreparerProcess, StalledError
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.from_preparer import (
@@ -38,6 +37,7 @@ ABANDONED_SECONDS = 1.0
 GIVE_UP_SECONDS = 60.0
 """How long a preparer's successors may keep failing to start."""
 
+_PREPARER = "tf_actor.actors.preparer.preparer:Preparer"
 _SMALL_NICENESS = 2  # any lower a priority would show in the first token of a short request
 _SLOW_NICENESS = 6
 _LARGE_NICENESS = 10
@@ -179,11 +179,8 @@ class _Lane:
                 return
             except (StalledError, _AbandonedError):
                 await self.stop()
-        job.finish(
-            unavailable(
-                "The tokenizer's process stands still." if self._failing_since is None else _NO_PREPARER
-            )
-        )
+        problem = "The tokenizer's process stands still." if self._failing_since is None else _NO_PREPARER
+        job.finish(unavailable(problem))
 
     async def _abandon(self, job: _Job) -> NoReturn:
         await asyncio.wait([job.answer])
@@ -223,7 +220,7 @@ class Preparers:
         self,
         served: ServedModel,
         runtime_dir: Path,
-        kind: str = PREPARER,
+        kind: str = _PREPARER,
         fetch: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """`kind` names the class that each process runs, so that this one need not import it.
@@ -234,7 +231,7 @@ class Preparers:
         self._small = _Lane(source, "preparer-small", _SMALL_NICENESS)
         self._large = _Lane(source, "preparer-large", _LARGE_NICENESS)
         # Other kinds defer nothing.
-        self._slow = _Lane(source, "preparer-slow", _SLOW_NICENESS) if kind == PREPARER else self._large
+        self._slow = _Lane(source, "preparer-slow", _SLOW_NICENESS) if kind == _PREPARER else self._large
         self._lanes = {self._small, self._slow, self._large}
         self._background = Background()
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from tf_actor.actors.chat.request import Conversation, ParsedRequest, Prompt
+from tf_actor.actors.chat.request import Conversation, ParsedRequest, Prompt, images_in
 from tf_actor.actors.dialects.anthropic_requests import parse_messages, too_long_message
 from tf_actor.actors.dialects.fields import SamplingDefaults
 from tf_actor.actors.dialects.openai_requests import parse_chat, parse_completion
@@ -44,10 +44,6 @@ _QUERIES: dict[str, Callable[[Queries, bytes], bytes]] = {
 }
 
 
-def _has_images(prompt: Prompt) -> bool:
-    return isinstance(prompt, Conversation) and bool(prompt.images)
-
-
 class Preparer:
     def __init__(self, served: ServedModel) -> None:
         self._served = served
@@ -66,7 +62,7 @@ class Preparer:
             request = self._parsed(order, body)
             check_model(self._served, request.model)
             if order.defers_grammar and (
-                constraint_param(request) or (self._served.vision and _has_images(request.prompt))
+                constraint_param(request) or (self._served.vision and images_in(request.prompt))
             ):
                 return Deferred()
             first, *further = (

@@ -50,10 +50,8 @@ class PreparerProcess:
     async def receive(self, seconds: float) -> FromPreparer:
         """Raises TimeoutError if the process worked on for that long."""
         cpu_before, patience = self.child.cpu_seconds(), seconds * STANDSTILL_SHARE
-        answer, end = (
-            asyncio.create_task(self._receive_whole()),
-            asyncio.create_task(self.child.ended(patience)),
-        )
+        answer = asyncio.create_task(self._receive_whole())
+        end = asyncio.create_task(self.child.ended(patience))
         await first_of(answer, end, asyncio.sleep(seconds))
         if not answer.cancelled():
             return answer.result()

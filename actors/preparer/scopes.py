@@ -12,7 +12,7 @@ _CONVERSATION_ID = re.compile(r'_session_[0-9a-f-]{36}$|"\w*session_id"\s*:\s*"[
 
 
 def caller(tenant: Tenant, request: ParsedRequest) -> str:
-    """The scheduler is fair among these."""
+    """Return the name under which the scheduler gives the request its fair turn."""
     return "/".join(filter(None, [tenant.name, tenant.user or request.caller]))
 
 

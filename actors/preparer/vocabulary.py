@@ -29,7 +29,7 @@ def read_vocabulary(tokenizer: Any, vocab_size: int) -> Vocabulary:
 
 
 def _speller(decoder: dict[str, Any]) -> Callable[[str], bytes]:
-    """How a token's name becomes bytes. A reply continues its prompt, so no first space is stripped."""
+    """The result turns a token's name into bytes. A reply continues its prompt, so no first space is stripped."""
     steps = decoder.get("decoders", [decoder])
     kinds = {step.get("type") for step in steps}
     if "ByteLevel" in kinds:

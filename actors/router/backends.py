@@ -78,7 +78,7 @@ class Backend:
         self.isolation: Isolation | None = None
         """Only other engines have one."""
         self.lives = 0
-        """How often it has come up."""
+        """This counts how often it has come up."""
 
     @property
     def state(self) -> BackendState:

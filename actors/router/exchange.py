@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 import aiohttp
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 
 from tf_actor.actors.dialects.endpoints import Endpoint
 from tf_actor.actors.http import limits
@@ -69,7 +70,7 @@ class Exchange:
 
         self._attempts = Attempts()
         self._backend: Backend | None = None
-        """The last one that was asked."""
+        """This backend was asked last."""
         self._attempt: asyncio.Task[web.StreamResponse | None] | None = None
         self._flight: Flight | None = None
         self._ending: ApiError | None = None
@@ -206,12 +207,8 @@ class Exchange:
     async def _ask(self, backend: Backend, parts: list[bytes | bytearray]) -> web.StreamResponse | None:
         headers = {**backend.headers, "Content-Type": "application/json"}
         if backend.has_reports:
-            resume = (
-                Resume(self._started, len(self._tokens), self._events_numbered) if self._started else None
-            )
-            headers[relay.HEADER] = msgspec.json.encode(
-                msgspec.structs.replace(self._relay, resume=resume)
-            ).decode()
+            resume = self._started and Resume(self._started, len(self._tokens), self._events_numbered)
+            headers[relay.HEADER] = msgspec.json.encode(replace(self._relay, resume=resume)).decode()
         headers["Content-Length"] = str(sum(map(len, parts)))
         data = _one_by_one(parts) if self._body.is_large else b"".join(parts)
         url = backend.url + self._endpoint.path

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tf_actor.actors.chat.request import Conversation, ParsedRequest, Prompt
+from tf_actor.actors.chat.request import Conversation, ParsedRequest, Prompt, images_in
 from tf_actor.actors.dialects.decoding import decode
 from tf_actor.actors.http.errors import ApiError, PromptTooLongError
 from tf_actor.actors.preparer.preparer import PARSERS
@@ -77,14 +77,14 @@ class Measurer:
         if isinstance(prompt, Conversation):
             prompt = replace(prompt, date=date)
         text, count = _as_bytes(prompt), self._count(prompt)
-        estimate = len(text) // _BYTES_PER_TOKEN + _TOKENS_PER_IMAGE * _image_count(prompt)
+        estimate = len(text) // _BYTES_PER_TOKEN + _TOKENS_PER_IMAGE * len(images_in(prompt))
         return _Size(estimate if count is None else count, count is not None, text)
 
     def _count(self, prompt: Prompt) -> int | None:
         tokenizer = self._tokenizer
         if isinstance(prompt, list):
             return len(prompt)
-        if tokenizer is None or _image_count(prompt):
+        if tokenizer is None or images_in(prompt):
             return None
         try:
             return len(
@@ -96,12 +96,8 @@ class Measurer:
             return None
 
 
-def _image_count(prompt: Prompt) -> int:
-    return len(prompt.images) if isinstance(prompt, Conversation) else 0
-
-
 def _outline(body: bytes, order: Order) -> ParsedRequest:
-    """Whose request it is and whether it wants a stream, from a body that our own parsers refuse."""
+    """Find whose request it is and whether it wants a stream, from a body that our own parsers refuse."""
     try:
         fields = decode(body, _Anything)
     except ApiError:

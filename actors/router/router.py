@@ -17,7 +17,6 @@ from tf_actor.actors.http.errors import SHUTTING_DOWN, ApiError, unavailable
 from tf_actor.actors.http.server import HttpServer
 from tf_actor.actors.preparer.pool import PreparerLost, Preparers
 from tf_actor.actors.router.backends import Backends
-from tf_actor.actors.router.metrics import Metrics
 from tf_actor.actors.router.routes import Routes
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import MAX_VOCABULARY
@@ -60,7 +59,6 @@ class Router(Actor[Ask]):
         self._admin = Admin(self._to_admin, self.mailbox, self.orders)
         self._routes = Routes(self.backends, settings.router.long_prompt_tokens)
         self._server = HttpServer(Guard(settings.access, wiring.api_keys, settings.server.host))
-        self._server.application.router.add_get("/metrics", Metrics(self.backends, self._routes).serve)
         self._routes.add_to(self._server.application)
 
     async def serve(self, *companions: Awaitable[None]) -> None:
@@ -185,4 +183,5 @@ class Router(Actor[Ask]):
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(limits.TICK_SECONDS)
-            self._routes.drop_stalled_readers()
+            for exchange in list(self._routes.exchanges.values()):
+                exchange.drop_stalled_reader()

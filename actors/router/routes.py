@@ -4,18 +4,19 @@ import asyncio
 import re
 from datetime import datetime
 from functools import partial
-from typing import Any
 
 import aiohttp
 import msgspec
 from aiohttp import web
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from tf_actor.actors.dialects.endpoints import ENDPOINTS, QUERIES, Endpoint
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.bodies import BodyReader
+from tf_actor.actors.http.connections import OpenRequests
 from tf_actor.actors.http.context import context_of
 from tf_actor.actors.http.errors import ApiError, unavailable
-from tf_actor.actors.http.open_requests import OpenRequests
+from tf_actor.actors.monitor.monitor import metrics_response
 from tf_actor.actors.preparer.pool import Preparers
 from tf_actor.actors.router.backends import Backend, Backends, read_at_most
 from tf_actor.actors.router.exchange import Exchange
@@ -49,6 +50,7 @@ class Routes:
     def add_to(self, application: web.Application) -> None:
         router, admit = application.router, OpenRequests().admit
         router.add_get("/health", self._health)
+        router.add_get("/metrics", self._metrics)
         router.add_get("/v1/models{name:(/.+)?}", self._ask_any)
         router.add_get(r"/dashboard/{backend:\d{1,4}}/dashboard{rest:.*}", self._dashboard)
         router.add_get("/dashboard{rest:.*}", self._dashboard)
@@ -57,9 +59,20 @@ class Routes:
         for endpoint in ENDPOINTS:
             router.add_post(endpoint.path, partial(admit, partial(self._generate, endpoint)))
 
-    def drop_stalled_readers(self) -> None:
-        for exchange in list(self.exchanges.values()):
-            exchange.drop_stalled_reader()
+    async def _metrics(self, request: web.Request) -> web.Response:
+        """Each backend has its own `/metrics` for the rest."""
+        prefix, labels = "tf_actor_router_", ["backend"]
+        up = GaugeMetricFamily(prefix + "backend_up", "1 while it takes requests.", labels=labels)
+        running = GaugeMetricFamily(prefix + "open_requests", "Requests that it has now.", labels=labels)
+        served = CounterMetricFamily(prefix + "requests", "Requests that it has accepted.", labels=labels)
+        for backend in self._backends:
+            up.add_metric([backend.url], backend.state == "up")
+            running.add_metric([backend.url], len(backend.load.flights))
+            served.add_metric([backend.url], backend.served)
+        moved = CounterMetricFamily(
+            prefix + "resumptions", "Streams moved to another backend.", self.resumptions
+        )
+        return metrics_response([up, running, served, moved])
 
     async def _health(self, request: web.Request) -> web.Response:
         self._ready_backends()
@@ -105,14 +118,10 @@ class Routes:
         headers = {**backend.headers, "Content-Type": "application/json"}
         if viewer:
             headers[VIEWER_HEADER] = viewer
-        options: dict[str, Any] = {
-            "data": body or None,
-            "headers": headers,
-            "timeout": aiohttp.ClientTimeout(_ANSWER_SECONDS),
-        }
+        url, timeout = backend.url + path, aiohttp.ClientTimeout(_ANSWER_SECONDS)
         try:
             async with self._backends.session.request(
-                method, backend.url + path, allow_redirects=False, **options
+                method, url, data=body or None, headers=headers, timeout=timeout, allow_redirects=False
             ) as answer:
                 passed = {name: answer.headers[name] for name in _PASSED_HEADERS if name in answer.headers}
                 return web.Response(

@@ -72,10 +72,8 @@ class Calibration:
     def _encoding_probes(self) -> Iterator[_Probe]:
         if vision := self._machine.vision:
             for tokens, first, end, pixels in vision.probes():
-                yield (
-                    Encode(0, Rows(0, 0, tokens, False), 0, first, end, pixels),
-                    vision.work(tokens, first, end),
-                )
+                task = Encode(0, Rows(0, 0, tokens, False), 0, first, end, pixels)
+                yield task, vision.work(tokens, first, end)
 
     @property
     def task_count(self) -> int:

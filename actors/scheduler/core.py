@@ -25,7 +25,7 @@ from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.pipeline import Pipeline, SentTask
 from tf_actor.actors.scheduler.planner import Planner
-from tf_actor.actors.scheduler.policies import make_policy
+from tf_actor.actors.scheduler.policies import POLICIES
 from tf_actor.actors.scheduler.request import Caller, Request
 from tf_actor.actors.scheduler.speculation import Speculation
 from tf_actor.actors.scheduler.waits import Waits
@@ -84,25 +84,17 @@ class Commands:
 class Scheduler:
     def __init__(self, settings: SchedulerSettings, machine: Machine, costs: Costs) -> None:
         self.settings, self.machine, self.costs = settings, machine, costs
-        self.policy = policy = make_policy(settings)
-        self.memory = memory = Memory(
-            machine.state_groups, machine.pool_pages(settings), settings.prefix_cache
-        )
+        self.policy = policy = POLICIES[settings.chosen_policy](settings)
+        self.memory = Memory(machine.state_groups, machine.pool_pages(settings), settings.prefix_cache)
         self.requests: dict[str, Request] = {}
         self._callers: dict[str, Caller] = {}
-        self._admission, self._chunks = Admission(settings, memory), Chunks(settings, machine, costs)
+        self._admission = admission = Admission(settings, self.memory)
+        self._chunks = Chunks(settings, machine, costs)
         self._pipeline, self._gaps, self._blame = Pipeline(), Gaps(policy), Blame()
         self._waits = Waits(settings.max_num_batched_tokens, machine.reads_inputs)
-        self._speculation = Speculation(settings, machine, costs.rounds)
+        self._speculation = speculation = Speculation(settings, machine, costs.rounds)
         decoding = Decoding(
-            machine,
-            costs.rounds,
-            policy,
-            memory,
-            self._admission,
-            self._pipeline,
-            self._speculation,
-            self._evict,
+            machine, costs.rounds, policy, self.memory, admission, self._pipeline, speculation, self._evict
         )
         vision, cost = machine.vision, costs.encodings
         self._encoding = ImageEncoding(vision, cost) if vision and cost else None

@@ -60,10 +60,8 @@ class NgramDrafter(Drafter):
     def guesses(self) -> Iterator[tuple[int, float]]:
         at, matched = self._source, self._matched
         while matched:
-            yield (
-                unpack_tokens(self._text[at : at + TOKEN_BYTES])[0],
-                self._hits[matched] / self._tries[matched],
-            )
+            [token] = unpack_tokens(self._text[at : at + TOKEN_BYTES])
+            yield token, self._hits[matched] / self._tries[matched]
             at, matched = at + TOKEN_BYTES, min(matched + 1, _LONGEST_MATCH)
             if at == len(self._text):  # The guesses would themselves be copied next.
                 at = self._source

@@ -221,10 +221,4 @@ def _oldest(prompts: Sequence[Request]) -> Request:
     return min(prompts, key=lambda request: request.seniority)
 
 
-def make_policy(settings: SchedulerSettings) -> Policy:
-    policies: dict[str, Callable[[SchedulerSettings], Policy]] = {
-        "deadline": Deadline,
-        "interleave": Interleave,
-        "whole": Whole,
-    }
-    return policies[settings.chosen_policy](settings)
+POLICIES: dict[str, type[Policy]] = {"deadline": Deadline, "interleave": Interleave, "whole": Whole}

@@ -80,12 +80,8 @@ class Request:
         self.generation, self.caller, self.arrived_at = generation, caller, now
         self.seniority = generation.priority, arrival
         """The lower this is, the longer it keeps its memory."""
-        self.place, self.readiness, self.latency, self.suspicion = (
-            Place(),
-            Readiness(),
-            Latency(),
-            Suspicion(),
-        )
+        self.place, self.readiness = Place(), Readiness()
+        self.latency, self.suspicion = Latency(), Suspicion()
         self.state: RequestState = "queued"
         self.paused = False
         self.length = self.prefill_end = generation.token_count

@@ -39,11 +39,8 @@ class Speculation:
         self.drafted = self.accepted = 0
 
     def open(self, request: Request) -> None:
-        if (
-            self._settings.speculate
-            and request not in self.drafters
-            and _can_speculate(request.generation.sampling)
-        ):
+        is_wanted = self._settings.speculate and _can_speculate(request.generation.sampling)
+        if is_wanted and request not in self.drafters:
             self.drafters[request] = NgramDrafter(request.packed_tokens())
 
     def note_draft(self, rows: Rows, accepted: int) -> None:
@@ -69,9 +66,8 @@ class Speculation:
         drafts: Drafts = {}
         tokens, seconds = float(len(streams)), seconds_of(drafts)
         plain_rate = tokens / seconds
-        for request, token, chance in sorted(guesses, key=lambda guess: -guess.chance)[
-            : self._settings.draft_rows
-        ]:
+        guesses.sort(key=lambda guess: -guess.chance)
+        for request, token, chance in guesses[: self._settings.draft_rows]:
             longer = drafts | {request: (*drafts.get(request, ()), token)}
             longer_seconds = seconds_of(longer)
             if longer_seconds > most_seconds or (tokens + chance) / longer_seconds <= tokens / seconds:

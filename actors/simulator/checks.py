@@ -32,14 +32,10 @@ def check_pages(scheduler: Scheduler) -> None:
 def check_limits(world: World, memory: Contents, settings: SchedulerSettings) -> None:
     parked = sum(rows.count for rows, _ in memory.parked.values())
     require(parked <= settings.parked_rows, "parked rows stay within their budget")
-    prefills = sum(request.state == "prefill" for request in world.scheduler.requests.values())
-    require(
-        prefills <= (settings.max_num_partial_prefills or settings.parallel),
-        "prefills stay within their limit",
-    )
-    long = sum(
-        each.state == "prefill" and each.place.size == "long" for each in world.scheduler.requests.values()
-    )
+    prefills = [request for request in world.scheduler.requests.values() if request.state == "prefill"]
+    most = settings.max_num_partial_prefills or settings.parallel
+    require(len(prefills) <= most, "prefills stay within their limit")
+    long = sum(request.place.size == "long" for request in prefills)
     require(long <= (settings.max_long_partial_prefills or long), "long prefills stay within their limit")
     if world.history:
         rows = sum(group.count for group in world.history[-1].task.groups)

@@ -170,18 +170,13 @@ class Contents(Blank):
 
     def _attend(self, group: int, rows: Rows, first_layer: int, end_layer: int) -> list[int]:
         """Write the rows' slots, and return all the slots that they see."""
-        end, table, tokens = (
-            rows.start + rows.count,
-            self._tables.get((rows.slot, group), {}),
-            self._tokens[rows.slot],
-        )
+        end, tokens = rows.start + rows.count, self._tokens[rows.slot]
+        table = self._tables.get((rows.slot, group), {})
         require(end <= len(tokens), "a row's token is known before the row runs")
         first = first_page_seen(rows.start, self._window) if group else 0
-        require(
-            all(table.get(index, -1) >= 0 for index in range(first, pages_for(end))),
-            "a row's pages are mapped",
-        )
-        pages = {index: self._pages[group][table[index]] for index in range(first, pages_for(end))}
+        seen = range(first, pages_for(end))
+        require(all(table.get(index, -1) >= 0 for index in seen), "a row's pages are mapped")
+        pages = {index: self._pages[group][table[index]] for index in seen}
         before = pages[(rows.start - 1) // PAGE_TOKENS][(rows.start - 1) % PAGE_TOKENS] if rows.start else 0
         shown = {at: shade for tile in self._tiles[rows.slot].values() for at, shade in tile.items()}
         for position in range(rows.start, end):

@@ -125,9 +125,8 @@ def _generation(name: str, earlier: list[Generation], machine: Machine, rng: ran
     prompt = rng.choices(
         range(VOCABULARY), k=rng.choice([1, 5, 31, 32, 33, 64, rng.randint(1, machine.context)])
     )
-    if (
-        earlier and rng.random() < 0.4
-    ):  # This is the same prompt again, a branch of it, or the conversation's next turn.
+    if earlier and rng.random() < 0.4:
+        # This is the same prompt again, a branch of it, or the conversation's next turn.
         source = rng.choice(earlier)
         known = list(unpack_tokens(source.tokens))
         reply = [sampled.token for sampled in solo_run(source, machine.layers, len(machine.state_groups))]
@@ -163,10 +162,8 @@ def _tiles(prompt: list[int], vision: Vision, rng: random.Random) -> tuple[Tile,
 def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
     stats = world.scheduler.stats()
     seen: Counter[str] = Counter(evictions=stats.evictions)
-    seen["right drafts"], seen["wrong drafts"] = (
-        stats.accepted_drafts,
-        stats.drafted_tokens - stats.accepted_drafts,
-    )
+    seen["right drafts"] = stats.accepted_drafts
+    seen["wrong drafts"] = stats.drafted_tokens - stats.accepted_drafts
     for name, client in world.clients.items():
         seen["tokens"] += len(client.tokens)
         seen["cache hits"] += client.cached > 0
@@ -178,7 +175,5 @@ def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
             seen["failed for killing the workers"] += 1
     seen["slices of tiles"] = sum(isinstance(ran.task, Encode) for ran in world.history)
     seen["shared chunks"] = sum(len(ran.names) > 1 and not ran.is_round for ran in world.history)
-    seen.update(
-        {f"missed gaps: {cause}": count for cause, count in world.scheduler.stats().missed_gaps.items()}
-    )
+    seen.update({f"missed gaps: {cause}": count for cause, count in stats.missed_gaps.items()})
     return seen

@@ -33,11 +33,8 @@ class Timing:
         pairs = sum(group.count * (group.start + group.count / 2) for group in groups)
         keys = sum(group.start + group.count for group in groups)
         weights = self.weights * (1 - (1 - self.active_share) ** rows)
-        return (
-            layers
-            / self.layers
-            * (weights + rows * self.per_row + pairs * self.per_pair + keys * self.per_key)
-        )
+        every_layer = weights + rows * self.per_row + pairs * self.per_pair + keys * self.per_key
+        return layers / self.layers * every_layer
 
     def draw(self, groups: Sequence[Rows], layers: int, rng: random.Random) -> float:
         return self.expected(groups, layers) * rng.uniform(1 - self.jitter, 1 + self.jitter)

@@ -16,15 +16,7 @@ from tf_actor.actors.simulator.contents import Blank, require
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.protocol.messages.generation import Generation, SampledToken, Sampling, Tile, page_marks
 from tf_actor.protocol.messages.to_coordinator import Ready, Result, Submit, TaskDone
-from tf_actor.protocol.messages.to_gateway import (
-    Accepted,
-    Finished,
-    GenerationEvent,
-    Progress,
-    Refused,
-    Scores,
-    Token,
-)
+from tf_actor.protocol.messages.to_gateway import Finished, GenerationEvent, Progress, Refused, Scores, Token
 from tf_actor.protocol.messages.to_worker import (
     Encode,
     Open,
@@ -55,17 +47,8 @@ def make_generation(
     tiles: tuple[Tile, ...] = (),
 ) -> Generation:
     tokens = pack_tokens(prompt)
-    return Generation(
-        name,
-        tokens,
-        len(prompt),
-        max_tokens,
-        sampling,
-        page_keys(salt, tokens, page_marks(tiles)),
-        priority,
-        caller,
-        tiles,
-    )
+    keys = page_keys(salt, tokens, page_marks(tiles))
+    return Generation(name, tokens, len(prompt), max_tokens, sampling, keys, priority, caller, tiles)
 
 
 @dataclass
@@ -247,5 +230,3 @@ class World:
                 client.cached = message.cached
             case Finished() | Refused():
                 client.ending, client.ended_at = message, self.now
-            case Accepted():
-                pass

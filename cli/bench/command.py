@@ -4,7 +4,14 @@ import argparse
 from importlib.util import find_spec
 from pathlib import Path
 
-from tf_actor.cli.bench.options import DEFAULT_URL, URL_HELP, add_common_options, count, output_file, seconds
+from tf_actor.cli.bench.options import (
+    DEFAULT_URL,
+    URL_HELP,
+    add_common_options,
+    add_number,
+    count,
+    output_file,
+)
 from tf_actor.cli.flags import Commands, add_command
 
 PLOT_SUFFIXES = (".png", ".svg")
@@ -25,11 +32,11 @@ def _add_speed_options(parser: argparse.ArgumentParser) -> None:
     add("--peer", metavar="URL", help="a second server, measured in alternation with the first")
     add("--peer-model", metavar="MODEL", help="the peer's model (default: the first that it lists)")
     add("--peer-api-key", metavar="KEY", help="the peer's bearer token (default: none)")
-    _add_count(parser, "--repeat", 3, "runs to take the median of")
-    _add_count(parser, "--prefill-tokens", [512, 4096], "prompt lengths")
-    _add_count(parser, "--streams", [1, 8], "numbers of streams that decode at once")
-    _add_count(parser, "--decode-tokens", 128, "tokens that each stream generates")
-    _add_count(parser, "--context-tokens", 32, "the prompt that each stream starts from")
+    add_number(parser, "--repeat", 3, "runs to take the median of")
+    add_number(parser, "--prefill-tokens", [512, 4096], "prompt lengths")
+    add_number(parser, "--streams", [1, 8], "numbers of streams that decode at once")
+    add_number(parser, "--decode-tokens", 128, "tokens that each stream generates")
+    add_number(parser, "--context-tokens", 32, "the prompt that each stream starts from")
 
 
 def _add_stall_options(parser: argparse.ArgumentParser) -> None:
@@ -43,40 +50,15 @@ def _add_stall_options(parser: argparse.ArgumentParser) -> None:
         help=f"{URL_HELP}; repeat it to compare servers",
     )
     add_common_options(parser)
-    _add_count(parser, "--streams", 3, "live streams")
-    _add_count(parser, "--prompt-tokens", 6000, "the long prompt's length")
-    _add_count(parser, "--long-prompts", 1, "long prompts sent at once")
+    add_number(parser, "--streams", 3, "live streams")
+    add_number(parser, "--prompt-tokens", 6000, "the long prompt's length")
+    add_number(parser, "--long-prompts", 1, "long prompts sent at once")
     add("--stream-tokens", type=count, metavar="N", help="a stream's max_tokens (default: the whole context)")
-    add(
-        "--short-delay",
-        type=seconds,
-        default=2.0,
-        metavar="SECONDS",
-        help="the time from the long prompt to the short one (default: 2)",
-    )
-    add(
-        "--settle",
-        type=seconds,
-        default=2.0,
-        metavar="SECONDS",
-        help="how long streams are watched to establish their pace (default: 2)",
-    )
+    add_number(parser, "--short-delay", 2.0, "the time from the long prompt to the short one")
+    add_number(parser, "--settle", 2.0, "how long streams are watched to establish their pace")
     add("--skip-alone", action="store_true", help="do not time the long prompt alone")
     add("--skip-cancel", action="store_true", help="do not time a hang-up")
     add("--plot", type=_plot_file, metavar="FILE", help="draw the token arrivals, as PNG or SVG")
-
-
-def _add_count(parser: argparse.ArgumentParser, flag: str, default: int | list[int], meaning: str) -> None:
-    several = isinstance(default, list)
-    shown = " ".join(map(str, default)) if isinstance(default, list) else default
-    parser.add_argument(
-        flag,
-        type=count,
-        nargs="+" if several else None,
-        default=default,
-        metavar="N",
-        help=f"{meaning} (default: {shown})",
-    )
 
 
 def _labelled_url(text: str) -> tuple[str | None, str]:

@@ -20,6 +20,14 @@ def add_common_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
+def add_number(parser: argparse.ArgumentParser, flag: str, default: float | list[int], meaning: str) -> None:
+    """The default's type decides whether the flag takes a count, several counts, or seconds."""
+    values, nargs = (default, "+") if isinstance(default, list) else ([default], None)
+    parse, metavar = (seconds, "SECONDS") if isinstance(default, float) else (count, "N")
+    text = f"{meaning} (default: {' '.join(f'{value:g}' for value in values)})"
+    parser.add_argument(flag, type=parse, nargs=nargs, default=default, metavar=metavar, help=text)
+
+
 def count(text: str) -> int:
     if (value := int(text)) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")

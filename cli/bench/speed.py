@@ -30,7 +30,7 @@ class Measurement(Struct):
 class CaseResult(Struct):
     phase: Literal["prefill", "decode"]
     size: int
-    """Prompt tokens asked for, or streams."""
+    """This is the prompt tokens asked for, or the number of streams."""
     server: Measurement
     peer: Measurement | None
     ratio: float | None

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tf_actor.cli.bench.options import DEFAULT_URL, URL_HELP, add_common_options, count, output_file
+from tf_actor.cli.bench.options import DEFAULT_URL, URL_HELP, add_common_options, add_number, output_file
 from tf_actor.cli.flags import Commands, add_command
 
 
@@ -15,14 +15,8 @@ def register(commands: Commands) -> None:
     add = parser.add_argument
     add("--url", default=DEFAULT_URL, help=URL_HELP)
     add_common_options(parser)
-    add(
-        "--load-tokens",
-        type=count,
-        default=6000,
-        metavar="N",
-        help="the length of the long prompts, cut to the server's context (default: 6000)",
-    )
-    add("--concurrency", type=count, default=16, metavar="N", help="cases in flight at once (default: 16)")
+    add_number(parser, "--load-tokens", 6000, "the length of the long prompts, cut to the server's context")
+    add_number(parser, "--concurrency", 16, "cases in flight at once")
     add("--record", type=output_file, metavar="FILE", help="save each case and its output alone")
     add("--compare", type=Path, metavar="FILE", help="run a recording's cases and compare with its outputs")
 

@@ -68,7 +68,7 @@ class _Load:
     def __init__(self, client: Client, tokens: int) -> None:
         self.cases_finished = 0
         self.confirmed = asyncio.Event()
-        """Is set once a prompt has been answered, which shows that it was accepted and computed cold."""
+        """It is set once a prompt has been answered, which shows that it was accepted and computed cold."""
         self._client = client
         self._tokens = tokens
         self.replies = [Reply()]

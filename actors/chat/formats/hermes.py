@@ -11,12 +11,7 @@ from msgspec.structs import replace
 from tf_actor.actors.chat.content import as_text
 from tf_actor.actors.chat.formats.record import ChatFormat
 from tf_actor.actors.chat.grammars.terms import ReplySpec, call_rules
-from tf_actor.actors.chat.grammars.text import (
-    json_call,
-    marked_calls,
-    text_and_marked_calls,
-    text_grammar,
-)
+from tf_actor.actors.chat.grammars.text import json_call, marked_calls, text_and_marked_calls, text_grammar
 from tf_actor.actors.chat.history.tool_turns import without_calls
 from tf_actor.actors.chat.parsing.calls import JsonCall, read_marked_calls
 from tf_actor.actors.chat.parsing.parser import TextParser

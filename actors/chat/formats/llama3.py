@@ -5,11 +5,7 @@ from functools import partial
 
 from tf_actor.actors.chat.formats.record import ChatFormat
 from tf_actor.actors.chat.grammars.terms import ANY_TEXT, ReplySpec, call_rules, literal
-from tf_actor.actors.chat.grammars.text import (
-    Forms,
-    json_call,
-    text_grammar,
-)
+from tf_actor.actors.chat.grammars.text import Forms, json_call, text_grammar
 from tf_actor.actors.chat.history.tool_turns import one_call_per_turn
 from tf_actor.actors.chat.parsing.calls import JsonCall
 from tf_actor.actors.chat.parsing.parser import TextParser

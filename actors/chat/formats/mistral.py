@@ -8,12 +8,7 @@ from functools import partial
 
 from tf_actor.actors.chat.formats.record import ChatFormat
 from tf_actor.actors.chat.grammars.terms import ReplySpec, call_rules, literal
-from tf_actor.actors.chat.grammars.text import (
-    json_call,
-    marked_calls,
-    text_and_marked_calls,
-    text_grammar,
-)
+from tf_actor.actors.chat.grammars.text import json_call, marked_calls, text_and_marked_calls, text_grammar
 from tf_actor.actors.chat.history.tool_turns import showing_preamble
 from tf_actor.actors.chat.parsing.calls import JsonCall, read_marked_calls
 from tf_actor.actors.chat.parsing.parser import TextParser

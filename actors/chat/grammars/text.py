@@ -39,7 +39,7 @@ def text_and_marked_calls(marker: str, spec: ReplySpec) -> Forms:
 
 
 def json_call(spec: ReplySpec, tool: Tool, arguments: str, key: str = "arguments", rest: str = "") -> str:
-    """An object of the tool's name, its arguments under `key`, and `rest`."""
+    """Spell an object of the tool's name, its arguments under `key`, and `rest`."""
     head = ["{", '"name"', ": ", literal(tool.name), ", ", literal(key), ": "]
     # The lexer never goes back. Beside JSON the head must be cut as JSON is, and beside free text not at all.
     lexemes = head if spec.request.reply_schema else ["".join(head)]

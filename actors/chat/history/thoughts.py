@@ -35,7 +35,7 @@ def _thought_and_answer(turn: Json, markers: Markers) -> tuple[str, str] | None:
 
 
 def begun_thought(conversation: Conversation, markers: Markers) -> str:
-    """The reply's first words, if the client gave them and they open a thought."""
+    """Return the reply's first words, if the client gave them and they open a thought."""
     last = conversation.messages[-1]
     if conversation.ending != "open_turn" or last["role"] != "assistant" or "tool_calls" in last:
         return ""

@@ -71,7 +71,7 @@ class Reader:
         return self._run(_SCALAR)
 
     def name(self) -> Reading[str]:
-        """What a tool's name may be where no quotes surround it."""
+        """Read a tool's name that no quotes surround."""
         return self._run(_NAME)
 
     def copy_rest(self, kind: Kind) -> Reading[None]:
@@ -147,7 +147,7 @@ class Reader:
                 return
 
     def _first_of(self, markers: tuple[str, ...]) -> tuple[int, str]:
-        """Where it starts, and which it is. If none has come, where one may yet start."""
+        """Return where the first marker starts and which it is, or else where one may yet start."""
         found = [(start, marker) for marker in markers if (start := self._text.find(marker)) >= 0]
         if found:
             return min(found)

@@ -18,7 +18,7 @@ class StopStrings:
         return any(text in stop for stop in self._stops)
 
     def feed(self, addition: str, immune: int = 0, is_shown: bool = True) -> tuple[str, str | None]:
-        """The text that is now safe to send, and the stop string that follows it, if one does.
+        """Return the text that is now safe to send, and the stop string that follows it, if one does.
 
         No match ends in the first `immune` characters. An addition that is not shown can only match.
         """
@@ -36,7 +36,7 @@ class StopStrings:
         return self._release(safe), None
 
     def flush(self) -> str:
-        """The text that was held back for a match that never came."""
+        """Return the text that was held back for a match that never came."""
         return self._release(len(self._held))
 
     def _release(self, count: int) -> str:
@@ -45,7 +45,7 @@ class StopStrings:
         return text
 
     def _first_match(self, text: str, first_end: int) -> tuple[int, int, str] | None:
-        """The end, start and string of the first match that ends there or later."""
+        """Return the end, start and string of the first match that ends there or later."""
         matches = (
             (start + len(stop), start, stop)
             for stop in self._stops

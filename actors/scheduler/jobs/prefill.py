@@ -25,12 +25,8 @@ class Prefill(Job):
         return Cut(end, self._chunks.span_seconds(chunk.members.values(), chunk.next_layer, end))
 
     def advance(self, cut: Cut, task_id: int, now: float) -> SentTask:
-        members, first, machine, cost = (
-            self.chunk.members,
-            self.chunk.next_layer,
-            self._chunks.machine,
-            self._chunks.cost,
-        )
+        members, first = self.chunk.members, self.chunk.next_layer
+        machine, cost = self._chunks.machine, self._chunks.cost
         for request, rows in members.items():
             self._memory.grow(request, rows.start + rows.count)
         pages = [run for request in members for run in self._memory.unmapped(request)]
