@@ -16,6 +16,7 @@ def mask_arguments(secrets: Collection[str]) -> None:
         return
     name = os.environ.get(_NAME_VARIABLE) or getthreadtitle()
     os.environ["SPT_NOENV"] = "1"  # Otherwise the title overwrites /proc/PID/environ too.
+    masked[0] = masked[0].rpartition("/")[2]  # The title has a byte less room than the arguments had.
     setproctitle(" ".join(masked).encode(errors="replace").decode())
     setthreadtitle(name)  # The title has replaced the name that `pkill tf-actor` looks for.
     if not getproctitle() and _NAME_VARIABLE not in os.environ:
@@ -24,8 +25,7 @@ def mask_arguments(secrets: Collection[str]) -> None:
 
 
 def _mask(argument: str, secrets: Collection[str]) -> str:
-    """A key gets one star fewer than its length, since setproctitle has a byte less room than the arguments had."""
     if argument in secrets:
-        return "*" * (len(argument) - 1)
+        return "*" * len(argument)
     flag, sign, value = argument.partition("=")
-    return flag + sign + "*" * (len(value) - 1) if value in secrets else argument
+    return flag + sign + "*" * len(value) if value in secrets else argument

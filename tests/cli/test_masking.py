@@ -27,4 +27,4 @@ def test_a_key_is_masked_and_the_process_keeps_its_name_and_environment(tmp_path
     command = [program, b"mod\xe8le", "--api-key", "hunter2", "--api-key=hunter2", "--port", "8000"]
     shown = subprocess.check_output(command, env=environment, text=True, stderr=subprocess.STDOUT)
     assert shown.startswith(f"tf-actor {environment.get('KEPT')} ")
-    assert "--api-key ****** --api-key=****** --port 8000" in shown and "hunter2" not in shown
+    assert "--api-key ******* --api-key=******* --port 8000" in shown and "hunter2" not in shown
