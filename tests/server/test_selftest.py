@@ -102,7 +102,7 @@ def test_it_names_a_batch_dependent_kernel_and_goes_on():
 
 @needs_triton
 @pytest.mark.thorough
-@pytest.mark.too_slow_for_ci  # it takes about 20 minutes
+@pytest.mark.too_slow_for_ci  # It takes 10 to 20 minutes.
 @pytest.mark.timeout(3600)
 def test_the_same_stages_pass_in_the_interpreter():
     stages = selftest([COMMAND], "--device", "cuda", environment=os.environ | {"TRITON_INTERPRET": "1"})
