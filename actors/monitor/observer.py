@@ -108,14 +108,16 @@ class Observer:
         for gap in commands.gaps:
             self._metrics.gap.observe(gap)
         for request in commands.first_tokens:
-            self._note_first_token(request, now - request.arrived_at)
+            self._note_first_token(request)
         for request, reason in commands.endings:
             self._note_end(request, reason, now)
         if tokens := sum(isinstance(message, Token) for message in commands.to_gateway):
             self._metrics.generated.inc(tokens)
         return tokens
 
-    def _note_first_token(self, request: Request, seconds: float) -> None:
+    def _note_first_token(self, request: Request) -> None:
+        seconds = request.latency.first_token
+        assert seconds is not None
         self._totals.last_first_token = seconds
         self._totals.prompt_tokens += request.generation.prompt_length
         self._totals.cached_tokens += request.cached

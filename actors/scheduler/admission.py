@@ -46,8 +46,9 @@ class Admission:
         """Give slots to the waiting requests that fit."""
         while self._free_slots and self.waiting and (request := self._next_that_fits(now)):
             self.waiting.leave(request, admitted=True)
-            request.start(self._free_slots.pop(), self._memory.cached_pages(request) * PAGE_TOKENS)
+            request.start(self._free_slots.pop())
             self._memory.open(request)
+            request.forget_lost_hits()
             if request is self._starving and request.run == 1:
                 self._starving = None  # Its pages are reserved now.
             self.running.append(request)

@@ -56,7 +56,7 @@ class Planner:
 
     def _rank_prompts(self, prompts: Sequence[Request]) -> list[Prefill]:
         """Return their jobs, best first. Every other job is blocked for now."""
-        ranks = dict.fromkeys(self.queue.in_order(), BLOCKED)
+        ranks = dict.fromkeys(self.queue, BLOCKED)
         jobs = {job.request: job for job in ranks if isinstance(job, Prefill) and not job.is_done}
         orders = self._policy.rank(prompts, self._remaining_seconds) if prompts else []
         ranks |= {jobs[request]: (*_NOW, *order) for request, order in zip(prompts, orders, strict=True)}

@@ -8,7 +8,7 @@ import heapq
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from tf_actor.actors.scheduler.pipeline import SentTask
@@ -43,6 +43,9 @@ class JobQueue:
     def __init__(self) -> None:
         self._heap: list[tuple[Rank, int, Job]] = []
         self._arrivals = itertools.count()
+
+    def __iter__(self) -> Iterator[Job]:
+        return (job for _, _, job in self._heap)
 
     def push(self, job: Job) -> None:
         heapq.heappush(self._heap, (BLOCKED, next(self._arrivals), job))

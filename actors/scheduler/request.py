@@ -109,13 +109,15 @@ class Request:
     def pause(self, paused: bool) -> None:
         self.paused = paused
 
-    def start(self, slot: int, cached: int) -> None:
-        """Begin a run, when the cache holds so many of its tokens."""
+    def start(self, slot: int) -> None:
         self.move_to("prefill")
         self.run, self.slot, self.prefill_end = self.run + 1, slot, self.length
         self.planned = self.drafted = self.encoded = 0
+
+    def forget_lost_hits(self) -> None:
+        """A prompt that starts again reports as cached no more than it has found this time."""
         if self.generated == 0:
-            self.cached = min(self.cached, cached)
+            self.cached = min(self.cached, self.planned)
 
     def skip_to(self, position: int) -> None:
         if self.run == 1:  # A later run finds pages that the request computed itself.

@@ -11,7 +11,7 @@ from tf_actor.actors.scheduler.pipeline import Pipeline, SentTask
 from tf_actor.actors.scheduler.policies import Policy, Streams
 from tf_actor.actors.scheduler.queue import Cut, Job
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.actors.scheduler.speculation import Speculation
+from tf_actor.actors.scheduler.speculation import Drafts, Speculation
 from tf_actor.protocol.messages.to_worker import Round, Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
 
@@ -49,11 +49,9 @@ class Decoding(Job):
         for stream in sorted(self._live(), key=lambda request: request.seniority):
             if stream.state == "decode" and stream.planned == self.memory.held_pages(stream) * PAGE_TOKENS:
                 self._add_page(stream)
-        if (streams := self.forecast(now)) is None:
+        if not (live := self._live()):
             return None
-        live = self._live()
-        seconds = min(self.policy.drafted_round_seconds(streams), self.pipeline.room(self.policy.bound, now))
-        drafts = self.speculation.choose(live, seconds, self.admission.spare_pages())
+        drafts = self._choose_drafts(live, now)
         for stream, draft in drafts.items():
             self.memory.grow(stream, stream.planned + 1 + len(draft))
         groups = [Rows.of_round(each.slot, each.planned, drafts.get(each, ())) for each in live]
@@ -64,6 +62,12 @@ class Decoding(Job):
         work = self.machine.round_work(groups)
         task = Round(task_id, groups, pages, expected_seconds=self.cost.seconds(work))
         return SentTask(task, [(stream, stream.run) for stream in live], work, self.cost)
+
+    def _choose_drafts(self, live: Sequence[Request], now: float) -> Drafts:
+        if not self.speculation.drafters or (streams := self.forecast(now)) is None:
+            return {}
+        seconds = min(self.policy.drafted_round_seconds(streams), self.pipeline.room(self.policy.bound, now))
+        return self.speculation.choose(live, seconds, self.admission.spare_pages())
 
     def _add_page(self, stream: Request) -> None:
         while stream.state == "decode" and self.admission.spare_pages() < 1:

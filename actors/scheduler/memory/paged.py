@@ -50,14 +50,18 @@ class PagedGroup:
         """Return the most pages, up to `most`, after which a cache hit may end."""
         return leading_pages(request, most, self.pool.has)
 
-    def adopt(self, request: Request, first: int, end: int, gone: int = 0) -> None:
-        """Take these pages from the cache, in place of any that is partly written. The first few may be left out."""
-        table = self.tables[request]
+    def first_needed(self, position: int) -> int:
+        """Return the first page that the rows from this position on read."""
+        return 0
+
+    def adopt(self, request: Request, first: int, end: int) -> None:
+        """Take those of these pages that are still needed from the cache, in place of any that is partly written."""
+        table, needed = self.tables[request], max(first, self.first_needed(end * PAGE_TOKENS))
         table.cut(first, self.pool)
-        table.pages += [GONE] * gone + [
-            self.pool.share(request.page_key(at)) for at in range(first + gone, end)
-        ]
+        table.pages += [GONE] * (needed - first)
+        table.pages += (self.pool.share(request.page_key(index)) for index in range(needed, end))
         table.published = end
+        self.pass_to(request, end * PAGE_TOKENS)
 
     def grow(self, request: Request, tokens: int) -> None:
         pages = self.tables[request].pages

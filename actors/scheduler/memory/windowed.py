@@ -11,21 +11,20 @@ class WindowedGroup(PagedGroup):
         super().__init__(size)
         self._window = window
 
+    def first_needed(self, position: int) -> int:
+        return first_page_seen(position, self._window)
+
     def hit_end(self, request: Request, most: int) -> int:
         """The cache must hold the whole window before the end."""
         end, index = most, most - 1
-        while index >= first_page_seen(end * PAGE_TOKENS, self._window):
+        while index >= self.first_needed(end * PAGE_TOKENS):
             if not self.pool.has(request.page_key(index)):
                 end = index
             index -= 1
         return end
 
-    def adopt(self, request: Request, first: int, end: int, gone: int = 0) -> None:
-        super().adopt(request, first, end, max(0, first_page_seen(end * PAGE_TOKENS, self._window) - first))
-        self.pass_to(request, end * PAGE_TOKENS)
-
     def pass_to(self, request: Request, position: int) -> None:
-        table, passed = self.tables[request], first_page_seen(position, self._window)
+        table, passed = self.tables[request], self.first_needed(position)
         for index in range(table.passed, passed):
             self.pool.release(table.pages[index], is_cold=not self._may_end_a_hit(request, index))
             table.pages[index] = GONE
@@ -34,9 +33,7 @@ class WindowedGroup(PagedGroup):
     def _may_end_a_hit(self, request: Request, index: int) -> bool:
         """Later prompts mostly branch off where this one did, or near its end. The rest would only push those out."""
         ends = self.tables[request].branch, request.generation.prompt_length
-        return any(
-            first_page_seen(end - PAGE_TOKENS, self._window) <= index <= end // PAGE_TOKENS for end in ends
-        )
+        return any(self.first_needed(end - PAGE_TOKENS) <= index <= end // PAGE_TOKENS for end in ends)
 
     def release(self, request: Request) -> None:
         """The pages go back at once, since the pool has none to spare."""
