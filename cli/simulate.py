@@ -9,6 +9,7 @@ from msgspec import structs
 
 from tf_actor.actors.simulator.timing import Description
 from tf_actor.cli.bench.options import count, seconds
+from tf_actor.cli.bench.trace.options import TRACE_HELP, add_scaling_options
 from tf_actor.cli.flags import Commands, add_command, add_settings, read_settings
 from tf_actor.cli.printing import print_json
 from tf_actor.protocol.settings import PolicyName
@@ -35,9 +36,12 @@ def register(commands: Commands) -> None:
     parser.set_defaults(run=_run)
     add = parser.add_argument
     add("--streams", type=count, default=3, metavar="N", help="live streams (default: 3)")
-    add("--seed", type=int, default=0, metavar="N", help="of the noise, or the first of --check (default: 0)")
-    add("--check", type=count, metavar="N", help="instead, check the scheduler's rules on N random runs")
+    add("--seed", type=int, default=0, metavar="N", help="of the run, or the first of --check (default: 0)")
     add("--json", action="store_true", help="print JSON instead of a table")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--check", type=count, metavar="N", help="instead, check the scheduler's rules on N random runs")
+    add("--trace", nargs="+", metavar="FILE", help=f"instead, replay {TRACE_HELP}")
+    add_scaling_options(parser, duration=1200)
     add = parser.add_argument_group(
         "machine", "By default, DeepSeek-V4.1-Flash on two DGX Sparks."
     ).add_argument
@@ -51,15 +55,23 @@ def register(commands: Commands) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
+    if args.trace:
+        from tf_actor.cli.bench.trace import simulated
+
+        return simulated.main(args, _described(args), read_settings(args).scheduler)
     return _check(args) if args.check else _predict(args)
+
+
+def _described(args: argparse.Namespace) -> Description:
+    given = {name: value for name in asdict(TWO_SPARKS) if (value := getattr(args, name)) is not None}
+    return replace(TWO_SPARKS, **given)
 
 
 def _predict(args: argparse.Namespace) -> int:
     from tf_actor.actors.simulator.stall import simulate_stall
     from tf_actor.cli.bench.output import duration, print_lines, print_table
 
-    given = {name: value for name in asdict(TWO_SPARKS) if (value := getattr(args, name)) is not None}
-    machine, settings = replace(TWO_SPARKS, **given), read_settings(args).scheduler
+    machine, settings = _described(args), read_settings(args).scheduler
     names = [settings.policy] if settings.policy else reversed(get_args(PolicyName))
     variants = {
         each.chosen_policy: each for each in (structs.replace(settings, policy=name) for name in names)

@@ -1,0 +1,102 @@
+"""A trace replayed through the real scheduler, on a described machine."""
+
+from array import array
+from collections.abc import Sequence
+
+from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.simulator.contents import VOCABULARY, require
+from tf_actor.actors.simulator.timing import Description
+from tf_actor.actors.simulator.traffic import Conversation, Served, Turn
+from tf_actor.actors.simulator.world import Client, World, make_generation
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.spec import MAX_CONTEXT
+from tf_actor.protocol.messages.to_admin import Stats
+from tf_actor.protocol.messages.to_gateway import GenerationEvent
+from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
+from tf_actor.protocol.settings import SchedulerSettings
+
+_JITTER = 0.03
+_REPLY_SECONDS = 0.0003
+_MAX_LAYERS = 200
+_FIRST_TOKEN = VOCABULARY + MAX_CONTEXT
+"""Simulated replies use the ids below this one. If prompts did too, drafts taken from them would come true."""
+_TOKEN_IDS = 1 << 30
+
+
+class _WatchedWorld(World):
+    just_ended: list[Client]
+
+    def _hear(self, message: GenerationEvent) -> None:
+        super()._hear(message)
+        if (client := self.clients[message.id]).ending:
+            self.just_ended.append(client)
+
+
+class _Talk:
+    """It sends each turn of one conversation once those before it have ended."""
+
+    def __init__(self, world: World, conversation: Conversation) -> None:
+        self.conversation, self._world = conversation, world
+        self.unsent = dict(enumerate(conversation.turns))
+        self._sent: dict[int, Client] = {}
+
+    def send_due(self) -> None:
+        for index, turn in list(self.unsent.items()):
+            if all(each in self._sent and self._sent[each].ending for each in turn.after):
+                caller = self.conversation.caller
+                generation = make_generation(
+                    f"{caller}/{index}", _tokens_of(turn), turn.output_tokens, caller=caller
+                )
+                self._sent[index] = self._world.submit(self._world.now + turn.wait, generation)
+                del self.unsent[index]
+
+
+def simulate_replay(
+    conversations: Sequence[Conversation], described: Description, settings: SchedulerSettings, seed: int
+) -> tuple[list[Served], Stats]:
+    """Each conversation is a caller of its own, and all share the prefix cache."""
+    world = _WatchedWorld(
+        settings, _machine(conversations, described, settings), described.timing(_JITTER), seed=seed
+    )
+    world.reply_delay, world.just_ended = lambda: _REPLY_SECONDS, []
+    talks = {each.caller: _Talk(world, each) for each in conversations}
+    for talk in talks.values():
+        talk.send_due()
+    served: list[Served] = []
+    turns = sum(len(each.turns) for each in conversations)
+    while len(served) < turns:
+        world.run(until=lambda: world.just_ended)
+        require(world.just_ended, "everything finishes")
+        for client in world.just_ended:
+            talk = talks[client.generation.id.rpartition("/")[0]]
+            served.append(_served(talk.conversation, client))
+            talk.send_due()
+        world.just_ended.clear()
+        del world.history[:-1]  # Nothing here reads it, and an hour's tasks would fill the memory.
+    return served, world.scheduler.stats()
+
+
+def _machine(
+    conversations: Sequence[Conversation], described: Description, settings: SchedulerSettings
+) -> Machine:
+    """Unless its size is set, the KV cache has room for every turn."""
+    if described.layers > _MAX_LAYERS:
+        raise OperatorError(f"At most {_MAX_LAYERS} layers can be simulated.")
+    lengths = [turn.tokens for each in conversations for turn in each.turns]
+    pages = pages_for(settings.kv_cache_tokens or sum(length + PAGE_TOKENS for length in lengths))
+    return Machine(described.layers, pages, min(max(lengths), pages * PAGE_TOKENS))
+
+
+def _tokens_of(turn: Turn) -> "array[int]":
+    tokens = array("i")
+    for passage in turn.passages:
+        first = _FIRST_TOKEN + passage.start % _TOKEN_IDS
+        tokens.extend(range(first, first + len(passage)))
+    return tokens
+
+
+def _served(conversation: Conversation, client: Client) -> Served:
+    if not client.arrivals:
+        return Served(conversation, client.sent_at, client.ended_at)
+    counts = client.generation.prompt_length, len(client.tokens), client.cached
+    return Served(conversation, client.sent_at, client.ended_at, client.arrivals, *counts)
