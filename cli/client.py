@@ -30,6 +30,10 @@ MAX_MESSAGE_CHARS = 500
 clock = time.perf_counter
 
 
+class Busy(OperatorError):
+    """The server has no room for a request now."""
+
+
 class _PromptDetails(Struct):
     cached_tokens: int | None = None
 
@@ -82,6 +86,7 @@ class Reply:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    mentions_cache: bool = False
     accepted: asyncio.Event = field(default_factory=asyncio.Event)
     """It is set when the response's headers arrive."""
     _progress: asyncio.Event = field(default_factory=asyncio.Event)
@@ -105,8 +110,8 @@ class Reply:
                 self.logprobs.append(choice.logprobs)
         if usage := chunk.usage:
             self.prompt_tokens, self.completion_tokens = usage.prompt_tokens, usage.completion_tokens
-            if usage.prompt_tokens_details:
-                self.cached_tokens = usage.prompt_tokens_details.cached_tokens or 0
+            if (details := usage.prompt_tokens_details) and details.cached_tokens is not None:
+                self.cached_tokens, self.mentions_cache = details.cached_tokens, True
 
 
 class Client:
@@ -205,7 +210,8 @@ async def _exchange(
             if response.status != 200:
                 message = _error_message(await response.read())
                 advice = " Give a key with --api-key or TF_ACTOR_API_KEY." if response.status == 401 else ""
-                raise OperatorError(f"{url} answered {response.status}: {message}{advice}")
+                failure = Busy if response.status == 429 else OperatorError
+                raise failure(f"{url} answered {response.status}: {message}{advice}")
             yield response
     except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL) as error:
         raise OperatorError(f"Cannot reach {url}. Is the server up, and --url right? ({error})") from error

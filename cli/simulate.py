@@ -41,7 +41,7 @@ def register(commands: Commands) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--check", type=count, metavar="N", help="instead, check the scheduler's rules on N random runs")
     add("--trace", nargs="+", metavar="FILE", help=f"instead, replay {TRACE_HELP}")
-    add_scaling_options(parser, duration=1200)
+    add_scaling_options(parser, duration=1800)
     add = parser.add_argument_group(
         "machine", "By default, DeepSeek-V4.1-Flash on two DGX Sparks."
     ).add_argument

@@ -12,6 +12,7 @@ from tf_actor.cli.bench.options import (
     count,
     output_file,
 )
+from tf_actor.cli.bench.trace.options import TRACE_HELP, add_scaling_options
 from tf_actor.cli.flags import Commands, add_command
 
 PLOT_SUFFIXES = (".png", ".svg")
@@ -22,16 +23,21 @@ def register(commands: Commands) -> None:
     benchmarks = bench.add_subparsers(dest="benchmark", required=True, metavar="BENCHMARK")
     _add_speed_options(add_command(benchmarks, "speed", "prefill and decode tokens per second"))
     _add_stall_options(add_command(benchmarks, "stall", "what a long prompt does to live streams"))
+    _add_trace_options(add_command(benchmarks, "trace", "replay recorded or mixed traffic"))
+
+
+def _add_server_and_peer(parser: argparse.ArgumentParser, when: str) -> None:
+    add = parser.add_argument
+    add("--url", default=DEFAULT_URL, help=URL_HELP)
+    add_common_options(parser)
+    add("--peer", metavar="URL", help=f"a second server, measured {when} the first")
+    add("--peer-model", metavar="MODEL", help="the peer's model (default: the first that it lists)")
+    add("--peer-api-key", metavar="KEY", help="the peer's bearer token (default: none)")
 
 
 def _add_speed_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run_speed)
-    add = parser.add_argument
-    add("--url", default=DEFAULT_URL, help=URL_HELP)
-    add_common_options(parser)
-    add("--peer", metavar="URL", help="a second server, measured in alternation with the first")
-    add("--peer-model", metavar="MODEL", help="the peer's model (default: the first that it lists)")
-    add("--peer-api-key", metavar="KEY", help="the peer's bearer token (default: none)")
+    _add_server_and_peer(parser, "in alternation with")
     add_number(parser, "--repeat", 3, "runs to take the median of")
     add_number(parser, "--prefill-tokens", [512, 4096], "prompt lengths")
     add_number(parser, "--streams", [1, 8], "numbers of streams that decode at once")
@@ -61,6 +67,15 @@ def _add_stall_options(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=_plot_file, metavar="FILE", help="draw the token arrivals, as PNG or SVG")
 
 
+def _add_trace_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=_run_trace)
+    add = parser.add_argument
+    add("trace", nargs="+", metavar="FILE", help=TRACE_HELP)
+    _add_server_and_peer(parser, "after")
+    add("--seed", type=int, default=0, metavar="N", help="chooses the conversations (default: 0)")
+    add_scaling_options(parser, duration=60)
+
+
 def _labelled_url(text: str) -> tuple[str | None, str]:
     # Split before the scheme, since a label such as "gap=50" may hold the sign too.
     label, _, scheme = text.partition("://")[0].rpartition("=")
@@ -87,3 +102,9 @@ def _run_stall(args: argparse.Namespace) -> int:
     from tf_actor.cli.bench import stall
 
     return stall.main(args)
+
+
+def _run_trace(args: argparse.Namespace) -> int:
+    from tf_actor.cli.bench.trace import live
+
+    return live.main(args)

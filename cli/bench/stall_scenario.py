@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from tf_actor.cli.bench.output import duration
-from tf_actor.cli.bench.prompts import Prompts
+from tf_actor.cli.bench.prompts import STEADY, Prompts
 from tf_actor.cli.bench.timeline import Span, Stream, back_at_pace, gap_allowance, total_rate
 from tf_actor.cli.client import Client, Reply, Request, clock, together
 from tf_actor.protocol.errors import OperatorError
@@ -140,8 +140,7 @@ class Scenario:
 
     async def _stream(self, index: int, reply: Reply) -> None:
         request = self.prompts.request(SHORT_PROMPT_TOKENS, self._stream_tokens(), f"stream-{index}")
-        # Otherwise a long reply falls into loops, which a server that speculates runs at no steady pace.
-        await self.client.complete_cold(request | {"frequency_penalty": 0.5}, reply)
+        await self.client.complete_cold(request | STEADY, reply)
         raise OperatorError(
             f"A live stream of {self.client.url} ended after {reply.completion_tokens:,} tokens, before "
             "the pass did, so its gaps would prove nothing. Raise --stream-tokens or the server's "

@@ -4,12 +4,14 @@ import argparse
 import asyncio
 import json
 import math
+import operator
 import re
 import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from aiohttp import web
 
@@ -46,6 +48,11 @@ class MockServer:
     api_key: str | None = None
     failure: str | None = None
     """An error to send in mid-stream."""
+    shares_prefixes: bool = False
+    """Reuses the longest start that a prompt has in common with an earlier one, not only whole prompts."""
+    mentions_cache: bool = True
+    busy_for: str | None = None
+    """This user's requests get status 429."""
     requests: list[dict] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -80,13 +87,18 @@ class MockServer:
         body = await request.json()
         self.requests.append(body)
         prompt = body["prompt"]
-        # BOS, then up to four letters a token, so that words and tokens differ in number.
-        length = 1 + len(re.findall(r"\w{1,4}|\.", prompt)) if isinstance(prompt, str) else len(prompt)
+        length = 1 + _tokens_in(prompt) if isinstance(prompt, str) else len(prompt)
         if length + body["max_tokens"] > self.context:
             return web.json_response({"error": {"message": "Too long"}}, status=400)
+        if self.busy_for and body.get("user") == self.busy_for:
+            return web.json_response({"error": {"message": "Full"}}, status=429)
         key = json.dumps([prompt, self.honours_salt and body["cache_salt"]])
         cached = (length - 1) // 32 * 32 if key in self._seen else 0
         self._seen.add(key)
+        if self.shares_prefixes:
+            earlier = (each for each in self.requests[:-1] if each["cache_salt"] == body["cache_salt"])
+            common = max((shared_length(prompt, each["prompt"]) for each in earlier), default=0)
+            cached = _tokens_in(prompt[:common])
 
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         if not self.holds_headers:
@@ -97,7 +109,7 @@ class MockServer:
         usage = {
             "prompt_tokens": length,
             "completion_tokens": body["max_tokens"],
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens_details": {"cached_tokens": cached} if self.mentions_cache else None,
         }
         try:
             await self._decode(response, body, cached)
@@ -135,6 +147,15 @@ class MockServer:
                 tops = [{token: logprob}]
                 choice["logprobs"] = {"tokens": [token], "token_logprobs": [logprob], "top_logprobs": tops}
             await _send(response, {"choices": [choice]})
+
+
+def shared_length(first, second) -> int:
+    return sum(takewhile(bool, map(operator.eq, first, second)))
+
+
+def _tokens_in(text: str) -> int:
+    """A token has up to four letters, so that words and tokens differ in number. A prompt also gets a BOS."""
+    return len(re.findall(r"\w{1,4}|\.", text))
 
 
 async def _send(response: web.StreamResponse, event: dict) -> None:

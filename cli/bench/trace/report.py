@@ -113,7 +113,7 @@ def _spread(values: list[float]) -> Spread | None:
 
 def describe(scaling: Scaling) -> list[str]:
     return [
-        f"Replayed: {scaling.conversations:,} of {scaling.conversations_in_trace:,} conversations, "
+        f"Traffic: {scaling.conversations:,} of {scaling.conversations_in_trace:,} conversations, "
         f"{scaling.turns:,} turns, {scaling.output_tokens:,} output tokens and {scaling.prompt_tokens:,} prompt "
         f"tokens ({scaling.reusable_share:.0%} reusable, at most {scaling.longest_prompt_tokens:,} in one).",
         f"Scaling: --conversations {scaling.conversations} --length-scale {scaling.length_scale:g} "
