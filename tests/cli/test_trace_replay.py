@@ -4,7 +4,7 @@ import random
 import pytest
 
 from tests.cli.mock_server import MockServer, tf_actor
-from tests.cli.traces import CHAT, FAMILY, chat_line, write_agent, write_chat
+from tests.cli.traces import CHAT, FAMILY, chat_line, step, write_agent, write_chat
 from tf_actor.actors.simulator.replay import simulate_replay
 from tf_actor.actors.simulator.traffic import Conversation, Served
 from tf_actor.cli.bench.trace.mixed import mixed_load
@@ -42,6 +42,12 @@ def test_thinning_keeps_whole_conversations_up_to_the_load(crowd):
     assert scaling.reusable_share == (12 * 1536 + 11 * 512) / (12 * (1536 + 2512))
     assert fitted(crowd, "--conversations", 12, "--length-scale", 1, "--time-scale", 0.1)[0] == kept
     assert fitted(crowd, "--duration", 100, "--load", 0.5, "--seed", 1)[0] != kept
+
+
+def test_agents_fill_the_duration_however_little_they_think(tmp_path):
+    for number in range(20):
+        write_agent(tmp_path / f"{number}.json", [step(0, 64, [1], 1000), step(1, 64, [1], 1000)])
+    assert fitted(str(tmp_path), "--duration", 300)[1].conversations == 11  # Each takes 20.07 s of 240.
 
 
 def test_lengths_shrink_to_the_context_and_keep_what_they_share(crowd):

@@ -112,7 +112,7 @@ def fit(
         _scaled(each, length_scale, time_scale) for each in shuffled[: args.conversations]
     )
     if pace and not args.conversations:
-        window = max(span * time_scale, min(args.duration, _LEAST_WINDOW_SECONDS))
+        window = _window(trace, span * time_scale, args.duration)
         scaled = _as_many_as_fit(scaled, pace, args.load * window)
     kept = sorted(scaled, key=lambda each: each.turns[0].wait)
 
@@ -153,6 +153,13 @@ def _span(conversation: Conversation) -> float:
     for turn in conversation.turns:
         times.append(turn.wait + max((times[index] for index in turn.after), default=0.0))
     return max(times)
+
+
+def _window(trace: Sequence[Conversation], span: float, duration: float) -> float:
+    """Return the time over which the work arrives. Callers who wait for replies spread theirs out themselves."""
+    if any(turn.after for each in trace for turn in each.turns):
+        return max(span, duration)
+    return max(span, min(duration, _LEAST_WINDOW_SECONDS))
 
 
 def _rounded(scale: float) -> float:
