@@ -41,6 +41,11 @@ def register(commands: Commands) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--check", type=count, metavar="N", help="instead, check the scheduler's rules on N random runs")
     add("--trace", nargs="+", metavar="FILE", help=f"instead, replay {TRACE_HELP}")
+    parser.add_argument(
+        "--share-prefix-cache",
+        action=argparse.BooleanOptionalAction,
+        help="let a trace's conversations reuse each other's prefixes, as on a server with this flag",
+    )
     add_scaling_options(parser, duration=1800)
     add = parser.add_argument_group(
         "machine", "By default, DeepSeek-V4.1-Flash on two DGX Sparks."
@@ -58,7 +63,7 @@ def _run(args: argparse.Namespace) -> int:
     if args.trace:
         from tf_actor.cli.bench.trace import simulated
 
-        return simulated.main(args, _described(args), read_settings(args).scheduler)
+        return simulated.main(args, _described(args), read_settings(args))
     return _check(args) if args.check else _predict(args)
 
 

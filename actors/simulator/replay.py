@@ -35,31 +35,39 @@ class _WatchedWorld(World):
 class _Talk:
     """It sends each turn of one conversation once those before it have ended."""
 
-    def __init__(self, world: World, conversation: Conversation) -> None:
-        self.conversation, self._world = conversation, world
-        self.unsent = dict(enumerate(conversation.turns))
+    def __init__(self, world: World, conversation: Conversation, salt: bytes) -> None:
+        self.conversation, self._world, self._salt = conversation, world, salt
+        self._unsent = dict(enumerate(conversation.turns))
         self._sent: dict[int, Client] = {}
 
     def send_due(self) -> None:
-        for index, turn in list(self.unsent.items()):
+        for index, turn in list(self._unsent.items()):
             if all(each in self._sent and self._sent[each].ending for each in turn.after):
                 caller = self.conversation.caller
                 generation = make_generation(
-                    f"{caller}/{index}", _tokens_of(turn), turn.output_tokens, caller=caller
+                    f"{caller}/{index}", _tokens_of(turn), turn.output_tokens, caller=caller, salt=self._salt
                 )
                 self._sent[index] = self._world.submit(self._world.now + turn.wait, generation)
-                del self.unsent[index]
+                del self._unsent[index]
 
 
 def simulate_replay(
-    conversations: Sequence[Conversation], described: Description, settings: SchedulerSettings, seed: int
+    conversations: Sequence[Conversation],
+    described: Description,
+    settings: SchedulerSettings,
+    seed: int,
+    *,
+    shares_cache: bool = False,
 ) -> tuple[list[Served], Stats]:
-    """Each conversation is a caller of its own, and all share the prefix cache."""
+    """Each conversation is a caller of its own. As on a server, it has its own prefix cache unless they share one."""
     world = _WatchedWorld(
         settings, _machine(conversations, described, settings), described.timing(_JITTER), seed=seed
     )
     world.reply_delay, world.just_ended = lambda: _REPLY_SECONDS, []
-    talks = {each.caller: _Talk(world, each) for each in conversations}
+    talks = {
+        each.caller: _Talk(world, each, b"" if shares_cache else each.caller.encode())
+        for each in conversations
+    }
     for talk in talks.values():
         talk.send_due()
     served: list[Served] = []

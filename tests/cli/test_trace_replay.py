@@ -127,6 +127,14 @@ def test_simulate_reports_the_schedulers_cache_hits(tmp_path, capsys, option, ca
     assert report["stats"]["drafted_tokens"] == 0
 
 
+@pytest.mark.parametrize(("options", "cached"), [([], 0), (["--share-prefix-cache"], 64)])
+def test_simulated_callers_share_a_cache_only_if_told_to(tmp_path, capsys, options, cached):
+    for name in ("a.json", "b.json"):
+        write_agent(tmp_path / name, [step(0, 70, [1]), step(30, 10, [])], "global")
+    assert main(["simulate", "--trace", str(tmp_path), *options, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["server"]["all"]["cached_share"] == cached / 160
+
+
 def test_simulate_prints_the_mixed_load(capsys):
     assert main(["simulate", "--trace", "mixed", "--length-scale", "0.1"]) == 0
     printed = capsys.readouterr().out

@@ -9,13 +9,14 @@ from tf_actor.cli.bench.trace.report import print_report, summarise
 from tf_actor.cli.bench.trace.scaling import Pace, fit, load, needs_pace
 from tf_actor.cli.printing import print_json
 from tf_actor.protocol.families.spec import MAX_CONTEXT
-from tf_actor.protocol.settings import SchedulerSettings
+from tf_actor.protocol.settings import Settings
 
 _RATE_TOKENS = 2048
 """A description's prefill rate is of a prompt this long."""
 
 
-def main(args: argparse.Namespace, machine: Description, settings: SchedulerSettings) -> int:
+def main(args: argparse.Namespace, machine: Description, all_settings: Settings) -> int:
+    settings, shares_cache = all_settings.scheduler, all_settings.access.share_prefix_cache
     pace = Pace.through(
         (_RATE_TOKENS, _RATE_TOKENS / machine.prefill_tokens_per_s),
         (machine.prompt_tokens, machine.prompt_seconds),
@@ -23,7 +24,7 @@ def main(args: argparse.Namespace, machine: Description, settings: SchedulerSett
     )
     context = min(settings.kv_cache_tokens or MAX_CONTEXT, MAX_CONTEXT)
     conversations, scaling = fit(load(args), args, context, pace if needs_pace(args) else None)
-    served, stats = simulate_replay(conversations, machine, settings, args.seed)
+    served, stats = simulate_replay(conversations, machine, settings, args.seed, shares_cache=shares_cache)
     run = summarise(f"{settings.chosen_policy}, simulated", served)
     if args.json:
         print_json({"simulated": True, "machine": machine, "scaling": scaling, "server": run, "stats": stats})
