@@ -13,6 +13,7 @@ from tf_actor.actors.monitor.snapshots import Show, ShowCapacity, ShowDashboard,
 from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
 from tf_actor.actors.scheduler.cost import Costs
 from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.scheduler.price import describe_price
 from tf_actor.protocol.messages import to_admin
 from tf_actor.protocol.messages.to_admin import Answer, EngineOperation, LiveSettings, Reply
 from tf_actor.protocol.messages.to_coordinator import Ask, Cancel, FromGateway, Result, Submit
@@ -76,7 +77,7 @@ class Coordinator(Actor[ToCoordinator]):
         match message:
             case WorkersReady():
                 self._engine = message
-                self._scheduler = self._scheduler or Scheduler(self._settings, message.machine, message.costs)
+                self._scheduler = self._scheduler or self._make_scheduler(message.machine, message.costs)
                 await self._step(Recovery(message.machine.pages))
                 await self._announce("")
             case WorkersLost(explained):
@@ -98,6 +99,11 @@ class Coordinator(Actor[ToCoordinator]):
         if self._drained and not (self._scheduler and self._scheduler.requests):
             await self._drained.send(None)
             self._drained = None
+
+    def _make_scheduler(self, machine: Machine, costs: Costs) -> Scheduler:
+        if self._settings.chosen_policy == "deadline":
+            log.info(describe_price(self._settings, machine, costs, self._settings.parallel))
+        return Scheduler(self._settings, machine, costs)
 
     async def keep_publishing(self) -> None:
         """This follows `run` while the gateway closes, since its last requests may be waiting for a snapshot."""
@@ -126,7 +132,7 @@ class Coordinator(Actor[ToCoordinator]):
             await self._gateway.send(message)
             if isinstance(message, Finished) and message.reason == "error" and not message.is_bad_request:
                 log.error("%s: %s", message.id, message.message)
-        if commands.gaps and max(commands.gaps) > scheduler.policy.bound:
+        if commands.missed_bound:
             self._explain_overload(scheduler.stats().missed_gaps.get("decoding", 0))
         return commands.crash_explained
 
@@ -156,7 +162,10 @@ class Coordinator(Actor[ToCoordinator]):
                 if isinstance(operation, to_admin.SetSettings):
                     await self._step(operation)
                 policy = scheduler.policy
-                settings = LiveSettings(policy.name, policy.max_gap_ms, policy.decode_share)
+                in_force = round(1000 * policy.bound, 3)
+                settings = LiveSettings(
+                    policy.name, in_force, policy.decode_share, policy.max_gap_ms == "auto"
+                )
                 return Answer(ok=True, settings=settings)
             case to_admin.GetStats():
                 return Answer(ok=True, stats=scheduler.stats())

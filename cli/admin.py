@@ -41,7 +41,9 @@ def register(commands: Commands) -> None:
     add("stats", "show the queue, the KV cache and missed gaps", _stats)
     tune = add("tune", "show or change the bound and the streams' share", _tune)
     for name in _TUNABLE:
-        tune.add_argument(*OPTIONS[name].flags, metavar="N", help=OPTIONS[name].description)
+        tune.add_argument(
+            *OPTIONS[name].flags, metavar=OPTIONS[name].placeholder, help=OPTIONS[name].description
+        )
     backends = add("backends", "list, add or drain a router's backends", _backends)
     backends.add_argument(
         "--add", action="append", default=[], metavar="URL", help="add one, or take back one that is draining"
@@ -102,8 +104,12 @@ def _ps(args: argparse.Namespace) -> int:
         return 0
     rows = [("ID", "STATE", "PROMPT", "CACHED", "GENERATED", "AGE"), *map(_ps_row, requests)]
     if backends := [request.backend for request in requests if request.backend]:
-        rows = [(*row, backend) for row, backend in zip(rows, ["BACKEND", *backends], strict=False)]
-    return _print_rows(rows)
+        last_column = ["BACKEND", *backends]
+    elif (stats := _ask(args, to_admin.GetStats()).stats) and stats.gap_bound_ms:
+        last_column = ["BOUND", *[f"{stats.gap_bound_ms:.0f}ms"] * len(requests)]
+    else:
+        return _print_rows(rows)
+    return _print_rows([(*row, cell) for row, cell in zip(rows, last_column, strict=False)])
 
 
 def _backends(args: argparse.Namespace) -> int:

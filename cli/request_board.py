@@ -31,10 +31,11 @@ def request_board(requests: list[RequestStatus], stats: Stats, width: int) -> Re
 
 
 def _summary(stats: Stats) -> Text:
+    bound = f"bound {stats.gap_bound_ms:,.0f} ms   " if stats.gap_bound_ms else ""
     return Text(
         f"{stats.running:,} running, {stats.queued:,} queued   "
         f"KV cache {stats.pages_in_use / stats.pages:.0%}   "
-        f"missed bounds {sum(stats.missed_gaps.values()):,}   evictions {stats.evictions:,}",
+        f"{bound}missed bounds {sum(stats.missed_gaps.values()):,}   evictions {stats.evictions:,}",
         "bold",
         no_wrap=True,
         overflow="ellipsis",

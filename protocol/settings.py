@@ -20,7 +20,7 @@ DeviceName = Literal["auto", "cpu", "cuda"]
 MAX_BACKENDS = 1024
 _DRAFT_ROWS = 32
 
-GapMs = Annotated[float, Meta(ge=1, le=3_600_000)]
+GapSetting = Annotated[float, Meta(ge=1, le=3_600_000)] | Literal["auto"]
 DecodeShare = Annotated[float, Meta(ge=0, le=0.95)]
 _Count = Annotated[int, Meta(ge=1, le=2**31)]
 _Text = Annotated[str, Meta(min_length=1, max_length=4096)]
@@ -249,8 +249,13 @@ class ClusterSettings(_Section, frozen=True):
 
 class SchedulerSettings(_Section, frozen=True):
     max_gap_ms: Annotated[
-        GapMs, Meta(description="The target for a stream's longest wait between tokens, and for a cancel.")
-    ] = 100
+        GapSetting,
+        Meta(
+            description="The target for a stream's longest wait between tokens, and for a cancel. `auto` is "
+            "100, with gaps of up to 1,000 where prompts would otherwise get under three quarters of the device.",
+            extra={"expected": "auto, or a number of milliseconds from 1 to 3,600,000"},
+        ),
+    ] = "auto"
     decode_share: Annotated[
         DecodeShare,
         Meta(description="The least share of device time that live streams get during a prefill."),

@@ -20,9 +20,11 @@ class BatchBuffers:
         self._rounds: dict[int, Batch] = {}
         self.nbytes = self._staged.nbytes
 
-    def describe(self, groups: Sequence[Rows], sampling: bool) -> Batch:
+    def describe(self, groups: Sequence[Rows], sampling: bool, riders: int = 0) -> Batch:
+        """The first `riders` groups are a decode round's, with no drafts."""
+        assert all(group.count == 1 for group in groups[:riders])
         counts = self._upload(groups, sampling, self._kernels.block_rows, len(groups))
-        return self._view(*counts, reach=max(group.start + group.count for group in groups))
+        return self._view(*counts, reach=max(group.start + group.count for group in groups), riders=riders)
 
     def describe_round(self, groups: Sequence[Rows], padding: Sequence[Rows] = ()) -> Batch:
         """Its shape depends on the number of rows alone, so one recording serves any mix of streams and drafts."""
@@ -55,7 +57,7 @@ class BatchBuffers:
         self._kernels.host.upload(self._table, self._staged)
         return len(slots), len(sampled), len(blocks) // 2
 
-    def _view(self, rows: int, sampled: int, blocks: int, reach: int | None) -> Batch:
+    def _view(self, rows: int, sampled: int, blocks: int, reach: int | None, riders: int = 0) -> Batch:
         return Batch(
             slots=self._table[0, :rows],
             positions=self._table[1, :rows],
@@ -63,4 +65,5 @@ class BatchBuffers:
             live=self._table[3, :1],
             blocks=self._table[4:].view(-1, 2)[:blocks],
             reach=reach,
+            riders=riders,
         )

@@ -11,21 +11,34 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor
 
 from tf_actor.protocol.families.sharding import split
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.messages.generation import SampledToken, Sampling
 from tf_actor.protocol.messages.to_coordinator import TaskDone
-from tf_actor.protocol.messages.to_worker import Load, Open, PageRun, Prepare, Round, Rows, Slice, Task
+from tf_actor.protocol.messages.to_worker import (
+    Encode,
+    Load,
+    Open,
+    PageRun,
+    Prepare,
+    Round,
+    Rows,
+    Slice,
+    Task,
+    finished_groups,
+)
 from tf_actor.protocol.pages import pack_tokens, pages_for
+from tf_actor.protocol.steps import Stretch, stretches
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.grammars import GrammarError, Grammars
 from tf_actor.workers.kernels.host import Mark
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
+from tf_actor.workers.models.base import Halves
 from tf_actor.workers.models.builder import Builder, open_weights
 from tf_actor.workers.models.registry import MODELS
 from tf_actor.workers.models.tiles import Tiles
+from tf_actor.workers.parking import Parking
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.sampler import Sampler
 
@@ -39,6 +52,7 @@ class Launched:
     end: Mark
     read_tokens: Callable[[], list[SampledToken]] | None
     failures: dict[int, str]
+    finished: Sequence[Rows] = ()
 
     def result(self) -> TaskDone:
         """Waits until `end` is reached."""
@@ -50,7 +64,7 @@ class Launched:
         if self.read_tokens is None:
             return TaskDone(self.task.id, seconds)
         drawn = iter(self.read_tokens())
-        tokens = tuple(rows.accepted(tuple(islice(drawn, rows.outputs))) for rows in self.task.groups)
+        tokens = tuple(rows.accepted(tuple(islice(drawn, rows.outputs))) for rows in self.finished)
         return TaskDone(self.task.id, seconds, tokens, self.failures)
 
     def token_drawn_by(self, group: int) -> int:
@@ -80,7 +94,8 @@ class Runner:
         self._sampler = Sampler(kernels, load.slots + 1, load.context, load.spec.vocab_size)
         self._batches = BatchBuffers(kernels, load.max_rows)
         self._caches: list[PagedCache] = []
-        self._parked: dict[int, list[Tensor]] = {}
+        self._parking = Parking(self.model.carried())
+        self._halves = range(2 * load.spec.layers)
         self._round_rows = load.slots + load.draft_rows
         # Rows that pad a round have a slot and a page of their own, so no kernel need know of them.
         self._padding = Rows(load.slots, 0, 1, sample=True)
@@ -91,7 +106,7 @@ class Runner:
         """This first rehearses without pages, so that whatever tasks and recordings take is already taken."""
         self.allocate(0)
         self.warm_up(on_progress)
-        parked = self.load.parked_rows * sum(tensor[0].nbytes for tensor in self.model.carried())
+        parked = self.load.parked_rows * self._parking.row_bytes
         groups = self.load.spec.state_groups
         sizes = [self.model.page_bytes(self.kernels, group) for group in groups]
         room = self.kernels.free_bytes() - parked
@@ -163,6 +178,7 @@ class Runner:
         return groups
 
     def open(self, request: Open) -> None:
+        self._parking.release(request.slot)
         self._sampler.open(request)
         self.grammars.open(request)
         if self._tiles:
@@ -176,7 +192,7 @@ class Runner:
         return self.model.inputs.read_ahead(order)
 
     def discard(self, slot: int) -> None:
-        del self._parked[slot]
+        self._parking.release(slot)
 
     def run(self, task: Task) -> TaskDone:
         return self.launch(task).result()
@@ -187,40 +203,65 @@ class Runner:
         Queueing a slice takes a while, so `meanwhile` is called between its layers.
         """
         start = self.kernels.host.mark()
-        if isinstance(task, Round):
-            self.map_pages(task.new_pages)
-            batch = self._batches.describe_round(task.groups, self._padding_for(task.groups))
-            self._sampler.write_drafts(task.groups)
-            self._run_layers(task, range(self.load.spec.layers), batch, meanwhile)
-            return self._finish(task, batch, start)
-        if isinstance(task, Slice):
-            is_last = task.end_layer == self.load.spec.layers
-            self.map_pages(task.new_pages)
-            batch = self._batches.describe(task.groups, sampling=is_last)
-            if task.first_layer > 0:
-                self._unpark(task.groups)
-            self._run_layers(task, range(task.first_layer, task.end_layer), batch, meanwhile)
-            if is_last:
-                return self._finish(task, batch, start)
-            self._park(task.groups)
-        else:
+        if isinstance(task, Encode):
             assert self._tiles
             self._tiles.encode(task)
-        return Launched(task, start, self.kernels.host.mark(), None, {})
+            return Launched(task, start, self.kernels.host.mark(), None, {})
+        self.map_pages(task.new_pages)
+        if isinstance(task, Round):
+            batch = self._batches.describe_round(task.groups, self._padding_for(task.groups))
+            self._sampler.write_drafts(task.groups)
+            self._run_halves(task, task.groups, self._halves, batch, meanwhile)
+        elif (last := self._run_slice(task, meanwhile)) is None:
+            return Launched(task, start, self.kernels.host.mark(), None, {})
+        else:
+            batch = last
+        return self._finish(task, batch, start)
+
+    def _run_slice(self, task: Slice, meanwhile: Callable[[], None] | None) -> Batch | None:
+        """Return the batch that passed the last layer, if any did.
+
+        Riders keep the first rows of the buffers throughout. They run alone before and after the chunk's steps.
+        """
+        riders, chunk, parts = task.groups[: task.riders], task.chunk, list(stretches(task.steps))
+
+        def run(groups: list[Rows], halves: range) -> Batch | None:
+            if not (groups and halves):
+                return None
+            batch = self._batches.describe(groups, halves.stop == self._halves.stop, len(riders))
+            self._run_halves(task, groups, halves, batch, meanwhile)
+            return batch
+
+        run(riders, range(parts[0].halves.start))
+        for halves, bands in parts:
+            if halves.start > 0:
+                self._parking.unpark(chunk, bands, len(riders))
+            batch = run(riders + [part for rows in chunk if (part := rows.in_bands(bands)).count], halves)
+            if halves.stop == self._halves.stop:
+                for rows in chunk:
+                    self._parking.release(rows.slot)
+                return batch
+            self._parking.park(chunk, bands, len(riders))
+        return run(riders, range(parts[-1].halves.stop, self._halves.stop))
 
     def _is_replayed(self, task: Task) -> bool:
         return self.replays and isinstance(task, Round)
 
-    def _run_layers(
-        self, task: Task, layers: range, batch: Batch, meanwhile: Callable[[], None] | None
+    def _run_halves(
+        self,
+        task: Task,
+        groups: list[Rows],
+        halves: range,
+        batch: Batch,
+        meanwhile: Callable[[], None] | None,
     ) -> None:
         """A stage starts at each layer that has inputs on the host, so a GPU works on while the host reads them."""
         inputs, between_layers = self.model.inputs, meanwhile if isinstance(task, Slice) else None
-        cuts = [layer for layer in sorted(inputs.layers) if layer in layers[1:]]
-        for first, end in pairwise([layers.start, *cuts, layers.stop]):
-            if first in inputs.layers:
-                inputs.upload(first, task.groups)
-            forward = partial(self._forward, task.groups, range(first, end), batch, between_layers)
+        cuts = [2 * layer for layer in sorted(inputs.layers) if 2 * layer in halves[1:]]
+        for first, end in pairwise([halves.start, *cuts, halves.stop]):
+            if first % 2 == 0 and first // 2 in inputs.layers:
+                inputs.upload(first // 2, groups)
+            forward = partial(self._forward, groups, Stretch(range(first, end)), batch, between_layers)
             # Another runner may share the kernels, so `self` is part of a recording's key.
             self.kernels.run(forward, (self, first, batch.rows) if self._is_replayed(task) else None)
             if cuts and meanwhile:
@@ -228,9 +269,10 @@ class Runner:
 
     def _finish(self, task: Task, batch: Batch, start: Mark) -> Launched:
         """Draw the tokens. On a GPU, grammars find their masks while the layers run."""
+        groups = finished_groups(task, self.load.spec.layers)
         constrained = {
             rows.slot: group
-            for group, rows in enumerate(task.groups)
+            for group, rows in enumerate(groups)
             if rows.sample and rows.slot in self.grammars
         }
         failures = {}
@@ -244,11 +286,11 @@ class Runner:
                 lambda: self._sampler.draw(self.model.logits(batch), batch),
                 (self, "draw", batch.rows) if self._is_replayed(task) else None,
             )
-        read_tokens = self._sampler.fetch([rows.slot for rows in task.groups for _ in range(rows.outputs)])
-        launched = Launched(task, start, self.kernels.host.mark(), read_tokens, failures)
+        read_tokens = self._sampler.fetch([rows.slot for rows in groups for _ in range(rows.outputs)])
+        launched = Launched(task, start, self.kernels.host.mark(), read_tokens, failures, groups)
         for slot in constrained.keys() - failures:
             self.grammars.note_draw(slot, partial(launched.token_drawn_by, constrained[slot]))
-        for group, rows in enumerate(task.groups) if self.model.inputs.layers else ():
+        for group, rows in enumerate(groups) if self.model.inputs.layers else ():
             self.model.inputs.finish(rows, partial(launched.drawn_by, group))
         return launched
 
@@ -257,13 +299,15 @@ class Runner:
         return [self._padding] * (self.round_rows(used) - used)
 
     def _forward(
-        self, groups: Sequence[Rows], layers: range, batch: Batch, meanwhile: Callable[[], None] | None
+        self, groups: Sequence[Rows], stretch: Stretch, batch: Batch, meanwhile: Callable[[], None] | None
     ) -> None:
-        if layers.start == 0:
+        attending, mlps = stretch.attention_layers, stretch.mlp_layers
+        if 0 in attending:
             self.model.embed(self._sampler.state.tokens, batch)
             self._embed_tiles(groups)
-        for layer in layers:
-            self.model.run_layer(layer, self._caches, batch)
+        for layer in range(mlps.start, attending.stop):
+            halves = Halves.ATTENTION if layer in attending else Halves(0)
+            self.model.run_layer(layer, self._caches, batch, halves | Halves.MLP if layer in mlps else halves)
             if meanwhile:
                 meanwhile()
 
@@ -278,15 +322,6 @@ class Runner:
         for run in runs:
             entries = self._caches[run.group].table[run.slot, run.first : run.first + len(run.pages)]
             self.kernels.host.upload(entries, torch.tensor(run.pages, dtype=torch.int32))
-
-    def _park(self, groups: Sequence[Rows]) -> None:
-        for slot, rows in _row_ranges(groups):
-            self._parked[slot] = [tensor[rows].clone() for tensor in self.model.carried()]
-
-    def _unpark(self, groups: Sequence[Rows]) -> None:
-        for slot, rows in _row_ranges(groups):
-            for tensor, parked in zip(self.model.carried(), self._parked.pop(slot), strict=True):
-                tensor[rows] = parked
 
 
 def _row_ranges(groups: Sequence[Rows]) -> Iterator[tuple[int, slice]]:

@@ -63,7 +63,7 @@ export class Chart {
     if (pointedAt) this.#block(pointedAt, this.slices.top, this.gaps.bottom, "--text", 0.14);
     for (const span of this.scene.spans) {
       if (span.parts) this.#drawSlice(span);
-      else this.#drawRound(span);
+      if (!span.parts || span.riders) this.#drawRound(span);
       if (span.gap) this.#drawGap(span);
     }
     pen.restore();

@@ -55,7 +55,9 @@ class Metrics:
         stats = scheduler.stats() if scheduler else _NO_STATS
         yield GaugeMetricFamily("tf_actor_ready", "1 while requests are served.", is_ready)
         if scheduler:
-            yield GaugeMetricFamily("tf_actor_gap_bound_seconds", "--max-gap-ms.", scheduler.policy.bound)
+            yield GaugeMetricFamily(
+                "tf_actor_gap_bound_seconds", "The bound in force.", scheduler.policy.bound
+            )
         yield from _scheduler_metrics(stats)
         yield from _gateway_gauges(model_name, stats)
 

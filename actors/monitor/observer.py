@@ -87,9 +87,8 @@ class Observer:
                 self._note_result(before[0], event, now)
                 if self._timeline.is_watched(now):
                     start, gap = max(self._busy_since, now - event.seconds), max(commands.gaps, default=None)
-                    missed = gap is not None and gap > scheduler.policy.bound
                     record = record_of(before[0], scheduler.machine.layers, start, now)
-                    self._timeline.add(record, tokens, gap, missed)
+                    self._timeline.add(record, tokens, gap, commands.missed_bound)
             case Crash():
                 self._metrics.restarts.inc()
                 self._totals.restarts += 1
@@ -138,8 +137,8 @@ class Observer:
 
     def _note_result(self, sent: SentTask, result: TaskDone, now: float) -> None:
         self._end_cancels(sent, now)
-        if result.tokens and isinstance(sent.task, Slice):
-            self._metrics.prefilled.inc(sum(rows.count for rows in sent.task.groups))
+        if isinstance(sent.task, Slice) and len(result.tokens) > sent.task.riders:
+            self._metrics.prefilled.inc(sum(rows.count for rows in sent.task.chunk))
 
     def _end_cancels(self, sent: SentTask, now: float) -> None:
         for cancelled_at in self._cancels.pop(sent.task.id, ()):

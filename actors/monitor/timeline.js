@@ -88,7 +88,8 @@ function describe(span) {
   if (!span.parts) return [`Decode round, ${took}`, counted(span.requests, "stream"), ...gap];
   return [
     `${span.encoding ? "Image encoding" : "Prefill slice"}, ${took}`,
-    ...(span.encoding ? [] : [`layers ${span.first_layer + 1}–${span.end_layer}`]),
+    ...(span.encoding ? [] : [`layers ${Math.floor(span.first_layer) + 1}–${Math.ceil(span.end_layer)}`]),
+    ...(span.riders ? [`with a decode round of ${counted(span.riders, "stream")}`] : []),
     ...span.parts.map((part) => `tokens ${count(part.start + 1)}–${count(part.start + part.count)} of ${part.id}`),
     ...gap,
   ];

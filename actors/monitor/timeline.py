@@ -10,7 +10,8 @@ from tf_actor.actors.monitor.listing import may_see
 from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.protocol.messages.to_admin import RequestStatus
 from tf_actor.protocol.messages.to_gateway import FinishReason
-from tf_actor.protocol.messages.to_worker import Encode, Round, layers_of
+from tf_actor.protocol.messages.to_worker import Encode, Round, Slice, streams_in
+from tf_actor.protocol.steps import LAYER_STEPS
 
 MAX_SPANS = 1024
 MAX_ENDED = 5
@@ -34,8 +35,9 @@ class Span(Struct, frozen=True, omit_defaults=True):
 
     start: float
     end: float
-    first_layer: int
-    end_layer: int
+    first_layer: float
+    end_layer: float
+    """A slice may start or stop inside a layer."""
     requests: int
     rows: int
     parts: tuple[Part, ...] | None = None
@@ -46,6 +48,8 @@ class Span(Struct, frozen=True, omit_defaults=True):
     missed: bool = False
     encoding: bool = False
     """Whether it encodes the image that its one part stands for."""
+    riders: int = 0
+    """So many streams decoded along with a slice. They are not among its requests and rows."""
 
 
 class Row(Struct, frozen=True):
@@ -72,12 +76,15 @@ class Record(Struct, frozen=True):
 
 def record_of(sent: SentTask, layers: int, start: float, end: float) -> Record:
     task, is_round = sent.task, isinstance(sent.task, Round)
-    passed = layers_of(task, layers)
-    members = [] if is_round else [*islice(zip(sent.runs, task.groups, strict=True), _MAX_PARTS)]
+    riders = 0 if is_round else streams_in(task)
+    steps = task.steps if isinstance(task, Slice) else range(is_round * layers * LAYER_STEPS)
+    groups = task.groups[riders:]
+    members = [] if is_round else [*islice(zip(sent.runs[riders:], groups, strict=True), _MAX_PARTS)]
     parts = tuple(Part(request.generation.id, rows.start, rows.count) for (request, _), rows in members)
-    counts = len(task.groups), sum(rows.count for rows in task.groups)
+    first_layer, end_layer = (round(step / LAYER_STEPS, 2) for step in (steps.start, steps.stop))
+    counts = len(groups), sum(rows.count for rows in groups)
     shown, encoding = None if is_round else parts, isinstance(task, Encode)
-    span = Span(start, end, passed.start, passed.stop, *counts, shown, encoding=encoding)
+    span = Span(start, end, first_layer, end_layer, *counts, shown, encoding=encoding, riders=riders)
     return Record(span, tuple(request.generation.caller for (request, _), _ in members))
 
 

@@ -22,6 +22,7 @@ from tf_actor.protocol.messages.to_worker import (
 )
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.protocol.settings import SchedulerSettings
+from tf_actor.protocol.steps import BANDS, LAYER_STEPS
 
 _DEPTH = 4096
 _STREAMS = 8
@@ -50,24 +51,26 @@ class Calibration:
         return ((Round(0, groups), self._machine.round_work(groups)) for groups in rounds)
 
     def _slices(self, max_rows: int) -> Iterator[_Probe]:
-        every = self._machine.layers
-        # Rows, whether they lie deep in the context, and layers. The last two give `efficient_rows`.
+        every = len(self._machine.steps)
+        # Rows, whether they lie deep in the context, and steps. The last two give `efficient_rows`.
         shapes = [
             (2, 0, every),
-            (1, 0, 1),
-            (1, 0, 4),
-            (16, 0, 4),
-            (4, 1, 4),
-            (128, 1, 2),
-            (128, 0, 2),
-            (512, 0, 2),
+            (1, 0, BANDS),
+            (1, 0, LAYER_STEPS),
+            (1, 0, 4 * LAYER_STEPS),
+            (16, 0, 4 * LAYER_STEPS),
+            (4, 1, 4 * LAYER_STEPS),
+            (128, 1, 2 * LAYER_STEPS),
+            (512, 0, BANDS),
+            (128, 0, 2 * LAYER_STEPS),
+            (512, 0, 2 * LAYER_STEPS),
         ]
-        for wanted, deep, layers in shapes:
+        for wanted, deep, end in shapes:
             rows = min(wanted, max_rows, self._depth)
-            while deep and layers < every and not self._machine.depth_before[layers]:
-                layers += 1
-            groups, end = [Rows(0, deep * (self._depth - rows), rows, True)], min(layers, every)
-            yield Slice(0, 0, end, groups), self._machine.slice_work(groups, 0, end)
+            while deep and end < every and not self._machine.depth_before[end // LAYER_STEPS]:
+                end += LAYER_STEPS
+            groups, steps = [Rows(0, deep * (self._depth - rows), rows, True)], range(min(end, every))
+            yield Slice.over(0, steps, groups), self._machine.slice_work(groups, steps)
 
     def _encoding_probes(self) -> Iterator[_Probe]:
         if vision := self._machine.vision:
@@ -109,7 +112,7 @@ class Calibration:
 
 
 def _per_layer(work: Work, seconds: float) -> tuple[float, float]:
-    return work.row_layers / work.layers, seconds / work.layers
+    return work.mlp_rows / work.mlps, seconds / work.mlps
 
 
 def _efficient_rows(small: tuple[float, float], large: tuple[float, float]) -> int:

@@ -11,7 +11,7 @@ _CHUNK, _DEPTH = 256, 4096
 def capacity_of(scheduler: Scheduler, fingerprint: str) -> Capacity:
     machine, costs, stats = scheduler.machine, scheduler.costs, scheduler.stats()
     shallow, deep = (
-        costs.slices.seconds(machine.slice_work([Rows(0, start, _CHUNK, False)], 0, machine.layers)) / _CHUNK
+        costs.slices.seconds(machine.slice_work([Rows(0, start, _CHUNK, False)], machine.steps)) / _CHUNK
         for start in (0, _DEPTH)
     )
     pair_seconds = (deep - shallow) / _DEPTH

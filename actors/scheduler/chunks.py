@@ -1,18 +1,20 @@
-"""Cutting prompts into chunks of rows, and chunks into slices of layers."""
+"""Cutting prompts into chunks of rows, and chunks into slices of steps."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from tf_actor.actors.scheduler.cost import Costs, work_of
+from tf_actor.actors.scheduler.cost import Costs
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
+from tf_actor.protocol.steps import ALL_BANDS, BANDS, LAYER_STEPS, band_rows
 
-_OVERHEAD_FACTOR = 1.5  # A layer may always take this much longer than it would for one row.
+_OVERHEAD_FACTOR = 1.5  # A step may always take this much longer than it would for one row.
 _RECUT_FACTOR = 1.5
 
 
@@ -21,7 +23,7 @@ class Chunk:
     """Rows that pass through the layers together. Between slices, their activations are parked."""
 
     members: dict[Request, Rows]
-    next_layer: int = 0
+    next_step: int = 0
 
     @property
     def rows(self) -> int:
@@ -31,33 +33,44 @@ class Chunk:
 @dataclass(frozen=True)
 class ChunkLimits:
     layer_seconds: float
-    longest_layer_seconds: float
-    """A layer may take this long where a shorter one would waste the device."""
+    longest_step_seconds: float
+    """A step may take this long where a smaller chunk would waste the device."""
     shared_seconds: float
     """Other prompts join a chunk only while all its layers together take no longer."""
 
 
 class Chunks:
     def __init__(self, settings: SchedulerSettings, machine: Machine, costs: Costs) -> None:
-        self._settings, self._layers, self._efficient_rows = settings, machine.layers, costs.efficient_rows
+        self._settings, self._efficient_rows = settings, costs.efficient_rows
         self.machine, self.cost = machine, costs.slices
         self.parked: dict[Request, Chunk] = {}
+        depths = machine.depth_before
+        slowest = max(range(machine.layers), key=lambda layer: depths[layer + 1] - depths[layer])
+        self._slowest_layer = range(slowest * LAYER_STEPS, (slowest + 1) * LAYER_STEPS)
 
-    def seconds(self, groups: Iterable[Rows], layers: int = 1, *, finishing: bool = False) -> float:
-        """This assumes that every layer is as slow as the slowest."""
-        return self.cost.seconds(work_of(groups, layers, finishing=finishing))
+    def seconds(self, groups: Collection[Rows], steps: range, *, may_finish: bool = False) -> float:
+        return self.cost.seconds(self.machine.slice_work(groups, steps, may_finish=may_finish))
 
-    def span_seconds(
-        self, groups: Iterable[Rows], first: int, end: int, *, may_finish: bool = False
-    ) -> float:
-        return self.cost.seconds(self.machine.slice_work(groups, first, end, may_finish=may_finish))
+    def _layer_seconds(self, groups: Collection[Rows]) -> float:
+        return self.seconds(groups, self._slowest_layer)
+
+    def longest_step(self, groups: Collection[Rows], *, may_finish: bool = False) -> float:
+        """That is the MLP, or the deepest band of attention, which may follow a band that is fuller."""
+        count = max(rows.count for rows in groups)
+        end = self._slowest_layer.start + -(-count // len(band_rows(count, ALL_BANDS[:1])))
+        bands = range(max(self._slowest_layer.start, end - 2), end)
+        steps = [*bands, self.machine.steps[-1]]
+        return max(self.seconds(groups, range(step, step + 1), may_finish=may_finish) for step in steps)
+
+    def next_step_seconds(self, chunk: Chunk) -> float:
+        return self.seconds(
+            chunk.members.values(), range(chunk.next_step, chunk.next_step + 1), may_finish=True
+        )
 
     def remaining_seconds(self, request: Request) -> float:
-        total = self.span_seconds(
-            [_next_rows(request, request.prefill_end - request.planned)], 0, self._layers
-        )
+        total = self.seconds([next_rows(request, request.prefill_end - request.planned)], self.machine.steps)
         chunk = self.parked.get(request)
-        return total - self.span_seconds([chunk.members[request]], 0, chunk.next_layer) if chunk else total
+        return total - self.seconds([chunk.members[request]], range(chunk.next_step)) if chunk else total
 
     def best(
         self, ranked: Sequence[Request], limits: ChunkLimits, discard: Callable[[Request], None]
@@ -86,13 +99,12 @@ class Chunks:
     def _has_outgrown(self, chunk: Chunk, limits: ChunkLimits) -> bool:
         """Whether the limits have tightened so much that the chunk must be cut again."""
         deepest = max(chunk.members, key=lambda request: request.planned)
-        longest = max(limits.longest_layer_seconds, self._shortest_layer(deepest))
-        return self.seconds(chunk.members.values()) > _RECUT_FACTOR * longest
+        longest = max(limits.longest_step_seconds, self._shortest_step(deepest))
+        return self.longest_step(chunk.members.values()) > _RECUT_FACTOR * longest
 
     def _propose(self, first: Request, others: Iterable[Request], limits: ChunkLimits) -> Chunk | None:
         """Make a chunk for `first` and those of `others` that fit whole, or None if it could not be parked."""
-        layer_limit = self._layer_limit(first, limits)
-        chunk = Chunk({first: self._largest_rows(first, layer_limit)})
+        chunk = Chunk({first: self._first_rows(first, limits)})
         room = self._settings.parked_rows - sum(
             each.members[held].count for held, each in self.parked.items()
         )
@@ -100,12 +112,12 @@ class Chunks:
         if chunk.rows > room - (0 if chunk.members[first].sample else self._settings.max_num_batched_tokens):
             return None
         room = min(room, self._settings.max_num_batched_tokens)
-        layer_limit = min(layer_limit, limits.shared_seconds / self._layers)
+        layer_limit = min(limits.longest_step_seconds, limits.shared_seconds / self.machine.layers)
         for other in (other for other in others if _may_join(other)):
-            rows = _next_rows(other, other.prefill_end - other.planned)
+            rows = next_rows(other, other.prefill_end - other.planned)
             if rows.count > min(room - chunk.rows, self._row_cap(other)) or other in self.parked:
                 break
-            if self.seconds([*chunk.members.values(), rows]) > layer_limit:
+            if self._layer_seconds([*chunk.members.values(), rows]) > layer_limit:
                 break
             if not self._is_computed_by(other, [*chunk.members, *self.parked]):
                 chunk.members[other] = rows
@@ -116,44 +128,53 @@ class Chunks:
             return False
         return _next_page(request) in map(_next_page, others)
 
-    def _shortest_layer(self, request: Request) -> float:
-        return _OVERHEAD_FACTOR * self.seconds([_next_rows(request, 1)])
-
-    def _layer_limit(self, request: Request, limits: ChunkLimits) -> float:
-        efficient = self.seconds([_next_rows(request, self._efficient_rows)])
-        affordable = min(efficient, limits.longest_layer_seconds)
-        return max(limits.layer_seconds, affordable, self._shortest_layer(request))
+    def _shortest_step(self, request: Request) -> float:
+        return _OVERHEAD_FACTOR * self.longest_step([next_rows(request, 1)], may_finish=request.is_scoring)
 
     def _row_cap(self, request: Request) -> int:
         most = self._settings.max_num_batched_tokens
         cap = min(most, self._settings.long_prefill_token_threshold or most, request.longest_chunk)
         return min(cap, MAX_SCORED_ROWS) if request.is_scoring else cap
 
-    def _largest_rows(self, request: Request, layer_limit: float) -> Rows:
-        def longest_layer(count: int) -> float:
-            return self.seconds([_next_rows(request, count)], finishing=request.is_scoring)
-
+    def _first_rows(self, request: Request, limits: ChunkLimits) -> Rows:
         remaining = request.prefill_end - request.planned
-        counts = range(1, min(remaining, self._row_cap(request)) + 1)
-        count = max(1, bisect_right(counts, layer_limit, key=longest_layer))
+        longest = max(limits.longest_step_seconds, self._shortest_step(request))
+        most = min(remaining, self._row_cap(request))
+        count = self.most_rows(partial(next_rows, request), most, limits, longest, request.is_scoring)
         past_page = (request.planned + count) % PAGE_TOKENS
         if past_page < count < remaining:
             count -= past_page  # Whole pages survive a cancel.
-        return _next_rows(request, count)
+        return next_rows(request, count)
+
+    def most_rows(
+        self, rows_of: Callable[[int], Rows], most: int, limits: ChunkLimits, longest: float, is_scoring: bool
+    ) -> int:
+        """Return as many as make a short layer, or as use the device well, unless a step would pass `longest`."""
+
+        def layer(count: int) -> float:
+            return self._layer_seconds([rows_of(count)])
+
+        def step(count: int) -> float:
+            return self.longest_step([rows_of(count)], may_finish=is_scoring)
+
+        efficient = min(most, self._efficient_rows)
+        return max(1, largest(max(efficient, largest(most, layer, limits.layer_seconds)), step, longest))
 
     def slice_end(self, chunk: Chunk, seconds: float) -> int:
-        """Return the layer before which a slice of about `seconds` stops. It takes at least one."""
+        """Return the step before which a slice of about `seconds` stops. It takes at least one."""
+        first, groups = chunk.next_step, chunk.members.values()
 
-        def taken(end: int) -> float:
-            return self.span_seconds(chunk.members.values(), chunk.next_layer, end, may_finish=True)
+        def taken(count: int) -> float:
+            return self.seconds(groups, range(first, first + count), may_finish=True)
 
-        ends = range(chunk.next_layer + 1, self._layers + 1)
-        return chunk.next_layer + max(1, bisect_right(ends, seconds, key=taken))
+        return past_empty_steps(
+            chunk, first + max(1, largest(len(self.machine.steps) - first, taken, seconds))
+        )
 
-    def advance(self, chunk: Chunk, end_layer: int) -> None:
-        chunk.next_layer = end_layer
+    def advance(self, chunk: Chunk, end_step: int) -> None:
+        chunk.next_step = end_step
         for request in chunk.members:
-            if end_layer < self._layers:
+            if end_step < len(self.machine.steps):
                 self.parked[request] = chunk
             else:
                 self.parked.pop(request, None)
@@ -163,14 +184,27 @@ class Chunks:
         chunk = self.parked.pop(request, None)
         if chunk:
             del chunk.members[request]
+            chunk.next_step = past_empty_steps(chunk, chunk.next_step)
         return chunk is not None
+
+
+def largest(most: int, seconds_of: Callable[[int], float], limit: float) -> int:
+    """Return the largest count up to `most` that takes no longer than `limit`, or 0."""
+    return most if seconds_of(most) <= limit else bisect_right(range(1, most), limit, key=seconds_of)
+
+
+def past_empty_steps(chunk: Chunk, step: int) -> int:
+    """A small chunk fills only its first bands."""
+    layer, band = divmod(step, LAYER_STEPS)
+    is_empty = not any(band_rows(rows.count, ALL_BANDS[band:]) for rows in chunk.members.values())
+    return layer * LAYER_STEPS + BANDS if is_empty else step
 
 
 def _may_join(request: Request) -> bool:
     return not request.is_scoring and request.encoded_until == request.prefill_end
 
 
-def _next_rows(request: Request, count: int) -> Rows:
+def next_rows(request: Request, count: int) -> Rows:
     is_last = request.planned + count == request.prefill_end
     return Rows(request.slot, request.planned, count, is_last, count - is_last if request.is_scoring else 0)
 

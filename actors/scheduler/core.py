@@ -1,7 +1,8 @@
 """The scheduler takes an event and the time, and returns commands.
 
 Every decode round, prefill chunk and image encoding is a preemptible task from one priority queue: `_dispatch`
-takes the first job, and cuts its next task so short that the streams' next round still comes on time.
+takes the first job, and cuts its next task so short that the streams' next round still comes on time. Where that
+saves reading the weights twice, the round rides along with a chunk.
 
 A request waits, takes a slot and reserves its prompt's pages, passes the layers in chunks, and then joins
 every decode round until it ends. State changes when a task is *sent*: workers obey in order and keep each
@@ -27,6 +28,7 @@ from tf_actor.actors.scheduler.pipeline import Pipeline, SentTask
 from tf_actor.actors.scheduler.planner import Planner
 from tf_actor.actors.scheduler.policies import POLICIES
 from tf_actor.actors.scheduler.request import Caller, Request
+from tf_actor.actors.scheduler.riding import Riding
 from tf_actor.actors.scheduler.speculation import Speculation
 from tf_actor.actors.scheduler.waits import Waits
 from tf_actor.protocol.messages.generation import Generation, SampledToken
@@ -50,7 +52,7 @@ from tf_actor.protocol.messages.to_gateway import (
     Scores,
     Token,
 )
-from tf_actor.protocol.messages.to_worker import Discard, Open, Round, Rows, Slice, SlotCommand
+from tf_actor.protocol.messages.to_worker import Discard, Open, Rows, SlotCommand, finished_groups, streams_in
 from tf_actor.protocol.settings import SchedulerSettings
 
 
@@ -71,12 +73,13 @@ Event = FromGateway | Result | SetSettings | Crash | Recovery
 
 @dataclass
 class Commands:
-    """The scheduler's answer to one event. The monitor reads the last three lists."""
+    """The scheduler's answer to one event. The monitor reads the last four fields."""
 
     to_workers: list[SlotCommand] = field(default_factory=list)
     to_gateway: list[GenerationEvent] = field(default_factory=list)
     crash_explained: bool = False
     gaps: list[float] = field(default_factory=list)
+    missed_bound: bool = False
     first_tokens: list[Request] = field(default_factory=list)
     endings: list[tuple[Request, FinishReason]] = field(default_factory=list)
 
@@ -89,16 +92,25 @@ class Scheduler:
         self.requests: dict[str, Request] = {}
         self._callers: dict[str, Caller] = {}
         self._admission = admission = Admission(settings, self.memory)
-        self._chunks = Chunks(settings, machine, costs)
+        self._chunks = chunks = Chunks(settings, machine, costs)
+        riding = Riding(chunks, policy, settings.max_num_batched_tokens)
         self._pipeline, self._gaps, self._blame = Pipeline(), Gaps(policy), Blame()
         self._waits = Waits(settings.max_num_batched_tokens, machine.reads_inputs)
         self._speculation = speculation = Speculation(settings, machine, costs.rounds)
         decoding = Decoding(
-            machine, costs.rounds, policy, self.memory, admission, self._pipeline, speculation, self._evict
+            chunks,
+            riding,
+            costs.rounds,
+            policy,
+            self.memory,
+            admission,
+            self._pipeline,
+            speculation,
+            self._evict,
         )
         vision, cost = machine.vision, costs.encodings
         self._encoding = ImageEncoding(vision, cost) if vision and cost else None
-        self._planner = Planner(policy, self._chunks, decoding, self._encoding, self._discard_parked)
+        self._planner = Planner(policy, chunks, riding, decoding, self._encoding, self._discard_parked)
         self._has_workers, self._arrivals = True, itertools.count()
         self._evictions, self._busy_seconds = 0, 0.0
         self._out = Commands()
@@ -135,18 +147,15 @@ class Scheduler:
         while self._has_workers and not pipeline.is_full:
             self._admit(now)
             prompts = self._ready_prompts()
-            streams = self._planner.rank(prompts, now)
+            seconds = self._planner.rank(prompts, now)
             job = self._planner.queue.first()
-            cut = job.cut(policy.slice_seconds(streams)) if job else None
-            if not job or not cut or (pipeline.sent and cut.seconds > pipeline.room(policy.bound, now)):
+            cut = job.cut(seconds) if job else None
+            if not job or not cut or (pipeline.sent and cut.seconds > pipeline.room(policy.reaction, now)):
                 return
             if sent := job.advance(cut, pipeline.next_id, now):
                 pipeline.add(sent, now)
+                self._planner.note_sent(sent, prompts)
                 self._out.to_workers.append(sent.task)
-                if isinstance(sent.task, Round):
-                    policy.note_round(sent.task.expected_seconds)
-                else:
-                    policy.note_slice(sent.task.expected_seconds, sent.requests, prompts, streams is not None)
 
     def _ready_prompts(self) -> list[Request]:
         """Move each past what the cache holds, and have the workers read ahead for it."""
@@ -174,6 +183,7 @@ class Scheduler:
             busy_seconds=self._busy_seconds,
             drafted_tokens=self._speculation.drafted,
             accepted_drafts=self._speculation.accepted,
+            gap_bound_ms=round(1000 * self.policy.bound, 1),
         )
 
     # Arrivals and departures.
@@ -268,11 +278,10 @@ class Scheduler:
     def _apply_result(self, result: TaskDone, now: float) -> None:
         sent = self._pipeline.finish(result.task, now)
         self._busy_seconds += result.seconds
-        self.policy.note_result(sent.task.expected_seconds, result.seconds)
-        sent.cost.correct(sent.work, result.seconds)
-        if not result.tokens:
-            return
-        for (request, run), rows, tokens in zip(sent.runs, sent.task.groups, result.tokens, strict=True):
+        self._planner.note_result(sent, result.seconds)
+        finished, streams = finished_groups(sent.task, self.machine.layers), streams_in(sent.task)
+        for index, (rows, tokens) in enumerate(zip(finished, result.tokens, strict=True)):
+            request, run = sent.runs[index]
             note_progress(request, rows.start + rows.count)
             if request.run != run or request.state == "ended":
                 continue
@@ -283,9 +292,9 @@ class Scheduler:
                 continue
             if rows.draft:
                 self._note_draft(request, rows, accepted=len(tokens) - 1)
-            elif isinstance(sent.task, Slice):
+            elif index >= streams:
                 self._note_chunk(request, rows, tokens[: rows.scored])
-            self._deliver(request, tokens[rows.scored :], result.seconds, now)
+            self._deliver(request, tokens[rows.scored :], sent, result.seconds, now)
 
     def _note_draft(self, request: Request, rows: Rows, accepted: int) -> None:
         self._speculation.note_draft(rows, accepted)
@@ -306,12 +315,13 @@ class Scheduler:
             self._out.to_gateway.append(progress)
 
     def _deliver(
-        self, request: Request, tokens: Sequence[SampledToken], task_seconds: float, now: float
+        self, request: Request, tokens: Sequence[SampledToken], sent: SentTask, seconds: float, now: float
     ) -> None:
         if tokens and request.latency.first_token is None:
             self._out.first_tokens.append(request)
-        if tokens and (gap := self._gaps.note_tokens(request, task_seconds, now)):
+        if tokens and (gap := self._gaps.note_tokens(request, sent, seconds, now)):
             self._out.gaps.append(gap)
+            self._out.missed_bound |= gap > sent.bound
         for sampled in tokens:
             request.append(sampled.token)
             if request.state == "decode":

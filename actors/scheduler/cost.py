@@ -21,32 +21,43 @@ class Work(NamedTuple):
     """The amounts that a task's time is made of."""
 
     tasks: float
-    layers: float
-    """Each layer reads its weights, whatever the rows."""
-    expert_layers: float
+    attentions: float
+    mlps: float
+    """Each half of a layer reads its weights, whatever the rows."""
+    expert_mlps: float
     """This rises with the first rows and then levels off, as the experts that they are routed to do."""
-    row_layers: float
-    pair_layers: float
+    attention_rows: float
+    mlp_rows: float
+    pairs: float
     """Attention computes every pair of a query and a key."""
-    key_layers: float
+    keys: float
     """Each key is read from the cache once, whatever the queries."""
     heads: float
     samples: float
 
 
-def work_of(
-    groups: Iterable[Rows], layers: int, *, finishing: bool = False, deep_layers: float | None = None
-) -> Work:
-    """`deep_layers` is the sum of their `Machine.depth_shares`, if the model has those."""
-    deep = layers if deep_layers is None else deep_layers
-    rows = pairs = keys = samples = 0.0
-    for group in groups:
-        rows += group.count
-        pairs += group.count * (group.start + group.count / 2)
-        keys += group.start + group.count
-        samples += finishing * group.outputs
-    experts = rows / (rows + _ROWS_FOR_HALF_THE_EXPERTS)
-    return Work(1, layers, layers * experts, layers * rows, deep * pairs, deep * keys, samples > 0, samples)
+class Amounts(NamedTuple):
+    """What some groups of rows bring to one layer."""
+
+    rows: float = 0
+    pairs: float = 0
+    keys: float = 0
+    outputs: float = 0
+
+    @classmethod
+    def of(cls, groups: Iterable[Rows]) -> "Amounts":
+        rows = pairs = keys = outputs = 0.0
+        for group in groups:
+            if count := group.count:
+                rows += count
+                pairs += count * (group.start + count / 2)
+                keys += group.start + count
+                outputs += group.outputs
+        return cls(rows, pairs, keys, outputs)
+
+
+def experts_read(rows: float) -> float:
+    return rows / (rows + _ROWS_FOR_HALF_THE_EXPERTS)
 
 
 class CostModel:
@@ -81,6 +92,13 @@ class CostModel:
     def seconds(self, work: Sequence[float]) -> float:
         total: float = sum(map(mul, self._rates, work))
         return total
+
+    def copy(self) -> "CostModel":
+        return CostModel(self._rates)
+
+    def approach(self, other: "CostModel", share: float) -> None:
+        """Move every rate this share of the way to the other's."""
+        self._rates = [own + share * (its - own) for own, its in zip(self._rates, other._rates, strict=True)]
 
     def correct(self, work: Sequence[float], seconds: float) -> None:
         estimate = self.seconds(work)

@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.actors.scheduler.policies import Policy
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.messages.to_admin import MissCause
+from tf_actor.protocol.messages.to_worker import Round
 
 
 class Gaps:
@@ -18,15 +20,16 @@ class Gaps:
     def excuse(self, request: Request, cause: MissCause) -> None:
         request.latency.excuse = cause
 
-    def note_tokens(self, request: Request, task_seconds: float, now: float) -> float | None:
-        """Return the gap that they end, if any."""
+    def note_tokens(self, request: Request, sent: SentTask, seconds: float, now: float) -> float | None:
+        """Return the gap that they end, if any. Their task ran for `seconds`."""
         latency, gap = request.latency, None
         if latency.first_token is None:
             latency.first_token = now - request.arrived_at
         if latency.last_token_at is not None and (gap := now - latency.last_token_at):
             latency.longest_gap = max(gap, latency.longest_gap or 0.0)
-            if gap > self._policy.bound:
-                self.missed[latency.excuse or self._policy.cause_of_miss(task_seconds)] += 1
+            if gap > sent.bound:
+                round_seconds = seconds if isinstance(sent.task, Round) else 0.0
+                self.missed[latency.excuse or self._policy.cause_of_miss(round_seconds)] += 1
         latency.last_token_at = None if request.paused else now
         if request.state == "decode":
             latency.excuse = None

@@ -9,7 +9,7 @@ from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.messages.to_worker import Task
 
 _DEPTH = 2  # One task runs, and one is queued so that the workers never wait for rank 0.
-_IN_FLIGHT_SHARE = 0.75  # A cancel or a newcomer may find this much of the bound ahead of it.
+_IN_FLIGHT_SHARE = 0.75  # A cancel or a newcomer may find this much of the reaction time ahead of it.
 
 
 @dataclass(eq=False)
@@ -22,6 +22,10 @@ class SentTask:
     """It gave the estimate, and learns from the result."""
     ends_at: float = 0.0
     """This is an estimate until the answer comes."""
+    overrun: float = 0.0
+    """The answer came so much later than that estimate."""
+    bound: float = 0.0
+    """The gaps that it ends were planned for this bound."""
 
     @property
     def requests(self) -> list[Request]:
@@ -48,9 +52,9 @@ class Pipeline:
     def free_at(self, now: float) -> float:
         return max(now, self.sent[-1].ends_at) if self.sent else now
 
-    def room(self, bound: float, now: float) -> float:
+    def room(self, reaction: float, now: float) -> float:
         """Return how many more seconds of work may be in flight."""
-        return _IN_FLIGHT_SHARE * bound - (self.free_at(now) - now)
+        return _IN_FLIGHT_SHARE * reaction - (self.free_at(now) - now)
 
     def add(self, sent: SentTask, now: float) -> None:
         sent.ends_at = self.free_at(now) + sent.task.expected_seconds
@@ -62,6 +66,7 @@ class Pipeline:
         finished = self.sent.popleft()
         assert finished.task.id == task_id
         self.last_answered = task_id
+        finished.overrun = now - finished.ends_at
         finished.ends_at = ends_at = now
         for sent in self.sent:
             sent.ends_at = ends_at = ends_at + sent.task.expected_seconds

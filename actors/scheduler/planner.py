@@ -1,21 +1,26 @@
 """Ranking the jobs in the priority queue.
 
 Prompts are due now, in the policy's order. The decode round is due at the last moment that keeps its streams
-within the bound, so it comes first as soon as one more step of a prompt would pass that moment.
+within the bound, so it comes first as soon as one more step of a prompt would pass that moment. If it is to ride
+with the first prompt's chunk, it is due that much sooner.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
-from tf_actor.actors.scheduler.chunks import Chunks
+from tf_actor.actors.scheduler.chunks import Chunk, Chunks
 from tf_actor.actors.scheduler.jobs.decoding import Decoding
 from tf_actor.actors.scheduler.jobs.encoding import ImageEncoding
 from tf_actor.actors.scheduler.jobs.prefill import Prefill
+from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.actors.scheduler.policies import Policy, Streams
 from tf_actor.actors.scheduler.queue import BLOCKED, Job, JobQueue, Rank
 from tf_actor.actors.scheduler.request import Request
+from tf_actor.actors.scheduler.riding import Riding
+from tf_actor.protocol.messages.to_worker import Slice, streams_in
 
 _NOW: Rank = (0.0,)
+_OVERDUE: Rank = (-math.inf,)
 
 
 class Planner:
@@ -23,36 +28,94 @@ class Planner:
         self,
         policy: Policy,
         chunks: Chunks,
+        riding: Riding,
         decoding: Decoding,
         encoding: ImageEncoding | None,
         discard: Callable[[Request], None],
     ) -> None:
-        self._policy, self._chunks, self._discard = policy, chunks, discard
+        self._policy, self._chunks, self._riding, self._discard = policy, chunks, riding, discard
         self._decoding, self._encoding = decoding, encoding
         self.queue = JobQueue()
         for job in filter(None, (decoding, encoding)):
             self.queue.push(job)
+        self._streams: Streams | None = None
+        self._widest_bound = 0.0
+        """No slice since the last round was cut for a wider bound."""
 
-    def rank(self, prompts: Sequence[Request], now: float) -> Streams | None:
-        """Revise every rank, given the prompts that could run. Return the streams as the next round will find them."""
-        streams = self._decoding.forecast(now)
-        ranked = self._rank_prompts(prompts)
-        if not ranked:
+    def rank(self, prompts: Sequence[Request], now: float) -> float:
+        """Revise every rank, given the prompts that could run. Return how long a prompt's next task may take."""
+        self._streams = streams = self._decoding.forecast(now)
+        self._decoding.ride = None
+        if not (ranked := self._rank_prompts(prompts)):
+            self._policy.fit_bound(streams)
             self.queue.rerank({self._decoding: _NOW if streams else BLOCKED})
-            return streams
+            return 0.0
         limits = self._policy.chunk_limits(streams)
-        ranked[0].chunk = chunk = self._chunks.best([job.request for job in ranked], limits, self._discard)
-        ranks: dict[Job, Rank] = {}
+        chunk = self._chunks.best([job.request for job in ranked], limits, self._discard)
         if self._encoding and self._encoding.take_up(chunk):
-            ranks[self._encoding], step_seconds = _NOW, self._encoding.cut(0).seconds
-        else:
-            step_seconds = self._chunks.seconds(chunk.members.values())
-            if ending := [request for request, rows in chunk.members.items() if rows.sample]:
-                streams = self._decoding.forecast(now, ending)
+            return self._rank_encoding(self._encoding, streams)
+        ranked[0].chunk = chunk
+        if streams is None:
+            self._policy.fit_bound(None)
+            return self._policy.slice_seconds(None)
+        return self._rank_round(ranked[0], streams, now)
+
+    def _rank_encoding(self, encoding: ImageEncoding, streams: Streams | None) -> float:
+        step, ranks = encoding.cut(0).seconds, dict[Job, Rank]({encoding: _NOW})
+        self._policy.fit_bound(streams, streams.round_seconds if streams else 0.0, step)
         if streams:
-            ranks[self._decoding] = self._policy.round_due_in(streams) - step_seconds, math.inf
+            ranks[self._decoding] = self._policy.round_due_in(streams) - step, math.inf
         self.queue.rerank(ranks)
-        return streams
+        return self._policy.slice_seconds(streams)
+
+    def _rank_round(self, prefill: Prefill, streams: Streams, now: float) -> float:
+        """Place the round before or after the first prompt, and choose whether it rides."""
+        self._policy.fit_bound(streams)
+        if (chunk := self._riding.recut(prefill.chunk, streams)) is None:
+            self.queue.rerank({self._decoding: _OVERDUE})
+            return 0.0
+        if ride := self._riding.whole_ride(chunk, streams):
+            self._decoding.ride = ride
+            self.queue.rerank({self._decoding: _OVERDUE})
+            return 0.0
+        prefill.chunk, step = chunk, self._chunks.next_step_seconds(chunk)
+        self._fit_bound(chunk, streams)
+        self._decoding.ride = ride = self._riding.best(chunk, streams, step)
+        if not ride and (ending := [request for request, rows in chunk.members.items() if rows.sample]):
+            streams = self._decoding.forecast(now, ending) or streams
+        kept = ride.seconds - streams.round_seconds if ride else 0.0
+        due_in = self._policy.slice_seconds(streams, kept) if ride else self._policy.round_due_in(streams)
+        self.queue.rerank({self._decoding: (due_in - step, math.inf)})
+        return self._policy.slice_seconds(streams, kept)
+
+    def _fit_bound(self, chunk: Chunk, streams: Streams) -> None:
+        if self._policy.least_prompt_share:
+            groups = chunk.members.values()
+            lost = streams.round_seconds - self._riding.saving(groups, streams)
+            self._policy.fit_bound(streams, lost, self._chunks.longest_step(groups))
+
+    def note_sent(self, sent: SentTask, prompts: Sequence[Request]) -> None:
+        """Charge the task's time to the streams and to the prompts that it serves."""
+        policy, riders, seconds = self._policy, streams_in(sent.task), sent.task.expected_seconds
+        sent.bound = self._widest_bound = max(self._widest_bound, policy.bound)
+        served = sent.requests[riders:]
+        alone = 0.0 if not riders else self._streams.round_seconds if served and self._streams else seconds
+        if served:
+            policy.note_slice(max(0.0, seconds - alone), served, prompts, self._streams is not None)
+        if riders:
+            policy.note_round(alone, is_riding=bool(served))
+        if riders or self._streams is None:
+            self._widest_bound = 0.0
+
+    def note_result(self, sent: SentTask, seconds: float) -> None:
+        """Learn from how long the task ran, and from how late its answer came."""
+        sent.cost.correct(sent.work, seconds)
+        margin, riders = self._policy.margin, streams_in(sent.task)
+        margin.note_task(sent.task.expected_seconds, sent.overrun)
+        if riders:
+            margin.note_gap(seconds, self._policy.reaction)
+        elif isinstance(sent.task, Slice):
+            self._riding.note_slice(seconds)
 
     def _rank_prompts(self, prompts: Sequence[Request]) -> list[Prefill]:
         """Return their jobs, best first. Every other job is blocked for now."""

@@ -2,62 +2,64 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tf_actor.actors.scheduler.chunks import ChunkLimits
+from tf_actor.actors.scheduler.cost import Amounts
+from tf_actor.actors.scheduler.margin import Margin
 from tf_actor.actors.scheduler.queue import Rank
 from tf_actor.actors.scheduler.request import Request
+from tf_actor.actors.scheduler.turns import Turns
 from tf_actor.protocol.messages.to_admin import MissCause
-from tf_actor.protocol.settings import SchedulerSettings
+from tf_actor.protocol.settings import GapSetting, SchedulerSettings
 
 _DEFAULT_INTERLEAVE_MS = 250.0
+_NARROWEST_AUTO, _WIDEST_AUTO = 0.1, 1.0
+_PROMPT_SHARE_AUTO = 0.75
 
-# These are shares of the bound. What they leave over absorbs wrong estimates and the way to the client.
+# These are shares of the reaction time.
 _SLICE_SHARE = 0.3
-_USABLE_SLACK = 0.65
-_OVERLOADED_ROUND = 0.9
+_LAYER_SHARE = 0.15
 _DRAFTED_ROUND = 0.45
 
-_LONGEST_LAYER = 0.8  # One layer may take this share of the prefill that fits between two rounds.
+_OVERLOADED_ROUND = 0.9  # A round that takes this share of the bound leaves no useful time.
 _PREFILL_SHARE_WHEN_OVERLOADED = 0.25
-_OLDEST_PROMPT_SHARE = 0.2
-_HEAD_START = 10  # A prompt that needs less than so many bounds overtakes at once.
-
-_TASKS_IN_A_GAP = 3
-_OVERRUN_FACTOR = 1.5
-_OVERRUN_HALF_LIFE_SECONDS = 1.5
-_LEAST_ALLOWANCE = 0.4  # Overruns never cut the prefill between two rounds below this share.
+_LONGEST_STEP = 0.6  # One step may take this share of the time between two rounds.
+_LEAST_SPARE = 0.3  # The margin leaves prompts at least this share of the time between two rounds.
 
 
 @dataclass(frozen=True)
 class Streams:
     """The live streams, as the next decode round will find them."""
 
+    amounts: Amounts
     round_seconds: float
-    waited: float
+    waited: float = 0.0
     """The most overdue stream will have waited this long when the tasks in flight have run."""
 
 
 class Policy(ABC):
     def __init__(self, settings: SchedulerSettings) -> None:
-        self.name = settings.chosen_policy
-        self.max_gap_ms, self.decode_share = settings.max_gap_ms, settings.decode_share
+        self.name, self.margin = settings.chosen_policy, Margin()
+        self.retune(settings.max_gap_ms, settings.decode_share)
 
-    @property
-    def bound(self) -> float:
-        return self.max_gap_ms / 1000
-
-    def retune(self, max_gap_ms: float | None, decode_share: float | None) -> None:
+    def retune(self, max_gap_ms: GapSetting | None, decode_share: float | None) -> None:
         if max_gap_ms is not None:
             self.max_gap_ms = max_gap_ms
+            self.reaction = _NARROWEST_AUTO if max_gap_ms == "auto" else max_gap_ms / 1000
+            """A cancel or a newcomer is seen within so many seconds."""
+            self.bound = self.reaction
+            """This is the bound in force, which `auto` may widen."""
         if decode_share is not None:
             self.decode_share = decode_share
 
     @abstractmethod
     def round_due_in(self, streams: Streams) -> float:
         """Return how many seconds of prefill may still come before the next round."""
+
+    def fit_bound(self, streams: Streams | None, lost: float = 0.0, step: float = 0.0) -> None:  # noqa: B027
+        """Each round costs the prompts `lost` seconds, and their longest step takes `step`."""
 
     def cause_of_miss(self, round_seconds: float) -> MissCause:
         return "policy"
@@ -69,18 +71,32 @@ class Policy(ABC):
     def chunk_limits(self, streams: Streams | None) -> ChunkLimits:
         return ChunkLimits(math.inf, math.inf, math.inf)
 
-    def slice_seconds(self, streams: Streams | None) -> float:
+    def slice_seconds(self, streams: Streams | None, kept: float = 0.0) -> float:
+        """`kept` seconds of the prefill before the next round are left for that round's passenger."""
         return math.inf
+
+    def ride_period(self, streams: Streams) -> float:
+        """Return how long rounds that carry a chunk may take, if they follow each other. 0 means that none do."""
+        return 0.0
+
+    def ride_seconds(self, streams: Streams, step: float = 0.0) -> float:
+        """Return how long the next round may take if it carries a chunk, whose next step takes `step`."""
+        return 0.0
+
+    @property
+    def least_prompt_share(self) -> float:
+        """The bound would widen rather than leave prompts less of the device."""
+        return min(_PROMPT_SHARE_AUTO, 1 - self.decode_share) if self.max_gap_ms == "auto" else 0.0
 
     def drafted_round_seconds(self, streams: Streams) -> float:
         """Return how long drafts may make the next round."""
-        return min(_DRAFTED_ROUND * self.bound, _USABLE_SLACK * self.bound - streams.waited)
+        return min(_DRAFTED_ROUND * self.reaction, self._usable(self.bound, streams) - streams.waited)
 
-    def note_result(self, estimate: float, seconds: float) -> None:  # noqa: B027
-        """A task has run."""
+    def _usable(self, seconds: float, streams: Streams | None) -> float:
+        return self.margin.usable(seconds, _round_seconds(streams) + self.reaction)
 
-    def note_round(self, seconds: float) -> None:  # noqa: B027
-        """A round was sent."""
+    def note_round(self, seconds: float, *, is_riding: bool = False) -> None:  # noqa: B027
+        """A round was sent, which alone would take this long."""
 
     def note_slice(  # noqa: B027
         self, seconds: float, served: Sequence[Request], prompts: Sequence[Request], streaming: bool
@@ -107,7 +123,7 @@ class Interleave(Policy):
         has_turn = self._decoded == 0 or self._decoded + streams.round_seconds <= self._turn
         return -math.inf if has_turn else math.inf
 
-    def note_round(self, seconds: float) -> None:
+    def note_round(self, seconds: float, *, is_riding: bool = False) -> None:
         self._decoded += seconds
 
     def note_slice(
@@ -117,44 +133,40 @@ class Interleave(Policy):
 
 
 class Deadline(Policy):
-    """Slices fill the time that the bound and the streams' share leave.
-
-    Callers share the prefill time evenly, and each one's shortest prompt goes first. A prompt that needs less
-    than a head start is served ahead of its caller's turn, so it overtakes at once. The oldest prompt is owed
-    a share of whatever overtakes it, so it never starves.
-    """
+    """Prompts fill the time that the bound and the streams' share leave."""
 
     def __init__(self, settings: SchedulerSettings) -> None:
         super().__init__(settings)
+        self._turns = Turns()
         self._owed_to_streams = 0.0
-        self._owed_to_oldest = 0.0
         self._sliced_since_round = False
-        self._overruns: deque[float] = deque(maxlen=_TASKS_IN_A_GAP)
-        self._worst_overrun = 0.0
-        """The tasks of one gap together have lately overrun their estimates by this much. It fades."""
 
-    def _is_overloaded(self, round_seconds: float) -> bool:
-        return round_seconds >= _OVERLOADED_ROUND * self.bound
+    def fit_bound(self, streams: Streams | None, lost: float = 0.0, step: float = 0.0) -> None:
+        self.bound = self._bound_for(_round_seconds(streams), lost, step)
 
-    def _allowance(self, streams: Streams | None) -> float:
+    def _bound_for(self, round_seconds: float, lost: float, step: float) -> float:
+        """The last step before a round seldom ends just on time, so the bound has room for one more."""
+        if self.max_gap_ms != "auto":
+            return self.reaction
+        period = max(round_seconds, lost / (1 - self.least_prompt_share)) + step
+        if round_seconds > _WIDEST_AUTO:
+            period = min(period, round_seconds + _overloaded_spare(round_seconds) + step)
+        bound = max(_NARROWEST_AUTO, self.margin.padded(period, round_seconds + self.reaction))
+        return bound if round_seconds > _WIDEST_AUTO else min(bound, _WIDEST_AUTO)
+
+    def _spare(self, streams: Streams | None, bound: float) -> float:
         """Return the seconds of prefill that fit between two rounds."""
-        round_seconds = streams.round_seconds if streams else 0.0
-        if not self._is_overloaded(round_seconds):
-            return _USABLE_SLACK * (self.bound - round_seconds)
-        return round_seconds * _PREFILL_SHARE_WHEN_OVERLOADED / (1 - _PREFILL_SHARE_WHEN_OVERLOADED)
+        round_seconds = _round_seconds(streams)
+        if round_seconds >= _OVERLOADED_ROUND * bound:
+            return _overloaded_spare(round_seconds)
+        return max(self._usable(bound, streams) - round_seconds, _LEAST_SPARE * (bound - round_seconds))
 
     def _time_left(self, streams: Streams) -> float:
-        """Return the time left for prefill before the next round. The margin grows on a machine that others disturb."""
-        allowance = self._allowance(streams)
-        if not self._is_overloaded(streams.round_seconds):
-            safe = self.bound - streams.round_seconds - _OVERRUN_FACTOR * self._worst_overrun
-            allowance = min(allowance, max(safe, _LEAST_ALLOWANCE * allowance))
-        return allowance - streams.waited
+        return self._spare(streams, self.bound) - streams.waited
 
-    def note_result(self, estimate: float, seconds: float) -> None:
-        self._overruns.append(seconds - estimate)
-        faded = self._worst_overrun * 0.5 ** (seconds / _OVERRUN_HALF_LIFE_SECONDS)
-        self._worst_overrun = max(faded, min(sum(self._overruns), self.bound))
+    def _until_owed(self, owed: float) -> float:
+        """Return the seconds of prefill after which the streams' share falls due."""
+        return -owed * (1 - self.decode_share) / self.decode_share if self.decode_share else math.inf
 
     def round_due_in(self, streams: Streams) -> float:
         if self._owed_to_streams > 0:
@@ -162,63 +174,66 @@ class Deadline(Policy):
         return self._time_left(streams) if self._sliced_since_round else math.inf  # Prompts never starve.
 
     def cause_of_miss(self, round_seconds: float) -> MissCause:
-        return "decoding" if self._is_overloaded(round_seconds) else "late"
+        widest = _WIDEST_AUTO if self.max_gap_ms == "auto" else self.bound
+        return "decoding" if round_seconds >= _OVERLOADED_ROUND * widest else "late"
 
     def rank(self, prompts: Sequence[Request], remaining: Callable[[Request], float]) -> list[Rank]:
-        favoured, head_start = self._favoured(prompts), _HEAD_START * self.bound
-
-        def rank(request: Request) -> Rank:
-            seconds = remaining(request)
-            turn = request.caller.service + min(seconds, head_start)
-            return request.generation.priority, request is not favoured, turn, seconds
-
-        return list(map(rank, prompts))
-
-    def _favoured(self, prompts: Sequence[Request]) -> Request | None:
-        return _oldest(prompts) if self._owed_to_oldest > _SLICE_SHARE * self.bound else None
+        return self._turns.rank(prompts, remaining, self.reaction)
 
     def chunk_limits(self, streams: Streams | None) -> ChunkLimits:
-        allowance = self._allowance(streams)
+        round_seconds = _round_seconds(streams)
+        spare = self._spare(streams, self._bound_for(round_seconds, round_seconds, 0.0))
         return ChunkLimits(
-            layer_seconds=min(allowance / 3, _SLICE_SHARE * self.bound / 2),
-            longest_layer_seconds=_LONGEST_LAYER * allowance,
-            shared_seconds=2 * self.bound,
+            layer_seconds=min(spare / 4, _LAYER_SHARE * self.reaction),
+            longest_step_seconds=_LONGEST_STEP * min(spare, self._usable(self.reaction, None)),
+            shared_seconds=2 * self.reaction,
         )
 
-    def slice_seconds(self, streams: Streams | None) -> float:
-        longest = _SLICE_SHARE * self.bound
+    def slice_seconds(self, streams: Streams | None, kept: float = 0.0) -> float:
+        longest = _SLICE_SHARE * self.reaction
         if streams is None:
             return longest
-        # Stopping when the streams' share falls due keeps their gaps even, and so far from the bound.
-        until_owed = -self._owed_to_streams / self._owed_per_second if self.decode_share else math.inf
-        return min(longest, self._time_left(streams), until_owed)
+        # Stopping when the streams' share falls due keeps their gaps even.
+        return min(longest, min(self._time_left(streams), self._until_owed(self._owed_to_streams)) - kept)
+
+    def period(self, streams: Streams) -> float:
+        """Return the usual time from one round to the next while a prompt waits."""
+        return streams.round_seconds + min(
+            self._spare(streams, self.bound), self._until_owed(-streams.round_seconds)
+        )
+
+    def ride_period(self, streams: Streams) -> float:
+        return min(self._longest_ride, streams.round_seconds + self._until_owed(-streams.round_seconds))
+
+    def ride_seconds(self, streams: Streams, step: float = 0.0) -> float:
+        """Like a slice, it may run a step into the streams' share, which the next one gives back."""
+        prefill = min(self._time_left(streams), self._until_owed(self._owed_to_streams) + step)
+        return min(self._longest_ride, streams.round_seconds + prefill)
 
     @property
-    def _owed_per_second(self) -> float:
-        return self.decode_share / (1 - self.decode_share)
+    def _longest_ride(self) -> float:
+        return self._usable(self.reaction, None)
 
-    def note_round(self, seconds: float) -> None:
+    def note_round(self, seconds: float, *, is_riding: bool = False) -> None:
         # Decoding beyond the share is not held against later rounds.
         self._owed_to_streams = max(self._owed_to_streams - seconds, -seconds)
-        self._sliced_since_round = False
+        self._sliced_since_round = is_riding
 
     def note_slice(
         self, seconds: float, served: Sequence[Request], prompts: Sequence[Request], streaming: bool
     ) -> None:
         self._sliced_since_round = True
         if streaming:
-            self._owed_to_streams += seconds * self._owed_per_second
-        if self._favoured(prompts) not in served:  # What is owed does not use up its caller's turn.
-            for request in served:
-                request.caller.service += seconds / len(served)
-        if _oldest(prompts) in served:
-            self._owed_to_oldest = max(0.0, self._owed_to_oldest - seconds)
-        else:
-            self._owed_to_oldest += seconds * _OLDEST_PROMPT_SHARE / (1 - _OLDEST_PROMPT_SHARE)
+            self._owed_to_streams += seconds * self.decode_share / (1 - self.decode_share)
+        self._turns.note_service(seconds, served, prompts, self.reaction)
 
 
-def _oldest(prompts: Sequence[Request]) -> Request:
-    return min(prompts, key=lambda request: request.seniority)
+def _round_seconds(streams: Streams | None) -> float:
+    return streams.round_seconds if streams else 0.0
+
+
+def _overloaded_spare(round_seconds: float) -> float:
+    return round_seconds * _PREFILL_SHARE_WHEN_OVERLOADED / (1 - _PREFILL_SHARE_WHEN_OVERLOADED)
 
 
 POLICIES: dict[str, type[Policy]] = {"deadline": Deadline, "interleave": Interleave, "whole": Whole}

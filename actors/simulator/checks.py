@@ -1,20 +1,14 @@
 """The rules that every simulated run must keep."""
 
-import itertools
-from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Sequence
 
 from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.memory.pool import GONE
 from tf_actor.actors.simulator.contents import Contents, require, solo_run, solo_scores
-from tf_actor.actors.simulator.world import Client, Ran, World
+from tf_actor.actors.simulator.world import World
 from tf_actor.protocol.messages.to_gateway import Finished
 from tf_actor.protocol.settings import SchedulerSettings
-
-_COMFORTABLE_ROUND = 0.5
-"""Once a round takes this share of the bound, the noise in its own time can use up the scheduler's margin."""
 
 
 def check_pages(scheduler: Scheduler) -> None:
@@ -30,7 +24,7 @@ def check_pages(scheduler: Scheduler) -> None:
 
 
 def check_limits(world: World, memory: Contents, settings: SchedulerSettings) -> None:
-    parked = sum(rows.count for rows, _ in memory.parked.values())
+    parked = sum(rows.count for rows in memory.parked.values())
     require(parked <= settings.parked_rows, "parked rows stay within their budget")
     prefills = [request for request in world.scheduler.requests.values() if request.state == "prefill"]
     most = settings.max_num_partial_prefills or settings.parallel
@@ -58,39 +52,3 @@ def check_endings(world: World, memory: Contents, machine: Machine) -> None:
             scores = solo_scores(client.generation, machine.layers, len(machine.state_groups))
             expected = scores if client.tokens else scores[: len(client.scores)]
             require(client.scores == expected, "each prompt token is scored once")
-
-
-def check_timing(world: World, paused: Collection[str]) -> None:
-    """Check the deadline policy's promises, less the exceptions that it states."""
-    bound = world.scheduler.policy.bound
-    missed = 0
-    for name, client in world.clients.items():
-        if name in paused:
-            continue
-        for earlier, later in itertools.pairwise(client.arrivals):
-            if later - earlier > bound:
-                missed += 1
-                excused = _was_evicted(client, earlier, later)
-                require(excused or later - earlier <= _allowed(world, earlier, later), "the gap holds")
-        if (lingered := client.worked_until - client.ended_at) > bound:
-            require(lingered <= _allowed(world, client.ended_at, client.worked_until), "a cancel is prompt")
-    require(paused or sum(world.scheduler.stats().missed_gaps.values()) == missed, "missed gaps are counted")
-
-
-def _was_evicted(client: Client, earlier: float, later: float) -> bool:
-    return any(earlier <= time <= later for time in client.admissions[1:])
-
-
-def _allowed(world: World, start: float, end: float) -> float:
-    """Return the bound, stretched by replies that came late and by rounds that are themselves too long."""
-    bound, tasks = world.scheduler.policy.bound, _tasks_around(world.history, start, end)
-    lateness = sum(ran.answered_at - ran.end for ran in tasks)
-    longest_round = max((ran.end - ran.start for ran in tasks if ran.is_round), default=0.0)
-    return lateness + (
-        bound if longest_round < _COMFORTABLE_ROUND * bound else 1.75 * max(bound, longest_round)
-    )
-
-
-def _tasks_around(history: Sequence[Ran], start: float, end: float) -> Sequence[Ran]:
-    first = bisect_left(history, start, key=lambda ran: ran.answered_at)
-    return history[first : bisect_left(history, end, key=lambda ran: ran.start)]

@@ -8,8 +8,18 @@ from collections.abc import Sequence
 
 from tf_actor.protocol.families.spec import HELD_TILES, MAX_SCORED_ROWS
 from tf_actor.protocol.messages.generation import Generation, SampledToken
-from tf_actor.protocol.messages.to_worker import Discard, Encode, Open, Rows, Task, layers_of
+from tf_actor.protocol.messages.to_worker import (
+    Discard,
+    Encode,
+    Open,
+    Rows,
+    Slice,
+    Task,
+    finished_groups,
+    streams_in,
+)
 from tf_actor.protocol.pages import PAGE_TOKENS, first_page_seen, pages_for, unpack_tokens
+from tf_actor.protocol.steps import LAYER_STEPS, Stretch, stretches
 
 VOCABULARY = 50
 
@@ -25,9 +35,9 @@ def require(condition: object, rule: str) -> None:
         raise Violation(rule)
 
 
-def _cell(before: int, token: int, layers: int) -> int:
-    """Return what a slot holds once this many layers are written. It depends on the whole prefix."""
-    return hash((before >> 8, token)) >> 12 << 8 | layers
+def _cell(before: int, token: int, halves: int) -> int:
+    """Return what a slot holds once its row has passed so many halves of layers. It depends on the whole prefix."""
+    return hash((before >> 8, token)) >> 12 << 8 | halves
 
 
 def _shade(pixels: bytes) -> int:
@@ -47,7 +57,7 @@ def _prompt_cells(generation: Generation, layers: int) -> list[int]:
     cells = [0]
     shown = {at: _shade(tile.pixels) for tile in generation.tiles for at in range(tile.position, tile.end)}
     for position, token in enumerate(unpack_tokens(generation.tokens)):
-        cells.append(_cell(cells[-1], shown.get(position, token), layers))
+        cells.append(_cell(cells[-1], shown.get(position, token), 2 * layers))
     return cells
 
 
@@ -65,7 +75,7 @@ def solo_run(generation: Generation, layers: int, groups: int) -> list[SampledTo
         drawn.append(_draw(cells[1:] * groups, generation.sampling.seed))
         if drawn[-1].token in generation.sampling.stop_tokens:
             break
-        cells.append(_cell(cells[-1], drawn[-1].token, layers))
+        cells.append(_cell(cells[-1], drawn[-1].token, 2 * layers))
     return drawn
 
 
@@ -82,11 +92,9 @@ class Blank:
         pass
 
     def run(self, task: Task) -> Drawn:
-        if layers_of(task, self.layers).stop < self.layers:
-            return ()
         return tuple(
             rows.accepted((SampledToken(VOCABULARY + rows.start, 0.0),) * rows.outputs)
-            for rows in task.groups
+            for rows in finished_groups(task, self.layers)
         )
 
 
@@ -105,7 +113,7 @@ class Contents(Blank):
         self._tables: dict[tuple[int, int], dict[int, int]] = {}
         self._tokens: dict[int, list[int]] = {}
         self._seeds: dict[int, int] = {}
-        self.parked: dict[int, tuple[Rows, int]] = {}
+        self.parked: dict[int, Rows] = {}
         self._tiles: dict[int, dict[int, dict[int, int]]] = {}
         """The keys are slot, place and position."""
         self._under_way: tuple[Rows, int] | None = None
@@ -127,9 +135,10 @@ class Contents(Blank):
         require(sum(rows.scored for rows in task.groups) <= MAX_SCORED_ROWS, "scored rows have room")
         for run in task.new_pages:
             self._tables.setdefault((run.slot, run.group), {}).update(enumerate(run.pages, run.first))
-        layers = layers_of(task, self.layers)
-        drawn = tuple(self._run_rows(rows, layers.start, layers.stop) for rows in task.groups)
-        return drawn if layers.stop == self.layers else ()
+        steps = [range(self.layers * LAYER_STEPS)] * streams_in(task)
+        steps += [task.steps] * len(task.chunk) if isinstance(task, Slice) else []
+        drawn = tuple(map(self._run_rows, task.groups, steps))
+        return drawn[: len(finished_groups(task, self.layers))]
 
     def _encode(self, rows: Rows, encoding: Encode) -> None:
         require(encoding.place < HELD_TILES, "a slot's tiles have room")
@@ -142,20 +151,21 @@ class Contents(Blank):
             positions = range(rows.start, rows.start + rows.count)
             self._tiles[rows.slot][encoding.place] = dict.fromkeys(positions, _shade(self._pixels))
 
-    def _run_rows(self, rows: Rows, first_layer: int, end_layer: int) -> tuple[SampledToken, ...]:
-        expected = (rows, first_layer) if first_layer else None
+    def _run_rows(self, rows: Rows, steps: range) -> tuple[SampledToken, ...]:
+        expected = rows if steps.start else None
         require(
             self.parked.pop(rows.slot, None) == expected, "a slice goes on from where its rows were parked"
         )
         if rows.draft:
             require(rows.start < len(self._tokens[rows.slot]), "a draft follows a token that is known")
             self._tokens[rows.slot][rows.start + 1 :] = rows.draft
-        read = [self._attend(group, rows, first_layer, end_layer) for group in range(len(self._pages))]
+        for stretch in stretches(steps):
+            read = [self._attend(group, rows, stretch) for group in range(len(self._pages))]
+        if steps.stop < self.layers * LAYER_STEPS:
+            self.parked[rows.slot] = rows
+            return ()
         for cells in read[1:]:  # What lies before a window is not read, so it cannot be wrong.
             cells[:0] = read[0][: len(read[0]) - len(cells)]
-        if end_layer < self.layers:
-            self.parked[rows.slot] = rows, end_layer
-            return ()
         end = rows.start + rows.count
         drawn = tuple(
             _draw([cell for cells in read for cell in cells[: row + 1]], self._seeds[rows.slot])
@@ -168,8 +178,11 @@ class Contents(Blank):
             self._tokens[rows.slot][end:] = [drawn[-1].token]
         return drawn
 
-    def _attend(self, group: int, rows: Rows, first_layer: int, end_layer: int) -> list[int]:
-        """Write the rows' slots, and return all the slots that they see."""
+    def _attend(self, group: int, whole: Rows, stretch: Stretch) -> list[int]:
+        """Write the slots of the rows that the stretch takes, and return all the slots that they see."""
+        rows, halves = whole.in_bands(stretch.bands), stretch.halves
+        if not rows.count:
+            return []
         end, tokens = rows.start + rows.count, self._tokens[rows.slot]
         table = self._tables.get((rows.slot, group), {})
         require(end <= len(tokens), "a row's token is known before the row runs")
@@ -181,7 +194,7 @@ class Contents(Blank):
         shown = {at: shade for tile in self._tiles[rows.slot].values() for at, shade in tile.items()}
         for position in range(rows.start, end):
             page, at = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
-            before = _cell(before, shown.get(position, tokens[position]), end_layer)
-            intact = first_layer == 0 or page[at] == before - end_layer + first_layer
+            before = _cell(before, shown.get(position, tokens[position]), halves.stop)
+            intact = halves.start == 0 or page[at] == before - len(halves)
             page[at] = before if intact else -1
         return [cell for page in pages.values() for cell in page][: end - first * PAGE_TOKENS]

@@ -8,6 +8,7 @@ from tf_actor.actors.scheduler.core import Crash
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator import checks
 from tf_actor.actors.simulator.contents import VOCABULARY, Contents, solo_run
+from tf_actor.actors.simulator.deadlines import check_timing
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
 from tf_actor.protocol.families.spec import Vision
@@ -15,11 +16,13 @@ from tf_actor.protocol.families.state import Paged, Windowed
 from tf_actor.protocol.messages.generation import Generation, Sampling, Tile
 from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
 from tf_actor.protocol.messages.to_gateway import Refused
-from tf_actor.protocol.messages.to_worker import Encode
+from tf_actor.protocol.messages.to_worker import Encode, Slice
 from tf_actor.protocol.pages import PAGE_TOKENS, unpack_tokens
-from tf_actor.protocol.settings import PolicyName, SchedulerSettings
+from tf_actor.protocol.settings import GapSetting, PolicyName, SchedulerSettings
+from tf_actor.protocol.steps import BANDS
 
 _POLICIES: list[PolicyName] = ["deadline", "deadline", "deadline", "interleave", "whole"]
+_BOUNDS: list[GapSetting] = [20, 50, 100, 400, "auto", "auto"]
 _VISION = Vision(3, 8, 8, 1, tile_size=6, patch_size=1, merged=2, norm_eps=0, image_token=0)
 
 
@@ -37,7 +40,7 @@ def run_seed(seed: int) -> Counter[str]:
         shares = tuple(1 / (1 + at % 3) for at in range(layers))
         machine = replace(machine, reads_inputs=True, depth_shares=shares)
     memory = Contents(layers, groups, pages, window, _VISION.steps)
-    bound = settings.max_gap_ms / 1000
+    bound = 0.1 if settings.max_gap_ms == "auto" else settings.max_gap_ms / 1000
     world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed)
     world.reply_delay = lambda: bound * (rng.uniform(0, 2) if rng.random() < 0.01 else rng.uniform(0, 0.02))
     world.grammar_seconds = bound * rng.choice([0.01, 1, 10])
@@ -57,13 +60,13 @@ def run_seed(seed: int) -> Counter[str]:
     world.run()
     checks.check_endings(world, memory, machine)
     if settings.chosen_policy == "deadline":
-        checks.check_timing(world, paused)
+        check_timing(world, paused)
     return _coverage(world, states)
 
 
 def _settings(rng: random.Random) -> SchedulerSettings:
     return SchedulerSettings(
-        max_gap_ms=rng.choice([20, 50, 100, 400]),
+        max_gap_ms=rng.choice(_BOUNDS),
         decode_share=rng.choice([0, 0.25, 0.25, 0.6]),
         parallel=rng.choice([1, 4, 8, 12]),
         max_queue=rng.choice([4, 64, 64]),
@@ -174,6 +177,15 @@ def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
         elif client.ending and client.ending.reason == "error":
             seen["failed for killing the workers"] += 1
     seen["slices of tiles"] = sum(isinstance(ran.task, Encode) for ran in world.history)
-    seen["shared chunks"] = sum(len(ran.names) > 1 and not ran.is_round for ran in world.history)
+    slices = [ran.task for ran in world.history if isinstance(ran.task, Slice)]
+    seen["shared chunks"] = sum(len(task.chunk) > 1 for task in slices)
+    seen["rides through every layer"] = sum(
+        task.riders > 0 and task.steps == world.scheduler.machine.steps for task in slices
+    )
+    seen["rides through some layers"] = (
+        sum(task.riders > 0 for task in slices) - seen["rides through every layer"]
+    )
+    seen["stops inside attention"] = sum(0 < task.end_step < BANDS for task in slices)
+    seen["widened bounds"] = sum(ran.bound > world.scheduler.policy.reaction for ran in world.history)
     seen.update({f"missed gaps: {cause}": count for cause, count in stats.missed_gaps.items()})
     return seen

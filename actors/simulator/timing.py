@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.messages.to_worker import Encode, Rows
+from tf_actor.protocol.messages.to_worker import Encode, Round, Rows, Slice, streams_in
+from tf_actor.protocol.steps import stretches
 
 _CHUNK_ROWS = 2048
+_ATTENTION_SHARE = 0.25  # Attention holds this share of the weights that one row needs, and of its products.
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,32 @@ class Timing:
     per_step: float = 0.0
     """One step of encoding a tile takes this long."""
 
-    def expected(self, groups: Sequence[Rows], layers: int) -> float:
-        rows = sum(group.count for group in groups)
+    def _attention(self, groups: Sequence[Rows]) -> float:
+        if not (rows := sum(group.count for group in groups)):
+            return 0.0
         pairs = sum(group.count * (group.start + group.count / 2) for group in groups)
-        keys = sum(group.start + group.count for group in groups)
-        weights = self.weights * (1 - (1 - self.active_share) ** rows)
-        every_layer = weights + rows * self.per_row + pairs * self.per_pair + keys * self.per_key
-        return layers / self.layers * every_layer
+        keys = sum(group.start + group.count for group in groups if group.count)
+        products = _ATTENTION_SHARE * (self.weights * self.active_share + rows * self.per_row)
+        return products + pairs * self.per_pair + keys * self.per_key
 
-    def draw(self, groups: Sequence[Rows], layers: int, rng: random.Random) -> float:
-        return self.expected(groups, layers) * rng.uniform(1 - self.jitter, 1 + self.jitter)
+    def _mlp(self, groups: Sequence[Rows]) -> float:
+        if not (rows := sum(group.count for group in groups)):
+            return 0.0
+        read = 1 - (1 - self.active_share) ** rows - _ATTENTION_SHARE * self.active_share
+        return self.weights * read + (1 - _ATTENTION_SHARE) * rows * self.per_row
+
+    def expected(self, task: Round | Slice) -> float:
+        riders, chunk = task.groups[: streams_in(task)], task.groups[streams_in(task) :]
+        attention, mlp = self._attention(riders), self._mlp(riders)
+        seconds = attention + mlp
+        for stretch in stretches(task.steps) if isinstance(task, Slice) else ():
+            together = riders + [rows.in_bands(stretch.bands) for rows in chunk]
+            seconds += len(stretch.attention_layers) / self.layers * (self._attention(together) - attention)
+            seconds += len(stretch.mlp_layers) / self.layers * (self._mlp(together) - mlp)
+        return seconds
+
+    def draw(self, task: Round | Slice, rng: random.Random) -> float:
+        return self.expected(task) * rng.uniform(1 - self.jitter, 1 + self.jitter)
 
     def draw_encoding(self, encoding: Encode, rng: random.Random) -> float:
         steps = encoding.end_step - encoding.first_step

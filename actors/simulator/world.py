@@ -21,12 +21,11 @@ from tf_actor.protocol.messages.to_worker import (
     Encode,
     Open,
     Prepare,
-    Round,
     Rows,
     Slice,
     SlotCommand,
     Task,
-    layers_of,
+    streams_in,
 )
 from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.settings import SchedulerSettings
@@ -79,10 +78,13 @@ class Ran:
     start: float
     end: float
     answered_at: float
+    bound: float
+    """The scheduler announced this bound for the gaps that it ends."""
 
     @property
     def is_round(self) -> bool:
-        return isinstance(self.task, Round)
+        """Whether it decodes, alone or along with a chunk."""
+        return streams_in(self.task) > 0
 
 
 class World:
@@ -106,6 +108,7 @@ class World:
         self.poison: tuple[str, int] | None = None
         """This request's row at this position kills the workers."""
         self._dying = False
+        self._bounds: dict[int, float] = {}
         self._events: list[tuple[float, int, Event]] = []
         self._order = itertools.count()
         self._slots: dict[int, Client] = {}
@@ -142,6 +145,7 @@ class World:
             if isinstance(event, Crash):
                 self._lose_workers()
             commands = self.scheduler.handle(event, self.now)
+            self._bounds = {sent.task.id: sent.bound for sent in self.scheduler.in_flight}
             for command in commands.to_workers:
                 self._obey(command)
             for message in commands.to_gateway:
@@ -164,7 +168,7 @@ class World:
     def _time(self, task: Task) -> float:
         if isinstance(task, Encode):
             return self.timing.draw_encoding(task, self.rng)
-        return self.timing.draw(task.groups, len(layers_of(task, self.memory.layers)), self.rng)
+        return self.timing.draw(task, self.rng)
 
     def _obey(self, command: SlotCommand) -> None:
         if isinstance(command, Task):
@@ -198,14 +202,14 @@ class World:
         end = start + self._time(task)
         answered_at = max(end + self.reply_delay(), previous.answered_at if previous else 0.0)
         clients = [self._slots[rows.slot] for rows in task.groups]
-        for rows, client in zip(task.groups, clients, strict=True):
+        for index, (rows, client) in enumerate(zip(task.groups, clients, strict=True)):
             require(client.ending is None, "no task is sent for a request that has ended")
             require(self._compiled_at[rows.slot] <= self.now, "no task waits for a grammar")
-            if self.scheduler.machine.reads_inputs and isinstance(task, Slice):
+            if self.scheduler.machine.reads_inputs and isinstance(task, Slice) and index >= task.riders:
                 require(self._is_read(rows), "no slice waits for the disk")
             client.worked_until = end
         names = [client.generation.id for client in clients]
-        self.history.append(Ran(task, names, start, end, answered_at))
+        self.history.append(Ran(task, names, start, end, answered_at, self._bounds[task.id]))
         if not self._dying and any(map(self._is_poison, names, task.groups)):
             self._dying = True
             self.at(answered_at, Crash())

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tf_actor.protocol.settings import DecodeShare, GapMs, PolicyName
+from tf_actor.protocol.settings import DecodeShare, GapSetting, PolicyName
 
 
 class _Operation(Struct, frozen=True, tag_field="op", forbid_unknown_fields=True):
@@ -25,7 +25,7 @@ class GetSettings(_Operation, frozen=True, tag="get"):
 
 
 class SetSettings(_Operation, frozen=True, tag="set"):
-    max_gap_ms: GapMs | None = None
+    max_gap_ms: GapSetting | None = None
     decode_share: DecodeShare | None = None
 
 
@@ -82,7 +82,9 @@ class BackendStatus(Struct, frozen=True):
 class LiveSettings(Struct, frozen=True):
     policy: PolicyName
     max_gap_ms: float
+    """This is the bound in force."""
     decode_share: float
+    max_gap_is_auto: bool = False
 
 
 class Stats(Struct, frozen=True):
@@ -97,6 +99,8 @@ class Stats(Struct, frozen=True):
     busy_seconds: float
     drafted_tokens: int = 0
     accepted_drafts: int = 0
+    gap_bound_ms: float | None = None
+    """This is the bound in force. A router has none."""
 
 
 class Answer(Struct, frozen=True, omit_defaults=True):

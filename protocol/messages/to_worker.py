@@ -4,7 +4,7 @@ That order is what lets the scheduler reuse a slot or a page as soon as the last
 has been sent.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -12,6 +12,7 @@ from tf_actor.protocol.families.registry import AnySpec
 from tf_actor.protocol.families.state import pool_pages
 from tf_actor.protocol.messages.generation import SampledToken, Sampling
 from tf_actor.protocol.settings import CONNECT_SECONDS, LoadFormat, Quantization
+from tf_actor.protocol.steps import ALL_BANDS, LAYER_STEPS, band_rows
 from tf_actor.protocol.system.originals import Stamps
 
 READ_AHEAD_CHUNKS = 2
@@ -141,6 +142,13 @@ class Rows(Struct, frozen=True, array_like=True):
     def outputs(self) -> int:
         return self.scored + self.sample + len(self.draft)
 
+    def in_bands(self, bands: range) -> "Rows":
+        """Only whole groups reach the last step, so a part of one draws nothing."""
+        if bands == ALL_BANDS:
+            return self
+        part = band_rows(self.count, bands)
+        return Rows(self.slot, self.start + part.start, len(part), sample=False)
+
     def accepted(self, drawn: tuple[SampledToken, ...]) -> tuple[SampledToken, ...]:
         """Keep the draws that no wrong guess came before."""
         wrong = (index for index, guess in enumerate(self.draft) if drawn[index].token != guess)
@@ -161,9 +169,9 @@ class Round(_Task, frozen=True):
 
 
 class Slice(_Task, frozen=True):
-    """A slice takes a prefill chunk through some layers.
+    """A slice takes a prefill chunk through some steps, and a decode round may ride along.
 
-    Rows that stop short of the last layer are parked under their slot, and a later slice takes them on.
+    Rows that stop short of the last layer's end are parked under their slot, and a later slice takes them on.
     """
 
     id: int
@@ -171,6 +179,26 @@ class Slice(_Task, frozen=True):
     end_layer: int
     groups: list[Rows]
     new_pages: list[PageRun] = []
+    first_step: int = 0
+    end_step: int = 0
+    """It starts so many steps into `first_layer`, and stops so many steps into `end_layer`."""
+    riders: int = 0
+    """The first so many groups are a decode round's. They pass every layer, and share these steps with the chunk."""
+
+    @classmethod
+    def over(cls, id: int, steps: range, groups: list[Rows], **others: Any) -> "Slice":
+        (first_layer, first), (end_layer, end) = (divmod(at, LAYER_STEPS) for at in (steps.start, steps.stop))
+        return cls(id, first_layer, end_layer, groups, first_step=first, end_step=end, **others)
+
+    @property
+    def steps(self) -> range:
+        return range(
+            self.first_layer * LAYER_STEPS + self.first_step, self.end_layer * LAYER_STEPS + self.end_step
+        )
+
+    @property
+    def chunk(self) -> list[Rows]:
+        return self.groups[self.riders :]
 
 
 class Encode(_Task, frozen=True):
@@ -196,7 +224,12 @@ SlotCommand = Open | Discard | Prepare | Task
 ToWorker = Load | Allocate | SlotCommand
 
 
-def layers_of(task: Task, layers: int) -> range:
-    if isinstance(task, Slice):
-        return range(task.first_layer, task.end_layer)
-    return range(0 if isinstance(task, Encode) else layers)
+def streams_in(task: Task) -> int:
+    """Return how many of its groups, from the first, are a decode round's."""
+    return len(task.groups) if isinstance(task, Round) else task.riders if isinstance(task, Slice) else 0
+
+
+def finished_groups(task: Task, layers: int) -> list[Rows]:
+    """Return the groups that pass the last layer. The result has tokens for these, and they come first."""
+    is_last = isinstance(task, Slice) and task.end_layer == layers
+    return task.groups if is_last else task.groups[: streams_in(task)]

@@ -9,11 +9,12 @@ from tf_actor.actors.actor import Mailbox
 from tf_actor.actors.coordinator import Coordinator, WorkersReady
 from tf_actor.actors.scheduler.calibration import Calibration
 from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.simulator.timing import Timing
 from tf_actor.protocol.messages.generation import Generation, SampledToken, Sampling
 from tf_actor.protocol.messages.to_admin import CancelRequest, ListRequests
 from tf_actor.protocol.messages.to_coordinator import Ask, Cancel, Submit, TaskDone
 from tf_actor.protocol.messages.to_gateway import Finished, Refused, Token
-from tf_actor.protocol.messages.to_worker import Discard, Open, Round, Slice, Task, layers_of
+from tf_actor.protocol.messages.to_worker import Discard, Open, Round, Slice, Task, finished_groups
 from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.settings import SchedulerSettings, Settings
 
@@ -21,11 +22,8 @@ LAYERS, CHUNK_ROWS = 48, 64
 LONG_PROMPT = 6 * CHUNK_ROWS
 BOUND = 0.1
 MACHINE = Machine(layers=LAYERS, pages=512, context=8192)
-
-
-def seconds_for(task):
-    """A round takes about 20 ms and a chunk about 320 ms, which is three times the bound."""
-    return len(layers_of(task, LAYERS)) * (0.0003 + 0.0001 * sum(rows.count for rows in task.groups))
+# A chunk takes about 320 ms, which is three times the bound. Weights cost nothing, so chunks keep their full size.
+seconds_for = Timing(LAYERS, weights=0, active_share=1, per_row=0.005, per_pair=0).expected
 
 
 class Inbox(list):
@@ -49,17 +47,20 @@ class ScriptedWorker:
             case Discard(slot):
                 del self.parked[slot]
             case Round() | Slice() as task:
-                tokens = tuple(self._advance(task, rows) for rows in task.groups)
-                return TaskDone(
-                    task.id, seconds_for(task), tokens if layers_of(task, LAYERS).stop == LAYERS else ()
-                )
+                if isinstance(task, Slice):
+                    self._park(task)
+                return TaskDone(task.id, seconds_for(task), tuple(map(draw, finished_groups(task, LAYERS))))
         return None
 
-    def _advance(self, task, rows):
-        assert self.parked.pop(rows.slot, (rows, 0)) == (rows, layers_of(task, LAYERS).start)
-        if layers_of(task, LAYERS).stop < LAYERS:
-            self.parked[rows.slot] = rows, layers_of(task, LAYERS).stop
-        return (SampledToken(rows.start + rows.count, 0.0),) if rows.sample else ()
+    def _park(self, task):
+        for rows in task.chunk:
+            assert self.parked.pop(rows.slot, (rows, 0)) == (rows, task.steps.start)
+            if task.end_layer < LAYERS:
+                self.parked[rows.slot] = rows, task.steps.stop
+
+
+def draw(rows):
+    return (SampledToken(rows.start + rows.count, 0.0),) if rows.sample else ()
 
 
 class Rig:
@@ -113,8 +114,8 @@ class Rig:
 
     def is_midway_through_chunk(self, index):
         return any(
-            rows.start == index * CHUNK_ROWS and layer >= LAYERS // 4
-            for rows, layer in self.worker.parked.values()
+            rows.start == index * CHUNK_ROWS and step >= len(MACHINE.steps) // 4
+            for rows, step in self.worker.parked.values()
         )
 
 

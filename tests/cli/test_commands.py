@@ -73,8 +73,9 @@ def test_ps_lists_a_request_and_cancel_ends_it(server, command):
         request = server.wait_for_request(lambda request: request["paused"])
 
         heading, row = map(str.split, output_of(command("ps")).splitlines())
-        assert heading == ["ID", "STATE", "PROMPT", "CACHED", "GENERATED", "AGE"]
+        assert heading == ["ID", "STATE", "PROMPT", "CACHED", "GENERATED", "AGE", "BOUND"]
         assert row[:4] == [request["id"], "paused", "3/3", "0"]
+        assert row[-1] == "100ms"
         assert [each["id"] for each in json.loads(output_of(command("ps", "--json")))] == [request["id"]]
         assert json.loads(output_of(command("stats")))["running"] == 1
 
@@ -86,9 +87,12 @@ def test_ps_lists_a_request_and_cancel_ends_it(server, command):
 def test_tune_changes_only_what_it_is_given(server, command):
     before = json.loads(output_of(command("tune")))
     after = json.loads(output_of(command("tune", "--max-gap-ms", 250)))
-    assert before != after == before | {"max_gap_ms": 250}
+    assert before != after == before | {"max_gap_ms": 250, "max_gap_is_auto": False}
     assert "--decode-share cannot be '2'" in error_of(command("tune", "--decode-share", 2))
     assert server.admin({"op": "get"})["settings"] == after
+    assert json.loads(output_of(command("stats")))["gap_bound_ms"] == 250
+    assert "Expected auto, or a number" in error_of(command("tune", "--max-gap-ms", "soon"))
+    assert json.loads(output_of(command("tune", "--max-gap-ms", "auto"))) == before
 
 
 def test_down_stops_only_the_chosen_one_of_two_servers(server, tiny_model, command):

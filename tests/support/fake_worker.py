@@ -10,7 +10,7 @@ from tests.support.preloading import set_process_name
 from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.messages.to_coordinator import Ready, TaskDone
 from tf_actor.protocol.messages.to_supervisor import Allocated, Connected, Loaded
-from tf_actor.protocol.messages.to_worker import Allocate, Load, Open, Prepare, Task, layers_of
+from tf_actor.protocol.messages.to_worker import Allocate, Load, Open, Prepare, Task, finished_groups
 from tf_actor.protocol.pages import pack_tokens, unpack_tokens
 
 PROCESS_NAME = "fake-worker"
@@ -37,8 +37,7 @@ def serve(link, start, store):
                 link.send(Ready(ticket))
             case _ if isinstance(message, Task) and start.rank == 0:
                 time.sleep(_TASK_SECONDS)
-                finished = message.groups if layers_of(message, layers).stop == layers else ()
-                tokens = tuple(slots[rows.slot].draw(rows) for rows in finished)
+                tokens = tuple(slots[rows.slot].draw(rows) for rows in finished_groups(message, layers))
                 link.send(TaskDone(message.id, _TASK_SECONDS, tokens))
 
 

@@ -122,6 +122,8 @@ class Batch:
     """One number: the rows from this one on only pad a round, and nobody reads their results."""
     reach: int | None = None
     """Every position is below this. A round has none, since its recording serves any positions."""
+    riders: int = 0
+    """So many rows, from the first, are a decode round's, each in a block of its own. A chunk's rows follow."""
 
     @property
     def rows(self) -> int:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
+from enum import Flag, auto
 
 from torch import Tensor
 
@@ -12,6 +13,11 @@ from tf_actor.protocol.messages.to_worker import Open, Prepare, Rows
 from tf_actor.workers.checkpoint import Naming
 from tf_actor.workers.kernels.interface import Batch, Heads, Kernels, PagedCache
 from tf_actor.workers.models.builder import Builder
+
+
+class Halves(Flag):
+    ATTENTION = auto()
+    MLP = auto()
 
 
 class HostInputs:
@@ -40,7 +46,7 @@ class HostInputs:
 
 
 class Model(ABC):
-    """A forward pass that can stop after any layer. Its methods name kernels inside `Kernels.run`."""
+    """A forward pass that can stop after either half of any layer. Its methods name kernels inside `Kernels.run`."""
 
     heads: Heads
     """These size pages of plain keys and values. A model with other pages overrides the two methods for them."""
@@ -59,15 +65,15 @@ class Model(ABC):
 
     @abstractmethod
     def carried(self) -> Sequence[Tensor]:
-        """All that one layer hands to later ones, by row. This is what is parked between slices."""
+        """All that one half of a layer hands to later ones, by row. This is what is parked between slices."""
 
     @abstractmethod
     def embed(self, tokens: Tensor, batch: Batch) -> None:
         """Start the batch's rows from each slot's tokens."""
 
     @abstractmethod
-    def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch) -> None:
-        """Take the batch's rows through one layer. `caches` follows the spec's state groups."""
+    def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch, halves: Halves) -> None:
+        """Take the batch's rows through one layer, or half of it. `caches` follows the spec's state groups."""
 
     @abstractmethod
     def logits(self, batch: Batch) -> Tensor:

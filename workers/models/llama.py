@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.workers.kernels.interface import AnyWeight, Batch, PagedCache
-from tf_actor.workers.models.base import Model
+from tf_actor.workers.models.base import Halves, Model
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.layers import Attention, GatedMlp, Workspace
 
@@ -63,11 +63,13 @@ class Llama(Model):
         self._kernels.embed(self._embedding, tokens, batch, self._space.hidden.mine[: batch.rows])
         self._space.hidden.gather(batch.rows)
 
-    def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch) -> None:
+    def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch, halves: Halves) -> None:
         attention, mlp = self._layers[index]
         group, place = self._cache_places[index]
-        attention(caches[group], place, batch)
-        mlp(batch)
+        if Halves.ATTENTION in halves:
+            attention(caches[group], place, batch)
+        if Halves.MLP in halves:
+            mlp(batch)
 
     def logits(self, batch: Batch) -> Tensor:
         count = len(batch.sampled_rows)

@@ -4,21 +4,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tf_actor.actors.scheduler.admission import Admission
-from tf_actor.actors.scheduler.cost import CostModel
-from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.scheduler.chunks import Chunks
+from tf_actor.actors.scheduler.cost import Amounts, CostModel
+from tf_actor.actors.scheduler.jobs.prefill import move_on, take_pages
 from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.pipeline import Pipeline, SentTask
 from tf_actor.actors.scheduler.policies import Policy, Streams
 from tf_actor.actors.scheduler.queue import Cut, Job
 from tf_actor.actors.scheduler.request import Request
+from tf_actor.actors.scheduler.riding import Ride, Riding
 from tf_actor.actors.scheduler.speculation import Drafts, Speculation
-from tf_actor.protocol.messages.to_worker import Round, Rows
+from tf_actor.protocol.messages.to_worker import PageRun, Round, Rows, Slice
 from tf_actor.protocol.pages import PAGE_TOKENS
 
 
 @dataclass(eq=False)
 class Decoding(Job):
-    machine: Machine
+    chunks: Chunks
+    riding: Riding
     cost: CostModel
     policy: Policy
     memory: Memory
@@ -26,32 +29,50 @@ class Decoding(Job):
     pipeline: Pipeline
     speculation: Speculation
     evict: Callable[[Request], None]
+    ride: Ride | None = None
+    """The next round goes along with this part of a chunk."""
 
     def _live(self) -> list[Request]:
         return [request for request in self.admission.running if request.wants_round]
 
-    def _seconds(self, members: Sequence[Request]) -> float:
-        rows = (Rows.of_round(each.slot, max(each.planned, each.prefill_end)) for each in members)
-        return self.cost.seconds(self.machine.round_work(rows))
+    def _describe(self, members: Sequence[Request], waited: float = 0.0) -> Streams:
+        keys = sum(max(each.planned, each.prefill_end) + 1 for each in members)
+        amounts = Amounts(len(members), keys - len(members) / 2, keys, len(members))
+        return Streams(
+            amounts, self.cost.seconds(self.chunks.machine.slice_work((), range(0), amounts)), waited
+        )
 
     def forecast(self, now: float, joining: Sequence[Request] = ()) -> Streams | None:
         """Describe the live streams, if there are any, as they will be once some prompts have joined them."""
         if not (live := self._live()):
             return None
         since = min(self.pipeline.last_draws[request].ends_at for request in live)
-        return Streams(self._seconds([*live, *joining]), waited=self.pipeline.free_at(now) - since)
+        return self._describe([*live, *joining], waited=self.pipeline.free_at(now) - since)
 
     def cut(self, seconds: float) -> Cut | None:
         """A round is never cut short. It cannot start before the last one's drafts have been checked."""
-        return None if self.pipeline.has_drafts else Cut(self.machine.layers, self._seconds(self._live()))
+        if self.pipeline.has_drafts:
+            return None
+        taken = self.ride.seconds if self.ride else self._describe(self._live()).round_seconds
+        return Cut(len(self.chunks.machine.steps), taken)
 
     def advance(self, cut: Cut, task_id: int, now: float) -> SentTask | None:
+        running = len(self.admission.running)
         for stream in sorted(self._live(), key=lambda request: request.seniority):
             if stream.state == "decode" and stream.planned == self.memory.held_pages(stream) * PAGE_TOKENS:
                 self._add_page(stream)
         if not (live := self._live()):
             return None
-        drafts = self._choose_drafts(live, now)
+        if (
+            self.ride and len(self.admission.running) == running
+        ):  # An eviction may have taken the chunk's prompt.
+            return self._ride_along(self.ride, live, task_id)
+        groups, pages = self._plan_rows(live, self._choose_drafts(live, now))
+        work = self.chunks.machine.round_work(groups)
+        task = Round(task_id, groups, pages, expected_seconds=self.cost.seconds(work))
+        return SentTask(task, [(stream, stream.run) for stream in live], work, self.cost)
+
+    def _plan_rows(self, live: Sequence[Request], drafts: Drafts) -> tuple[list[Rows], list[PageRun]]:
         for stream, draft in drafts.items():
             self.memory.grow(stream, stream.planned + 1 + len(draft))
         groups = [Rows.of_round(each.slot, each.planned, drafts.get(each, ())) for each in live]
@@ -59,14 +80,32 @@ class Decoding(Job):
         for stream, rows in zip(live, groups, strict=True):
             stream.plan(rows)
             self.memory.publish(stream)
-        work = self.machine.round_work(groups)
-        task = Round(task_id, groups, pages, expected_seconds=self.cost.seconds(work))
-        return SentTask(task, [(stream, stream.run) for stream in live], work, self.cost)
+        return groups, pages
+
+    def _ride_along(self, ride: Ride, live: Sequence[Request], task_id: int) -> SentTask:
+        """The chunk fills the time that drafts could have had."""
+        chunk, cost = ride.chunk, self.riding.cost
+        groups, steps = list(chunk.members.values()), range(chunk.next_step, ride.end_step)
+        chunk_pages = take_pages(chunk, self.memory)
+        riders, pages = self._plan_rows(live, {})
+        move_on(chunk, ride.end_step, self.chunks, self.memory)
+        work = self.chunks.machine.slice_work(groups, steps, Amounts.of(riders))
+        task = Slice.over(
+            task_id,
+            steps,
+            riders + groups,
+            new_pages=pages + chunk_pages,
+            riders=len(riders),
+            expected_seconds=cost.seconds(work),
+        )
+        return SentTask(task, [(each, each.run) for each in (*live, *chunk.members)], work, cost)
 
     def _choose_drafts(self, live: Sequence[Request], now: float) -> Drafts:
         if not self.speculation.drafters or (streams := self.forecast(now)) is None:
             return {}
-        seconds = min(self.policy.drafted_round_seconds(streams), self.pipeline.room(self.policy.bound, now))
+        seconds = min(
+            self.policy.drafted_round_seconds(streams), self.pipeline.room(self.policy.reaction, now)
+        )
         return self.speculation.choose(live, seconds, self.admission.spare_pages())
 
     def _add_page(self, stream: Request) -> None:

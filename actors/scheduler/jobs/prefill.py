@@ -5,7 +5,7 @@ from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.actors.scheduler.queue import Cut, Job
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.messages.to_worker import Slice
+from tf_actor.protocol.messages.to_worker import PageRun, Slice
 
 
 class Prefill(Job):
@@ -22,20 +22,28 @@ class Prefill(Job):
     def cut(self, seconds: float) -> Cut:
         chunk = self.chunk
         end = self._chunks.slice_end(chunk, seconds)
-        return Cut(end, self._chunks.span_seconds(chunk.members.values(), chunk.next_layer, end))
+        return Cut(end, self._chunks.seconds(chunk.members.values(), range(chunk.next_step, end)))
 
     def advance(self, cut: Cut, task_id: int, now: float) -> SentTask:
-        members, first = self.chunk.members, self.chunk.next_layer
-        machine, cost = self._chunks.machine, self._chunks.cost
-        for request, rows in members.items():
-            self._memory.grow(request, rows.start + rows.count)
-        pages = [run for request in members for run in self._memory.unmapped(request)]
-        self._chunks.advance(self.chunk, cut.end)
-        for request, rows in members.items() if cut.end == machine.layers else ():
-            request.plan(rows)
-            self._memory.publish(request)
-        work = machine.slice_work(members.values(), first, cut.end)
-        task = Slice(
-            task_id, first, cut.end, list(members.values()), pages, expected_seconds=cost.seconds(work)
-        )
-        return SentTask(task, [(request, request.run) for request in members], work, cost)
+        chunk, cost = self.chunk, self._chunks.cost
+        groups, steps = list(chunk.members.values()), range(chunk.next_step, cut.end)
+        pages = take_pages(chunk, self._memory)
+        move_on(chunk, cut.end, self._chunks, self._memory)
+        work = self._chunks.machine.slice_work(groups, steps)
+        task = Slice.over(task_id, steps, groups, new_pages=pages, expected_seconds=cost.seconds(work))
+        return SentTask(task, [(request, request.run) for request in chunk.members], work, cost)
+
+
+def take_pages(chunk: Chunk, memory: Memory) -> list[PageRun]:
+    """Return the table entries that the workers lack for its rows."""
+    for request, rows in chunk.members.items():
+        memory.grow(request, rows.start + rows.count)
+    return [run for request in chunk.members for run in memory.unmapped(request)]
+
+
+def move_on(chunk: Chunk, end_step: int, chunks: Chunks, memory: Memory) -> None:
+    """This may free pages that the task reads, so everything else in the task must have its pages already."""
+    chunks.advance(chunk, end_step)
+    for request, rows in chunk.members.items() if end_step == len(chunks.machine.steps) else ():
+        request.plan(rows)
+        memory.publish(request)

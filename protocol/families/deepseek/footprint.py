@@ -48,7 +48,7 @@ class DeepSeekShare(Share):
     def _buffers(self) -> int:
         spec, limits = self._spec, self._settings.scheduler
         indexer, residuals = spec.indexer, RESIDUALS * spec.hidden_size
-        carried = residuals * HALF + (MIX_COLUMNS + indexer.chosen + indexer.candidate_blocks) * FLOAT
+        carried = residuals * HALF + (2 * MIX_COLUMNS + indexer.chosen + indexer.candidate_blocks) * FLOAT
         attention = self._queries + spec.query_rank + spec.output_groups * spec.output_rank
         attention += indexer.heads * indexer.width + spec.head_width * (1 + 4 * FLOAT // HALF)
         width, chosen = self._experts.width, self._experts.chosen + 1  # and the shared one

@@ -12,6 +12,7 @@ from tf_actor.actors.monitor.observer import MAX_ROWS
 from tf_actor.actors.monitor.timeline import MAX_ENDED, MAX_SPANS, WATCH_SECONDS
 from tf_actor.protocol.keys import ApiKey, KeyAttributes
 from tf_actor.protocol.messages.relay import VIEWER_HEADER
+from tf_actor.protocol.messages.to_worker import Round
 from tf_actor.protocol.settings import AccessSettings
 
 
@@ -33,10 +34,13 @@ async def test_polls_give_each_task_once_as_the_device_ran_it(rig):
     assert len(spans) == len(rig.world.history) > len(first["spans"]) > 0
     for span, ran in zip(spans, rig.world.history, strict=True):
         assert (span["start"], span["end"]) == approx((ran.start, ran.end))
-        assert (span["first_layer"], span["end_layer"]) == (
-            (0, LAYERS) if ran.is_round else (ran.task.first_layer, ran.task.end_layer)
-        )
-        assert [part["id"] for part in span.get("parts", ())] == ([] if ran.is_round else ran.names)
+        if isinstance(task := ran.task, Round):
+            assert (span["first_layer"], span["end_layer"], span.get("parts")) == (0, LAYERS, None)
+            continue
+        assert (int(span["first_layer"]), int(span["end_layer"])) == (task.first_layer, task.end_layer)
+        assert [part["id"] for part in span["parts"]] == ran.names[task.riders :]
+        assert span.get("riders", 0) == task.riders
+    assert any("riders" in span for span in spans) and any(span["end_layer"] % 1 for span in spans)
     assert first["engine"]["running"]["start"] == approx(spans[len(first["spans"])]["start"])
 
 

@@ -16,7 +16,7 @@ from tests.actors.scheduler.worlds import (
     slower,
     start_streams,
 )
-from tf_actor.actors.scheduler import policies
+from tf_actor.actors.scheduler import margin
 from tf_actor.protocol.messages.to_admin import SetSettings
 from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
 
@@ -52,7 +52,7 @@ def test_chunks_shrink_with_depth_so_the_bound_holds_at_200k_tokens():
 
 
 def test_a_device_that_slows_down_is_learnt_again():
-    world = make_world()
+    world = make_world(max_gap_ms=100)
     streams = start_streams(world)
     long = send(world, "long", 6000, at=1)
     world.run(until=lambda: world.now > 3)
@@ -64,7 +64,7 @@ def test_a_device_that_slows_down_is_learnt_again():
 
 def test_the_margin_grows_on_a_disturbed_machine(monkeypatch):
     def missed_gaps():
-        world = make_world()
+        world = make_world(max_gap_ms=100, decode_share=0)
         start_streams(world)
         long = send(world, "long", 6000, at=1)
         world.timing = slower(weights=0.015, jitter=0.9)
@@ -72,12 +72,12 @@ def test_the_margin_grows_on_a_disturbed_machine(monkeypatch):
         return world.scheduler.stats().missed_gaps.get("late", 0)
 
     adapting = missed_gaps()
-    monkeypatch.setattr(policies, "_OVERRUN_FACTOR", 0)
+    monkeypatch.setattr(margin, "_SAFETY_FACTOR", 0)
     assert adapting < missed_gaps() / 2
 
 
 def test_a_tighter_bound_applies_to_a_chunk_under_way():
-    world = make_world(max_gap_ms=2000)
+    world = make_world(max_gap_ms=2000, decode_share=0)
     streams = start_streams(world)
     long = send(world, "long", 6000, at=1)
     world.run(until=lambda: world.now > 6)
@@ -110,7 +110,7 @@ def test_a_cancel_frees_the_device_within_the_bound(streams, moment):
 
 
 def test_when_decoding_alone_exceeds_the_bound_prefill_goes_on_and_misses_are_counted():
-    world = make_world(timing=slower(weights=0.15))
+    world = make_world(timing=slower(weights=0.15), max_gap_ms=100)
     streams = start_streams(world)
     run_until_ended(world, send(world, "long", 2000, at=2))
     assert 0.7 < decode_share(world, 2, world.now) < 0.85

@@ -45,7 +45,7 @@ def test_long_prompts_push_out_neither_a_conversations_end_nor_a_shared_start():
 
 
 def test_a_chunk_that_is_cut_again_gives_its_pages_back():
-    world = World(SchedulerSettings(max_gap_ms=5000), Machine(LAYERS, 400, 6400, STATE), SMALL_CPU)
+    world = World(SchedulerSettings(max_gap_ms=3000), Machine(LAYERS, 400, 6400, STATE), SMALL_CPU)
     send(world, "long", 3000)
     world.run(until=lambda: world.history)
     [table] = world.scheduler.memory.groups[1].tables.values()

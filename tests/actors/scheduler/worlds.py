@@ -7,6 +7,7 @@ from tf_actor.actors.simulator.contents import Contents, solo_run
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
 from tf_actor.protocol.families.state import Paged
+from tf_actor.protocol.messages.to_worker import Round, Slice, streams_in
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
 
@@ -54,18 +55,16 @@ def first_token_wait(client):
 
 
 def decode_share(world, start, end):
+    """A round that rides counts for the time that it would have taken alone."""
     tasks = [ran for ran in world.history if start <= ran.start < end]
-    return sum(ran.end - ran.start for ran in tasks if ran.is_round) / sum(
-        ran.end - ran.start for ran in tasks
-    )
+    rounds = (Round(0, ran.task.groups[: streams_in(ran.task)]) for ran in tasks if ran.is_round)
+    return sum(map(world.timing.expected, rounds)) / sum(ran.end - ran.start for ran in tasks)
 
 
 def chunks_of(world, name):
     """The request's rows in each chunk that it started."""
-    firsts = (
-        ran for ran in world.history if name in ran.names and not ran.is_round and ran.task.first_layer == 0
-    )
-    return [ran.task.groups[ran.names.index(name)] for ran in firsts]
+    firsts = (ran for ran in world.history if isinstance(ran.task, Slice) and ran.task.steps.start == 0)
+    return [ran.task.groups[ran.names.index(name)] for ran in firsts if name in ran.names[ran.task.riders :]]
 
 
 def has_solo_tokens(client, groups=1):

@@ -23,7 +23,8 @@ def test_the_rules_hold_and_every_fault_is_exercised():
     faults = ["cancelled: queued", "cancelled: prefill", "cancelled: decode", "refused: queue_full"]
     faults += ["evictions", "cache hits", "shared chunks", "missed gaps: late", "missed gaps: decoding"]
     faults += ["missed gaps: restart", "failed for killing the workers", "right drafts", "wrong drafts"]
-    faults += ["slices of tiles"]
+    faults += ["slices of tiles", "rides through every layer", "rides through some layers"]
+    faults += ["stops inside attention", "widened bounds"]
     assert [fault for fault in faults if seen[fault] < 10] == []
 
 
@@ -67,11 +68,15 @@ def forget_to_release_parked_rows(patch):
 
 
 def never_slice(patch):
-    patch.setattr(chunks.Chunks, "slice_end", lambda self, chunk, seconds: self._layers)
+    patch.setattr(chunks.Chunks, "slice_end", lambda self, chunk, seconds: len(self.machine.steps))
 
 
 def never_hurry_a_round(patch):
     patch.setattr(policies.Deadline, "round_due_in", lambda self, streams: math.inf)
+
+
+def ride_past_the_deadline(patch):
+    patch.setattr(policies.Deadline, "ride_seconds", lambda self, streams, step=0: 2 * self.bound)
 
 
 def end_twice(patch):
@@ -104,6 +109,7 @@ def never_readmit(patch):
         (forget_to_release_parked_rows, "parked rows"),
         (never_slice, "the gap holds|a cancel is prompt"),
         (never_hurry_a_round, "the gap holds"),
+        (ride_past_the_deadline, "the gap holds|a cancel is prompt"),
         (end_twice, "exactly once"),
         (keep_the_cache_through_a_crash, "tokens equal a solo run"),
         (never_readmit, "everything finishes"),

@@ -11,7 +11,7 @@ from tf_actor.protocol.families.sharding import split
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.families.state import StateGroup
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
-from tf_actor.workers.models.base import Model
+from tf_actor.workers.models.base import Halves, Model
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.deepseek.attention import LatentAttention
 from tf_actor.workers.models.deepseek.connections import HEAD_PARTS, Mixer, Recall
@@ -48,9 +48,11 @@ class _Layer:
             _Connection(builder, space, name, block) for block in ("attn", "ffn")
         )
 
-    def __call__(self, tokens: Tensor, caches: Sequence[PagedCache], batch: Batch) -> None:
-        self._around_attention(partial(self._attention, caches, batch), batch.rows)
-        self._around_experts(partial(self._experts, tokens, batch), batch.rows)
+    def __call__(self, tokens: Tensor, caches: Sequence[PagedCache], batch: Batch, halves: Halves) -> None:
+        if Halves.ATTENTION in halves:
+            self._around_attention(partial(self._attention, caches, batch), batch.rows)
+        if Halves.MLP in halves:
+            self._around_experts(partial(self._experts, tokens, batch), batch.rows)
 
 
 class DeepSeekModel(Model):
@@ -96,7 +98,8 @@ class DeepSeekModel(Model):
         space = self._space
         if not space.spec.is_v41:
             return (space.residuals,)
-        return space.residuals, space.expert_mix, space.index.picks.indexes, space.index.candidates.indexes
+        mixes = space.attention_mix, space.expert_mix
+        return space.residuals, *mixes, space.index.picks.indexes, space.index.candidates.indexes
 
     def embed(self, tokens: Tensor, batch: Batch) -> None:
         space, rows, self._tokens = self._space, batch.rows, tokens
@@ -105,10 +108,10 @@ class DeepSeekModel(Model):
             partial(_start, self._embedded.gather(rows), space.residuals[:rows], space.expert_mix[:rows])
         )
 
-    def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch) -> None:
-        if index in self._recalls:
+    def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch, halves: Halves) -> None:
+        if index in self._recalls and Halves.ATTENTION in halves:
             self._recalls[index](batch)
-        self._layers[index](self._tokens, caches, batch)
+        self._layers[index](self._tokens, caches, batch, halves)
 
     def logits(self, batch: Batch) -> Tensor:
         space, rows, count = self._space, batch.rows, len(batch.sampled_rows)

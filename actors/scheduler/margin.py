@@ -1,0 +1,57 @@
+"""How much of the bound is held back for tasks that take longer than their estimates.
+
+It follows a high quantile of recent overruns, so a steady GPU pays a few percent and a noisy CPU what it must.
+"""
+
+from bisect import bisect_left, insort
+from collections import deque
+from itertools import accumulate
+
+_GAPS_KEPT = 200
+_QUANTILE = 0.99
+_SAFETY_FACTOR = 1.25
+_LEAST_SHARE = 0.02  # The way to the client is not measured.
+_FIRST_SHARE, _GAPS_TO_HALVE_IT = 0.4, 12  # Until many gaps have been seen, their quantile says little.
+_COMMITTED_TASKS = 3  # Earlier overruns were known when the last of a gap's slices was cut.
+
+
+class Margin:
+    def __init__(self) -> None:
+        self.share = _FIRST_SHARE
+        """The tasks that end a gap may overrun by this share of their estimates."""
+        self._recent: deque[float] = deque()
+        self._sorted: list[float] = []
+        self._overruns: deque[float] = deque(maxlen=_COMMITTED_TASKS)
+        self._planned = 0.0
+        self._gaps = 0
+
+    def note_task(self, estimate: float, overrun: float) -> None:
+        self._planned += estimate
+        self._overruns.append(overrun)
+
+    def note_gap(self, round_seconds: float, reaction: float) -> None:
+        """The last task ended a gap. Short ones say little about those that fill the bound, so they are left out."""
+        if self._planned >= reaction / 4:
+            exposed = max(reaction / 2, min(self._planned, round_seconds + reaction))
+            self._add(max(accumulate(reversed(self._overruns))) / exposed)
+        self._overruns.clear()
+        self._planned = 0.0
+
+    def _add(self, share: float) -> None:
+        self._recent.append(share)
+        insort(self._sorted, share)
+        if len(self._recent) > _GAPS_KEPT:
+            del self._sorted[bisect_left(self._sorted, self._recent.popleft())]
+        self._gaps += 1
+        seen = _SAFETY_FACTOR * self._sorted[round(_QUANTILE * (len(self._sorted) - 1))]
+        self.share = max(
+            _LEAST_SHARE + max(0.0, seen), _FIRST_SHARE * 0.5 ** (self._gaps / _GAPS_TO_HALVE_IT)
+        )
+
+    def usable(self, seconds: float, exposed: float) -> float:
+        """Return how much may be planned for `seconds`, if at most `exposed` of it runs past the last decision."""
+        return max(seconds / (1 + self.share), seconds - self.share * exposed)
+
+    def padded(self, planned: float, exposed: float) -> float:
+        """This undoes `usable`."""
+        return planned + self.share * min(planned, exposed)

@@ -1,0 +1,121 @@
+"""When a decode round should ride with a chunk, so that the weights are read once for both.
+
+A dense model does best with a small chunk that goes through all the layers in each round. A model with experts needs
+a large chunk, which the round accompanies for a few steps. The cost model chooses.
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import NamedTuple
+
+from tf_actor.actors.scheduler.chunks import Chunk, Chunks, largest, next_rows, past_empty_steps
+from tf_actor.actors.scheduler.policies import Policy, Streams
+from tf_actor.protocol.messages.to_worker import Rows
+
+_LEAST_SAVING = 0.05  # A ride has no drafts and replays no recording, so it must save this share of a round.
+_FORGETTING_SECONDS = 5.0
+_TILE_ROWS, _TILED_FROM = 64, 256
+
+
+class Ride(NamedTuple):
+    chunk: Chunk
+    end_step: int
+    seconds: float
+
+
+class Riding:
+    def __init__(self, chunks: Chunks, policy: Policy, max_rows: int) -> None:
+        self._chunks, self._machine, self._policy, self._max_rows = chunks, chunks.machine, policy, max_rows
+        self.cost = chunks.cost.copy()
+        """Rides learn their own rates, so that a kind that is slower than predicted is given up."""
+
+    def note_slice(self, seconds: float) -> None:
+        """While plain slices run, what rides have learnt grows stale, until they are worth another try."""
+        self.cost.approach(self._chunks.cost, min(1.0, seconds / _FORGETTING_SECONDS))
+
+    def seconds(self, groups: Collection[Rows], steps: range, streams: Streams) -> float:
+        return self.cost.seconds(self._machine.slice_work(groups, steps, streams.amounts))
+
+    def _room(self, streams: Streams) -> int:
+        return self._max_rows - int(streams.amounts.rows)
+
+    def _may_ride(self, chunk: Chunk, streams: Streams) -> bool:
+        """Scored rows take all the room for outputs."""
+        return self._policy.ride_period(streams) > streams.round_seconds and not any(
+            rows.scored for rows in chunk.members.values()
+        )
+
+    def saving(self, groups: Collection[Rows], streams: Streams) -> float:
+        """Return the seconds by which a round costs these rows less if it rides as far as it may."""
+        if sum(rows.count for rows in groups) > self._room(streams):
+            return 0.0
+        every = self._machine.steps
+        bare, whole = self.seconds((), range(0), streams), self.seconds(groups, every, streams)
+        share = min(1.0, (self._policy.ride_period(streams) - bare) / (whole - bare))
+        saved = streams.round_seconds - bare + share * (self._chunks.seconds(groups, every) - (whole - bare))
+        return saved if share > 0 and saved > _LEAST_SAVING * streams.round_seconds else 0.0
+
+    def rows_a_ride(self, rows_of: Callable[[int], Rows], most: int, streams: Streams, seconds: float) -> int:
+        """Return how many rows can pass all the layers in one ride of this length."""
+
+        def taken(count: int) -> float:
+            return self.seconds([rows_of(count)], self._machine.steps, streams)
+
+        count = largest(max(0, min(most, self._room(streams))), taken, seconds)
+        total = count + int(streams.amounts.rows)
+        # A GPU takes rows in tiles, and a part of a tile costs as much as a whole one.
+        return max(0, count - total % _TILE_ROWS) if count < most and total > _TILED_FROM else count
+
+    def share_in_small_chunks(self, rows_of: Callable[[int], Rows], large: int, streams: Streams) -> float:
+        """Return the share of their speed alone that prompts keep in one ride after another.
+
+        It is 0 if chunks of `large` rows do better, or if the bound would rather widen.
+        """
+        period, every = self._policy.ride_period(streams), self._machine.steps
+        if not (small := self.rows_a_ride(rows_of, large, streams, period)):
+            return 0.0
+        row_seconds = self._chunks.seconds([rows_of(large)], every) / large
+        share = small * row_seconds / self.seconds([rows_of(small)], every, streams)
+        otherwise = 1 - (streams.round_seconds - self.saving([rows_of(large)], streams)) / period
+        return share if share >= max(otherwise, self._policy.least_prompt_share) else 0.0
+
+    def recut(self, chunk: Chunk, streams: Streams) -> Chunk | None:
+        """Fit a chunk that has not started to the round. None means that it should wait for the one after."""
+        if chunk.next_step or not self._may_ride(chunk, streams):
+            return chunk
+        seconds, (request, rows) = self._policy.ride_seconds(streams), next(iter(chunk.members.items()))
+        if self.whole_ride(chunk, streams):
+            return chunk
+        rows_of, room = partial(next_rows, request), self._room(streams)
+        if self.share_in_small_chunks(rows_of, rows.count, streams):
+            count = self.rows_a_ride(rows_of, rows.count, streams, seconds)
+            return Chunk({request: rows_of(count)}) if count else None
+        if rows.count > room > rows.count / 2 and self.saving([rows_of(room)], streams):
+            return Chunk({request: rows_of(room)})
+        return chunk
+
+    def whole_ride(self, chunk: Chunk, streams: Streams) -> Ride | None:
+        """Return a ride through all the layers, if the chunk has not started and the next round has the time."""
+        if chunk.next_step or chunk.rows > self._room(streams) or not self._may_ride(chunk, streams):
+            return None
+        every = self._machine.steps
+        seconds = self.seconds(chunk.members.values(), every, streams)
+        return Ride(chunk, every.stop, seconds) if seconds <= self._policy.ride_seconds(streams) else None
+
+    def best(self, chunk: Chunk, streams: Streams, step_seconds: float) -> Ride | None:
+        """Return the longest ride that the next round has time for, if it saves any."""
+        if chunk.rows > self._room(streams) or not self._may_ride(chunk, streams):
+            return None
+        first, groups = chunk.next_step, chunk.members.values()
+
+        def taken(count: int) -> float:
+            return self.seconds(groups, range(first, first + count), streams)
+
+        limit = self._policy.ride_seconds(streams, step_seconds)
+        if not (count := largest(len(self._machine.steps) - first, taken, limit)):
+            return None
+        ride = Ride(chunk, past_empty_steps(chunk, first + count), taken(count))
+        apart = streams.round_seconds + self._chunks.seconds(
+            groups, range(first, ride.end_step), may_finish=True
+        )
+        return ride if apart - ride.seconds > _LEAST_SAVING * streams.round_seconds else None
