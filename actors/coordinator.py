@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from tf_actor.actors.actor import Actor, Mailbox, Recipient
 from tf_actor.actors.http.errors import LOADING, SHUTTING_DOWN
 from tf_actor.actors.monitor.listing import foremost
@@ -36,6 +38,8 @@ class WorkersReady:
     costs: Costs
     fingerprint: str
     """It covers all that decides the engine's replies."""
+    streams: int
+    """This is `--parallel`, or what was chosen for it."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Coordinator(Actor[ToCoordinator]):
         match message:
             case WorkersReady():
                 self._engine = message
-                self._scheduler = self._scheduler or self._make_scheduler(message.machine, message.costs)
+                self._scheduler = self._scheduler or self._make_scheduler(message)
                 await self._step(Recovery(message.machine.pages))
                 await self._announce("")
             case WorkersLost(explained):
@@ -100,10 +104,11 @@ class Coordinator(Actor[ToCoordinator]):
             await self._drained.send(None)
             self._drained = None
 
-    def _make_scheduler(self, machine: Machine, costs: Costs) -> Scheduler:
-        if self._settings.chosen_policy == "deadline":
-            log.info(describe_price(self._settings, machine, costs, self._settings.parallel))
-        return Scheduler(self._settings, machine, costs)
+    def _make_scheduler(self, ready: WorkersReady) -> Scheduler:
+        settings = replace(self._settings, parallel=ready.streams)
+        if settings.chosen_policy == "deadline":
+            log.info(describe_price(settings, ready.machine, ready.costs, ready.streams))
+        return Scheduler(settings, ready.machine, ready.costs)
 
     async def keep_publishing(self) -> None:
         """This follows `run` while the gateway closes, since its last requests may be waiting for a snapshot."""

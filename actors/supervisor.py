@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from msgspec import structs
+
 from tf_actor.actors.actor import Mailbox, ask
 from tf_actor.actors.admin import Admin, Bind, ToAdmin
 from tf_actor.actors.coordinator import Coordinator, Drain, ToCoordinator, WorkersLost, WorkersReady
@@ -22,15 +24,18 @@ from tf_actor.actors.gateway.gateway import ForGateway, Gateway, Listen, Serve
 from tf_actor.actors.http.access import Guard
 from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.scheduler.calibration import Calibration
+from tf_actor.actors.scheduler.cost import Costs
+from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.scheduler.sizing import choose_streams, round_seconds
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.generation_config import read_sampling_defaults
-from tf_actor.protocol.families.spec import LocalModel
+from tf_actor.protocol.families.spec import LocalModel, ModelSpec
 from tf_actor.protocol.messages.to_agent import Welcome
 from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.protocol.messages.to_supervisor import Hello, Loading, Shutdown
 from tf_actor.protocol.messages.to_worker import Allocate
 from tf_actor.protocol.pages import PAGE_TOKENS
-from tf_actor.protocol.settings import Settings
+from tf_actor.protocol.settings import LEAST_DEFAULT_STREAMS, Settings
 from tf_actor.protocol.system import originals
 from tf_actor.protocol.system.concurrency import all_of, first_of
 from tf_actor.protocol.system.folders import usable_folder
@@ -66,6 +71,8 @@ class Wiring:
     api_keys: Mapping[str, str] = field(repr=False)
     """Each key stands under its name."""
     device_kind: str = ""
+    room_for_streams: Callable[[ModelSpec], int] = lambda _: LEAST_DEFAULT_STREAMS
+    """It says how many the workers can make room for, if `--parallel` is not set."""
 
 
 class Supervisor:
@@ -84,6 +91,8 @@ class Supervisor:
         self._admin = Admin(self._to_admin, self._to_coordinator, self.mailbox)
         self._coordinator = Coordinator(self._to_coordinator, self._to_gateway, self._to_admin, settings)
         self._fleet = Fleet(settings, wiring.launcher, wiring.display.loading)
+        self._limits = settings.scheduler
+        """Every life of the workers is loaded for these, whose `parallel` is set once the model is known."""
         self._ready_at: float | None = None
         self._originals: originals.Originals | None = None
         self._fingerprint: dict[str, str] = {}
@@ -125,6 +134,8 @@ class Supervisor:
         admin_endpoint = await ask(self._to_admin, partial(Bind, *self._wiring.claim_admin_socket(port)))
         model = await self._wiring.describe_model()
         model.spec.split_heads(self._settings.workers.tp)
+        if self._limits.parallel is None:
+            self._limits = structs.replace(self._limits, parallel=self._wiring.room_for_streams(model.spec))
         await self._fleet.prepare(self._welcome(model), self._fetch_first(model))
         group = await self._fleet.launch()
         starting = asyncio.ensure_future(self._start(group, model))
@@ -183,7 +194,8 @@ class Supervisor:
 
     async def _load_weights(self, group: WorkerGroup, model: LocalModel) -> int:
         assert self._originals
-        return await load_weights(group, self._settings, model, self._originals.stamps, self._find_store)
+        settings = structs.replace(self._settings, scheduler=self._limits)
+        return await load_weights(group, settings, model, self._originals.stamps, self._find_store)
 
     def _find_store(self, first: Hello) -> str | tuple[str, int]:
         if first.store_port:
@@ -193,9 +205,11 @@ class Supervisor:
         return str(path)
 
     async def _start(self, group: WorkerGroup, model: LocalModel) -> tuple[ServedModel, WorkersReady]:
-        names, limits = self._settings.model, self._settings.scheduler
+        names, limits = self._settings.model, self._limits
         sampling = read_sampling_defaults(model.folder) if names.generation_config == "auto" else {}
-        machine = size_cache(limits, model, await self._load_weights(group, model))
+        machine = size_cache(
+            limits, self._settings.scheduler.streams, model, await self._load_weights(group, model)
+        )
         bits = self._settings.workers.device, self._wiring.device_kind, names.quantization, names.load_format
         fingerprint = await asyncio.to_thread(
             output_fingerprint, model.folder, (bits, sampling), model.tables
@@ -215,7 +229,15 @@ class Supervisor:
         preparers = ask(self._to_gateway, partial(Serve, served, partial(self._fetch, model)))
         await all_of(preparers, wait_until_ready(group, self._settings))
         costs = await calibrate(group, Calibration(machine, limits), self._wiring.display.loading)
-        return served, WorkersReady(group, machine, costs, fingerprint)
+        return served, WorkersReady(group, machine, costs, fingerprint, self._choose_streams(machine, costs))
+
+    def _choose_streams(self, machine: Machine, costs: Costs) -> int:
+        if self._settings.scheduler.parallel:
+            return self._settings.scheduler.parallel
+        streams = choose_streams(self._limits, machine, costs.rounds)
+        milliseconds = 1000 * round_seconds(machine, costs.rounds, streams)
+        log.info("--parallel is %d. A round of so many streams takes about %.0f ms.", streams, milliseconds)
+        return streams
 
     async def _hand_over(self, group: WorkerGroup, ready: WorkersReady) -> None:
         group.results = self._to_coordinator

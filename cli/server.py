@@ -19,11 +19,12 @@ from tf_actor.protocol.messages.to_supervisor import Shutdown
 from tf_actor.protocol.settings import ServerSettings, Settings
 from tf_actor.protocol.system.secret import read_secret
 from tf_actor.recipes.setup import runtime
-from tf_actor.recipes.setup.devices import device_kind, resolve_device
+from tf_actor.recipes.setup.devices import device_kind, resolve_device, visible_gpus
 from tf_actor.recipes.setup.dummy import describe_dummy
 from tf_actor.recipes.setup.engram import describe_with_tables
 from tf_actor.recipes.setup.keys import read_keys
 from tf_actor.recipes.setup.node_files import NodeFiles
+from tf_actor.recipes.setup.streams import room_for_streams
 from tf_actor.workers.entry import run_worker
 
 
@@ -32,6 +33,7 @@ def serve(settings: Settings, local_size: int | None = None, display: StartupDis
     settings = replace(
         settings, workers=replace(settings.workers, device=resolve_device(settings.workers.device))
     )
+    gpus = visible_gpus() if settings.workers.device == "cuda" else []
     with abandonable_downloads() as downloads, contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(runtime.server_folder())
         shown = cleanup.enter_context(display or StartupDisplay(settings))
@@ -54,6 +56,7 @@ def serve(settings: Settings, local_size: int | None = None, display: StartupDis
             launcher=Launcher(settings, folder, run_worker, local_size),
             display=shown,
             device_kind=device_kind(settings.workers.device),
+            room_for_streams=partial(room_for_streams, settings, gpus),
         )
         uvloop.run(_supervise(settings, wiring))
 

@@ -10,6 +10,8 @@ class KeyAttributes(Struct, frozen=True, forbid_unknown_fields=True):
 
     operator: bool = False
     """Whether the key sees every other key's requests."""
+    priority: bool = False
+    """Whether the `priority` of its requests counts against other keys too."""
 
 
 class ApiKey(str):

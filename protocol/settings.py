@@ -18,7 +18,10 @@ LoadFormat = Literal["auto", "dummy"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 
 MAX_BACKENDS = 1024
+LEAST_DEFAULT_STREAMS = 16
+TYPICAL_STREAM_TOKENS = 2048
 _DRAFT_ROWS = 32
+_LEAST_SPARE_SLOTS = 8
 
 GapSetting = Annotated[float, Meta(ge=1, le=3_600_000)] | Literal["auto"]
 DecodeShare = Annotated[float, Meta(ge=0, le=0.95)]
@@ -126,8 +129,17 @@ class AccessSettings(_Section, frozen=True):
     ] = ()
     api_key_file: Annotated[
         _Text | None,
-        Meta(description="A file of more keys: `KEY`, `NAME KEY` or `NAME KEY operator` on each line."),
+        Meta(description="A file of more keys: `KEY` or `NAME KEY [operator] [priority]` on each line."),
     ] = None
+    priority_keys: Annotated[
+        tuple[_Text, ...],
+        Meta(
+            max_length=MAX_KEYS,
+            description="Names of keys whose `priority` counts against other keys too. "
+            "Keys without a name are key-1, key-2 and so on.",
+            extra={"repeatable": True, "expected": f"up to {MAX_KEYS:,} names of keys"},
+        ),
+    ] = ()
     auth: Annotated[
         bool,
         Meta(description="Refuse to listen beyond loopback without a key. `--no-auth` serves anyone."),
@@ -261,14 +273,13 @@ class SchedulerSettings(_Section, frozen=True):
         Meta(description="The least share of device time that live streams get during a prefill."),
     ] = 0.25
     parallel: Annotated[
-        int,
+        Annotated[int, Meta(ge=1, le=4096)] | None,
         Meta(
-            ge=1,
-            le=4096,
-            description="The most requests that run at once.",
+            description="The most streams that decode at once. Prompts in prefill do not count. "
+            "By default 16 to 256, from the device's memory and its measured round.",
             extra={"flags": ["--max-num-seqs"]},
         ),
-    ] = 16
+    ] = None
     max_queue: Annotated[_Count, Meta(description="The most requests that wait. More get status 429.")] = 2048
     kv_cache_tokens: Annotated[
         Annotated[int, Meta(ge=32)] | None,
@@ -293,12 +304,16 @@ class SchedulerSettings(_Section, frozen=True):
         int, Meta(ge=1, le=1 << 20, description="The most rows in a chunk or a decode round.")
     ] = 2048
     max_num_partial_prefills: Annotated[
-        _Count | None, Meta(description="The most prompts in prefill at once. By default, `parallel`.")
+        _Count | None,
+        Meta(
+            description="The most prompts in prefill at once. By default, as many as the workers have room for."
+        ),
     ] = None
     max_long_partial_prefills: Annotated[
         _Count | None,
         Meta(
-            description="The most long prompts in prefill at once. By default, half of `parallel`, leaving a slot free."
+            description="The most long prompts in prefill at once. "
+            "By default, half of `parallel` for each key, but at least one for each end user."
         ),
     ] = None
     long_prefill_token_threshold: Annotated[
@@ -314,8 +329,18 @@ class SchedulerSettings(_Section, frozen=True):
     ] = True
 
     def __post_init__(self) -> None:
-        if self.max_num_batched_tokens < self.parallel:
+        if self.max_num_batched_tokens < self.streams:
             raise ValueError("max_num_batched_tokens must be at least parallel, or a decode round cannot fit")
+
+    @property
+    def streams(self) -> int:
+        """A server sets `parallel` at start-up. Plans and simulations take the least that it might choose."""
+        return self.parallel or LEAST_DEFAULT_STREAMS
+
+    @property
+    def slots(self) -> int:
+        """The workers keep the state of so many requests: streams, prompts in prefill, and paused streams."""
+        return self.streams + max(_LEAST_SPARE_SLOTS, self.streams // 4)
 
     @property
     def chosen_policy(self) -> PolicyName:
@@ -325,7 +350,7 @@ class SchedulerSettings(_Section, frozen=True):
     @property
     def draft_rows(self) -> int:
         """The most drafted tokens in one round."""
-        return min(_DRAFT_ROWS, self.max_num_batched_tokens - self.parallel) if self.speculate else 0
+        return min(_DRAFT_ROWS, self.max_num_batched_tokens - self.streams) if self.speculate else 0
 
     @property
     def parked_rows(self) -> int:

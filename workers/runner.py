@@ -96,7 +96,7 @@ class Runner:
         self._caches: list[PagedCache] = []
         self._parking = Parking(self.model.carried())
         self._halves = range(2 * load.spec.layers)
-        self._round_rows = load.slots + load.draft_rows
+        self._round_rows = load.round_rows
         # Rows that pad a round have a slot and a page of their own, so no kernel need know of them.
         self._padding = Rows(load.slots, 0, 1, sample=True)
         length = min(load.max_rows, load.context)

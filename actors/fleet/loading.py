@@ -14,7 +14,7 @@ from tf_actor.protocol.messages.to_coordinator import TaskDone
 from tf_actor.protocol.messages.to_supervisor import Allocated, Connected, Hello, Loaded, Loading
 from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
-from tf_actor.protocol.settings import SchedulerSettings, Settings
+from tf_actor.protocol.settings import TYPICAL_STREAM_TOKENS, SchedulerSettings, Settings
 from tf_actor.protocol.system.originals import Stamps
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,8 @@ async def load_weights(
             folder=str(model.folder),
             spec=model.spec,
             context=model.context,
-            slots=limits.parallel,
+            slots=limits.slots,
+            spare_slots=limits.slots - limits.streams,
             max_rows=limits.max_num_batched_tokens,
             parked_rows=limits.parked_rows,
             threads=settings.workers.threads or 0,
@@ -73,9 +74,11 @@ async def wait_until_ready(group: WorkerGroup, settings: Settings) -> None:
         log.warning("%s", first.warning)
 
 
-def size_cache(limits: SchedulerSettings, model: LocalModel, that_fit: int) -> Machine:
+def size_cache(limits: SchedulerSettings, contexts: int, model: LocalModel, that_fit: int) -> Machine:
+    """By default it holds so many full contexts, and a typical length in each of the workers' slots."""
     if limits.kv_cache_tokens is None:
-        pages = min(that_fit, limits.parallel * pages_for(model.context))
+        typical = limits.slots * pages_for(min(TYPICAL_STREAM_TOKENS, model.context))
+        pages = min(that_fit, max(contexts * pages_for(model.context), typical))
     else:
         pages = pages_for(limits.kv_cache_tokens)
     if not 0 < pages <= that_fit:

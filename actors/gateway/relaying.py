@@ -10,7 +10,13 @@ from msgspec.structs import replace
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.errors import ApiError
 from tf_actor.protocol.messages.from_preparer import Prepared
-from tf_actor.protocol.messages.generation import fold_seed, page_marks
+from tf_actor.protocol.messages.generation import (
+    AMONG_KEYS,
+    AMONG_USERS,
+    PriorityLevel,
+    fold_seed,
+    page_marks,
+)
 from tf_actor.protocol.messages.relay import HEADER, Relay, Resume, Started
 from tf_actor.protocol.messages.to_preparer import Tenant
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, unpack_tokens
@@ -32,7 +38,15 @@ def tenant_under(own: Tenant, relayed: Tenant) -> Tenant:
     """Anyone may send the header, so it can only divide what their own key gives them."""
     name = "/".join(filter(None, [own.name, relayed.name]))[: limits.MAX_LABEL_CHARS]
     scope = f"{own.cache_scope}/{relayed.cache_scope}" if relayed.cache_scope else own.cache_scope
-    return Tenant(name, scope, relayed.user[: limits.MAX_LABEL_CHARS] or own.user, relayed.separates_users)
+    user = relayed.user[: limits.MAX_LABEL_CHARS] or own.user
+    return Tenant(name, scope, user, relayed.separates_users, _priority_level(own, relayed))
+
+
+def _priority_level(own: Tenant, relayed: Tenant) -> PriorityLevel:
+    """A priority reaches past a key only if the server that checked that key allows it."""
+    if not own.name:  # Without keys here, the router's keys take their place.
+        return relayed.priority_level
+    return own.priority_level if not relayed.name or relayed.priority_level == AMONG_KEYS else AMONG_USERS
 
 
 def as_relayed(prepared: Prepared, relay: Relay) -> Prepared:

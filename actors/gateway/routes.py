@@ -74,7 +74,7 @@ class Routes:
     async def _answer(self, query: Query, request: web.Request) -> web.Response:
         preparers = self._loaded_model().preparers
         async with self._bodies.read(request) as body:
-            answer = await preparers.answer(Order("", query), body)
+            answer = await preparers.answer(Order("", query, context_of(request).tenant), body)
         return web.Response(body=answer, content_type="application/json")
 
     async def _generate(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:

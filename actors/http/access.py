@@ -10,11 +10,13 @@ from collections.abc import Iterator, Mapping
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from msgspec.structs import replace
 
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.context import context_of
 from tf_actor.actors.http.errors import ApiError
 from tf_actor.protocol.keys import KeyAttributes, attributes_of
+from tf_actor.protocol.messages.generation import AMONG_KEYS
 from tf_actor.protocol.messages.to_preparer import Tenant
 from tf_actor.protocol.settings import AccessSettings
 
@@ -48,6 +50,8 @@ class Guard:
             name, context.key = self._identify(request) if self._keys else ("", KeyAttributes())
             scope, user = "" if self._shares_cache else name, _end_user_of(request)
             context.tenant = Tenant(name, scope, user, separates_users=not self._shares_cache)
+            if context.key.priority:
+                context.tenant = replace(context.tenant, priority_level=AMONG_KEYS)
         return await handler(request)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import resource
+from collections import Counter
 from collections.abc import Callable
 from typing import cast
 
@@ -11,6 +12,7 @@ from aiohttp import StreamReader, web
 from aiohttp.typedefs import Handler
 
 from tf_actor.actors.http import limits
+from tf_actor.actors.http.context import context_of
 from tf_actor.actors.http.errors import ApiError, openai_error, overloaded
 
 MAX_CONNECTIONS = 4096
@@ -21,6 +23,7 @@ IDLE_SECONDS = 120.0  # longer than proxies and SDKs keep theirs, so that they a
 MAX_HEADERS = 128
 MAX_HEADER_BYTES = 8190
 OTHER_FILES = 256  # what the rest of rank 0 may have open
+_OPEN_FOR_EACH_FREE_PLACE = 31  # so one key can never fill the last thirty-second
 
 log = logging.getLogger(__name__)
 
@@ -173,12 +176,20 @@ def _make_room_for_connections() -> int:
 class OpenRequests:
     def __init__(self) -> None:
         self._count = 0
+        self._by_key: Counter[str] = Counter()
 
     async def admit(self, handler: Handler, request: web.Request) -> web.StreamResponse:
         if self._count >= limits.MAX_OPEN_REQUESTS:
             raise overloaded(f"{limits.MAX_OPEN_REQUESTS} requests are already open.")
+        key = context_of(request).tenant.name
+        if key and self._by_key[key] >= _OPEN_FOR_EACH_FREE_PLACE * (limits.MAX_OPEN_REQUESTS - self._count):
+            raise overloaded(
+                f"This API key has {self._by_key[key]} requests open. The rest are kept for others."
+            )
         self._count += 1
+        self._by_key[key] += 1
         try:
             return await handler(request)
         finally:
             self._count -= 1
+            self._by_key[key] -= 1

@@ -67,7 +67,7 @@ def _gateway_gauges(model_name: str, stats: Stats) -> Iterator[Metric]:
     usage = stats.pages_in_use / max(stats.pages, 1)
     for name, meaning, value in (
         ("num_requests_waiting", "Requests in the queue.", stats.queued),
-        ("num_requests_running", "Requests that hold a slot.", stats.running),
+        ("num_requests_running", "Requests in prefill or decoding.", stats.running),
         ("kv_cache_usage_perc", "The share of the KV cache that requests hold, from 0 to 1.", usage),
     ):
         gauge = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
@@ -86,6 +86,8 @@ def _scheduler_metrics(stats: Stats) -> Iterator[Metric]:
         cache.add_metric([state], pages * PAGE_TOKENS)
     yield cache
     yield CounterMetricFamily("tf_actor_evictions", "Requests that lost their pages.", stats.evictions)
+    yield CounterMetricFamily("tf_actor_pauses", "Streams that paused for another caller.", stats.pauses)
+    yield GaugeMetricFamily("tf_actor_parallel", "The most streams that decode at once.", stats.parallel)
     yield CounterMetricFamily("tf_actor_drafted_tokens", "Guesses that rounds checked.", stats.drafted_tokens)
     yield CounterMetricFamily("tf_actor_accepted_drafts", "Those that were right.", stats.accepted_drafts)
     yield CounterMetricFamily("tf_actor_busy_seconds", "Time that the workers computed.", stats.busy_seconds)

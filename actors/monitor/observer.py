@@ -68,7 +68,7 @@ class Observer:
             layers=layers,
             page_tokens=PAGE_TOKENS,
             stats=scheduler.stats(),
-            streams=sum(each.state == "decode" and not each.paused for each in scheduler.requests.values()),
+            streams=sum(each.state == "decode" and each.seat.is_held for each in scheduler.requests.values()),
             totals=replace(self._totals),
             rows=[*rows, *self._timeline.last_ended(viewer)],
             running=running.seen_by(viewer) if running else None,

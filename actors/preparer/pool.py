@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.bodies import Body
 from tf_actor.actors.http.errors import ApiError, overloaded, unavailable
+from tf_actor.actors.preparer.fair_queue import FairQueue
 from tf_actor.actors.preparer.process import EndedError, PreparerProcess, StalledError
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.from_preparer import (
@@ -94,7 +95,7 @@ class _Lane:
 
     def __init__(self, source: _Source, name: str, niceness: int) -> None:
         self._source, self._name, self._niceness = source, name, niceness
-        self._jobs: asyncio.Queue[_Job] = asyncio.Queue(limits.MAX_OPEN_REQUESTS)
+        self._jobs = FairQueue[_Job]()
         self._process: PreparerProcess | None = None
         self._lives = 0
         self._failing_since: float | None = None
@@ -103,10 +104,10 @@ class _Lane:
     async def submit(self, order: Order, body: Body) -> _Answer:
         if self._has_ended:
             raise unavailable(_NO_PREPARER)
-        if self._jobs.full():
+        if len(self._jobs) >= limits.MAX_OPEN_REQUESTS:
             raise overloaded("Too many requests are waiting to be tokenised.")
         job = _Job(order, body, asyncio.get_running_loop().create_future())
-        self._jobs.put_nowait(job)
+        self._jobs.put(order.tenant, job)
         answer = await job.answer
         if isinstance(answer, ApiError):
             raise answer
@@ -122,7 +123,7 @@ class _Lane:
                 await self._revive()
         finally:
             self._has_ended = True
-            for waiting in filter(None, [job, *(self._jobs.get_nowait() for _ in range(self._jobs.qsize()))]):
+            for waiting in filter(None, [job, *(self._jobs.take() for _ in range(len(self._jobs)))]):
                 waiting.finish(unavailable(_NO_PREPARER))
 
     async def start(self) -> Vocabulary:

@@ -15,7 +15,7 @@ from tf_actor.actors.http.errors import ApiError, PromptTooLongError, invalid, u
 from tf_actor.actors.preparer.checks import check_model, check_tokens
 from tf_actor.actors.preparer.grammars import Grammars, constraint_param
 from tf_actor.actors.preparer.queries import Queries
-from tf_actor.actors.preparer.scopes import cache_salt, caller
+from tf_actor.actors.preparer.scopes import cache_salt
 from tf_actor.actors.preparer.tokenizer import PromptTokenizer
 from tf_actor.actors.preparer.vocabulary import read_vocabulary
 from tf_actor.protocol.messages.from_preparer import (
@@ -106,8 +106,10 @@ class Preparer:
             sampling=self._grammars.constrain(sampling, request, options.markup, may_think),
             page_keys=page_keys(cache_salt(order.tenant, request), packed, page_marks(tiles)),
             priority=request.priority,
-            caller=caller(order.tenant, request),
+            caller=order.tenant.name,
             tiles=tiles,
+            user=order.tenant.user or request.caller,
+            priority_level=order.tenant.priority_level,
         )
         return Prepared(generation, options)
 

@@ -1,4 +1,4 @@
-"""Whose request this is: with whom it shares a turn, and with whom cached prefixes."""
+"""Whose request this is: which end user's, and with whom it shares cached prefixes."""
 
 import re
 
@@ -9,11 +9,6 @@ from tf_actor.protocol.messages.to_preparer import Tenant
 
 # An agent ends its user's id with that of the conversation, or puts both in a JSON object.
 _CONVERSATION_ID = re.compile(r'_session_[0-9a-f-]{36}$|"\w*session_id"\s*:\s*"[^"]*"')
-
-
-def caller(tenant: Tenant, request: ParsedRequest) -> str:
-    """Return the name under which the scheduler gives the request its fair turn."""
-    return "/".join(filter(None, [tenant.name, tenant.user or request.caller]))
 
 
 def end_user(tenant: Tenant, request: ParsedRequest) -> str:

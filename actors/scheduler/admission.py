@@ -1,40 +1,65 @@
-"""Who holds a slot and pages, and who must give them up.
+"""Who holds a slot on the workers and pages, and who must give them up.
 
-The pages that admitted prompts have yet to take are reserved, so a prefill never runs out by itself.
-Only a growing stream can find the pool empty.
+There are more slots than seats, so prompts are computed while every seat is taken. The pages that admitted
+prompts have yet to take are reserved, so a prefill never runs out by itself. Only a growing stream can find
+the pool empty.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tf_actor.actors.scheduler.blame import may_run_beside
+from tf_actor.actors.scheduler.callers import RELAYED_KEY, USER
 from tf_actor.actors.scheduler.memory.memory import Memory
+from tf_actor.actors.scheduler.reclaiming import Holders
 from tf_actor.actors.scheduler.request import Request, Size
+from tf_actor.actors.scheduler.shares import level_between, note_change, slots_of, standing
 from tf_actor.actors.scheduler.waiting import WaitingLine
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings
 
 _SHORT_PROMPT_TOKENS, _LONG_PROMPT_TOKENS = 128, 1024
 _GROWTH_PAGES = 4  # Admitting a prompt leaves this many free for each live stream.
+_LIKELY_REPLY_TOKENS = 512
 _PATIENCE_SECONDS = 5.0
+_RECHECK_SECONDS = 0.25
+_KEPT_SLOTS = 4  # A caller with a backlog leaves these free, so that a newcomer seldom costs an eviction.
+_ENOUGH_PROMPTS = 32  # So many fill any chunk, and more would only slow each decision.
+_CLAIMS_TRIED = 4
 
 
 class Admission:
-    def __init__(self, settings: SchedulerSettings, memory: Memory) -> None:
-        self._memory = memory
+    def __init__(self, settings: SchedulerSettings, memory: Memory, evict: Callable[[Request], None]) -> None:
+        self._memory, self._evict = memory, evict
         self._long_tokens = settings.long_prefill_token_threshold or _LONG_PROMPT_TOKENS
-        self._max_prefills = settings.max_num_partial_prefills or settings.parallel
-        self._max_long, self._parallel = settings.max_long_partial_prefills, settings.parallel
-        self._free_slots = list(reversed(range(settings.parallel)))
+        self._max_prefills = settings.max_num_partial_prefills
+        self._max_long, self._long_for_a_key = settings.max_long_partial_prefills, settings.streams // 2
+        self._free_slots = list(reversed(range(settings.slots)))
         self.waiting = WaitingLine(settings.max_queue)
         self.running: list[Request] = []
         self._starving: Request | None = None
         """This request was evicted or has long waited for pages. Later ones must leave it room."""
+        self._passers: set[Request] = set()
+        """These have been admitted since."""
+        self._hopeless: tuple[int, ...] = ()
+        """Nobody could be admitted in this situation."""
 
     def prefilling(self) -> list[Request]:
         return [request for request in self.running if request.state == "prefill"]
 
+    def ready(self) -> list[Request]:
+        return [request for request in self.running if request.awaits_first_seat]
+
     def enqueue(self, request: Request) -> None:
         self.waiting.join(request, self._size_of(request))
+        self._hopeless = ()
+
+    def note_pause(self, request: Request, paused: bool) -> None:
+        if is_queued := request.state == "queued":
+            self.waiting.leave(request)
+        request.pause(paused)
+        if is_queued:
+            self.waiting.join(request, request.place.size)
+        self._hopeless = ()
 
     def _size_of(self, request: Request) -> Size:
         uncached = request.length - self._memory.cached_pages(request) * PAGE_TOKENS
@@ -43,61 +68,129 @@ class Admission:
         return "short" if uncached <= _SHORT_PROMPT_TOKENS else "medium"
 
     def admit(self, now: float) -> Iterator[Request]:
-        """Give slots to the waiting requests that fit."""
-        while self._free_slots and self.waiting and (request := self._next_that_fits(now)):
+        """Give slots to the waiting requests that fit, or that are owed room."""
+        while self.waiting and (situation := self._situation(now)) != self._hopeless:
+            if (request := self._next_that_fits(now)) is None:
+                self._hopeless = situation
+                return
             self.waiting.leave(request, admitted=True)
             request.start(self._free_slots.pop())
+            note_change(request, slots_of, +1)
             self._memory.open(request)
             request.forget_lost_hits()
             if request is self._starving and request.run == 1:
                 self._starving = None  # Its pages are reserved now.
+            elif self._starving and request is not self._starving:
+                self._passers.add(request)
             self.running.append(request)
+            self._hopeless = ()
             yield request
 
+    def _situation(self, now: float) -> tuple[int, ...]:
+        """It covers what changes without a word to this class. The time stands for the cache's contents."""
+        seated = sum(request.seat.is_held for request in self.running)
+        return len(self.prefilling()), seated, self._memory.is_releasing, int(now / _RECHECK_SECONDS)
+
     def _next_that_fits(self, now: float) -> Request | None:
-        if self._starving and self._starving.state in ("decode", "ended"):
+        if self._starving and (self._starving.state in ("decode", "ended") or self._starving.paused):
             self._starving = None
         prefilling = self.prefilling()
-        if len(prefilling) >= self._max_prefills:
+        if self._max_prefills and len(prefilling) >= self._max_prefills:
             return None
-        with_long = self._has_room_for_long(prefilling)
-        candidates = self.waiting.front(with_long=with_long)
-        if self._starving and self._starving.state == "queued":
-            candidates.insert(0, self._starving)
-        room = self.spare_pages() - sum(map(self._growth, self.running))
-        for request in candidates:
-            if self._memory.pages_to_admit(request) > room:
-                if request.run > 0 or now - request.arrived_at > _PATIENCE_SECONDS:
-                    self._protect(request)
-            elif self._leaves_room(request) and may_run_beside(request, self.running):
-                self.waiting.change_lane(request, self._size_of(request))  # The cache may have changed.
-                if with_long or request.place.size != "long":
+        long = [request for request in prefilling if request.place.size == "long"]
+        holders, room, claims = Holders(self.running, self._memory), self._room(), set[object]()
+        idle = [request for request in self.running if not request.seat.is_held]
+        for request in self._candidates(long):
+            slots_short = self._slots_needed(request, long) - len(self._free_slots)
+            pages_short = self._memory.pages_to_admit(request) - room
+            is_held_back = self._is_running_ahead(request, idle)
+            if pages_short > 0 and (request.run > 0 or now - request.arrived_at > _PATIENCE_SECONDS):
+                self._protect(request)
+            if not (self._leaves_room(request, holders) and may_run_beside(request, self.running)):
+                continue
+            if slots_short <= 0 and pages_short <= 0 and not is_held_back:
+                return request
+            claim = request.callers, request.place.size
+            if claim not in claims and len(claims) < _CLAIMS_TRIED:
+                claims.add(claim)
+                if self._make_room(request, holders, slots_short, pages_short, is_held_back):
                     return request
         return None
+
+    def _candidates(self, long: list[Request]) -> Iterator[Request]:
+        """Yield those that the limits on long prompts allow, the best claim first."""
+        found = self.waiting.front(with_long=not self._max_long or len(long) < self._max_long)
+        if self._starving and self._starving.state == "queued" and self._starving not in found:
+            found.append(self._starving)
+        for request in sorted(found, key=lambda request: standing(request, slots_of)):
+            self.waiting.change_lane(request, self._size_of(request))  # The cache may have changed.
+            if request.place.size != "long" or self._has_room_for_long(request, long):
+                yield request
+
+    def _has_room_for_long(self, request: Request, long: list[Request]) -> bool:
+        """By default, the limit is each key's own, and holds back no user's first."""
+        if self._max_long:
+            return len(long) < self._max_long
+        of_key = [each for each in long if each.callers[RELAYED_KEY] is request.callers[RELAYED_KEY]]
+        return len(of_key) < self._long_for_a_key or all(each.callers != request.callers for each in of_key)
+
+    def _slots_needed(self, request: Request, long: list[Request]) -> int:
+        """A further long prompt leaves the last slot to short ones."""
+        return 2 if long and request.place.size == "long" else 1
+
+    def _is_running_ahead(self, request: Request, idle: list[Request]) -> bool:
+        """Whether slots are scarce, and its caller already has a request like it that is not streaming."""
+        if len(self._free_slots) > _KEPT_SLOTS and len(idle) < _ENOUGH_PROMPTS:
+            return False
+        is_long = request.place.size == "long"
+        level = RELAYED_KEY if is_long else USER
+        return any(
+            each.callers[level] is request.callers[level]
+            and (each.place.size == "long") == is_long
+            and each.priorities[USER] <= request.priorities[USER]
+            and not each.paused
+            for each in idle
+        )
+
+    def _make_room(
+        self, request: Request, holders: Holders, slots_short: int, pages_short: int, is_held_back: bool
+    ) -> bool:
+        """One that could evict somebody for a slot may have the slots that are kept for newcomers."""
+        if is_held_back and not holders.victims_for(request, slots_short=1, pages_short=0):
+            return False
+        if pages_short > 0 and self._memory.is_releasing:
+            return False
+        victims = holders.victims_for(request, slots_short, pages_short)
+        for victim in victims:
+            self._evict(victim)
+            while pages_short > 0 and self._memory.is_releasing:
+                self._memory.settle()
+            slots_short -= 1
+            if slots_short <= 0 and self._memory.pages_to_admit(request) <= self._room():
+                break
+        return bool(victims) or (slots_short <= 0 and pages_short <= 0)
+
+    def _room(self) -> int:
+        return self.spare_pages() - sum(map(self._growth, self.running))
 
     def _growth(self, request: Request) -> int:
         if request.state != "decode":
             return 0
         return min(_GROWTH_PAGES, pages_for(request.final_length - 1) - self._memory.held_pages(request))
 
-    def _has_room_for_long(self, prefilling: list[Request]) -> bool:
-        """By default, a further long prompt leaves the last slot to short ones: it would only wait there."""
-        long = sum(request.place.size == "long" for request in prefilling)
-        if self._max_long:
-            return long < self._max_long
-        return long == 0 or (long < self._parallel // 2 and len(self._free_slots) > 1)
-
     def _protect(self, request: Request) -> None:
-        if self._starving is None or request.seniority < self._starving.seniority:
-            self._starving = request
+        if self._starving is None or standing(request, slots_of) < standing(self._starving, slots_of):
+            self._starving, self._passers = request, set()
 
-    def _leaves_room(self, request: Request) -> bool:
-        """Whether the starving request will fit once its seniors end, however far its juniors grow."""
+    def _leaves_room(self, request: Request, holders: Holders) -> bool:
+        """Whether the starving request is likely to fit once those that ran before it have ended."""
         starving = self._starving
-        if starving is None or request.seniority <= starving.seniority:
+        if starving is None or _goes_before(request, starving, holders):
             return True
-        juniors = [other for other in (*self.running, request) if other.seniority > starving.seniority]
-        claimed = sum(pages_for(other.final_length) for other in juniors)
+        claimed = sum(
+            pages_for(min(each.final_length, each.length + _LIKELY_REPLY_TOKENS))
+            for each in (*self._passers, request)
+        )
         return claimed + starving.starting_pages <= self._memory.capacity
 
     def spare_pages(self) -> int:
@@ -107,24 +200,34 @@ class Admission:
         return self._memory.available - reserved
 
     def next_victim(self) -> Request:
-        """Prompts that have yet to stream go first, then replays, then live streams; juniors before seniors."""
+        """It is evicted for a stream that needs a page, and later arrivals will leave it room."""
+        victim = Holders(self.running, self._memory).victim_of_growth()
+        self._protect(victim)
+        return victim
 
-        def expendability(request: Request) -> tuple[bool, bool, tuple[int, int]]:
-            prefilling = request.state == "prefill"
-            return prefilling, prefilling and request.generated == 0, request.seniority
-
-        return max(self.running, key=expendability)
-
-    def evict(self, request: Request) -> None:
+    def requeue(self, request: Request) -> None:
         self.remove(request)
         request.move_to("queued")
         self.enqueue(request)
-        self._protect(request)
 
     def remove(self, request: Request) -> None:
+        self._hopeless = ()
         if request.state == "queued":
-            self.waiting.leave(request, admitted=False)
+            self.waiting.leave(request)
             return
         self.running.remove(request)
+        self._passers.discard(request)
         self._free_slots.append(request.slot)
+        note_change(request, slots_of, -1)
         self._memory.release(request)
+
+
+def _goes_before(request: Request, starving: Request, holders: Holders) -> bool:
+    """A caller that holds more pages than another would cannot ask that one to wait."""
+    level = level_between(request, starving)
+    if request.priorities[level] != starving.priorities[level]:
+        return request.priorities[level] < starving.priorities[level]
+    if request.callers == starving.callers:
+        return request.arrival <= starving.arrival
+    wanted = holders.pages[request.callers[level]] + request.starting_pages
+    return holders.pages_beside(starving, level) >= wanted

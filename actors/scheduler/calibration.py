@@ -36,7 +36,7 @@ class Calibration:
     def __init__(self, machine: Machine, settings: SchedulerSettings) -> None:
         self._machine, self._pool_pages = machine, machine.pool_pages(settings)
         self._depth = min(_DEPTH, machine.context - 1)
-        self._streams = min(_STREAMS, settings.parallel)
+        self._streams = min(_STREAMS, settings.streams)
         self._drafts = min(_STREAMS, settings.draft_rows)
         self._probes = [*self._rounds(), *self._slices(settings.max_num_batched_tokens)] * _REPEATS
         self._probes += [*self._encoding_probes()] * _REPEATS

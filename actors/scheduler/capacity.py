@@ -20,13 +20,11 @@ def capacity_of(scheduler: Scheduler, fingerprint: str) -> Capacity:
         (each.length - each.prefilled) * (shallow + (each.length + each.prefilled) / 2 * pair_seconds)
         for each in prompts
     )
-    streams = [
-        Rows.of_round(0, each.planned) for each in scheduler.requests.values() if each.state == "decode"
-    ]
+    streams = [Rows.of_round(0, each.planned) for each in scheduler.requests.values() if each.wants_round]
     policy = scheduler.policy
     return Capacity(
         context=machine.context,
-        slots=scheduler.settings.parallel,
+        slots=scheduler.settings.streams,
         kv_tokens=stats.pages * PAGE_TOKENS,
         row_seconds=shallow,
         pair_seconds=pair_seconds,

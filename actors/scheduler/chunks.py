@@ -75,8 +75,9 @@ class Chunks:
     def best(
         self, ranked: Sequence[Request], limits: ChunkLimits, discard: Callable[[Request], None]
     ) -> Chunk:
-        """Return the chunk that the first prompt needs next. With no room to park it, one under way goes on."""
-        for request in (ranked[0], *(other for other in ranked if other in self.parked)):
+        """Return the chunk that the first prompt needs next. If it cannot be parked, another goes instead."""
+        others_with_room = (other for other in ranked if other in self.parked or other.place.size == "short")
+        for request in (ranked[0], *others_with_room):
             first = self._leader_of(request, ranked)
             if first in self.parked and self._has_outgrown(self.parked[first], limits):
                 for member in list(self.parked[first].members):

@@ -5,7 +5,9 @@ takes the first job, and cuts its next task so short that the streams' next roun
 saves reading the weights twice, the round rides along with a chunk.
 
 A request waits, takes a slot and reserves its prompt's pages, passes the layers in chunks, and then joins
-every decode round until it ends. State changes when a task is *sent*: workers obey in order and keep each
+every decode round for as long as it has a seat.
+
+State changes when a task is *sent*: workers obey in order and keep each
 request's last token, so the next task can be planned before this one's result is known. Results only
 deliver tokens and correct the clock, and take back the rows of drafts that were wrong.
 """
@@ -16,6 +18,7 @@ from dataclasses import dataclass, field, replace
 
 from tf_actor.actors.scheduler.admission import Admission
 from tf_actor.actors.scheduler.blame import VERDICT, Blame, note_opening, note_progress
+from tf_actor.actors.scheduler.callers import Callers
 from tf_actor.actors.scheduler.chunks import Chunks
 from tf_actor.actors.scheduler.cost import Costs
 from tf_actor.actors.scheduler.gaps import Gaps
@@ -27,8 +30,9 @@ from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.pipeline import Pipeline, SentTask
 from tf_actor.actors.scheduler.planner import Planner
 from tf_actor.actors.scheduler.policies import POLICIES
-from tf_actor.actors.scheduler.request import Caller, Request
+from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.scheduler.riding import Riding
+from tf_actor.actors.scheduler.seats import Seats
 from tf_actor.actors.scheduler.speculation import Speculation
 from tf_actor.actors.scheduler.waits import Waits
 from tf_actor.protocol.messages.generation import Generation, SampledToken
@@ -90,8 +94,10 @@ class Scheduler:
         self.policy = policy = POLICIES[settings.chosen_policy](settings)
         self.memory = Memory(machine.state_groups, machine.pool_pages(settings), settings.prefix_cache)
         self.requests: dict[str, Request] = {}
-        self._callers: dict[str, Caller] = {}
-        self._admission = admission = Admission(settings, self.memory)
+        self._callers, self._seats = Callers(), Seats(settings.streams)
+        self._admission = admission = Admission(settings, self.memory, self._evict)
+        self._withheld: dict[Request, tuple[Sequence[SampledToken], SentTask, float]] = {}
+        """These first tokens wait for a seat, each with its task and that task's seconds."""
         self._chunks = chunks = Chunks(settings, machine, costs)
         riding = Riding(chunks, policy, settings.max_num_batched_tokens)
         self._pipeline, self._gaps, self._blame = Pipeline(), Gaps(policy), Blame()
@@ -122,7 +128,7 @@ class Scheduler:
             case Cancel(request_id, is_answered) if request_id in self.requests:
                 self._end(self.requests[request_id], "stop" if is_answered else "cancelled")
             case Pause(request_id, paused) if request_id in self.requests:
-                self.requests[request_id].pause(paused)
+                self._admission.note_pause(self.requests[request_id], paused)
                 self._gaps.note_pause(self.requests[request_id])
             case TaskDone():
                 self._apply_result(event, now)
@@ -139,11 +145,13 @@ class Scheduler:
         while self.memory.is_releasing and not self._pipeline.sent:  # No result will come to prompt the rest.
             self.memory.settle()
             self._dispatch(now)
+        self._release_first_tokens(now)
         commands, self._out = self._out, Commands()
         return commands
 
     def _dispatch(self, now: float) -> None:
         policy, pipeline = self.policy, self._pipeline
+        self._share_seats(now)
         while self._has_workers and not pipeline.is_full:
             self._admit(now)
             prompts = self._ready_prompts()
@@ -156,6 +164,20 @@ class Scheduler:
                 pipeline.add(sent, now)
                 self._planner.note_sent(sent, prompts)
                 self._out.to_workers.append(sent.task)
+            self._share_seats(now)
+
+    def _share_seats(self, now: float) -> None:
+        for request in self._seats.share(self._admission.running):
+            if request.seat.is_lent:
+                request.seat.is_lent = False
+                self._gaps.excuse(request, "share")
+
+    def _release_first_tokens(self, now: float) -> None:
+        """Each goes out as its stream's first round starts, so that the next follows within the bound."""
+        if self._withheld and self._pipeline.sent:
+            for request in self._pipeline.sent[0].requests:
+                if withheld := self._withheld.pop(request, None):
+                    self._deliver(request, *withheld, now)
 
     def _ready_prompts(self) -> list[Request]:
         """Move each past what the cache holds, and have the workers read ahead for it."""
@@ -172,9 +194,10 @@ class Scheduler:
         return self._pipeline.sent
 
     def stats(self) -> Stats:
+        ready = len(self._admission.ready())
         return Stats(
-            queued=len(self._admission.waiting),
-            running=len(self._admission.running),
+            queued=len(self._admission.waiting) + ready,
+            running=len(self._admission.running) - ready,
             pages=self.memory.capacity,
             pages_in_use=self.memory.capacity - self.memory.available,
             pages_cached=self.memory.only_cached,
@@ -184,33 +207,35 @@ class Scheduler:
             drafted_tokens=self._speculation.drafted,
             accepted_drafts=self._speculation.accepted,
             gap_bound_ms=round(1000 * self.policy.bound, 1),
+            parallel=self._seats.count,
+            pauses=self._seats.pauses,
         )
 
     # Arrivals and departures.
 
     def _submit(self, generation: Generation, now: float) -> None:
-        caller = self._callers.get(generation.caller) or Caller()
-        request = Request(generation, caller, next(self._arrivals), now)
+        request = Request(generation, self._callers.enter(generation), next(self._arrivals), now)
+        if refusal := self._refusal_of(request):
+            self._callers.leave(request.callers)
+        else:
+            self.requests[generation.id] = request
+            self._admission.enqueue(request)
+        self._out.to_gateway.append(refusal or Accepted(generation.id))
+
+    def _refusal_of(self, request: Request) -> Refused | None:
+        generation = request.generation
         if request.final_length > self.machine.context:
             message = f"This model's maximum context length is {self.machine.context} tokens."
-            self._out.to_gateway.append(Refused(generation.id, "too_long", message))
-        elif self._blame.is_convicted(generation):
-            self._out.to_gateway.append(Refused(generation.id, "harmful", VERDICT))
-        elif not self._admission.waiting.has_room_for(caller):
-            self._out.to_gateway.append(
-                Refused(generation.id, "queue_full", "Too many requests are waiting.")
-            )
-        else:
-            self.requests[generation.id], self._callers[generation.caller] = request, caller
-            caller.requests += 1
-            self._admission.enqueue(request)
-            self._out.to_gateway.append(Accepted(generation.id))
+            return Refused(generation.id, "too_long", message)
+        if self._blame.is_convicted(generation):
+            return Refused(generation.id, "harmful", VERDICT)
+        if not self._admission.waiting.has_room_for(request.callers, self._admission.ready()):
+            return Refused(generation.id, "queue_full", "Too many requests are waiting.")
+        return None
 
     def _admit(self, now: float) -> None:
         for request in self._admission.admit(now):
-            rivals = [other.caller for other in self._admission.prefilling() if other is not request]
-            if request.caller not in rivals:
-                request.caller.service = min((rival.service for rival in rivals), default=0.0)
+            self._withheld.pop(request, None)  # This run will draw it again.
             generation = request.generation
             opening = Open(
                 request.slot, request.packed_tokens(), generation.prompt_length, generation.sampling
@@ -229,12 +254,12 @@ class Scheduler:
         self._speculation.drafters.pop(request, None)
         if self._encoding:
             self._encoding.withdraw(request)
+        self._withheld.pop(request, None)
+        self._seats.vacate(request)
         self._admission.remove(request)
         request.move_to("ended")
         del self.requests[request.generation.id]
-        request.caller.requests -= 1
-        if request.caller.requests == 0:
-            del self._callers[request.generation.caller]
+        self._callers.leave(request.callers)
         self._out.to_gateway.append(Finished(request.generation.id, reason, message, is_bad_request))
         self._out.endings.append((request, reason))
         if reason in ("stop", "length"):
@@ -246,7 +271,8 @@ class Scheduler:
         self._evictions += 1
 
     def _requeue(self, request: Request, cause: MissCause) -> None:
-        self._admission.evict(request)
+        self._seats.vacate(request)
+        self._admission.requeue(request)
         self._gaps.excuse(request, cause)
 
     def _survive_crash(self) -> None:
@@ -317,6 +343,9 @@ class Scheduler:
     def _deliver(
         self, request: Request, tokens: Sequence[SampledToken], sent: SentTask, seconds: float, now: float
     ) -> None:
+        if tokens and request.must_withhold(tokens[0].token):
+            self._withheld[request] = tokens, sent, seconds
+            return
         if tokens and request.latency.first_token is None:
             self._out.first_tokens.append(request)
         if tokens and (gap := self._gaps.note_tokens(request, sent, seconds, now)):
@@ -332,4 +361,4 @@ class Scheduler:
                 self._end(request, "stop" if is_stop else "length")
                 return
             if drafter := self._speculation.drafters.get(request):
-                drafter.observe(sampled.token, len(self._admission.running) or 1)
+                drafter.observe(sampled.token, len(self._seats) or 1)

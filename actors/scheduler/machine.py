@@ -65,4 +65,4 @@ class Machine:
 
     def pool_pages(self, settings: SchedulerSettings) -> list[int]:
         rows = settings.parked_rows + settings.max_num_batched_tokens
-        return pool_pages(self.state_groups, self.pages, settings.parallel, rows)
+        return pool_pages(self.state_groups, self.pages, settings.slots, rows)

@@ -10,7 +10,7 @@ from tf_actor.actors.scheduler.cost import Amounts
 from tf_actor.actors.scheduler.margin import Margin
 from tf_actor.actors.scheduler.queue import Rank
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.actors.scheduler.turns import Turns
+from tf_actor.actors.scheduler.turns import Turns, by_arrival
 from tf_actor.protocol.messages.to_admin import MissCause
 from tf_actor.protocol.settings import GapSetting, SchedulerSettings
 
@@ -66,7 +66,7 @@ class Policy(ABC):
 
     def rank(self, prompts: Sequence[Request], remaining: Callable[[Request], float]) -> list[Rank]:
         """Return one rank for each prompt. The lowest runs first."""
-        return [request.seniority for request in prompts]
+        return by_arrival(prompts)
 
     def chunk_limits(self, streams: Streams | None) -> ChunkLimits:
         return ChunkLimits(math.inf, math.inf, math.inf)

@@ -9,6 +9,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tf_actor.actors.scheduler.callers import KEY, LEVELS, Chain
 from tf_actor.protocol.families.spec import HELD_TILES
 from tf_actor.protocol.messages.generation import Generation, page_marks
 from tf_actor.protocol.messages.to_admin import MissCause, RequestState, RequestStatus
@@ -26,23 +27,23 @@ _NEXT_STATES: dict[RequestState, tuple[RequestState, ...]] = {
 }
 
 
-@dataclass(eq=False)
-class Caller:
-    """What fairness remembers of a caller, for as long as it has a request."""
-
-    requests: int = 0
-    queued: int = 0
-    last_turn: int = 0
-    service: float = 0.0
-    """It has received so many seconds of prefill, on a scale shared by the callers now in prefill."""
-
-
 @dataclass
 class Place:
     """`waiting` keeps its place in line."""
 
     turn: int = 0
     size: Size = "short"
+
+
+@dataclass
+class Seat:
+    """`seats` keeps whether it is in the decode round."""
+
+    is_held: bool = False
+    has_been_held: bool = False
+    """This is about the present run."""
+    is_lent: bool = False
+    """Another request has it, and it has not come back."""
 
 
 @dataclass
@@ -76,14 +77,18 @@ class Suspicion:
 
 
 class Request:
-    def __init__(self, generation: Generation, caller: Caller, arrival: int, now: float) -> None:
-        self.generation, self.caller, self.arrived_at = generation, caller, now
-        self.seniority = generation.priority, arrival
-        """The lower this is, the longer it keeps its memory."""
-        self.place, self.readiness = Place(), Readiness()
+    def __init__(self, generation: Generation, callers: Chain, arrival: int, now: float) -> None:
+        self.generation, self.callers, self.arrival, self.arrived_at = generation, callers, arrival, now
+        self.priorities = tuple(
+            generation.priority * (level >= generation.priority_level) for level in LEVELS
+        )
+        """Its priority counts for so much among the callers of each level."""
+        self.seniority = self.priorities[KEY], arrival
+        self.place, self.seat, self.readiness = Place(), Seat(), Readiness()
         self.latency, self.suspicion = Latency(), Suspicion()
         self.state: RequestState = "queued"
         self.paused = False
+        """Its reader is behind."""
         self.length = self.prefill_end = generation.token_count
         """So many tokens are known now, and so many were when it was last admitted."""
         self._generated, self._keys = array("i"), generation.page_keys
@@ -113,6 +118,7 @@ class Request:
         self.move_to("prefill")
         self.run, self.slot, self.prefill_end = self.run + 1, slot, self.length
         self.planned = self.drafted = self.encoded = 0
+        self.seat.has_been_held = False
 
     def forget_lost_hits(self) -> None:
         """A prompt that starts again reports as cached no more than it has found this time."""
@@ -160,11 +166,27 @@ class Request:
         return pages_for(min(self.length + PAGE_TOKENS, self.final_length - 1))
 
     @property
-    def wants_round(self) -> bool:
+    def _goes_on(self) -> bool:
         """Whether it can use a token beyond those in flight."""
-        return (
-            self.state == "decode" and not self.paused and self.planned - self.drafted + 1 < self.final_length
-        )
+        return self.planned - self.drafted + 1 < self.final_length
+
+    @property
+    def wants_seat(self) -> bool:
+        """A stream that is being recomputed asks early, so that a restart gives no new prompt its seat."""
+        return not self.paused and (self._goes_on if self.state == "decode" else self.generated > 0)
+
+    @property
+    def awaits_first_seat(self) -> bool:
+        return not self.seat.has_been_held and self.state == "decode" and not self.generated and self._goes_on
+
+    def must_withhold(self, token: int) -> bool:
+        """A run's first token waits for a seat, so that the reader waits before the reply and not within it."""
+        is_last = token in self.generation.sampling.stop_tokens or self.length + 1 == self.final_length
+        return not (self.seat.has_been_held or is_last)
+
+    @property
+    def wants_round(self) -> bool:
+        return self.seat.is_held and self.state == "decode" and not self.paused and self._goes_on
 
     @property
     def can_prefill(self) -> bool:
@@ -216,17 +238,21 @@ class Request:
         """The last token is always computed: its row gives the next one's logits. So is a row yet to be scored."""
         return (self.scored if self.is_scoring else self.length - 1) // PAGE_TOKENS
 
+    @property
+    def shown_state(self) -> RequestState:
+        return "queued" if self.awaits_first_seat else self.state
+
     def status(self, now: float) -> RequestStatus:
         prompt = self.generation.prompt_length
         return RequestStatus(
             id=self.generation.id,
-            state=self.state,
+            state=self.shown_state,
             prompt_tokens=prompt,
             prefilled_tokens=min(self.prefilled, prompt),
             cached_tokens=self.cached,
             generated_tokens=self.generated,
             priority=self.generation.priority,
-            paused=self.paused,
+            paused=self.paused or self.seat.is_lent,
             age_seconds=now - self.arrived_at,
             max_tokens=self.generation.max_tokens,
         )

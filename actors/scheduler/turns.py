@@ -1,12 +1,14 @@
 """Whose prompt goes first.
 
-Callers share the prefill time evenly, and each one's shortest prompt goes first. A prompt that needs less
-than a head start is served ahead of its caller's turn, so it overtakes at once. The oldest prompt is owed
-a share of whatever overtakes it, so it never starves.
+Keys share the prefill time evenly, and so do the callers under each. Each user's shortest prompt goes first. A
+prompt that needs less than a head start is served ahead of its caller's turn, so it overtakes at once. The oldest
+prompt is owed a share of whatever overtakes it, so it never starves.
 """
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
+from tf_actor.actors.scheduler.callers import KEY, LEVELS, RELAYED_KEY, USER, Branch, Caller
 from tf_actor.actors.scheduler.queue import Rank
 from tf_actor.actors.scheduler.request import Request
 
@@ -24,30 +26,90 @@ class Turns:
     def rank(
         self, prompts: Sequence[Request], remaining: Callable[[Request], float], reaction: float
     ) -> list[Rank]:
-        favoured, head_start = self._favoured(prompts, reaction), _HEAD_START * reaction
-
-        def rank(request: Request) -> Rank:
-            seconds = remaining(request)
-            turn = request.caller.service + min(seconds, head_start)
-            return request.generation.priority, request is not favoured, turn, seconds
-
-        return list(map(rank, prompts))
+        if len(prompts) == 1:
+            return [(0,)]
+        seconds = {request: remaining(request) for request in prompts}
+        ordered = _in_turns(prompts, KEY, seconds, _HEAD_START * reaction)
+        favoured = _oldest(prompts) if self._is_owed(reaction) else None
+        places = {request: place for place, request in enumerate(ordered)}
+        return [(-1 if request is favoured else places[request],) for request in prompts]
 
     def note_service(
         self, seconds: float, served: Sequence[Request], prompts: Sequence[Request], reaction: float
     ) -> None:
         """So many seconds of prefill were sent for `served`, out of `prompts`."""
-        if self._favoured(prompts, reaction) not in served:  # What is owed does not use up its caller's turn.
-            for request in served:
-                request.caller.service += seconds / len(served)
-        if _oldest(prompts) in served:
+        is_oldest = _oldest(prompts) in served
+        # What is owed may be more than its caller's share, and must not keep that one's short prompts waiting.
+        furthest = _HEAD_START * reaction / 2 if is_oldest and self._is_owed(reaction) else float("inf")
+        for request in served:
+            for caller in request.callers:
+                charged = _service(caller) + _price(caller) * seconds / len(served)
+                caller.service = max(caller.service, min(charged, caller.parent.least_service + furthest))
+        _raise_floors(prompts)
+        if is_oldest:
             self._owed_to_oldest = max(0.0, self._owed_to_oldest - seconds)
         else:
             self._owed_to_oldest += seconds * _OLDEST_PROMPT_SHARE / (1 - _OLDEST_PROMPT_SHARE)
 
-    def _favoured(self, prompts: Sequence[Request], reaction: float) -> Request | None:
-        return _oldest(prompts) if self._owed_to_oldest > _LARGEST_DEBT * reaction else None
+    def _is_owed(self, reaction: float) -> bool:
+        return self._owed_to_oldest > _LARGEST_DEBT * reaction
+
+
+def _service(caller: Caller) -> float:
+    return max(caller.service, caller.parent.least_service)
+
+
+def _price(caller: Caller) -> float:
+    """Streams take a quarter of the device or so. If their caller pays double for prefill, it has half in all."""
+    return 1 + caller.seats.count / (caller.parent.seats.count or 1)
+
+
+def _in_turns(
+    prompts: Sequence[Request], level: int, seconds: Mapping[Request, float], head_start: float
+) -> Sequence[Request]:
+    """Merge the prompts of this level's callers, keeping each caller's own order."""
+    if len(prompts) == 1:
+        return prompts
+    if level not in LEVELS:
+        return sorted(prompts, key=lambda request: (request.priorities[USER], seconds[request]))
+    by_caller: dict[Caller, list[Request]] = defaultdict(list)
+    for request in prompts:
+        by_caller[request.callers[level]].append(request)
+    turns: dict[Request, Rank] = {}
+    for caller, own in by_caller.items():
+        longest = 0.0
+        for request in _in_turns(own, level + 1, seconds, head_start):
+            longest = max(longest, seconds[request])
+            turns[request] = request.priorities[level], _service(caller) + min(longest, head_start), longest
+    return sorted(turns, key=turns.__getitem__)
+
+
+def _raise_floors(prompts: Sequence[Request]) -> None:
+    """A caller that waits for a better priority holds no floor down."""
+    least: dict[Branch, tuple[int, float]] = {}
+    for request in prompts:
+        for caller, priority in zip(request.callers, request.priorities, strict=True):
+            own = priority, _service(caller)
+            least[caller.parent] = min(own, least.get(caller.parent, own))
+    for parent, (_, service) in least.items():
+        parent.least_service = service
+
+
+def by_arrival(prompts: Sequence[Request]) -> list[Rank]:
+    """Rank them as they came, except that a prompt waits for any whose better priority counts against it."""
+    best: dict[Branch, int] = {}
+    for request in prompts:
+        for level in RELAYED_KEY, USER:
+            parent, priority = request.callers[level].parent, request.priorities[level]
+            best[parent] = min(priority, best.get(parent, priority))
+
+    def rank(request: Request) -> Rank:
+        (key, relayed, _), (among_keys, among_relayed, own) = request.callers, request.priorities
+        return among_keys, among_relayed - best[key], own - best[relayed], request.arrival
+
+    return list(map(rank, prompts))
 
 
 def _oldest(prompts: Sequence[Request]) -> Request:
-    return min(prompts, key=lambda request: request.seniority)
+    ranks = by_arrival(prompts)
+    return prompts[ranks.index(min(ranks))]

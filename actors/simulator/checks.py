@@ -27,7 +27,7 @@ def check_limits(world: World, memory: Contents, settings: SchedulerSettings) ->
     parked = sum(rows.count for rows in memory.parked.values())
     require(parked <= settings.parked_rows, "parked rows stay within their budget")
     prefills = [request for request in world.scheduler.requests.values() if request.state == "prefill"]
-    most = settings.max_num_partial_prefills or settings.parallel
+    most = settings.max_num_partial_prefills or settings.slots
     require(len(prefills) <= most, "prefills stay within their limit")
     long = sum(request.place.size == "long" for request in prefills)
     require(long <= (settings.max_long_partial_prefills or long), "long prefills stay within their limit")

@@ -27,9 +27,11 @@ def check_timing(world: World, paused: Collection[str]) -> None:
         if name in paused:
             continue
         for earlier, later in itertools.pairwise(client.arrivals):
-            if later - earlier > (bound := bounds[later, name]):
+            if later - earlier > (
+                bound := bounds.get((later, name)) or _bound_when_drawn(world, name, later)
+            ):
                 missed += 1
-                excused = _was_evicted(client, earlier, later)
+                excused = _was_set_aside(client, earlier, later)
                 require(excused or later - earlier <= _allowed(world, bound, earlier, later), "the gap holds")
         if (lingered := client.worked_until - client.ended_at) > policy.reaction:
             allowed = _allowed(world, policy.reaction, client.ended_at, client.worked_until)
@@ -37,8 +39,15 @@ def check_timing(world: World, paused: Collection[str]) -> None:
     require(paused or sum(world.scheduler.stats().missed_gaps.values()) == missed, "missed gaps are counted")
 
 
-def _was_evicted(client: Client, earlier: float, later: float) -> bool:
-    return any(earlier <= time <= later for time in client.admissions[1:])
+def _bound_when_drawn(world: World, name: str, released_at: float) -> float:
+    """The token waited for a seat."""
+    return next(
+        ran.bound for ran in reversed(world.history) if name in ran.names and ran.answered_at < released_at
+    )
+
+
+def _was_set_aside(client: Client, earlier: float, later: float) -> bool:
+    return any(earlier <= time <= later for time in (*client.admissions[1:], *client.pauses))
 
 
 def _allowed(world: World, bound: float, start: float, end: float) -> float:

@@ -9,11 +9,13 @@ from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator import checks
 from tf_actor.actors.simulator.contents import VOCABULARY, Contents, solo_run
 from tf_actor.actors.simulator.deadlines import check_timing
+from tf_actor.actors.simulator.fairness import SeatWatch
+from tf_actor.actors.simulator.floods import run_flood
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
 from tf_actor.protocol.families.spec import Vision
 from tf_actor.protocol.families.state import Paged, Windowed
-from tf_actor.protocol.messages.generation import Generation, Sampling, Tile
+from tf_actor.protocol.messages.generation import AMONG_KEYS, AMONG_RELAYED_KEYS, Generation, Sampling, Tile
 from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
 from tf_actor.protocol.messages.to_gateway import Refused
 from tf_actor.protocol.messages.to_worker import Encode, Slice
@@ -23,6 +25,7 @@ from tf_actor.protocol.steps import BANDS
 
 _POLICIES: list[PolicyName] = ["deadline", "deadline", "deadline", "interleave", "whole"]
 _BOUNDS: list[GapSetting] = [20, 50, 100, 400, "auto", "auto"]
+_SEEDS_TO_A_FLOOD = 4
 _VISION = Vision(3, 8, 8, 1, tile_size=6, patch_size=1, merged=2, norm_eps=0, image_token=0)
 
 
@@ -51,7 +54,10 @@ def run_seed(seed: int) -> Counter[str]:
 
     states: dict[str, str] = {}
 
+    watch_seats = SeatWatch(world)
+
     def after_event() -> None:
+        watch_seats()
         checks.check_pages(world.scheduler)
         checks.check_limits(world, memory, settings)
         states.update((name, request.state) for name, request in world.scheduler.requests.items())
@@ -61,14 +67,14 @@ def run_seed(seed: int) -> Counter[str]:
     checks.check_endings(world, memory, machine)
     if settings.chosen_policy == "deadline":
         check_timing(world, paused)
-    return _coverage(world, states)
+    return _coverage(world, states) + (run_flood(seed) if seed % _SEEDS_TO_A_FLOOD == 0 else Counter())
 
 
 def _settings(rng: random.Random) -> SchedulerSettings:
     return SchedulerSettings(
         max_gap_ms=rng.choice(_BOUNDS),
         decode_share=rng.choice([0, 0.25, 0.25, 0.6]),
-        parallel=rng.choice([1, 4, 8, 12]),
+        parallel=rng.choice([1, 2, 3, 4, 12]),
         max_queue=rng.choice([4, 64, 64]),
         prefix_cache=rng.random() < 0.8,
         policy=rng.choice(_POLICIES),
@@ -148,7 +154,9 @@ def _generation(name: str, earlier: list[Generation], machine: Machine, rng: ran
             score_prompt=rng.random() < 0.05,
         ),
         priority=rng.choice([0, 0, 0, -1, 2]),
-        caller=rng.choice("aabc"),
+        caller=rng.choice(["a", "a", "a", "a/b", "b", "c"]),
+        user=rng.choice(["", "", "u"]),
+        priority_level=rng.choice([AMONG_KEYS, AMONG_RELAYED_KEYS, AMONG_RELAYED_KEYS]),
         salt=rng.choice([b"", b"", b"", b"salt"]),
         tiles=_tiles(prompt, machine.vision, rng) if machine.vision else (),
     )
@@ -164,7 +172,7 @@ def _tiles(prompt: list[int], vision: Vision, rng: random.Random) -> tuple[Tile,
 
 def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
     stats = world.scheduler.stats()
-    seen: Counter[str] = Counter(evictions=stats.evictions)
+    seen: Counter[str] = Counter(evictions=stats.evictions, pauses=stats.pauses)
     seen["right drafts"] = stats.accepted_drafts
     seen["wrong drafts"] = stats.drafted_tokens - stats.accepted_drafts
     for name, client in world.clients.items():

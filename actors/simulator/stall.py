@@ -54,8 +54,8 @@ class _Scene:
 
 
 def simulate_stall(described: Description, settings: SchedulerSettings, streams: int, seed: int) -> Outcome:
-    if streams >= settings.parallel:
-        raise OperatorError(f"--parallel {settings.parallel} leaves no slot beside {streams} streams.")
+    if streams > settings.streams:
+        raise OperatorError(f"--parallel {settings.streams} is too few for {streams} streams.")
     if described.prompt_tokens > MAX_CONTEXT or described.layers > _MAX_LAYERS:
         raise OperatorError(f"At most {MAX_CONTEXT:,} tokens and {_MAX_LAYERS} layers can be simulated.")
     if (described.prompt_seconds + _SHORT_AT) * described.decode_tokens_per_s > _MAX_ROUNDS:

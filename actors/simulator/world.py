@@ -14,7 +14,15 @@ from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Blank, require
 from tf_actor.actors.simulator.timing import Timing
-from tf_actor.protocol.messages.generation import Generation, SampledToken, Sampling, Tile, page_marks
+from tf_actor.protocol.messages.generation import (
+    AMONG_RELAYED_KEYS,
+    Generation,
+    PriorityLevel,
+    SampledToken,
+    Sampling,
+    Tile,
+    page_marks,
+)
 from tf_actor.protocol.messages.to_coordinator import Ready, Result, Submit, TaskDone
 from tf_actor.protocol.messages.to_gateway import Finished, GenerationEvent, Progress, Refused, Scores, Token
 from tf_actor.protocol.messages.to_worker import (
@@ -42,12 +50,16 @@ def make_generation(
     sampling: Sampling = _GREEDY,
     priority: int = 0,
     caller: str = "",
+    user: str = "",
+    priority_level: PriorityLevel = AMONG_RELAYED_KEYS,
     salt: bytes = b"",
     tiles: tuple[Tile, ...] = (),
 ) -> Generation:
     tokens = pack_tokens(prompt)
     keys = page_keys(salt, tokens, page_marks(tiles))
-    return Generation(name, tokens, len(prompt), max_tokens, sampling, keys, priority, caller, tiles)
+    return Generation(
+        name, tokens, len(prompt), max_tokens, sampling, keys, priority, caller, tiles, user, priority_level
+    )
 
 
 @dataclass
@@ -63,6 +75,8 @@ class Client:
     ending: Finished | Refused | None = None
     ended_at: float = math.inf
     admissions: list[float] = field(default_factory=list)
+    pauses: list[float] = field(default_factory=list)
+    """At these times its stream was paused for another. `SeatWatch` notes them."""
     worked_until: float = 0.0
     """At this time the device finished the last task that had rows of this generation."""
 

@@ -48,7 +48,7 @@ class Share:
         weights = width * (vision.layers * (4 * width + 2 * inner) + ends)
         # A patch's hidden state, scratch, qkv, two layers of keys and values, and place in a square.
         under_way = vision.patches * (10 * width + inner + patch)
-        held = self._settings.scheduler.parallel * HELD_TILES * vision.tile_tokens * self._spec.hidden_size
+        held = self._settings.scheduler.slots * HELD_TILES * vision.tile_tokens * self._spec.hidden_size
         return weights * HALF, (under_way + held) * HALF
 
     def _own(self, columns: int) -> int:
@@ -102,14 +102,14 @@ class Share:
 
     def _sampling(self) -> int:
         """Logits and their adjusted copy for each output, then bias, counts and tokens for each slot."""
-        slots = self._settings.scheduler.parallel
+        slots = self._settings.scheduler.slots
         by_token = 2 * (slots + MAX_SCORED_ROWS) + 2 * slots
         return (by_token * self._spec.vocab_size + slots * self._context) * FLOAT
 
     def _cache(self) -> int:
         limits, whole = self._settings.scheduler, pages_for(self._context)
         rows = limits.parked_rows + limits.max_num_batched_tokens
-        pools = pool_pages(self._spec.state_groups, whole, limits.parallel, rows)
+        pools = pool_pages(self._spec.state_groups, whole, limits.slots, rows)
         return sum(pages * size for pages, size in zip(pools, self._page_bytes(), strict=True))
 
     def _page_bytes(self) -> list[int]:

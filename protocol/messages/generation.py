@@ -1,6 +1,7 @@
 """A request to generate, and the tokens it yields, as every process sees them."""
 
 from collections.abc import Iterable
+from typing import Final, Literal
 
 from msgspec import Struct
 
@@ -8,6 +9,12 @@ from tf_actor.protocol.pages import PAGE_TOKENS, TOKEN_BYTES
 
 MAX_TOP_LOGPROBS = 20
 MAX_STOP_TOKENS = 64  # with the model's own
+
+PriorityLevel = Literal[0, 1, 2]
+"""How widely a request's priority counts: among all keys, within its key, or within the key shown to a router."""
+AMONG_KEYS: Final = 0
+AMONG_RELAYED_KEYS: Final = 1
+AMONG_USERS: Final = 2
 
 
 def fold_seed(seed: int) -> int:
@@ -100,9 +107,12 @@ class Generation(Struct, frozen=True):
     priority: int = 0
     """Lower goes first."""
     caller: str = ""
-    """The scheduler is fair among callers."""
+    """This is its key's name. Behind a router, a slash and the name of the key shown there follow."""
     tiles: tuple[Tile, ...] = ()
     """They are in order, and none holds the prompt's last token."""
+    user: str = ""
+    """The scheduler is fair among keys, and among the end users of each."""
+    priority_level: PriorityLevel = AMONG_RELAYED_KEYS
 
     @property
     def token_count(self) -> int:

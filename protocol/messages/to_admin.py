@@ -48,7 +48,7 @@ EngineOperation = ListRequests | CancelRequest | GetSettings | SetSettings | Get
 Operation = EngineOperation | Down
 
 RequestState = Literal["queued", "prefill", "decode", "ended"]
-MissCause = Literal["decoding", "eviction", "restart", "policy", "late"]
+MissCause = Literal["decoding", "eviction", "share", "restart", "policy", "late"]
 
 
 class RequestStatus(Struct, frozen=True):
@@ -101,6 +101,10 @@ class Stats(Struct, frozen=True):
     accepted_drafts: int = 0
     gap_bound_ms: float | None = None
     """This is the bound in force. A router has none."""
+    parallel: int = 0
+    """This is the value of `--parallel` in force."""
+    pauses: int = 0
+    """So often has a stream given its slot to another caller."""
 
 
 class Answer(Struct, frozen=True, omit_defaults=True):

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.messages.generation import AMONG_RELAYED_KEYS, PriorityLevel
 from tf_actor.protocol.settings import DEFAULT_MAX_TOKENS, LoadFormat
 
 Dialect = Literal["chat", "completions", "messages", "responses"]
@@ -47,6 +48,7 @@ class Tenant(Struct, frozen=True):
     """The end user that a front end names in a header. It stands for the request's `user`."""
     separates_users: bool = True
     """Whether each end user has a part of the scope to themselves."""
+    priority_level: PriorityLevel = AMONG_RELAYED_KEYS
 
 
 class Order(Struct, frozen=True, tag=True):

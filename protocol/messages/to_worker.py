@@ -67,6 +67,12 @@ class Load(Struct, frozen=True, tag=True):
     load_format: LoadFormat = "auto"
     stamps: Stamps = {}
     """The checkpoint's files had these when they were last checked."""
+    spare_slots: int = 0
+    """So many of the slots are beyond the streams that a round may have."""
+
+    @property
+    def round_rows(self) -> int:
+        return self.slots - self.spare_slots + self.draft_rows
 
     def pool_pages(self, pages: int) -> list[int]:
         """Return the size of each state group's pool, when the first has `pages`."""

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.keys import ApiKey, KeyAttributes
+from tf_actor.protocol.keys import ApiKey, KeyAttributes, attributes_of
 from tf_actor.protocol.settings import MAX_KEYS, AccessSettings, Settings
 from tf_actor.protocol.system.network import is_loopback
 from tf_actor.recipes.setup.key_file import Entry, read_key_file
@@ -34,4 +36,8 @@ def read_keys(access: AccessSettings) -> dict[str, str]:
         name = given_name or f"key-{place}"
         if keys.setdefault(name, key) != key:
             raise OperatorError(f"{access.api_key_file}: two keys are called {name}.")
+    for name in access.priority_keys:
+        if name not in keys:  # It is not quoted, as it may be a key given in place of its name.
+            raise OperatorError("--priority-keys takes the names of this server's keys, such as key-1.")
+        keys[name] = ApiKey(keys[name], replace(attributes_of(keys[name]), priority=True))
     return keys

@@ -82,7 +82,7 @@ class Rig:
     async def start(self):
         calibration = Calibration(MACHINE, self.settings)
         timings = {task.id: seconds_for(task) for task in calibration.commands() if isinstance(task, Task)}
-        await self.coordinator.receive(WorkersReady(self.worker, MACHINE, calibration.fit(timings), ""))
+        await self.coordinator.receive(WorkersReady(self.worker, MACHINE, calibration.fit(timings), "", 16))
 
     async def submit(self, name, prompt_length, max_tokens):
         tokens = pack_tokens(range(prompt_length))

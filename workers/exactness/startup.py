@@ -46,7 +46,7 @@ class _Check:
         self._lengths = _prompt_lengths(wanted, load.slots, load.context, min(self._pools))
         self._rows = sum(self._lengths)
         self._smaller_chunks = [rows for rows in chunks if rows < self._rows]
-        most = min(self._rows, load.slots + load.draft_rows, MAX_SCORED_ROWS)
+        most = min(self._rows, load.round_rows, MAX_SCORED_ROWS)
         self._rounds = sorted({*kernels.warm_up_rounds(most), min(_ODD_ROUND, most)}, reverse=True)
         chance = random.Random(0)
         self._prompts = [chance.choices(range(load.spec.vocab_size), k=length) for length in self._lengths]

@@ -4,6 +4,7 @@ Workers run tasks in the order sent. So a page may be shared once the task that 
 been sent, and reused once the last task that reads it has been.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from tf_actor.actors.scheduler.memory.paged import PagedGroup, Table, leading_pages
@@ -11,7 +12,7 @@ from tf_actor.actors.scheduler.memory.windowed import WindowedGroup
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.families.state import Paged, StateGroup, Windowed
 from tf_actor.protocol.messages.to_worker import PageRun
-from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 
 
 def _make_group(declared: StateGroup, size: int) -> PagedGroup:
@@ -59,6 +60,25 @@ class Memory:
     def pages_to_admit(self, request: Request) -> int:
         """Return how far `available` must fall to hold the request."""
         return request.starting_pages - leading_pages(request, self.cached_pages(request), self._pool.is_held)
+
+    def _claim(self, request: Request) -> tuple[int, int]:
+        """Return the pages that it holds or has reserved, and how many leading ones others hold too."""
+        pages, holders = self.groups[0].tables[request].pages, self._pool.holders
+        shared = bisect_left(pages, True, key=lambda page: holders[page] == 1)
+        return max(len(pages), pages_for(request.prefill_end)), shared
+
+    def charge(self, request: Request) -> float:
+        """Return the pages that count against its caller. The holders of a shared prefix divide it."""
+        claimed, shared = self._claim(request)
+        sharers = self._pool.holders[self.groups[0].tables[request].pages[shared - 1]] if shared else 1
+        return claimed - shared + shared / sharers
+
+    def pages_freed(self, victim: Request, claimant: Request) -> int:
+        """Return how much nearer, at least, evicting the one brings the other's admission."""
+        claimed, shared = self._claim(victim)
+        if victim.page_key(0) == claimant.page_key(0):
+            shared = max(shared, claimant.starting_pages - self.pages_to_admit(claimant))
+        return max(0, claimed - shared)
 
     def open(self, request: Request) -> None:
         branch = leading_pages(request, request.reusable_pages, self._pool.has) * PAGE_TOKENS

@@ -198,8 +198,8 @@ def test_keys_part_fairness_and_the_cache(preparer):
         return prepare(preparer, "completions", {"prompt": [5] * 64, **fields}, tenant=tenant).generation
 
     first, second = Tenant("one", "scope-1"), Tenant("two", "scope-2")
-    assert (generation(first).caller, generation(first, user="u").caller) == ("one", "one/u")
-    assert generation(Tenant("one", user="header"), user="u").caller == "one/header"
+    assert (generation(first, user="u").caller, generation(first, user="u").user) == ("one", "u")
+    assert generation(Tenant("one", user="header"), user="u").user == "header"
     apart = [generation(first), generation(second), generation(first, user="u"), generation(first, user="v")]
     apart += [generation(first, cache_salt="u"), generation(Tenant("one", "scope-1", user="w"), user="u")]
     assert len({each.page_keys for each in apart}) == len(apart)

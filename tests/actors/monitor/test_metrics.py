@@ -55,10 +55,10 @@ async def test_the_gauges_that_gateways_read_rise_and_return_to_zero():
         busy = await rig.scrape()
         rig.world.run()
         idle = await rig.scrape()
-    assert [busy[name] for name in names] == [2, 3, 0.04]
+    assert [busy[name] for name in names] == [2, 3, 0.07]  # those that wait have been prefilled
     assert [idle[name] for name in names] == [0, 0, 0]
     states = [f"kv_cache_tokens {state}" for state in ("in_use", "cached", "free")]
-    assert [busy[state] for state in states] == [128, 0, 3072]
+    assert [busy[state] for state in states] == [224, 0, 2976]
     assert [idle[state] for state in states] == [0, 160, 3040]
 
 

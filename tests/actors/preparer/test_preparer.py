@@ -127,7 +127,7 @@ def test_fields_reach_the_generation(preparer):
     others = {"seed": 2**64 + 2**63, "logprobs": 4, "priority": -2, "user": "ann", "cache_salt": "pepper"}
     generation = prepare(preparer, {"prompt": [1] * 70} | shared | others).generation
     assert generation.sampling == Sampling(**shared, seed=-(2**63), top_logprobs=4, stop_tokens=(EOS,))
-    assert (generation.priority, generation.caller, generation.prompt_length) == (-2, "ann", 70)
+    assert (generation.priority, generation.user, generation.prompt_length) == (-2, "ann", 70)
     assert generation.page_keys == page_keys(msgpack.encode(("", "ann", b"pepper")), generation.tokens)
 
 

@@ -34,9 +34,9 @@ def test_the_grammar_of_a_cancelled_request_does_not_start_its_successor():
     world.grammar_seconds = 1
     send(world, "first", 20, sampling=CONSTRAINED)
     world.at(0.5, Cancel("first"))
-    second = send(world, "second", 20, sampling=CONSTRAINED)
+    second = send(world, "second", 20, sampling=CONSTRAINED, at=0.6)  # it gets the same slot
     world.run()
-    assert first_token_wait(second) > 1.5
+    assert first_token_wait(second) > 1
 
 
 def test_a_failed_grammar_ends_its_request_without_the_void_token():

@@ -75,7 +75,7 @@ def test_lower_priority_values_go_first_whatever_their_size(policy):
         priority: send(world, f"p{priority}", size, priority=priority) for priority, size in sizes.items()
     }
     world.run()
-    assert clients[-1].ended_at < clients[0].ended_at <= clients[5].ended_at
+    assert clients[-1].ended_at <= clients[0].ended_at <= clients[5].ended_at
 
 
 def test_one_callers_flood_does_not_push_another_back():
@@ -92,7 +92,7 @@ def test_a_callers_second_request_is_not_passed_for_ever_by_callers_with_one_eac
         send(world, f"r{index}", 32, 5, at=index * 0.03, caller=f"caller{index}")
     pair = [send(world, f"mine{index}", 32, 5, at=1, caller="me") for index in range(2)]
     run_until_ended(world, *pair)
-    assert pair[1].ended_at < 2 * pair[0].ended_at
+    assert pair[1].ended_at < 3 * pair[0].ended_at < 12  # the others go on arriving until then
 
 
 def test_a_short_prompt_overtakes_whatever_its_caller_and_others_have_sent():

@@ -20,14 +20,14 @@ def test_old_pages_are_freed_and_a_hit_needs_only_the_last():
     world = World(settings, machine, SMALL_CPU, Contents(LAYERS, 2, 200, window=64))
     pool, most_held = world.scheduler.memory.groups[1].pool, []
     world.after_event = lambda: most_held.append(sum(map(bool, pool.holders)))
-    clients = []
-    for name, prompt in ("first", PROMPT), ("again", PROMPT), ("most of it", PROMPT[:1500]):
+    clients, long = [], PROMPT * 2
+    for name, prompt in ("first", long), ("again", long), ("most of it", long[:3500]):
         clients.append(send(world, name, prompt, 40, at=world.now))
         run_until_ended(world, clients[-1])
 
-    assert len(pool.holders) < len(PROMPT) // 32 and max(most_held) <= 5
+    assert len(pool.holders) < len(long) // 32 and max(most_held) <= 5
     first, again, most = (client.cached for client in clients)
-    assert (first, again) == (0, 1984) and most < 1472  # its own window's pages have been reused since
+    assert (first, again) == (0, 3968) and most < 3488  # its own window's pages have been reused since
     assert all(has_solo_tokens(client, groups=2) for client in clients)
 
 
