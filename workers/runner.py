@@ -1,7 +1,7 @@
 """Runs tasks on one device. It decides nothing, and reads a clock only to report how long they took."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -29,7 +29,7 @@ from tf_actor.protocol.messages.to_worker import (
     finished_groups,
 )
 from tf_actor.protocol.pages import pack_tokens, pages_for
-from tf_actor.protocol.steps import Stretch, stretches
+from tf_actor.protocol.steps import LAYER_STEPS, Stretch, stretches
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.grammars import GrammarError, Grammars
 from tf_actor.workers.kernels.host import Mark
@@ -211,7 +211,7 @@ class Runner:
         if isinstance(task, Round):
             batch = self._batches.describe_round(task.groups, self._padding_for(task.groups))
             self._sampler.write_drafts(task.groups)
-            self._run_halves(task, task.groups, self._halves, batch, meanwhile)
+            self.run_halves(task, task.groups, self._halves, batch, meanwhile)
         elif (last := self._run_slice(task, meanwhile)) is None:
             return Launched(task, start, self.kernels.host.mark(), None, {})
         else:
@@ -229,7 +229,7 @@ class Runner:
             if not (groups and halves):
                 return None
             batch = self._batches.describe(groups, halves.stop == self._halves.stop, len(riders))
-            self._run_halves(task, groups, halves, batch, meanwhile)
+            self.run_halves(task, groups, halves, batch, meanwhile)
             return batch
 
         run(riders, range(parts[0].halves.start))
@@ -247,7 +247,21 @@ class Runner:
     def _is_replayed(self, task: Task) -> bool:
         return self.replays and isinstance(task, Round)
 
-    def _run_halves(
+    def _replay_key(self, task: Task, halves: range, batch: Batch) -> Hashable | None:
+        """Another runner may share the kernels, so `self` is part of it. Tiles would differ from ride to ride."""
+        is_ride = (
+            isinstance(task, Slice) and task.riders and len(task.steps) == self.load.spec.layers * LAYER_STEPS
+        )
+        if (
+            is_ride
+            and self.replays
+            and not self._tiles
+            and batch.rows <= self.kernels.most_replayed_ride_rows
+        ):
+            return self, halves, batch.rows, len(batch.blocks)
+        return (self, halves, batch.rows) if self._is_replayed(task) else None
+
+    def run_halves(
         self,
         task: Task,
         groups: list[Rows],
@@ -262,8 +276,7 @@ class Runner:
             if first % 2 == 0 and first // 2 in inputs.layers:
                 inputs.upload(first // 2, groups)
             forward = partial(self._forward, groups, Stretch(range(first, end)), batch, between_layers)
-            # Another runner may share the kernels, so `self` is part of a recording's key.
-            self.kernels.run(forward, (self, first, batch.rows) if self._is_replayed(task) else None)
+            self.kernels.run(forward, self._replay_key(task, range(first, end), batch))
             if cuts and meanwhile:
                 meanwhile()
 

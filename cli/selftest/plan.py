@@ -25,7 +25,7 @@ _UNIFIED_GAP_MS, _UNIFIED_PROMPT_TOKENS = 150, 32_000
 _ON_ONE_RANK = {
     "values": "every family and format against a reference",
     "batches": "the same bits in any chunk or decode round, beside any neighbour",
-    "slices": "the same bits when a chunk stops after every layer",
+    "slices": "the same bits when a chunk stops inside layers, and when rounds ride with it",
     "graphs": "the same bits when rounds are replayed",
 }
 

@@ -55,6 +55,12 @@ class Driver:
         self._new_pages = []
         return {group.slot: drawn for group, drawn in zip(groups, self.runner.run(task).tokens, strict=False)}
 
+    def run_steps(self, riders: list[Rows], chunk: list[Rows], steps: range) -> dict[int, SampledToken]:
+        task = Slice.over(0, steps, riders + chunk, new_pages=self._new_pages, riders=len(riders))
+        self._new_pages = []
+        drawn = zip(task.groups, self.runner.run(task).tokens, strict=False)
+        return {rows.slot: tokens[-1] for rows, tokens in drawn if tokens}
+
     def prefill(self, slot: int, length: int, chunk: int | None = None) -> SampledToken:
         chunk = chunk or self.load.max_rows
         for start in range(0, length, chunk):

@@ -83,7 +83,7 @@ def test_v41_rounds_as_its_reference_does(kernels, tmp_path):
 @pytest.mark.thorough
 def test_triton_agrees_with_the_cpu(kernels, tmp_path, config, format):
     """Kernel by kernel, since at 16 bits a close choice of experts or entries may fall the other way."""
-    some_unscored = Scale(MAX_SCORED_ROWS + 3, (MAX_SCORED_ROWS + 2,), (1,))
+    some_unscored = Scale(MAX_SCORED_ROWS + 3, (MAX_SCORED_ROWS + 2,), (1,), ())
     scale = affordable(kernels, FULL, some_unscored if config is SHORT_V4 else SHORT)
     device = start_runner(kernels, load_for(write_deepseek(tmp_path, config, format), scale))
     agreement = run_in_lockstep(device, cpu_kernels(2), scale)

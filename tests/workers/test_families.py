@@ -1,6 +1,7 @@
 """Each family and stored format: its logprobs against transformers in float32, and its bits across schedules."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tests.support.references import assert_agrees
 from tests.workers.kernels.harness import affordable
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_worker import Rows
+from tf_actor.protocol.steps import BANDS, LAYER_STEPS
 from tf_actor.workers.selftest.checkpoints.families import (
     FAMILIES,
     FORMATS,
@@ -28,8 +30,10 @@ def checkpoints(kernels, folder, name):
 
 
 def in_slices(driver, groups):
-    for layer in range(driver.load.spec.layers):
-        drawn = driver.run(groups, layer, layer + 1)
+    """They stop inside attention, after it and after whole layers."""
+    end = driver.load.spec.layers * LAYER_STEPS
+    for first, stop in pairwise([0, 1, BANDS, *range(2 * LAYER_STEPS, end, LAYER_STEPS), end]):
+        drawn = driver.run_steps([], groups, range(first, stop))
     return drawn
 
 

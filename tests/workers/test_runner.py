@@ -7,11 +7,13 @@ import pytest
 from tests.support.driver import GREEDY, Driver
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import Rows
+from tf_actor.protocol.steps import LAYER_STEPS
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
 pytestmark = pytest.mark.cases_without_gpu(0)  # tests/server/test_triton.py runs the interpreter whole
 
 LAYERS, REPLY = 4, 12
+STEPS = LAYERS * LAYER_STEPS
 PROMPTS = [random.Random(length).choices(range(300), k=length) for length in (1, 31, 250, 515)]
 SAMPLINGS = [
     Sampling(seed=1, top_logprobs=5, repetition_penalty=1.4, logit_bias={7: 4.0}),
@@ -86,6 +88,12 @@ def test_a_member_dropped_from_a_parked_chunk(driver, alone, dropped):
     assert driver.run([whole_prompt(slot) for slot in kept], 2) == {slot: alone[slot][0] for slot in kept}
 
 
+def test_a_member_dropped_in_the_middle_of_attention(driver, alone):
+    driver.run_steps([], [whole_prompt(slot) for slot in (2, 3)], range(LAYER_STEPS + 3))
+    driver.runner.discard(2)
+    assert driver.run_steps([], [whole_prompt(3)], range(LAYER_STEPS + 3, STEPS)) == {3: alone[3][0]}
+
+
 def test_one_row_tasks_of_every_kind_are_told_apart(driver, alone):
     """A decode round is replayed from a recording. Tasks with as many rows must not be taken for one."""
     driver.run([Rows(1, 0, 29, False)])
@@ -111,9 +119,11 @@ def test_random_schedules(driver, alone, seed):
                 ([next_rows(slot) for slot in chance.sample(idle, chance.randint(1, len(idle)))], 0)
             )
         groups, first = parked.pop(chance.randrange(len(parked)))
-        end = chance.choice([LAYERS, chance.randint(first + 1, LAYERS)])
-        for slot, sampled in driver.run(groups, first, end).items():
+        end = chance.choice([STEPS, chance.randint(first + 1, STEPS)])
+        busy |= {group.slot for each in (groups, *(each for each, _ in parked)) for group in each}
+        riders = [next_rows(slot) for slot in unfinished if replies[slot] and slot not in busy]
+        for slot, sampled in driver.run_steps(riders, groups, range(first, end)).items():
             replies[slot].append(sampled)
-        if end < LAYERS:
+        if end < STEPS:
             parked.append((groups, end))
     assert replies == alone

@@ -16,7 +16,7 @@ from tf_actor.protocol.families.registry import FAMILIES
 from tf_actor.protocol.messages.to_worker import ToWorker
 from tf_actor.workers.formats.registry import FORMATS
 from tf_actor.workers.models.registry import MODELS
-from tf_actor.workers.runner import Runner
+from tf_actor.workers.parking import Parking
 from tf_actor.workers.selftest import bits
 from tf_actor.workers.selftest.cases import CASES, Size
 from tf_actor.workers.selftest.checkpoints.families import write_family
@@ -83,16 +83,16 @@ def test_a_kernel_that_differs_in_large_rounds_alone_is_named(rig, monkeypatch):
 
 
 def test_a_chunk_that_is_parked_with_loss_fails(rig, monkeypatch):
-    park = Runner._park
+    unpark = Parking.unpark
 
-    def lossy_park(self, groups):
-        for tensor in self.model.carried():
+    def lossy_unpark(self, *arguments):
+        unpark(self, *arguments)
+        for tensor in self._carried:
             tensor.copy_(tensor.half())
-        park(self, groups)
 
-    monkeypatch.setattr(Runner, "_park", lossy_park)
+    monkeypatch.setattr(Parking, "unpark", lossy_unpark)
     outcome = bits.check_slices(rig, CASES["llama3"])
-    assert outcome.status == "failed" and "rms_norm (call 1 in layer 1)" in outcome.detail
+    assert outcome.status == "failed" and "rms_norm (call 2 in layer 0)" in outcome.detail
 
 
 def test_a_kernel_that_differs_in_replay_is_named(rig, monkeypatch):

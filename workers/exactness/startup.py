@@ -10,6 +10,7 @@ from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling
 from tf_actor.protocol.messages.to_worker import Open, PageRun, Round, Rows, Slice, Task
 from tf_actor.protocol.pages import PAGE_TOKENS, pack_tokens, pages_for
+from tf_actor.protocol.steps import LAYER_STEPS
 from tf_actor.workers.exactness.comparing import difference
 from tf_actor.workers.exactness.ways import Way
 from tf_actor.workers.runner import Runner
@@ -75,6 +76,8 @@ class _Check:
         runner = self._runner
         for rows in self._smaller_chunks:
             yield Way(f"a prefill of {rows} rows", runner, [self._chunk(rows)])
+        if len(self._lengths) > 1:
+            yield Way("a decode round that rides with a prefill", runner, self._ride())
         for rows in dict.fromkeys([self._rounds[0], self._rounds[-1]]):
             yield Way(f"a decode round of {rows}", runner, [self._round(rows)])
         for rows in self._rounds if runner.replays else ():
@@ -96,6 +99,12 @@ class _Check:
             for slot, count in self._shares(rows).items()
         ]
         return Slice(0, 0, self._runner.load.spec.layers, groups, list(runs))
+
+    def _ride(self) -> list[Task]:
+        """The last prompt's last row rides with the other prompts, whose chunk stops inside its first attention."""
+        *chunk, last = self._chunk(self._rows).groups
+        rider, end = Rows.of_round(last.slot, last.count - 1), self._runner.load.spec.layers * LAYER_STEPS
+        return [Slice.over(0, steps, [rider, *chunk], riders=1) for steps in (range(1), range(1, end))]
 
     def _round(self, rows: int) -> Task:
         """A stream gets several rows as a draft that is right."""

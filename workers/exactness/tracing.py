@@ -92,7 +92,7 @@ class Tracer:
     @contextmanager
     def watching(self, watch: Watch) -> Iterator[None]:
         """Replays must have been recorded within this block, and forgotten after it."""
-        self._watch, self._place = watch, watch.place
+        self.watch, self._place = watch, watch.place
         with ExitStack() as stack:
             stack.enter_context(wrapping(self._kernels, "run", self._run))
             stack.enter_context(wrapping(self._runner.model, "run_layer", self._run_layer))
@@ -112,7 +112,7 @@ class Tracer:
         """A back end may name the kernels twice: once to run them, and once to record them."""
 
         def name_kernels() -> None:
-            self._place = self._watch.place
+            self._place = self.watch.place
             self._namings.append([])
             calls()
 
@@ -131,14 +131,14 @@ class Tracer:
             return proceed(arguments)
         call, before = _Call(self._place, kernel, shapes_of(given)), dict[str, Tensor]()
         self._namings[-1].append(call)
-        most = self._watch.task_rows * self._pairs_per_row
+        most = self.watch.task_rows * self._pairs_per_row
         self._kernels.call(
             lambda: before.update({name: each[:most].clone() for name, each in matrices.items()})
         )
         result = proceed(arguments)
         if isinstance(result, Routing):
             self._routing = result
-        band = _band(given, self._watch.task_rows)
+        band = _band(given, self.watch.task_rows)
         selections = {name: self._select(matrix, band) for name, matrix in matrices.items()}
 
         def copy() -> None:
@@ -146,15 +146,15 @@ class Tracer:
                 earlier, now = take(before.pop(name)), take(matrices[name])
                 call.pieces[name] = rows, Change(earlier.flatten(1), now.flatten(1))
             if isinstance(result, Routing):
-                weights = _slice(self._watch.rows, 0)(result.weights)
-                call.pieces["weights"] = self._watch.rows, Change(-weights, weights)
+                weights = _slice(self.watch.rows, 0)(result.weights)
+                call.pieces["weights"] = self.watch.rows, Change(-weights, weights)
 
         self._kernels.call(copy)
         return result
 
     def _select(self, matrix: Tensor, band: range) -> tuple[range, Callable[[Tensor], Tensor]]:
         """Which watched rows it holds, and how to copy them."""
-        watch, routing = self._watch, self._routing
+        watch, routing = self.watch, self._routing
         if routing and len(matrix) == routing.places.numel() != watch.task_rows:
             places = routing.places[watch.rows.start : watch.rows.stop]
             return watch.rows, lambda pairs: pairs[places.long().clamp(0, len(pairs) - 1)]
@@ -171,7 +171,7 @@ class Tracer:
             for row, before, after in zip(rows, *(each.cpu() for each in change), strict=False):
                 by_row.setdefault(row, {})[name] = Change(before, after)
         for row, changes in sorted(by_row.items()):
-            step = self._watch.first_position + row - self._watch.rows.start, call.place, call.kernel
+            step = self.watch.first_position + row - self.watch.rows.start, call.place, call.kernel
             self.trace[Step(*step, self._occurrences[step])] = Writes(call.shapes, changes)
             self._occurrences[step] += 1
 

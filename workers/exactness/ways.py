@@ -1,11 +1,12 @@
 """A way of running some rows, for its outputs or for its trace."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tf_actor.protocol.messages.generation import SampledToken
-from tf_actor.protocol.messages.to_worker import Encode, Open, Round, Task
+from tf_actor.protocol.messages.to_worker import Encode, Open, Round, Rows, Slice, Task
+from tf_actor.workers.exactness.intercepting import wrapping
 from tf_actor.workers.exactness.tracing import Trace, Tracer, Watch
 from tf_actor.workers.runner import Runner
 
@@ -45,9 +46,19 @@ class Way:
     def trace(self, slot: int, positions: range) -> Trace:
         """This costs the runner its recordings."""
         tracer = Tracer(self.runner)
+
+        def run_halves(plain: Callable[..., None], task: Task, groups: list[Rows], *others: object) -> None:
+            """Each stretch of a slice has rows of its own in the buffers."""
+            if isinstance(task, Slice):
+                nothing = Watch("the embedding", sum(rows.count for rows in groups), 0, range(0))
+                tracer.watch = _watch(self.runner, task, groups, slot, positions) or nothing
+            plain(task, groups, *others)
+
         for task in self.tasks():
-            watch = _watch(self.runner, task, slot, positions)
-            with self._watching(tracer, task, watch) if watch else nullcontext():
+            if watch := _watch(self.runner, task, task.groups, slot, positions):
+                with self._watching(tracer, task, watch), wrapping(self.runner, "run_halves", run_halves):
+                    self.runner.run(task)
+            else:
                 self.runner.run(task)
         return tracer.trace
 
@@ -63,11 +74,11 @@ class Way:
         self.runner.kernels.forget_replays()
 
 
-def _watch(runner: Runner, task: Task, slot: int, positions: range) -> Watch | None:
+def _watch(runner: Runner, task: Task, groups: list[Rows], slot: int, positions: range) -> Watch | None:
     if isinstance(task, Encode) and (vision := runner.load.spec.vision):
         return Watch("the image encoder", vision.patches, 0, range(vision.patches))
-    total, row, output = sum(rows.count for rows in task.groups), 0, 0
-    for rows in task.groups:
+    total, row, output = sum(rows.count for rows in groups), 0, 0
+    for rows in groups:
         end = rows.start + rows.count
         first, stop = max(rows.start, positions.start), min(end, positions.stop)
         row, output = row + rows.count, output + rows.outputs

@@ -196,6 +196,8 @@ class Kernels(ABC):
     """The longest run in `Batch.blocks`."""
     round_block_rows: int = 1
     """The same for a decode round, in which a stream has a row for each drafted token too."""
+    most_replayed_ride_rows = 0
+    """Where recordings are cheap and no kernel reads `Batch.reach`, rides of up to so many rows are replayed too."""
     is_unified = False
     """Whether it is a GPU whose memory is the host's."""
 

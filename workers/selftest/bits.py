@@ -11,6 +11,8 @@ from tf_actor.workers.selftest.messages import Outcome
 from tf_actor.workers.selftest.rig import Rig
 from tf_actor.workers.selftest.scripts import Scale, Script
 
+_RIDE_ROWS, _RIDES = 7, 4
+
 
 def check_batches(rig: Rig, case: Case) -> Outcome:
     runner, scale = rig.start(case), rig.scale
@@ -21,15 +23,18 @@ def check_batches(rig: Rig, case: Case) -> Outcome:
 
 def check_slices(rig: Rig, case: Case) -> Outcome:
     runner, scale = rig.start(case), rig.scale
-    sliced = Script("slices between another stream's rounds", runner, scale, sliced=True)
-    return _compare(case, _plain_prefill(runner, scale), [sliced.prefill(scale.chunks[::-1]).way()])
+    sliced = Script("slices, with and between decode rounds", runner, scale, sliced=True)
+    return _compare(case, _plain_prefill(runner, scale), [sliced.ride(scale.chunks[::-1]).way()])
 
 
 def check_graphs(rig: Rig, case: Case) -> Outcome:
     runner, scale = rig.start(case), rig.scale
     eager, replayed = (_rounds(name, runner, scale) for name in ("eager rounds", "replayed rounds"))
     _record_rounds(runner, scale)
-    return _compare(case, eager.way(), [replayed.way(replayed=True)])
+    ways = [replayed.way(replayed=True)]
+    if runner.kernels.most_replayed_ride_rows:
+        ways.append(Script("replayed rides", runner, scale).ride_whole(_RIDE_ROWS, _RIDES).way(replayed=True))
+    return _compare(case, eager.way(), ways)
 
 
 def check_ranks(rig: Rig, case: Case) -> Outcome:

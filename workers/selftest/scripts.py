@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import cycle, pairwise
+from itertools import accumulate, cycle, pairwise, takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from tf_actor.protocol.families.spec import MAX_SCORED_ROWS, ModelSpec, Vision
 from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling
 from tf_actor.protocol.messages.to_worker import Encode, Load, Open, PageRun, Round, Rows, Slice, Task
 from tf_actor.protocol.pages import pack_tokens, pages_for
+from tf_actor.protocol.steps import LAYER_STEPS
 from tf_actor.workers.exactness.ways import Way
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.peers import Peers
@@ -34,12 +35,14 @@ class Scale:
     """Sizes that an uneven prefill takes in turn."""
     rounds: tuple[int, ...]
     """Their rows, of which about a quarter are the watched prompt's."""
+    slices: tuple[int, ...]
+    """Their steps, in turn."""
 
 
-FULL = Scale(646, (7, 1, 33, 20, 97, 280), (1, 2, 3, 4, 8, 16, 20, 40))
+FULL = Scale(646, (7, 1, 33, 20, 97, 280), (1, 2, 3, 4, 8, 16, 20, 40), (1, 2, 5, 1, 11, 6, 19))
 """The prompt is longer than any window and than a segment of keys, and its rounds cross a page. Beside another
 it makes a chunk of the largest kind."""
-SHORT = Scale(19, (19,), (1, 3))
+SHORT = Scale(19, (19,), (1, 3), (8, 10))
 """In Triton's interpreter every task costs seconds, so this has just room for a tile before its rounds."""
 
 
@@ -84,6 +87,7 @@ class Script:
         self._spec = spec = runner.load.spec
         self._prompts = [prompt_of(spec, slot, scale.prompt) for slot in range(_SLOTS)]
         self._done = [0] * _SLOTS
+        self._slice_steps, self._slices = cycle(scale.slices), 0
         self._new_pages = list(self._page_runs())
         self._commands: list[Open | Task] = [
             Open(slot, pack_tokens(prompt), len(prompt), Sampling(seed=slot, top_logprobs=MAX_TOP_LOGPROBS))
@@ -113,13 +117,39 @@ class Script:
             self._add(Round(0, [*others, self._round_rows(WATCHED, _watched_share(rows))]))
         return self
 
+    def ride(self, chunks: Sequence[int]) -> Self:
+        """The end of the prompt rides with another's chunk, a row in each of its slices."""
+        spans = self._spans()
+        self.prefill(chunks, leaving=len(spans))
+        chunk = [Rows(1, 0, chunks[0], True)]
+        for steps in spans:
+            riders = [self._round_rows(3, 1), self._round_rows(WATCHED, 1)]
+            self._add(Slice.over(0, steps, riders + chunk, riders=len(riders)))
+        return self
+
+    def ride_whole(self, rows: int, count: int) -> Self:
+        """The end of the prompt comes in so many chunks, which each ride through all the layers."""
+        self.prefill([MAX_SCORED_ROWS], leaving=rows * count)
+        for index in range(count):
+            riders = [self._round_rows(2 + slot, 1) for slot in range(1 + index % 2)]
+            own = rows - index % 2  # Rides of as many rows then differ in their blocks.
+            watched = Rows(WATCHED, self._advance(WATCHED, own), own, True, own - 1)
+            self._add(Slice(0, 0, self._spec.layers, [*riders, watched], riders=len(riders)))
+        return self
+
+    def _spans(self) -> list[range]:
+        end = self._spec.layers * LAYER_STEPS
+        cuts = takewhile(lambda step: step < end, accumulate(self._slice_steps)) if self._sliced else ()
+        return [range(first, stop) for first, stop in pairwise([0, *cuts, end])]
+
     def _add_chunk(self, groups: list[Rows]) -> None:
-        """Between two slices, another stream's round overwrites the buffers."""
-        layers = self._spec.layers
-        for first, end in pairwise(range(layers + 1) if self._sliced else (0, layers)):
-            if first:
-                self._add(Round(0, [self._round_rows(2, 1)]))
-            self._add(Slice(0, first, end, groups))
+        """Another stream rides with every other slice. Before the rest, its round overwrites the buffers."""
+        for steps in self._spans():
+            others = [self._round_rows(2, 1)] if self._sliced else []
+            self._slices += 1
+            if others and self._slices % 2 == 0:
+                self._add(Round(0, [others.pop()]))
+            self._add(Slice.over(0, steps, others + groups, riders=len(others)))
 
     def _add(self, task: Round | Slice) -> None:
         self._commands.append(replace(task, new_pages=self._new_pages))

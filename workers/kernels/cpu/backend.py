@@ -39,7 +39,7 @@ from tf_actor.workers.kernels.interface import (
 )
 from tf_actor.workers.resources import available_memory
 
-_SPLIT_ATTENTION_ROWS = 16  # up to here, threads share a row's segments instead of sharing out rows
+_SPLIT_ATTENTION_ROWS = 40  # up to here, threads share a row's segments instead of sharing out rows
 _ARENA_BYTES = 64 * 1024 * 1024
 _KV_SHARE_OF_FREE_MEMORY = 0.5
 
@@ -58,6 +58,7 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     activation_dtype = torch.float32
     block_rows = round_block_rows = 32
+    most_replayed_ride_rows = 128
 
     def __init__(self, threads: int, sharers: int = 1) -> None:
         """`sharers` counts the workers on this machine."""
