@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from tf_actor.actors.scheduler.cost import CostModel, Costs, Work
+from tf_actor.actors.scheduler.cost import WEIGHT_TERMS, Amounts, CostModel, Costs, Work
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import (
@@ -27,6 +27,7 @@ from tf_actor.protocol.steps import BANDS, LAYER_STEPS
 _DEPTH = 4096
 _STREAMS = 8
 _REPEATS = 3
+_RIDE_ROWS = 17
 
 _Probe = tuple[Task, Sequence[float]]
 """A task, and the work that it stands for."""
@@ -51,8 +52,13 @@ class Calibration:
         return ((Round(0, groups), self._machine.round_work(groups)) for groups in rounds)
 
     def _slices(self, max_rows: int) -> Iterator[_Probe]:
+        """The first two show what rides cost. The last two give `efficient_rows`."""
         every = len(self._machine.steps)
-        # Rows, whether they lie deep in the context, and steps. The last two give `efficient_rows`.
+        riders = [Rows.of_round(1, 0)] if self._streams > 1 else []
+        chunk = [Rows(0, 0, min(_RIDE_ROWS, max_rows - len(riders), self._depth), False)]
+        work = self._machine.slice_work(chunk, range(every), Amounts.of(riders))
+        yield Slice.over(0, range(every), riders + chunk, riders=len(riders)), work
+        # Rows, whether they lie deep in the context, and steps.
         shapes = [
             (2, 0, every),
             (1, 0, BANDS),
@@ -102,7 +108,9 @@ class Calibration:
         rounds, slices, encodings = (self._timings(kind, seconds) for kind in (Round, Slice, Encode))
         efficient_rows = _efficient_rows(*(_per_layer(Work(*work), taken) for work, taken in slices[-2:]))
         encoding_cost = CostModel.fit(encodings) if encodings else None
-        return Costs(CostModel.fit(rounds), CostModel.fit(slices), efficient_rows, encoding_cost)
+        slice_cost = CostModel.fit(slices[1:])
+        factors = (slice_cost.factor_to_match(work, taken, WEIGHT_TERMS) for work, taken in slices[:2])
+        return Costs(CostModel.fit(rounds), slice_cost, efficient_rows, encoding_cost, *factors)
 
     def _timings(self, kind: type[Task], seconds: Mapping[int, float]) -> list[tuple[Sequence[float], float]]:
         """Each probe's best time counts, as the rest of the server is starting too."""

@@ -99,9 +99,9 @@ class Chunks:
 
     def _has_outgrown(self, chunk: Chunk, limits: ChunkLimits) -> bool:
         """Whether the limits have tightened so much that the chunk must be cut again."""
+        longest = self.longest_step(chunk.members.values()) / _RECUT_FACTOR
         deepest = max(chunk.members, key=lambda request: request.planned)
-        longest = max(limits.longest_step_seconds, self._shortest_step(deepest))
-        return self.longest_step(chunk.members.values()) > _RECUT_FACTOR * longest
+        return longest > limits.longest_step_seconds and longest > self._shortest_step(deepest)
 
     def _propose(self, first: Request, others: Iterable[Request], limits: ChunkLimits) -> Chunk | None:
         """Make a chunk for `first` and those of `others` that fit whole, or None if it could not be parked."""

@@ -99,13 +99,12 @@ class Scheduler:
         self._withheld: dict[Request, tuple[Sequence[SampledToken], SentTask, float]] = {}
         """These first tokens wait for a seat, each with its task and that task's seconds."""
         self._chunks = chunks = Chunks(settings, machine, costs)
-        riding = Riding(chunks, policy, settings.max_num_batched_tokens)
+        riding = Riding(chunks, policy, costs, settings.max_num_batched_tokens)
         self._pipeline, self._gaps, self._blame = Pipeline(), Gaps(policy), Blame()
         self._waits = Waits(settings.max_num_batched_tokens, machine.reads_inputs)
         self._speculation = speculation = Speculation(settings, machine, costs.rounds)
         decoding = Decoding(
             chunks,
-            riding,
             costs.rounds,
             policy,
             self.memory,
@@ -158,7 +157,11 @@ class Scheduler:
             seconds = self._planner.rank(prompts, now)
             job = self._planner.queue.first()
             cut = job.cut(seconds) if job else None
-            if not job or not cut or (pipeline.sent and cut.seconds > pipeline.room(policy.reaction, now)):
+            if (
+                not job
+                or not cut
+                or (pipeline.sent and cut.seconds > pipeline.room(policy.longest_in_flight, now))
+            ):
                 return
             if sent := job.advance(cut, pipeline.next_id, now):
                 pipeline.add(sent, now)

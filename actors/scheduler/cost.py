@@ -4,7 +4,7 @@ A correction scales each rate in proportion to its share of the estimate. Rates 
 and a result says nothing about terms that played no part in it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from operator import mul
 from typing import NamedTuple
 
@@ -34,6 +34,9 @@ class Work(NamedTuple):
     """Each key is read from the cache once, whatever the queries."""
     heads: float
     samples: float
+
+
+WEIGHT_TERMS = [Work._fields.index(name) for name in ("attentions", "mlps", "expert_mlps")]
 
 
 class Amounts(NamedTuple):
@@ -93,8 +96,13 @@ class CostModel:
         total: float = sum(map(mul, self._rates, work))
         return total
 
-    def copy(self) -> "CostModel":
-        return CostModel(self._rates)
+    def scaled(self, factor: float, terms: Collection[int]) -> "CostModel":
+        return CostModel([rate * factor if term in terms else rate for term, rate in enumerate(self._rates)])
+
+    def factor_to_match(self, work: Sequence[float], seconds: float, terms: Collection[int]) -> float:
+        """Return what those terms must be scaled by, for this work to take so long."""
+        rest = self.scaled(0, terms).seconds(work)
+        return max(_LEAST_SHARE, (seconds - rest) / (self.seconds(work) - rest))
 
     def approach(self, other: "CostModel", share: float) -> None:
         """Move every rate this share of the way to the other's."""
@@ -117,3 +125,7 @@ class Costs(NamedTuple):
     efficient_rows: int = 1
     """A chunk of fewer rows spends a good part of its time reading weights."""
     encodings: CostModel | None = None
+    whole_ride_factor: float = 1.0
+    part_ride_factor: float = 1.0
+    """A ride costs what a slice does, with `WEIGHT_TERMS` scaled by these. A chunk's arithmetic hides some of the
+    reading, but only in the layers that it passes."""

@@ -9,7 +9,6 @@ from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.messages.to_worker import Task
 
 _DEPTH = 2  # One task runs, and one is queued so that the workers never wait for rank 0.
-_IN_FLIGHT_SHARE = 0.75  # A cancel or a newcomer may find this much of the reaction time ahead of it.
 
 
 @dataclass(eq=False)
@@ -52,9 +51,9 @@ class Pipeline:
     def free_at(self, now: float) -> float:
         return max(now, self.sent[-1].ends_at) if self.sent else now
 
-    def room(self, reaction: float, now: float) -> float:
+    def room(self, most: float, now: float) -> float:
         """Return how many more seconds of work may be in flight."""
-        return _IN_FLIGHT_SHARE * reaction - (self.free_at(now) - now)
+        return most - (self.free_at(now) - now)
 
     def add(self, sent: SentTask, now: float) -> None:
         sent.ends_at = self.free_at(now) + sent.task.expected_seconds

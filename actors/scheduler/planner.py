@@ -8,7 +8,7 @@ with the first prompt's chunk, it is due that much sooner.
 import math
 from collections.abc import Callable, Sequence
 
-from tf_actor.actors.scheduler.chunks import Chunk, Chunks
+from tf_actor.actors.scheduler.chunks import Chunks
 from tf_actor.actors.scheduler.jobs.decoding import Decoding
 from tf_actor.actors.scheduler.jobs.encoding import ImageEncoding
 from tf_actor.actors.scheduler.jobs.prefill import Prefill
@@ -17,7 +17,7 @@ from tf_actor.actors.scheduler.policies import Policy, Streams
 from tf_actor.actors.scheduler.queue import BLOCKED, Job, JobQueue, Rank
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.scheduler.riding import Riding
-from tf_actor.protocol.messages.to_worker import Slice, streams_in
+from tf_actor.protocol.messages.to_worker import Round, Slice, streams_in
 
 _NOW: Rank = (0.0,)
 _OVERDUE: Rank = (-math.inf,)
@@ -39,13 +39,14 @@ class Planner:
         for job in filter(None, (decoding, encoding)):
             self.queue.push(job)
         self._streams: Streams | None = None
+        self._has_prompts = False
         self._widest_bound = 0.0
         """No slice since the last round was cut for a wider bound."""
 
     def rank(self, prompts: Sequence[Request], now: float) -> float:
         """Revise every rank, given the prompts that could run. Return how long a prompt's next task may take."""
         self._streams = streams = self._decoding.forecast(now)
-        self._decoding.ride = None
+        self._decoding.ride, self._has_prompts = None, bool(prompts)
         if not (ranked := self._rank_prompts(prompts)):
             self._policy.fit_bound(streams)
             self.queue.rerank({self._decoding: _NOW if streams else BLOCKED})
@@ -78,21 +79,18 @@ class Planner:
             self._decoding.ride = ride
             self.queue.rerank({self._decoding: _OVERDUE})
             return 0.0
-        prefill.chunk, step = chunk, self._chunks.next_step_seconds(chunk)
-        self._fit_bound(chunk, streams)
-        self._decoding.ride = ride = self._riding.best(chunk, streams, step)
+        groups, step = chunk.members.values(), self._chunks.next_step_seconds(chunk)
+        saving, longest_step = self._riding.saving(groups, streams), self._chunks.longest_step(groups)
+        self._policy.fit_bound(streams, streams.round_seconds - saving, longest_step)
+        ride = self._riding.best(chunk, streams, longest_step) if saving else None
+        prefill.chunk, self._decoding.ride = chunk, ride
         if not ride and (ending := [request for request, rows in chunk.members.items() if rows.sample]):
             streams = self._decoding.forecast(now, ending) or streams
         kept = ride.seconds - streams.round_seconds if ride else 0.0
-        due_in = self._policy.slice_seconds(streams, kept) if ride else self._policy.round_due_in(streams)
+        seconds = self._policy.slice_seconds(streams, kept, longest_step)
+        due_in = seconds if ride else self._policy.round_due_in(streams)
         self.queue.rerank({self._decoding: (due_in - step, math.inf)})
-        return self._policy.slice_seconds(streams, kept)
-
-    def _fit_bound(self, chunk: Chunk, streams: Streams) -> None:
-        if self._policy.least_prompt_share:
-            groups = chunk.members.values()
-            lost = streams.round_seconds - self._riding.saving(groups, streams)
-            self._policy.fit_bound(streams, lost, self._chunks.longest_step(groups))
+        return seconds
 
     def note_sent(self, sent: SentTask, prompts: Sequence[Request]) -> None:
         """Charge the task's time to the streams and to the prompts that it serves."""
@@ -112,6 +110,10 @@ class Planner:
         sent.cost.correct(sent.work, seconds)
         margin, riders = self._policy.margin, streams_in(sent.task)
         margin.note_task(sent.task.expected_seconds, sent.overrun)
+        if self._streams and self._has_prompts:
+            self._policy.note_error(
+                seconds - sent.task.expected_seconds, is_round=isinstance(sent.task, Round)
+            )
         if riders:
             margin.note_gap(seconds, self._policy.reaction)
         elif isinstance(sent.task, Slice):

@@ -71,8 +71,8 @@ class Policy(ABC):
     def chunk_limits(self, streams: Streams | None) -> ChunkLimits:
         return ChunkLimits(math.inf, math.inf, math.inf)
 
-    def slice_seconds(self, streams: Streams | None, kept: float = 0.0) -> float:
-        """`kept` seconds of the prefill before the next round are left for that round's passenger."""
+    def slice_seconds(self, streams: Streams | None, kept: float = 0.0, step: float = 0.0) -> float:
+        """`kept` seconds of the prefill before the next round are left for its ride. A step takes `step`."""
         return math.inf
 
     def ride_period(self, streams: Streams) -> float:
@@ -82,6 +82,11 @@ class Policy(ABC):
     def ride_seconds(self, streams: Streams, step: float = 0.0) -> float:
         """Return how long the next round may take if it carries a chunk, whose next step takes `step`."""
         return 0.0
+
+    @property
+    def longest_in_flight(self) -> float:
+        """A cancel or a newcomer may find this much work ahead of it."""
+        return self._usable(self.reaction, None)
 
     @property
     def least_prompt_share(self) -> float:
@@ -94,6 +99,9 @@ class Policy(ABC):
 
     def _usable(self, seconds: float, streams: Streams | None) -> float:
         return self.margin.usable(seconds, _round_seconds(streams) + self.reaction)
+
+    def note_error(self, seconds: float, *, is_round: bool) -> None:  # noqa: B027
+        """A task that shared the device between streams and prompts ran so much longer than its estimate."""
 
     def note_round(self, seconds: float, *, is_riding: bool = False) -> None:  # noqa: B027
         """A round was sent, which alone would take this long."""
@@ -185,16 +193,19 @@ class Deadline(Policy):
         spare = self._spare(streams, self._bound_for(round_seconds, round_seconds, 0.0))
         return ChunkLimits(
             layer_seconds=min(spare / 4, _LAYER_SHARE * self.reaction),
-            longest_step_seconds=_LONGEST_STEP * min(spare, self._usable(self.reaction, None)),
+            longest_step_seconds=_LONGEST_STEP * min(spare, self.longest_in_flight),
             shared_seconds=2 * self.reaction,
         )
 
-    def slice_seconds(self, streams: Streams | None, kept: float = 0.0) -> float:
+    def slice_seconds(self, streams: Streams | None, kept: float = 0.0, step: float = 0.0) -> float:
         longest = _SLICE_SHARE * self.reaction
         if streams is None:
             return longest
-        # Stopping when the streams' share falls due keeps their gaps even.
-        return min(longest, min(self._time_left(streams), self._until_owed(self._owed_to_streams)) - kept)
+        return min(longest, self._until_round(streams, step) - kept)
+
+    def _until_round(self, streams: Streams, step: float) -> float:
+        """Stopping as the streams' share falls due keeps their gaps even. The next gap gives back the last step."""
+        return min(self._time_left(streams), self._until_owed(self._owed_to_streams) + step)
 
     def period(self, streams: Streams) -> float:
         """Return the usual time from one round to the next while a prompt waits."""
@@ -203,16 +214,15 @@ class Deadline(Policy):
         )
 
     def ride_period(self, streams: Streams) -> float:
-        return min(self._longest_ride, streams.round_seconds + self._until_owed(-streams.round_seconds))
+        return min(self.longest_in_flight, streams.round_seconds + self._until_owed(-streams.round_seconds))
 
     def ride_seconds(self, streams: Streams, step: float = 0.0) -> float:
-        """Like a slice, it may run a step into the streams' share, which the next one gives back."""
-        prefill = min(self._time_left(streams), self._until_owed(self._owed_to_streams) + step)
-        return min(self._longest_ride, streams.round_seconds + prefill)
+        return min(self.longest_in_flight, streams.round_seconds + self._until_round(streams, step))
 
-    @property
-    def _longest_ride(self) -> float:
-        return self._usable(self.reaction, None)
+    def note_error(self, seconds: float, *, is_round: bool) -> None:
+        self._owed_to_streams += (
+            -seconds if is_round else seconds * self.decode_share / (1 - self.decode_share)
+        )
 
     def note_round(self, seconds: float, *, is_riding: bool = False) -> None:
         # Decoding beyond the share is not held against later rounds.

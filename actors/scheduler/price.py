@@ -40,7 +40,7 @@ def predict_price(
     )
     policy.margin.share = _USUAL_MARGIN
     riding, decoding = (
-        Riding(chunks, policy, settings.max_num_batched_tokens),
+        Riding(chunks, policy, costs, settings.max_num_batched_tokens),
         [Rows.of_round(0, depth)] * count,
     )
     streams = Streams(Amounts.of(decoding), costs.rounds.seconds(machine.round_work(decoding)))

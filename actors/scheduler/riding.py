@@ -9,11 +9,12 @@ from functools import partial
 from typing import NamedTuple
 
 from tf_actor.actors.scheduler.chunks import Chunk, Chunks, largest, next_rows, past_empty_steps
+from tf_actor.actors.scheduler.cost import WEIGHT_TERMS, CostModel, Costs
 from tf_actor.actors.scheduler.policies import Policy, Streams
 from tf_actor.protocol.messages.to_worker import Rows
 
 _LEAST_SAVING = 0.05  # A ride has no drafts and replays no recording, so it must save this share of a round.
-_FORGETTING_SECONDS = 5.0
+_FORGETTING_SECONDS = 3.0
 _TILE_ROWS, _TILED_FROM = 64, 256
 
 
@@ -21,36 +22,44 @@ class Ride(NamedTuple):
     chunk: Chunk
     end_step: int
     seconds: float
+    cost: CostModel
 
 
 class Riding:
-    def __init__(self, chunks: Chunks, policy: Policy, max_rows: int) -> None:
+    def __init__(self, chunks: Chunks, policy: Policy, costs: Costs, max_rows: int) -> None:
         self._chunks, self._machine, self._policy, self._max_rows = chunks, chunks.machine, policy, max_rows
-        self.cost = chunks.cost.copy()
-        """Rides learn their own rates, so that a kind that is slower than predicted is given up."""
+        self._factors = costs.whole_ride_factor, costs.part_ride_factor
+        # Each kind of ride learns its own rates, so that one that is slower than predicted is given up.
+        self._whole, self._part = (costs.slices.scaled(factor, WEIGHT_TERMS) for factor in self._factors)
 
     def note_slice(self, seconds: float) -> None:
         """While plain slices run, what rides have learnt grows stale, until they are worth another try."""
-        self.cost.approach(self._chunks.cost, min(1.0, seconds / _FORGETTING_SECONDS))
+        for cost, factor in zip((self._whole, self._part), self._factors, strict=True):
+            cost.approach(
+                self._chunks.cost.scaled(factor, WEIGHT_TERMS), min(1.0, seconds / _FORGETTING_SECONDS)
+            )
 
-    def seconds(self, groups: Collection[Rows], steps: range, streams: Streams) -> float:
-        return self.cost.seconds(self._machine.slice_work(groups, steps, streams.amounts))
+    def _whole_seconds(self, groups: Collection[Rows], streams: Streams) -> float:
+        return self._whole.seconds(self._machine.slice_work(groups, self._machine.steps, streams.amounts))
+
+    def _part_seconds(self, groups: Collection[Rows], steps: range, streams: Streams) -> float:
+        return self._part.seconds(self._machine.slice_work(groups, steps, streams.amounts))
 
     def _room(self, streams: Streams) -> int:
         return self._max_rows - int(streams.amounts.rows)
 
-    def _may_ride(self, chunk: Chunk, streams: Streams) -> bool:
+    def _may_ride(self, groups: Collection[Rows], streams: Streams) -> bool:
         """Scored rows take all the room for outputs."""
         return self._policy.ride_period(streams) > streams.round_seconds and not any(
-            rows.scored for rows in chunk.members.values()
+            rows.scored for rows in groups
         )
 
     def saving(self, groups: Collection[Rows], streams: Streams) -> float:
         """Return the seconds by which a round costs these rows less if it rides as far as it may."""
-        if sum(rows.count for rows in groups) > self._room(streams):
+        if not self._may_ride(groups, streams) or sum(rows.count for rows in groups) > self._room(streams):
             return 0.0
         every = self._machine.steps
-        bare, whole = self.seconds((), range(0), streams), self.seconds(groups, every, streams)
+        bare, whole = self._part_seconds((), range(0), streams), self._part_seconds(groups, every, streams)
         share = min(1.0, (self._policy.ride_period(streams) - bare) / (whole - bare))
         saved = streams.round_seconds - bare + share * (self._chunks.seconds(groups, every) - (whole - bare))
         return saved if share > 0 and saved > _LEAST_SAVING * streams.round_seconds else 0.0
@@ -59,7 +68,7 @@ class Riding:
         """Return how many rows can pass all the layers in one ride of this length."""
 
         def taken(count: int) -> float:
-            return self.seconds([rows_of(count)], self._machine.steps, streams)
+            return self._whole_seconds([rows_of(count)], streams)
 
         count = largest(max(0, min(most, self._room(streams))), taken, seconds)
         total = count + int(streams.amounts.rows)
@@ -75,13 +84,13 @@ class Riding:
         if not (small := self.rows_a_ride(rows_of, large, streams, period)):
             return 0.0
         row_seconds = self._chunks.seconds([rows_of(large)], every) / large
-        share = small * row_seconds / self.seconds([rows_of(small)], every, streams)
+        share = small * row_seconds / self._whole_seconds([rows_of(small)], streams)
         otherwise = 1 - (streams.round_seconds - self.saving([rows_of(large)], streams)) / period
         return share if share >= max(otherwise, self._policy.least_prompt_share) else 0.0
 
     def recut(self, chunk: Chunk, streams: Streams) -> Chunk | None:
         """Fit a chunk that has not started to the round. None means that it should wait for the one after."""
-        if chunk.next_step or not self._may_ride(chunk, streams):
+        if chunk.next_step or not self._may_ride(chunk.members.values(), streams):
             return chunk
         seconds, (request, rows) = self._policy.ride_seconds(streams), next(iter(chunk.members.items()))
         if self.whole_ride(chunk, streams):
@@ -96,25 +105,27 @@ class Riding:
 
     def whole_ride(self, chunk: Chunk, streams: Streams) -> Ride | None:
         """Return a ride through all the layers, if the chunk has not started and the next round has the time."""
-        if chunk.next_step or chunk.rows > self._room(streams) or not self._may_ride(chunk, streams):
+        if (
+            chunk.next_step
+            or chunk.rows > self._room(streams)
+            or not self._may_ride(chunk.members.values(), streams)
+        ):
             return None
-        every = self._machine.steps
-        seconds = self.seconds(chunk.members.values(), every, streams)
-        return Ride(chunk, every.stop, seconds) if seconds <= self._policy.ride_seconds(streams) else None
+        seconds = self._whole_seconds(chunk.members.values(), streams)
+        ride = Ride(chunk, len(self._machine.steps), seconds, self._whole)
+        return ride if seconds <= self._policy.ride_seconds(streams) else None
 
     def best(self, chunk: Chunk, streams: Streams, step_seconds: float) -> Ride | None:
         """Return the longest ride that the next round has time for, if it saves any."""
-        if chunk.rows > self._room(streams) or not self._may_ride(chunk, streams):
-            return None
         first, groups = chunk.next_step, chunk.members.values()
 
         def taken(count: int) -> float:
-            return self.seconds(groups, range(first, first + count), streams)
+            return self._part_seconds(groups, range(first, first + count), streams)
 
         limit = self._policy.ride_seconds(streams, step_seconds)
         if not (count := largest(len(self._machine.steps) - first, taken, limit)):
             return None
-        ride = Ride(chunk, past_empty_steps(chunk, first + count), taken(count))
+        ride = Ride(chunk, past_empty_steps(chunk, first + count), taken(count), self._part)
         apart = streams.round_seconds + self._chunks.seconds(
             groups, range(first, ride.end_step), may_finish=True
         )

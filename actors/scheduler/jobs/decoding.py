@@ -12,7 +12,7 @@ from tf_actor.actors.scheduler.pipeline import Pipeline, SentTask
 from tf_actor.actors.scheduler.policies import Policy, Streams
 from tf_actor.actors.scheduler.queue import Cut, Job
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.actors.scheduler.riding import Ride, Riding
+from tf_actor.actors.scheduler.riding import Ride
 from tf_actor.actors.scheduler.speculation import Drafts, Speculation
 from tf_actor.protocol.messages.to_worker import PageRun, Round, Rows, Slice
 from tf_actor.protocol.pages import PAGE_TOKENS
@@ -21,7 +21,6 @@ from tf_actor.protocol.pages import PAGE_TOKENS
 @dataclass(eq=False)
 class Decoding(Job):
     chunks: Chunks
-    riding: Riding
     cost: CostModel
     policy: Policy
     memory: Memory
@@ -84,7 +83,7 @@ class Decoding(Job):
 
     def _ride_along(self, ride: Ride, live: Sequence[Request], task_id: int) -> SentTask:
         """The chunk fills the time that drafts could have had."""
-        chunk, cost = ride.chunk, self.riding.cost
+        chunk, cost = ride.chunk, ride.cost
         groups, steps = list(chunk.members.values()), range(chunk.next_step, ride.end_step)
         chunk_pages = take_pages(chunk, self.memory)
         riders, pages = self._plan_rows(live, {})
@@ -104,7 +103,7 @@ class Decoding(Job):
         if not self.speculation.drafters or (streams := self.forecast(now)) is None:
             return {}
         seconds = min(
-            self.policy.drafted_round_seconds(streams), self.pipeline.room(self.policy.reaction, now)
+            self.policy.drafted_round_seconds(streams), self.pipeline.room(self.policy.longest_in_flight, now)
         )
         return self.speculation.choose(live, seconds, self.admission.spare_pages())
 
