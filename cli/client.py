@@ -135,6 +135,14 @@ class Client:
                 f"{tokens:,}. Lower {option}, or serve a longer context."
             )
 
+    async def page(self, path: str) -> bytes | None:
+        """Return what a GET gives, or None if this server does not serve it."""
+        try:
+            async with _exchange(self._session, self.url + path) as response:
+                return await response.read()
+        except OperatorError:
+            return None
+
     async def complete_cold(
         self, request: Request, reply: Reply | None = None, salt: str | None = None
     ) -> Reply:

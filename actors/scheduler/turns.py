@@ -3,10 +3,13 @@
 Keys share the prefill time evenly, and so do the callers under each. Each user's shortest prompt goes first. A
 prompt that needs less than a head start is served ahead of its caller's turn, so it overtakes at once. The oldest
 prompt is owed a share of whatever overtakes it, so it never starves.
+
+Prompts that share evenly all finish late. So among one key's users, a prompt that is near its end is finished
+before later ones begin, unless those are short.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tf_actor.actors.scheduler.callers import KEY, LEVELS, RELAYED_KEY, USER, Branch, Caller
 from tf_actor.actors.scheduler.queue import Rank
@@ -14,6 +17,8 @@ from tf_actor.actors.scheduler.request import Request
 
 _OLDEST_PROMPT_SHARE = 0.2
 _HEAD_START = 10  # A prompt that needs less than so many reaction times overtakes at once.
+_NEAR_ITS_END = 100  # It needs no more than so many reaction times.
+_SHORT_ROWS, _SHORT = 256, 5  # A prompt of so few rows, or reaction times, waits for no other's end.
 _LARGEST_DEBT = 0.3  # The oldest prompt goes first once it is owed this share of the reaction time.
 
 
@@ -22,17 +27,20 @@ class Turns:
 
     def __init__(self) -> None:
         self._owed_to_oldest = 0.0
+        self._deferred: set[Request] = set()
 
     def rank(
         self, prompts: Sequence[Request], remaining: Callable[[Request], float], reaction: float
     ) -> list[Rank]:
         if len(prompts) == 1:
+            self._deferred.clear()
             return [(0,)]
         seconds = {request: remaining(request) for request in prompts}
-        ordered = _in_turns(prompts, KEY, seconds, _HEAD_START * reaction)
+        self._deferred = set(_deferred(prompts, seconds, reaction))
+        ordered = _in_turns(self._contenders(prompts), KEY, seconds, _HEAD_START * reaction)
         favoured = _oldest(prompts) if self._is_owed(reaction) else None
         places = {request: place for place, request in enumerate(ordered)}
-        return [(-1 if request is favoured else places[request],) for request in prompts]
+        return [(-1 if request is favoured else places.get(request, len(places)),) for request in prompts]
 
     def note_service(
         self, seconds: float, served: Sequence[Request], prompts: Sequence[Request], reaction: float
@@ -45,11 +53,14 @@ class Turns:
             for caller in request.callers:
                 charged = _service(caller) + _price(caller) * seconds / len(served)
                 caller.service = max(caller.service, min(charged, caller.parent.least_service + furthest))
-        _raise_floors(prompts)
+        _raise_floors(self._contenders(prompts))
         if is_oldest:
             self._owed_to_oldest = max(0.0, self._owed_to_oldest - seconds)
         else:
             self._owed_to_oldest += seconds * _OLDEST_PROMPT_SHARE / (1 - _OLDEST_PROMPT_SHARE)
+
+    def _contenders(self, prompts: Sequence[Request]) -> list[Request]:
+        return [request for request in prompts if request not in self._deferred]
 
     def _is_owed(self, reaction: float) -> bool:
         return self._owed_to_oldest > _LARGEST_DEBT * reaction
@@ -62,6 +73,22 @@ def _service(caller: Caller) -> float:
 def _price(caller: Caller) -> float:
     """Streams take a quarter of the device or so. If their caller pays double for prefill, it has half in all."""
     return 1 + caller.seats.count / (caller.parent.seats.count or 1)
+
+
+def _deferred(
+    prompts: Sequence[Request], seconds: Mapping[Request, float], reaction: float
+) -> Iterator[Request]:
+    """Yield those that wait for an earlier one to end. Nobody waits for a backlog, which is always earlier."""
+    counts = Counter(request.callers[USER] for request in prompts)
+    ending: dict[Caller, Request] = {}
+    for request in sorted(prompts, key=lambda request: request.arrival):
+        _, key, user = request.callers
+        if seconds[request] <= _SHORT * reaction or request.prefill_end - request.planned <= _SHORT_ROWS:
+            continue
+        if key in ending and ending[key].priorities[USER] <= request.priorities[USER]:
+            yield request
+        elif seconds[request] <= _NEAR_ITS_END * reaction and counts[user] == 1 and not user.queued:
+            ending[key] = request
 
 
 def _in_turns(

@@ -45,7 +45,7 @@ class _Talk:
             if all(each in self._sent and self._sent[each].ending for each in turn.after):
                 caller = self.conversation.caller
                 generation = make_generation(
-                    f"{caller}/{index}", _tokens_of(turn), turn.output_tokens, caller=caller, salt=self._salt
+                    f"{caller}/{index}", _tokens_of(turn), turn.output_tokens, user=caller, salt=self._salt
                 )
                 self._sent[index] = self._world.submit(self._world.now + turn.wait, generation)
                 del self._unsent[index]
@@ -59,7 +59,7 @@ def simulate_replay(
     *,
     shares_cache: bool = False,
 ) -> tuple[list[Served], Stats]:
-    """Each conversation is a caller of its own. As on a server, it has its own prefix cache unless they share one."""
+    """Each conversation is a user of one key. As on a server, it has its own prefix cache unless they share one."""
     world = _WatchedWorld(
         settings, _machine(conversations, described, settings), described.timing(_JITTER), seed=seed
     )

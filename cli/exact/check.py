@@ -7,6 +7,7 @@ from tf_actor.cli.client import Client, Reply, connect, run
 from tf_actor.cli.exact import recording
 from tf_actor.cli.exact.cases import Case, built_in_cases
 from tf_actor.cli.exact.outputs import first_difference, parse_steps
+from tf_actor.cli.exact.pausing import run_paused
 from tf_actor.cli.exact.recording import RecordedCase, Recording
 from tf_actor.cli.exact.report import CaseResult, ExactReport, measure_overlap, print_report
 from tf_actor.cli.exact.runs import run_alone, run_cached, run_loaded
@@ -45,8 +46,14 @@ async def _check(args: argparse.Namespace, recorded: Recording | None) -> ExactR
         loaded = await run_loaded(client, cases, args.concurrency, load_tokens)
         progress("Running them again, from the prefix cache")
         cached = await run_cached(client, cases, args.concurrency, loaded.salts)
+        progress("Running them again, with every slot taken")
+        paused = await run_paused(client, cases, loaded.salts)
 
-    results = [_judge(*runs) for runs in zip(cases, baselines, loaded.replies, cached, strict=True)]
+    runs = {"loaded": loaded.replies, "cached": cached} | ({"paused": paused.replies} if paused else {})
+    results = [
+        _judge(case, baselines[index], {name: replies[index] for name, replies in runs.items()})
+        for index, case in enumerate(cases)
+    ]
     different = sum(bool(result.differences) for result in results)
     overlap = measure_overlap(loaded.replies, loaded.prefills)
     return ExactReport(
@@ -59,6 +66,7 @@ async def _check(args: argparse.Namespace, recorded: Recording | None) -> ExactR
         cache_hits=sum(result.cached_tokens > 0 for result in results),
         load_tokens=load_tokens,
         overlap=overlap,
+        pauses=paused.pauses if paused else None,
         skipped=[case.name for case in wanted if not client.fits(case.total_tokens)],
         cases=results,
     )
@@ -70,11 +78,13 @@ def _fit_load(client: Client, tokens: int) -> int:
     return min(tokens, client.context_length - LOAD_MARGIN_TOKENS)
 
 
-def _judge(case: Case, alone: RecordedCase, loaded: Reply, cached: Reply) -> CaseResult:
+def _judge(case: Case, alone: RecordedCase, replies: dict[str, Reply]) -> CaseResult:
     found = {
         "recording": first_difference(case.output, alone.output) if isinstance(case, RecordedCase) else None,
-        "loaded": first_difference(alone.output, parse_steps(loaded.logprobs)),
-        "cached": first_difference(alone.output, parse_steps(cached.logprobs)),
+        **{
+            run: first_difference(alone.output, parse_steps(reply.logprobs)) for run, reply in replies.items()
+        },
     }
     differences = {comparison: difference for comparison, difference in found.items() if difference}
-    return CaseResult(case.name, loaded.prompt_tokens, len(alone.output), cached.cached_tokens, differences)
+    cached = replies["cached"]
+    return CaseResult(case.name, cached.prompt_tokens, len(alone.output), cached.cached_tokens, differences)

@@ -14,7 +14,7 @@ class CaseResult(Struct):
     cached_tokens: int
     """This is the count of the cached run."""
     differences: dict[str, str]
-    """The first difference in each comparison that has one: "recording", "loaded" or "cached"."""
+    """The first difference in each comparison that has one: "recording", "loaded", "cached" or "paused"."""
 
 
 class Overlap(Struct):
@@ -35,6 +35,8 @@ class ExactReport(Struct, kw_only=True):
     cache_hits: int
     load_tokens: int
     overlap: Overlap
+    pauses: int | None
+    """Streams paused so often in the last run. None means that this server had no such run."""
     skipped: list[str]
     cases: list[CaseResult]
 
@@ -68,6 +70,8 @@ def _summary(report: ExactReport) -> list[str]:
         f"cases overlapped one, and {overlap.cases_with_tokens} got tokens meanwhile.",
         f"Cache: {report.cache_hits} of {total} cases hit it when repeated.",
     ]
+    if report.pauses is not None:
+        lines.append(f"Slots: streams paused {report.pauses} time(s) for other users.")
     if report.recorded_model not in (None, report.model):
         lines.append(f"The recording is of {report.recorded_model}, and this server has {report.model}.")
     if report.different:

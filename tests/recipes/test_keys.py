@@ -57,6 +57,16 @@ def test_keys_come_from_flags_or_else_the_variable(variables):
     }
 
 
+def test_the_file_or_a_flag_lets_a_keys_priority_count(key_file):
+    path = key_file(f"ana {KEY}a priority\nbo {KEY}b operator\ncy {KEY}c\n")
+    keys = keys_of("--api-key", "x", "--api-key-file", path, "--priority-keys", "key-1,bo")
+    assert [name for name, key in keys.items() if attributes_of(key).priority] == ["key-1", "ana", "bo"]
+    assert [name for name, key in keys.items() if attributes_of(key).operator] == ["bo"]
+    with pytest.raises(OperatorError, match="takes the names") as refusal:
+        keys_of("--api-key", KEY, "--priority-keys", KEY)
+    assert KEY not in str(refusal.value)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_adds_keys_and_may_name_them(key_file, encoding):
     path = key_file(f"ana  k1\r\n\r\n# équipe\0\r\n {KEY} \r\nbo\tk3".encode(encoding))

@@ -19,7 +19,7 @@ def test_load_and_caching_change_no_bit(tiny_model):
     with running_server(tiny_model, all_cores=True) as server:
         status, report = check_exactness(server)
     assert (status, report["different"], report["skipped"]) == (0, 0, [])
-    assert report["identical"] >= 31 and report["cache_hits"] > 0
+    assert report["identical"] >= 31 and report["cache_hits"] > 0 and report["pauses"] > 0
 
 
 def test_a_batch_dependent_kernel_is_refused_at_the_start(tiny_model):

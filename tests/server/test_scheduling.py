@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.checkpoints import real_checkpoint
-from tests.support.server import endless_reply, is_decoding, run_exact, running_server
+from tests.support.server import endless_reply, is_decoding, run_exact, running_server, seeded_reply
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +36,17 @@ def test_evicted_streams_go_on_with_the_same_bits(tiny_model, caching):
         calls = [server.send(**body) for body in bodies]
         assert [call.reply()[1]["choices"] for call in calls] == alone
         assert server.stats()["evictions"] > 0
+
+
+def test_a_stream_that_pauses_for_another_user_goes_on_with_the_same_bits(tiny_model):
+    bodies = [seeded_reply(600, seed=seed, user="flood") for seed in range(2)]
+    with running_server(tiny_model, "--parallel", 2, "--no-prefix-cache") as server:
+        alone = [server.send(**body).tokens() for body in bodies]
+        calls = [server.send(**body) for body in bodies]
+        for _ in range(10):
+            assert server.send(prompt=[50], max_tokens=20, ignore_eos=True, user="visitor").reply()[0] == 200
+        assert [call.tokens() for call in calls] == alone
+        assert server.stats()["pauses"] > 0 == server.stats()["evictions"]
 
 
 def test_what_cannot_fit_gets_400_and_a_full_queue_gets_429():

@@ -5,8 +5,10 @@ import json
 import pytest
 
 from tests.actors.gateway.harness import COMPLETIONS, EOS, error_of
+from tf_actor.actors.gateway.relaying import tenant_under
 from tf_actor.actors.preparer.pool import Preparers
 from tf_actor.protocol.messages import relay
+from tf_actor.protocol.messages.generation import AMONG_KEYS, AMONG_RELAYED_KEYS, AMONG_USERS
 from tf_actor.protocol.messages.to_preparer import Tenant
 from tf_actor.protocol.pages import pack_tokens
 
@@ -60,6 +62,21 @@ async def test_the_preparer_gets_the_routers_date_and_end_user(server, monkeypat
     await server.serve(server.post_bytes(COMPLETIONS, b'{"prompt": "a"}', **{relay.HEADER: header}))
     [order] = orders
     assert (order.date, order.tenant) == ("2030-01-01T23:59:59", Tenant("team", "/team", "u", False))
+
+
+@pytest.mark.parametrize(
+    ("own", "relayed", "level"),
+    [
+        (Tenant("router"), Tenant("bo"), AMONG_USERS),
+        (Tenant("router"), Tenant("ana", priority_level=AMONG_KEYS), AMONG_RELAYED_KEYS),
+        (Tenant("router"), Tenant(priority_level=AMONG_KEYS), AMONG_RELAYED_KEYS),
+        (Tenant("router", priority_level=AMONG_KEYS), Tenant("bo"), AMONG_USERS),
+        (Tenant("router", priority_level=AMONG_KEYS), Tenant("ana", priority_level=AMONG_KEYS), AMONG_KEYS),
+        (Tenant(), Tenant("bo"), AMONG_RELAYED_KEYS),
+    ],
+)
+async def test_a_priority_reaches_only_as_far_as_both_servers_allow(own, relayed, level):
+    assert tenant_under(own, relayed).priority_level == level
 
 
 async def test_what_cannot_be_resumed_is_refused(server):

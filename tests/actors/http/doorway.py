@@ -14,6 +14,7 @@ from tf_actor.actors.actor import Mailbox, ask
 from tf_actor.actors.coordinator import Coordinator
 from tf_actor.actors.gateway.gateway import Gateway, Listen
 from tf_actor.actors.http.access import Guard
+from tf_actor.actors.http.connections import OpenRequests
 from tf_actor.actors.http.context import context_of
 from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.protocol.settings import AccessSettings, Settings
@@ -38,7 +39,8 @@ class Doorway:
         Monitor(self.coordinator.mailbox).add_to(application)
         application.router.add_route("*", "/tenant", self._tenant)
         application.router.add_get("/user", self._user)
-        application.router.add_get("/stream", self._stream)
+        application.router.add_get("/priority", self._priority)
+        application.router.add_get("/stream", partial(OpenRequests().admit, self._stream))
 
     async def _tenant(self, request):
         tenant = context_of(request).tenant
@@ -47,6 +49,9 @@ class Doorway:
     async def _user(self, request):
         tenant = context_of(request).tenant
         return web.json_response([tenant.user, tenant.separates_users])
+
+    async def _priority(self, request):
+        return web.json_response(context_of(request).tenant.priority_level)
 
     async def _stream(self, request):
         context = context_of(request)

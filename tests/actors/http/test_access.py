@@ -3,6 +3,9 @@ import base64
 import pytest
 
 from tests.actors.http.doorway import KEYS, bearer, doorway, read_until
+from tf_actor.actors.http import limits
+from tf_actor.protocol.keys import ApiKey, KeyAttributes
+from tf_actor.protocol.messages.generation import AMONG_KEYS, AMONG_RELAYED_KEYS
 
 PAGE = "https://chat.example.com"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-sdk"}
@@ -29,6 +32,22 @@ async def code_of(response):
 async def test_a_key_names_its_tenant_in_either_header(headers):
     async with doorway(KEYS) as door:
         assert await (await door.ask("/tenant", headers)).json() == ["bo", "bo"]
+
+
+async def test_priority_counts_among_keys_only_for_a_key_that_may():
+    async with doorway(KEYS | {"ana": ApiKey(KEYS["ana"], KeyAttributes(priority=True))}) as door:
+        levels = [await (await door.ask("/priority", bearer(name))).json() for name in KEYS]
+    assert levels == [AMONG_KEYS, AMONG_RELAYED_KEYS]
+
+
+async def test_one_key_cannot_take_every_open_request(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_OPEN_REQUESTS", 32)
+    async with doorway(KEYS) as door:
+        responses = [await door.http.get("/stream", headers=bearer(name)) for name in ["ana"] * 32 + ["bo"]]
+        door.release.set()
+        assert [response.status for response in responses] == [200] * 31 + [429, 200]
+        for response in responses:
+            await response.read()
 
 
 async def test_keys_share_a_cache_only_if_the_operator_says_so():

@@ -15,16 +15,17 @@ from tf_actor.protocol.messages.to_gateway import Refused
 
 
 @pytest.mark.parametrize("long_prompts", [1, 20])
-def test_a_short_prompt_overtakes_in_mid_chunk(long_prompts):
+@pytest.mark.parametrize("streams", [0, 3])
+def test_a_short_prompt_overtakes_in_mid_chunk(long_prompts, streams):
     world = make_world()
-    start_streams(world)
+    start_streams(world, streams)
     for index in range(long_prompts):
         send(world, f"long{index}", 6000, at=1)
     short = send(world, "short", 32, at=3.1)
     run_until_ended(world, short)
     assert first_token_wait(short) < 0.2
     overtaken = [ran for ran in world.history if ran.start < short.ended_at and "long0" in ran.names][-1]
-    assert overtaken.task.end_layer < world.timing.layers
+    assert streams or overtaken.task.end_layer < world.timing.layers  # a chunk that rides is never parked
 
 
 def test_a_mostly_cached_prompt_overtakes_a_shorter_cold_one():

@@ -4,10 +4,22 @@ import math
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
-from tf_actor.actors.scheduler import admission, chunks, core, policies, request
+from tf_actor.actors.scheduler import (
+    admission,
+    callers,
+    chunks,
+    core,
+    policies,
+    reclaiming,
+    request,
+    seats,
+    turns,
+)
 from tf_actor.actors.scheduler.memory import memory
 from tf_actor.actors.simulator.contents import Violation
+from tf_actor.actors.simulator.floods import run_flood
 from tf_actor.actors.simulator.random_runs import run_seed
 
 SEEDS = range(300)
@@ -25,6 +37,7 @@ def test_the_rules_hold_and_every_fault_is_exercised():
     faults += ["missed gaps: restart", "failed for killing the workers", "right drafts", "wrong drafts"]
     faults += ["slices of tiles", "rides through every layer", "rides through some layers"]
     faults += ["stops inside attention", "widened bounds"]
+    faults += ["pauses", "missed gaps: share"]
     assert [fault for fault in faults if seen[fault] < 10] == []
 
 
@@ -96,7 +109,77 @@ def keep_the_cache_through_a_crash(patch):
 
 def never_readmit(patch):
     leaves_room = admission.Admission._leaves_room
-    patch.setattr(admission.Admission, "_leaves_room", lambda self, it: it.run == 0 and leaves_room(self, it))
+    patch.setattr(
+        admission.Admission,
+        "_leaves_room",
+        lambda self, it, holders: it.run == 0 and leaves_room(self, it, holders),
+    )
+
+
+def never_pause(patch):
+    patch.setattr(seats, "victim_by_count", lambda *_: None)
+
+
+def pause_a_stream_for_any_newcomer(patch):
+    def victim(claimant, seated, held):
+        return None if claimant.seat.has_been_held else seated[-1]
+
+    patch.setattr(seats, "victim_by_count", victim)
+
+
+def let_a_stalled_reader_keep_its_seat(patch):
+    wants_seat = request.Request.wants_seat.fget
+    keeps = property(lambda self: wants_seat(self) or (self.paused and self.seat.is_held))
+    patch.setattr(request.Request, "wants_seat", keeps)
+
+
+def send_a_first_token_without_a_seat(patch):
+    patch.setattr(request.Request, "must_withhold", lambda self, token: False)
+
+
+def never_evict_for_a_newcomer(patch):
+    patch.setattr(reclaiming.Holders, "victims_for", lambda *_, **__: [])
+
+
+def give_each_user_a_keys_share(patch):
+    enter = callers.Callers.enter
+
+    def by_user(self, generation):
+        name = f"{generation.caller} {generation.user}".replace("/", " ")
+        return enter(self, replace(generation, caller=name))
+
+    patch.setattr(callers.Callers, "enter", by_user)
+
+
+def count_every_priority_among_keys(patch):
+    start = request.Request.__init__
+
+    def trusting(self, generation, *arguments):
+        start(self, generation, *arguments)
+        self.priorities = (generation.priority,) * 3
+
+    patch.setattr(request.Request, "__init__", trusting)
+
+
+def charge_nobody_for_prefill(patch):
+    patch.setattr(turns, "_price", lambda caller: 0)
+
+
+@pytest.mark.parametrize(
+    ("plant", "rule"),
+    [
+        (never_pause, "keys share the seats"),
+        (never_evict_for_a_newcomer, "a newcomer's wait is bounded"),
+        (give_each_user_a_keys_share, "keys share|a newcomer's wait"),
+        (count_every_priority_among_keys, "keys share|a newcomer's wait"),
+        (charge_nobody_for_prefill, "keys share the prefill time"),
+    ],
+)
+def test_a_flood_catches_a_planted_bug(monkeypatch, plant, rule):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=rule):
+        for seed in SEEDS:
+            run_flood(seed)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +196,9 @@ def never_readmit(patch):
         (end_twice, "exactly once"),
         (keep_the_cache_through_a_crash, "tokens equal a solo run"),
         (never_readmit, "everything finishes"),
+        (pause_a_stream_for_any_newcomer, "only stream is never paused"),
+        (let_a_stalled_reader_keep_its_seat, "holds no seat|no seat is free"),
+        (send_a_first_token_without_a_seat, "the gap holds"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, rule):
