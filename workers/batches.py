@@ -26,6 +26,11 @@ class BatchBuffers:
         counts = self._upload(groups, sampling, self._kernels.block_rows, len(groups))
         return self._view(*counts, reach=max(group.start + group.count for group in groups), riders=riders)
 
+    def describe_like_a_round(self, groups: Sequence[Rows]) -> Batch:
+        """A round's recording can take these rows through the layers, though only some of them draw."""
+        rows, sampled, _ = self._upload(groups, True, self._kernels.round_block_rows, len(groups))
+        return self._view(rows, sampled, rows, reach=None)
+
     def describe_round(self, groups: Sequence[Rows], padding: Sequence[Rows] = ()) -> Batch:
         """Its shape depends on the number of rows alone, so one recording serves any mix of streams and drafts."""
         rows, _, _ = self._upload([*groups, *padding], True, self._kernels.round_block_rows, len(groups))

@@ -92,7 +92,9 @@ def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> tuple
     assert isinstance(allocation, Allocate)
     runner.allocate(allocation.pages)
     runner.warm_up()
-    return runner, Allocated(check_at_start(runner, allocation.pages))
+    warning = check_at_start(runner, allocation.pages)
+    runner.record_rides()
+    return runner, Allocated(warning)
 
 
 def _report_progress(link: WorkerLink, stage: str, done: int, total: int) -> None:

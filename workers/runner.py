@@ -1,7 +1,7 @@
 """Runs tasks on one device. It decides nothing, and reads a clock only to report how long they took."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -149,6 +149,15 @@ class Runner:
             max(row_bytes, self._batches.nbytes, tile_bytes, self.model.inputs.nbytes)
         )
 
+    def record_rides(self) -> None:
+        """A ride fills the bound, so it has no time to be recorded when it first runs."""
+        for rows in range(2, self._most_replayed_ride_rows + 1):
+            batch = self._batches.describe_round([self._padding] * rows)
+            for stage in self._stages(self._halves):
+                self.kernels.record(
+                    partial(self._forward, [], Stretch(stage), batch, None), (self, stage, rows)
+                )
+
     def rehearsed_rounds(self) -> list[int]:
         return self.kernels.warm_up_rounds(self._round_rows)
 
@@ -212,6 +221,9 @@ class Runner:
             batch = self._batches.describe_round(task.groups, self._padding_for(task.groups))
             self._sampler.write_drafts(task.groups)
             self.run_halves(task, task.groups, self._halves, batch, meanwhile)
+        elif self._is_like_a_round(task):
+            batch = self._batches.describe_like_a_round(task.groups)
+            self.run_halves(task, task.groups, self._halves, batch, meanwhile)
         elif (last := self._run_slice(task, meanwhile)) is None:
             return Launched(task, start, self.kernels.host.mark(), None, {})
         else:
@@ -244,22 +256,23 @@ class Runner:
             self._parking.park(chunk, bands, len(riders))
         return run(riders, range(parts[-1].halves.stop, self._halves.stop))
 
-    def _is_replayed(self, task: Task) -> bool:
-        return self.replays and isinstance(task, Round)
+    def _is_like_a_round(self, task: Slice) -> bool:
+        """Whether it is a small ride through all the layers. Tiles would differ from one ride to the next."""
+        is_whole = task.riders > 0 and len(task.steps) == self.load.spec.layers * LAYER_STEPS
+        return is_whole and sum(rows.count for rows in task.groups) <= self._most_replayed_ride_rows
 
-    def _replay_key(self, task: Task, halves: range, batch: Batch) -> Hashable | None:
-        """Another runner may share the kernels, so `self` is part of it. Tiles would differ from ride to ride."""
-        is_ride = (
-            isinstance(task, Slice) and task.riders and len(task.steps) == self.load.spec.layers * LAYER_STEPS
+    @property
+    def _most_replayed_ride_rows(self) -> int:
+        return (
+            min(self.kernels.most_replayed_ride_rows, self.load.max_rows)
+            if self.replays and not self._tiles
+            else 0
         )
-        if (
-            is_ride
-            and self.replays
-            and not self._tiles
-            and batch.rows <= self.kernels.most_replayed_ride_rows
-        ):
-            return self, halves, batch.rows, len(batch.blocks)
-        return (self, halves, batch.rows) if self._is_replayed(task) else None
+
+    def _stages(self, halves: range) -> list[range]:
+        """One starts at each layer that has inputs on the host, so a GPU works on while the host reads them."""
+        cuts = [2 * layer for layer in sorted(self.model.inputs.layers) if 2 * layer in halves[1:]]
+        return [range(first, end) for first, end in pairwise([halves.start, *cuts, halves.stop])]
 
     def run_halves(
         self,
@@ -269,15 +282,20 @@ class Runner:
         batch: Batch,
         meanwhile: Callable[[], None] | None,
     ) -> None:
-        """A stage starts at each layer that has inputs on the host, so a GPU works on while the host reads them."""
-        inputs, between_layers = self.model.inputs, meanwhile if isinstance(task, Slice) else None
-        cuts = [2 * layer for layer in sorted(inputs.layers) if 2 * layer in halves[1:]]
-        for first, end in pairwise([halves.start, *cuts, halves.stop]):
-            if first % 2 == 0 and first // 2 in inputs.layers:
-                inputs.upload(first // 2, groups)
-            forward = partial(self._forward, groups, Stretch(range(first, end)), batch, between_layers)
-            self.kernels.run(forward, self._replay_key(task, range(first, end), batch))
-            if cuts and meanwhile:
+        inputs, stages, is_replayed = (
+            self.model.inputs,
+            self._stages(halves),
+            self.replays and batch.reach is None,
+        )
+        for stage in stages:
+            if stage.start % 2 == 0 and stage.start // 2 in inputs.layers:
+                inputs.upload(stage.start // 2, groups)
+            forward = partial(
+                self._forward, groups, Stretch(stage), batch, meanwhile if batch.reach else None
+            )
+            # Another runner may share the kernels, so `self` is part of a recording's key.
+            self.kernels.run(forward, (self, stage, batch.rows) if is_replayed else None)
+            if len(stages) > 1 and meanwhile:
                 meanwhile()
 
     def _finish(self, task: Task, batch: Batch, start: Mark) -> Launched:
@@ -297,7 +315,7 @@ class Runner:
         if len(batch.sampled_rows):
             self.kernels.run(
                 lambda: self._sampler.draw(self.model.logits(batch), batch),
-                (self, "draw", batch.rows) if self._is_replayed(task) else None,
+                (self, "draw", batch.rows) if self.replays and isinstance(task, Round) else None,
             )
         read_tokens = self._sampler.fetch([rows.slot for rows in groups for _ in range(rows.outputs)])
         launched = Launched(task, start, self.kernels.host.mark(), read_tokens, failures, groups)

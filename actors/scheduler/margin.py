@@ -8,7 +8,7 @@ from collections import deque
 from itertools import accumulate
 
 _GAPS_KEPT = 200
-_QUANTILE = 0.99
+_QUANTILE = 0.98
 _SAFETY_FACTOR = 1.25
 _LEAST_SHARE = 0.02  # The way to the client is not measured.
 _FIRST_SHARE, _GAPS_TO_HALVE_IT = 0.4, 12  # Until many gaps have been seen, their quantile says little.

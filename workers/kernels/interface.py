@@ -197,7 +197,7 @@ class Kernels(ABC):
     round_block_rows: int = 1
     """The same for a decode round, in which a stream has a row for each drafted token too."""
     most_replayed_ride_rows = 0
-    """Where recordings are cheap and no kernel reads `Batch.reach`, rides of up to so many rows are replayed too."""
+    """If a round's blocks can be as long as a chunk's, its recording also serves a ride of up to so many rows."""
     is_unified = False
     """Whether it is a GPU whose memory is the host's."""
 
@@ -242,6 +242,10 @@ class Kernels(ABC):
 
         Runs with the same key name the same kernels on the same tensors, so `calls` may be skipped.
         """
+
+    def record(self, calls: Callable[[], None], replay_key: Hashable) -> None:
+        """Get ready for `run` with this key. A back end that can do so without running the kernels does."""
+        self.run(calls, replay_key)
 
     @abstractmethod
     def forget_replays(self) -> None:

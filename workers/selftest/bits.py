@@ -33,6 +33,7 @@ def check_graphs(rig: Rig, case: Case) -> Outcome:
     _record_rounds(runner, scale)
     ways = [replayed.way(replayed=True)]
     if runner.kernels.most_replayed_ride_rows:
+        runner.record_rides()
         ways.append(Script("replayed rides", runner, scale).ride_whole(_RIDE_ROWS, _RIDES).way(replayed=True))
     return _compare(case, eager.way(), ways)
 

@@ -132,7 +132,7 @@ class Script:
         self.prefill([MAX_SCORED_ROWS], leaving=rows * count)
         for index in range(count):
             riders = [self._round_rows(2 + slot, 1) for slot in range(1 + index % 2)]
-            own = rows - index % 2  # Rides of as many rows then differ in their blocks.
+            own = rows - index % 2  # One recording then serves rides with different blocks.
             watched = Rows(WATCHED, self._advance(WATCHED, own), own, True, own - 1)
             self._add(Slice(0, 0, self._spec.layers, [*riders, watched], riders=len(riders)))
         return self

@@ -96,7 +96,7 @@ LIBRARY_CALL = re.compile(r"^\s+(bl|blr)\s", re.MULTILINE)
 
 @pytest.mark.parametrize("storage", ["bfloat16", "float16", "float32", "int8", "fp8", "fp4"])
 def test_the_tile_compiles_to_neon(monkeypatch, storage):
-    for name, value in {"_REGISTER_LANES": 4, "_SUM_REGISTERS": 24, "TILE_ROWS": 12}.items():
+    for name, value in {"_REGISTER_LANES": 4, "_REGISTERS": 32, "TILE_ROWS": 12}.items():
         monkeypatch.setattr(tile, name, value)
     whole = simd.I64
     parameters = FLOATS, whole, whole, HALVES, whole, FLOATS, whole, simd.I1, HALVES

@@ -58,7 +58,7 @@ class CpuKernels(Kernels):
     device = torch.device("cpu")
     activation_dtype = torch.float32
     block_rows = round_block_rows = 32
-    most_replayed_ride_rows = 128
+    most_replayed_ride_rows = 48
 
     def __init__(self, threads: int, sharers: int = 1) -> None:
         """`sharers` counts the workers on this machine."""
@@ -105,6 +105,9 @@ class CpuKernels(Kernels):
 
     def run(self, calls: Callable[[], None], replay_key: Hashable | None = None) -> None:
         self._recorder.run(calls, replay_key)
+
+    def record(self, calls: Callable[[], None], replay_key: Hashable) -> None:
+        self._recorder.record(calls, replay_key)
 
     def forget_replays(self) -> None:
         self._recorder.forget()

@@ -13,7 +13,6 @@ from tf_actor.workers.kernels.cpu.team import Program, Team
 from tf_actor.workers.kernels.interface import Routing, most_expert_blocks, strided
 
 MATMUL_BLOCK_ROWS = 96  # whole tiles, and few enough to stay in L2 while the panels stream past
-_MOST_RECORDINGS = 128  # the least recently used is made again when it is needed
 
 
 class Recorder:
@@ -25,18 +24,16 @@ class Recorder:
         self._workspace = torch.empty(0)
 
     def run(self, calls: Callable[[], None], replay_key: Hashable | None) -> None:
-        steps = self._recorded.pop(replay_key, None)
-        if steps is None:
-            steps, self._program = [], Program()
-            self._steps = steps
-            calls()
-            self._end_program()
-        if replay_key is not None:
-            self._recorded[replay_key] = steps
-        if len(self._recorded) > _MOST_RECORDINGS:
-            del self._recorded[next(iter(self._recorded))]
-        for step in steps:
+        for step in self._recorded.get(replay_key) or self.record(calls, replay_key):
             step()
+
+    def record(self, calls: Callable[[], None], replay_key: Hashable | None) -> list[Callable[[], None]]:
+        self._steps, self._program = [], Program()
+        calls()
+        self._end_program()
+        if replay_key is not None:
+            self._recorded[replay_key] = self._steps
+        return self._steps
 
     def forget(self) -> None:
         self._recorded.clear()

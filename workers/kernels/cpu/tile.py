@@ -39,19 +39,19 @@ RowLoader = Callable[[Builder, Value, int, int], tuple[Value, Value]]
 
 
 def _registers() -> tuple[int, int]:
-    """Lanes in one of the target's registers, and how many registers can hold sums."""
+    """Lanes in one of the target's registers, and how many registers there are."""
     if ON_ARM:
-        return 4, 24
+        return 4, 32
     features = CPU_FEATURES.split(",")
     if "+avx512f" in features:
-        return 16, 24
+        return 16, 32
     if {"+avx2", "+fma", "+f16c"} <= set(features):
-        return 8, 12
+        return 8, 16
     raise OperatorError("The CPU back end needs AVX2 with FMA and F16C, or NEON. This processor has neither.")
 
 
-_REGISTER_LANES, _SUM_REGISTERS = _registers()
-TILE_ROWS = _SUM_REGISTERS // 2
+_REGISTER_LANES, _REGISTERS = _registers()
+TILE_ROWS = 3 * _REGISTERS // 8  # each has two sums, and those take three quarters of the registers
 
 
 def _load_bfloat16(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Value, Value]:
@@ -110,9 +110,9 @@ def _load_fp4(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Va
 
 
 def _lanes_per_pass(rows: int) -> int:
-    """The widest part of the panel whose sums stay in registers."""
+    """The widest part of the panel whose sums stay in registers, beside its weights and one row's factor."""
     lanes = LANES
-    while 2 * rows * (lanes // _REGISTER_LANES) > _SUM_REGISTERS:
+    while 2 * (rows + 1) * (lanes // _REGISTER_LANES) >= _REGISTERS:
         lanes //= 2
     return lanes
 
