@@ -99,7 +99,7 @@ def test_the_tile_compiles_to_neon(monkeypatch, storage):
     for name, value in {"_REGISTER_LANES": 4, "_REGISTERS": 32, "TILE_ROWS": 12}.items():
         monkeypatch.setattr(tile, name, value)
     whole = simd.I64
-    parameters = FLOATS, whole, whole, HALVES, whole, FLOATS, whole, simd.I1, HALVES
+    parameters = FLOATS, whole, whole, HALVES, whole, FLOATS, whole, simd.I1, HALVES, whole
     assembly = arm_assembly(getattr(tile, f"product_{storage}"), *parameters)
     assert len(re.findall(r"fmla\s+v\d+\.4s", assembly)) >= 8 * sum(range(1, 13))
     assert not LIBRARY_CALL.search(assembly)

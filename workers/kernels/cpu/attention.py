@@ -57,7 +57,7 @@ _padded = helper(padded_width)
 def _product(
     a: Any, a_stride: int, rows: int, panel: Any, depth: int, out: Any, stride: int, resume: bool, ahead: Any
 ) -> None:
-    product_float16(a, a_stride, rows, panel, depth, out, stride, resume, ahead)
+    product_float16(a, a_stride, rows, panel, depth, out, stride, resume, ahead, 1)
 
 
 @helper

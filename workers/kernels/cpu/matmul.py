@@ -20,6 +20,7 @@ from tf_actor.workers.kernels.cpu.simd import (
     where_at_least,
 )
 from tf_actor.workers.kernels.cpu.tile import (
+    ONE_PASS_ROWS,
     PANEL,
     TILE_ROWS,
     product_bfloat16,
@@ -50,19 +51,28 @@ _PREFETCH_HALVES = 4096
 
 @helper
 def _multiply_groups(
-    x: Any, x_stride: int, rows: int, panel: Any, storage: int, depth: int, group: int, out: Any, ahead: int
+    x: Any,
+    x_stride: int,
+    rows: int,
+    panel: Any,
+    storage: int,
+    depth: int,
+    group: int,
+    out: Any,
+    ahead: Any,
+    tiles: int,
 ) -> None:
     """Each group's sum is a chain of its own. They are scaled and added in order."""
     scale_halves, row_halves = (PANEL, PANEL // 4) if storage == _MXFP4 else (2 * PANEL, PANEL // 2)
     for first in range(0, depth, group):
         codes, count = panel + scale_halves, min(group, depth - first)
         if storage == _INT8:
-            product_int8(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, codes + ahead)
+            product_int8(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, ahead, tiles)
         elif storage == _MXFP4:
-            product_fp4(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, codes + ahead)
+            product_fp4(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, ahead, tiles)
         else:
-            product_fp8(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, codes + ahead)
-        panel = codes + group * row_halves
+            product_fp8(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, ahead, tiles)
+        panel, ahead = codes + group * row_halves, ahead + (scale_halves + group * row_halves) // tiles
 
 
 @helper
@@ -153,18 +163,20 @@ def multiply(
     if column >= outputs:  # an expert's padding
         return
     panel, clamp = weight + index * panel_halves, (float_from_bits(alpha_bits), float_from_bits(limit_bits))
+    tiles = -(-(end - first) // TILE_ROWS)
     for row in range(first, end, TILE_ROWS):
         count, source = min(TILE_ROWS, end - row), x + row * x_stride
-        # The first tile streams this panel from memory. The others find it cached, and fetch the next.
-        ahead = _PREFETCH_HALVES if row == first else panel_halves
+        # One pass streams this panel from memory. Several find it cached, and each fetches a part of the next.
+        share = panel_halves * ((row - first) // TILE_ROWS) // tiles
+        ahead = panel + (_PREFETCH_HALVES if end - first <= ONE_PASS_ROWS else panel_halves + share)
         if storage == _BFLOAT16:
-            product_bfloat16(source, x_stride, count, panel, depth, scratch, PANEL, False, panel + ahead)
+            product_bfloat16(source, x_stride, count, panel, depth, scratch, PANEL, False, ahead, tiles)
         elif storage == _FLOAT16:
-            product_float16(source, x_stride, count, panel, depth, scratch, PANEL, False, panel + ahead)
+            product_float16(source, x_stride, count, panel, depth, scratch, PANEL, False, ahead, tiles)
         elif storage == _FLOAT32:
-            product_float32(source, x_stride, count, panel, depth, scratch, PANEL, False, panel + ahead)
+            product_float32(source, x_stride, count, panel, depth, scratch, PANEL, False, ahead, tiles)
         else:
-            _multiply_groups(source, x_stride, count, panel, storage, depth, group, scratch, ahead)
+            _multiply_groups(source, x_stride, count, panel, storage, depth, group, scratch, ahead, tiles)
         for offset in range(count):
             sums, target = scratch + offset * PANEL, out + ((row + offset) * out_stride + column)
             _finish_row(sums, bias + index * PANEL, biased, ending, clamp, target, outputs - column)

@@ -117,18 +117,22 @@ def _lanes_per_pass(rows: int) -> int:
     return lanes
 
 
+ONE_PASS_ROWS = max(rows for rows in range(1, TILE_ROWS + 1) if _lanes_per_pass(rows) == LANES)
+
+
 def _define_product(
     load_row: RowLoader, row_halves: int, scaled: tuple[RowLoader, int] | None = None
 ) -> Callable[..., Any]:
     """Define `out[rows, 32] = a[rows, depth] @ panel[depth, 32]` for up to TILE_ROWS rows.
 
-    With `resume`, the chains go on from what `out` holds. Memory from `ahead` on is prefetched in step.
+    With `resume`, the chains go on from what `out` holds. Meanwhile it prefetches, from `ahead` on and at an even
+    pace, as much as the panel holds over `sharers`, so that calls which share a panel can share fetching the next.
     `scaled` is the loader and size of a row of scales that precedes the panel. The chains then start from zero,
     and `resume` adds their scaled sums to `out`.
     """
     whole = types.int64
 
-    @primitive(types.void(FLOATS, whole, whole, HALVES, whole, FLOATS, whole, types.boolean, HALVES))
+    @primitive(types.void(FLOATS, whole, whole, HALVES, whole, FLOATS, whole, types.boolean, HALVES, whole))
     def product(
         builder: Builder,
         a: Value,
@@ -140,6 +144,7 @@ def _define_product(
         out_stride: Value,
         resume: Value,
         ahead: Value,
+        sharers: Value,
     ) -> None:
         def emit_pass(count: int, column: int, lanes: int) -> None:
             vector = ir.VectorType(F32, lanes)
@@ -152,11 +157,12 @@ def _define_product(
             if not scaled:
                 _emit_resume(builder, resume, sums, targets)
             sources = _row_starts(builder, a, a_stride, count)
+            pace = builder.udiv(builder.add(sharers, I64(row_halves * lanes // LANES - 1)), sharers)
+            fetched = builder.gep(ahead, [builder.mul(builder.mul(depth, pace), I64(column // lanes))])
             with cgutils.for_range(builder, depth) as loop:
                 offset = builder.mul(loop.index, I64(row_halves))
-                _emit_prefetch(
-                    builder, builder.gep(ahead, [offset]), once=count < TILE_ROWS and lanes == LANES
-                )
+                wanted = builder.gep(fetched, [builder.mul(loop.index, pace)])
+                _emit_prefetch(builder, wanted, once=count < TILE_ROWS and lanes == LANES)
                 columns = load_row(builder, builder.gep(panel, [offset]), column, lanes)
                 _emit_step(builder, [builder.gep(source, [loop.index]) for source in sources], columns, sums)
             if scaled:

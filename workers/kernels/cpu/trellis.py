@@ -111,4 +111,4 @@ def multiply(
         for row in range(first, end, TILE_ROWS):
             source, sums = x + (row * inputs + start), out + (row * out_stride + column)
             count = min(TILE_ROWS, end - row)
-            product_float16(source, inputs, count, panel, depth, sums, out_stride, start > 0, panel)
+            product_float16(source, inputs, count, panel, depth, sums, out_stride, start > 0, panel, 1)
