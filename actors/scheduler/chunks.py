@@ -15,7 +15,7 @@ from tf_actor.protocol.settings import SchedulerSettings
 from tf_actor.protocol.steps import ALL_BANDS, BANDS, LAYER_STEPS, band_rows
 
 _OVERHEAD_FACTOR = 1.5  # A step may always take this much longer than it would for one row.
-_RECUT_FACTOR = 1.5
+_RECUT_FACTOR = 1.2
 
 
 @dataclass(eq=False)

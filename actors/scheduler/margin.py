@@ -10,7 +10,7 @@ from itertools import accumulate
 _GAPS_KEPT = 200
 _QUANTILE = 0.98
 _SAFETY_FACTOR = 1.5
-_LEAST_SHARE = 0.02  # The way to the client is not measured.
+_LEAST_SHARE = 0.01  # The way to the client is not measured.
 _FIRST_SHARE, _GAPS_TO_HALVE_IT = 0.4, 12  # Until many gaps have been seen, their quantile says little.
 _COMMITTED_TASKS = 3  # Earlier overruns were known when the last of a gap's slices was cut.
 

@@ -25,7 +25,7 @@ _DRAFTED_ROUND = 0.45
 
 _OVERLOADED_ROUND = 0.9  # A round that takes this share of the bound leaves no useful time.
 _PREFILL_SHARE_WHEN_OVERLOADED = 0.25
-_LONGEST_STEP = 0.6  # One step may take this share of the time between two rounds.
+_LONGEST_STEP = 0.9  # One step may take this share of the time between two rounds.
 _LEAST_SPARE = 0.3  # The margin leaves prompts at least this share of the time between two rounds.
 
 

@@ -13,7 +13,7 @@ from tf_actor.actors.scheduler.cost import WEIGHT_TERMS, CostModel, Costs
 from tf_actor.actors.scheduler.policies import Policy, Streams
 from tf_actor.protocol.messages.to_worker import Rows
 
-_LEAST_SAVING = 0.05  # A ride has no drafts and replays no recording, so it must save this share of a round.
+_LEAST_SAVING = 0.02  # A ride has no drafts and replays no recording, so it must save this share of a round.
 _FORGETTING_SECONDS = 3.0
 _TILE_ROWS, _TILED_FROM = 64, 256
 
