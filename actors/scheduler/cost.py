@@ -12,9 +12,8 @@ from tf_actor.protocol.messages.to_worker import Rows
 
 _LEARNING_RATE = 0.5
 _LARGEST_SURPRISE = 2.0  # One result counts for no more than this factor, so an outlier does little harm.
-_FIT_ROUNDS = 300
-_LEAST_SHARE = 0.03
-_ROWS_FOR_HALF_THE_EXPERTS = 48
+_FIT_ROUNDS = 100
+_LEAST_SHARE = 0.02
 
 
 class Work(NamedTuple):
@@ -59,38 +58,25 @@ class Amounts(NamedTuple):
         return cls(rows, pairs, keys, outputs)
 
 
-def experts_read(rows: float) -> float:
-    return rows / (rows + _ROWS_FOR_HALF_THE_EXPERTS)
-
-
 class CostModel:
     def __init__(self, rates: Sequence[float]) -> None:
         self._rates = list(rates)
 
     @classmethod
     def fit(cls, timings: Sequence[tuple[Sequence[float], float]]) -> "CostModel":
-        """Minimise the relative error over some measured tasks."""
-        columns = list(zip(*(work for work, _ in timings), strict=True))
-        seconds = [max(taken, 1e-7) for _, taken in timings]
-        # The rate at which a term alone would use up some task's whole time.
-        ceilings = [
-            min(
-                (taken / amount for amount, taken in zip(column, seconds, strict=True) if amount), default=0.0
-            )
-            for column in columns
-        ]
-        model = cls([ceiling / len(columns) for ceiling in ceilings])
-        weights = [
-            [amount / taken for amount, taken in zip(column, seconds, strict=True)] for column in columns
-        ]
+        """Minimise the squared relative error over some measured tasks, one term at a time."""
+        shares = [[amount / max(taken, 1e-7) for amount in work] for work, taken in timings]
+        columns = list(zip(*shares, strict=True))
+        # At its ceiling, a term alone would use up some task's whole time.
+        ceilings = [1 / max(column) if any(column) else 0.0 for column in columns]
+        rates = [ceiling / len(columns) for ceiling in ceilings]
+        products = [[sum(map(mul, column, other)) for other in columns] for column in columns]
         for _ in range(_FIT_ROUNDS):
-            errors = [taken / model.seconds(work) for (work, _), taken in zip(timings, seconds, strict=True)]
-            model._rates = [
+            for term in (term for term, ceiling in enumerate(ceilings) if ceiling):
+                change = (sum(columns[term]) - sum(map(mul, products[term], rates))) / products[term][term]
                 # A rate that noise drove to zero could never be corrected upwards.
-                max(rate * sum(map(mul, weight, errors)) / (sum(weight) or 1), ceiling * _LEAST_SHARE)
-                for rate, weight, ceiling in zip(model._rates, weights, ceilings, strict=True)
-            ]
-        return model
+                rates[term] = max(rates[term] + change, ceilings[term] * _LEAST_SHARE)
+        return cls(rates)
 
     def seconds(self, work: Sequence[float]) -> float:
         total: float = sum(map(mul, self._rates, work))

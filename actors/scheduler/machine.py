@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from tf_actor.actors.scheduler.cost import Amounts, Work, experts_read
+from tf_actor.actors.scheduler.cost import Amounts, Work
 from tf_actor.protocol.families.spec import Vision
 from tf_actor.protocol.families.state import Paged, StateGroup, pool_pages
 from tf_actor.protocol.messages.to_worker import Rows
@@ -27,6 +27,8 @@ class Machine:
     vocabulary: int = 1
     reads_inputs: bool = False
     depth_shares: tuple[float, ...] = ()
+    expert_share: float = 0.0
+    """One row is routed to this share of a layer's experts, if it has any."""
 
     @cached_property
     def depth_before(self) -> list[float]:
@@ -37,6 +39,10 @@ class Machine:
     def steps(self) -> range:
         return range(self.layers * LAYER_STEPS)
 
+    def _experts_read(self, rows: float) -> float:
+        share: float = 1 - (1 - self.expert_share) ** rows
+        return share
+
     def slice_work(
         self, groups: Collection[Rows], steps: range, riders: Amounts = _NO_RIDERS, *, may_finish: bool = True
     ) -> Work:
@@ -45,13 +51,15 @@ class Machine:
         attentions = mlps = layers * (riders.rows > 0)
         attention_rows = mlp_rows = layers * riders.rows
         pairs, keys, outputs = depths[-1] * riders.pairs, depths[-1] * riders.keys, riders.outputs
-        experts = layers * experts_read(riders.rows)
+        experts = layers * self._experts_read(riders.rows)
         for stretch in stretches(steps):
             own = Amounts.of([group.in_bands(stretch.bands) for group in groups])
             attending, mlp_count = stretch.attention_layers, len(stretch.mlp_layers)
             if own.rows and not riders.rows:
                 attentions, mlps = attentions + len(attending), mlps + mlp_count
-            experts += mlp_count * (experts_read(riders.rows + own.rows) - experts_read(riders.rows))
+            experts += mlp_count * (
+                self._experts_read(riders.rows + own.rows) - self._experts_read(riders.rows)
+            )
             attention_rows += len(attending) * own.rows
             mlp_rows += mlp_count * own.rows
             depth = depths[attending.stop] - depths[attending.start]

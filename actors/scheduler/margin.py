@@ -1,6 +1,7 @@
 """How much of the bound is held back for tasks that take longer than their estimates.
 
 It follows a high quantile of recent overruns, so a steady GPU pays a few percent and a noisy CPU what it must.
+Overruns beyond that quantile are allowed for by its distance from a lower one, which shows how long their tail is.
 """
 
 from bisect import bisect_left, insort
@@ -8,9 +9,8 @@ from collections import deque
 from itertools import accumulate
 
 _GAPS_KEPT = 200
-_QUANTILE = 0.98
-_SAFETY_FACTOR = 1.5
-_LEAST_SHARE = 0.01  # The way to the client is not measured.
+_HIGH, _COMMON = 0.98, 0.85
+_LEAST_SHARE = 0.005  # The way to the client is not measured.
 _FIRST_SHARE, _GAPS_TO_HALVE_IT = 0.4, 12  # Until many gaps have been seen, their quantile says little.
 _COMMITTED_TASKS = 3  # Earlier overruns were known when the last of a gap's slices was cut.
 
@@ -43,10 +43,9 @@ class Margin:
         if len(self._recent) > _GAPS_KEPT:
             del self._sorted[bisect_left(self._sorted, self._recent.popleft())]
         self._gaps += 1
-        seen = _SAFETY_FACTOR * self._sorted[round(_QUANTILE * (len(self._sorted) - 1))]
-        self.share = max(
-            _LEAST_SHARE + max(0.0, seen), _FIRST_SHARE * 0.5 ** (self._gaps / _GAPS_TO_HALVE_IT)
-        )
+        high, common = (self._sorted[round(at * (len(self._sorted) - 1))] for at in (_HIGH, _COMMON))
+        seen = _LEAST_SHARE + max(0.0, 2 * high - common)
+        self.share = max(seen, _FIRST_SHARE * 0.5 ** (self._gaps / _GAPS_TO_HALVE_IT))
 
     def usable(self, seconds: float, exposed: float) -> float:
         """Return how much may be planned for `seconds`, if at most `exposed` of it runs past the last decision."""

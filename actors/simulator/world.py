@@ -1,5 +1,6 @@
 """Virtual time: events reach the scheduler in order, and a simulated device answers its tasks."""
 
+import dataclasses
 import heapq
 import itertools
 import math
@@ -39,6 +40,7 @@ from tf_actor.protocol.pages import pack_tokens, page_keys
 from tf_actor.protocol.settings import SchedulerSettings
 
 _MAX_EVENTS = 2_000_000
+_UNEVEN_ROUTING = 1.1  # Rows reach fewer experts than the scheduler, which assumes even routing, expects.
 _GREEDY = Sampling(temperature=0)
 
 
@@ -131,6 +133,8 @@ class World:
         """The keys are slot and position."""
         self._senders: dict[int, Client] = {}
 
+        if timing.active_share < 1:
+            machine = dataclasses.replace(machine, expert_share=_UNEVEN_ROUTING * timing.active_share)
         calibration = Calibration(machine, settings)
         probes = (command for command in calibration.commands() if isinstance(command, Task))
         self.scheduler = Scheduler(

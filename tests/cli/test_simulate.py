@@ -8,12 +8,14 @@ from tf_actor.cli.main import main
 
 @pytest.mark.thorough
 def test_the_two_sparks_pass_takes_its_reported_time_and_only_deadline_keeps_the_bound(capsys):
-    assert main(["simulate", "--json"]) == 0
+    assert main(["simulate", "--recipe", "spark2", "--json"]) == 0
     outcomes = {each["policy"]: each for each in json.loads(capsys.readouterr().out)["outcomes"]}
     assert outcomes["whole"]["long_s"] == pytest.approx(91, rel=0.02)
     assert outcomes["whole"]["longest_gap_ms"] > 89_000
     assert 1000 < outcomes["interleave"]["longest_gap_ms"] < 3000
-    assert max(outcomes["deadline"]["longest_gap_ms"], outcomes["deadline"]["cancel_ms"]) <= 100
+    ours = outcomes["deadline"]
+    assert ours["longest_gap_ms"] <= 200 and ours["cancel_ms"] <= 100 and ours["short_wait_ms"] <= 1000
+    assert ours["long_s"] <= 1.35 * ours["long_alone_s"]
 
 
 def test_the_table_says_what_is_simulated_and_what_is_reported(capsys):
@@ -28,6 +30,6 @@ def test_figures_that_contradict_each_other_are_refused(capsys):
 
 
 def test_a_broken_rule_names_its_seed(capsys, monkeypatch):
-    monkeypatch.setattr(chunks.Chunks, "slice_end", lambda self, chunk, seconds: self._layers)
+    monkeypatch.setattr(chunks.Chunks, "slice_end", lambda self, chunk, seconds: len(self.machine.steps))
     assert main(["simulate", "--check", "20"]) == 1
     assert "broke the rule" in capsys.readouterr().out

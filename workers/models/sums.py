@@ -5,7 +5,8 @@ multiplies just those, and one collective shares the results. Otherwise the rank
 part for some of the outputs, and gather those. The bits are the same.
 """
 
-from functools import partial
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,14 @@ from torch import Tensor
 from tf_actor.protocol.families.sharding import split, split_columns
 from tf_actor.workers.kernels.interface import in_parts
 from tf_actor.workers.models.builder import ROW_PADDING, Builder, Part, SharedBuffer
+
+
+class _Views(NamedTuple):
+    inputs: Tensor
+    packed: Tensor
+    """The parts have no gap between them, so that a collective needs no copy."""
+    mine: Tensor
+    results: Tensor
 
 
 class Sums:
@@ -32,33 +41,38 @@ class Sums:
         """These are the inputs of each part that this rank multiplies."""
         shape = len(parts) * builder.load.max_rows, self._width + ROW_PADDING
         self._results = torch.zeros(shape, dtype=source.whole.dtype, device=source.whole.device)
+        # Every layer asks for the same views, which take as long to make as a kernel does to launch.
+        self._views = lru_cache(maxsize=2)(self._make_views)
 
     def part(self, name: str) -> Part:
         """What this rank holds of a stored layer."""
         return Part(name, self._width, self.columns, self.own_parts)
 
     def inputs(self, rows: int) -> Tensor:
-        own = self._source.mine[:rows] if self._is_by_part else self._source.gather(rows)
-        return in_parts(own, len(self._own))
+        if not self._is_by_part:
+            self._source.gather(rows)
+        return self._views(rows).inputs
 
     def mine(self, rows: int) -> Tensor:
         """Where this rank's results go."""
-        return self._packed(rows)[self._own.start : self._own.stop, :, self.columns.start : self.columns.stop]
+        return self._views(rows).mine
 
     def gather(self, rows: int) -> Tensor:
         """All the results, as [parts, rows, hidden size]."""
-        results, peers = self._packed(rows), self._peers
-        if not self._is_by_part:
-            self._kernels.call(partial(peers.gather_columns, results.flatten(0, 1), self._shares))
+        views, peers = self._views(rows), self._peers
+        if peers.size > 1 and self._is_by_part:
+            self._kernels.call(partial(peers.gather_slabs, views.packed))
         elif peers.size > 1:
-            self._kernels.call(partial(peers.gather_slabs, results))
-        return results[..., : self._width]
+            self._kernels.call(partial(peers.gather_columns, views.packed.flatten(0, 1), self._shares))
+        return views.results
 
     def room_for_pairs(self, builder: Builder) -> Tensor:
         """Make a buffer like `mine` for a product of experts, with a row for each of the inputs' pairs."""
         pairs = len(self._source.whole)
         return torch.unflatten(builder.buffer(len(self.columns), len(self._own) * pairs), 0, (-1, pairs))
 
-    def _packed(self, rows: int) -> Tensor:
-        """The parts have no gap between them, so that a collective needs no copy."""
-        return torch.unflatten(self._results[: len(self._parts) * rows], 0, (-1, rows))
+    def _make_views(self, rows: int) -> _Views:
+        source = self._source.mine if self._is_by_part else self._source.whole
+        packed = torch.unflatten(self._results[: len(self._parts) * rows], 0, (-1, rows))
+        mine = packed[self._own.start : self._own.stop, :, self.columns.start : self.columns.stop]
+        return _Views(in_parts(source[:rows], len(self._own)), packed, mine, packed[..., : self._width])

@@ -23,8 +23,8 @@ from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.deepseek.engram.hashing import Hasher
 from tf_actor.workers.models.deepseek.engram.tables import RandomTable, Table, check_release
 
-_THREADS = 16  # of each kind: a disk is fast only with many reads under way
-_FEWEST_ROWS, _MOST_ROWS = 4, 1024  # for one thread at a time
+_THREADS = 16  # of each kind
+_MOST_ROWS = 1024  # for one thread at a time
 
 
 @dataclass
@@ -115,7 +115,7 @@ class Reader(HostInputs):
             hashed = self._hasher.rows(layer, self._tokens[slot], start, end)
             rows = hashed[:, lookups.start : lookups.stop].ravel()
             values = torch.empty(len(rows), self._width, dtype=torch.bfloat16)
-            step = min(max(len(rows) // _THREADS, _FEWEST_ROWS), _MOST_ROWS)
+            step = min(max(len(rows) // _THREADS, table.fewest_rows), _MOST_ROWS)
             span.values[layer] = values.view(end - start, len(lookups) * self._width)
             span.reads[layer] = [
                 threads.submit(table.read, rows[at : at + step], values[at : at + step])

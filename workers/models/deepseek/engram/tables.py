@@ -18,24 +18,38 @@ from tf_actor.workers.noise import centred, scramble, seed_of
 
 log = logging.getLogger(__name__)
 
+_BYTES = 256
+
 
 class Table:
     """It stays on the disk. The page cache keeps the rows that are read often, and gives way when memory is short."""
+
+    fewest_rows = 4
+    """A thread takes at least so many. A disk is fast only with many reads under way."""
 
     def __init__(self, stored: Mapping[str, Stored], layer: int) -> None:
         self._codes, self._scales = (
             _map(stored[f"layers.{layer}.engram.embed.{part}"]) for part in ("weight", "scale")
         )
+        every = torch.arange(_BYTES, dtype=torch.uint8)
+        products = every.view(torch.float8_e8m0fnu).float().outer(every.view(torch.float8_e4m3fn).float())
+        self._products = products.bfloat16().view(torch.int16).flatten().numpy()
+        """These are the bits of each scale times each code."""
 
     def read(self, rows: NDArray[np.int64], out: Tensor) -> None:
-        """Any thread may call this. `take` lets go of the GIL while it waits for the disk."""
-        codes = torch.from_numpy(self._codes.take(rows, axis=0)).view(torch.float8_e4m3fn)
-        scales = torch.from_numpy(self._scales.take(rows, axis=0)).view(torch.float8_e8m0fnu)
-        out.copy_((codes.float().view(*scales.shape, ENGRAM_GROUP) * scales.float()[..., None]).view_as(out))
+        """Any thread may call this. `take` lets go of the GIL while it waits for the disk.
+
+        A stream's reads are tiny, and on so little torch's calls take many times as long as numpy's.
+        """
+        codes, scales = self._codes.take(rows, axis=0), self._scales.take(rows, axis=0)
+        pairs = codes + scales.astype(np.intp).repeat(ENGRAM_GROUP, axis=1) * _BYTES
+        self._products.take(pairs, out=out.view(torch.int16).numpy(), mode="clip")
 
 
 class RandomTable:
     """Its rows are made up as they are asked for, so that it takes no disk."""
+
+    fewest_rows = 1024
 
     def __init__(self, layer: int) -> None:
         self._seed = seed_of(f"layers.{layer}.engram.embed")
