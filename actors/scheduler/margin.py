@@ -31,9 +31,9 @@ class Margin:
 
     def note_gap(self, round_seconds: float, reaction: float) -> None:
         """The last task ended a gap. Short ones say little about those that fill the bound, so they are left out."""
-        if self._planned >= reaction / 4:
-            exposed = max(reaction / 2, min(self._planned, round_seconds + reaction))
-            self._add(max(accumulate(reversed(self._overruns))) / exposed)
+        overrun = max(accumulate(reversed(self._overruns)))
+        if self._planned >= self.usable(reaction, reaction) / 2:
+            self._add(overrun / min(self._planned, round_seconds + reaction))
         self._overruns.clear()
         self._planned = 0.0
 

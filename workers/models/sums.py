@@ -17,7 +17,6 @@ from tf_actor.workers.models.builder import ROW_PADDING, Builder, Part, SharedBu
 
 
 class _Views(NamedTuple):
-    inputs: Tensor
     packed: Tensor
     """The parts have no gap between them, so that a collective needs no copy."""
     mine: Tensor
@@ -42,7 +41,8 @@ class Sums:
         shape = len(parts) * builder.load.max_rows, self._width + ROW_PADDING
         self._results = torch.zeros(shape, dtype=source.whole.dtype, device=source.whole.device)
         # Every layer asks for the same views, which take as long to make as a kernel does to launch.
-        self._views = lru_cache(maxsize=2)(self._make_views)
+        self._inputs = lru_cache(maxsize=2)(self._make_inputs)
+        self._views = lru_cache(maxsize=1)(self._make_views)
 
     def part(self, name: str) -> Part:
         """What this rank holds of a stored layer."""
@@ -51,7 +51,7 @@ class Sums:
     def inputs(self, rows: int) -> Tensor:
         if not self._is_by_part:
             self._source.gather(rows)
-        return self._views(rows).inputs
+        return self._inputs(rows)
 
     def mine(self, rows: int) -> Tensor:
         """Where this rank's results go."""
@@ -71,8 +71,12 @@ class Sums:
         pairs = len(self._source.whole)
         return torch.unflatten(builder.buffer(len(self.columns), len(self._own) * pairs), 0, (-1, pairs))
 
+    def _make_inputs(self, rows: int) -> Tensor:
+        return in_parts(
+            (self._source.mine if self._is_by_part else self._source.whole)[:rows], len(self._own)
+        )
+
     def _make_views(self, rows: int) -> _Views:
-        source = self._source.mine if self._is_by_part else self._source.whole
         packed = torch.unflatten(self._results[: len(self._parts) * rows], 0, (-1, rows))
         mine = packed[self._own.start : self._own.stop, :, self.columns.start : self.columns.stop]
-        return _Views(in_parts(source[:rows], len(self._own)), packed, mine, packed[..., : self._width])
+        return _Views(packed, mine, packed[..., : self._width])

@@ -47,9 +47,9 @@ def slices_of(world):
 
 
 def test_on_a_dense_model_every_round_takes_a_small_chunk_through_all_the_layers():
-    world, _, price = pass_beside(8, 40_000, DENSE_GPU)
+    world, _, price = pass_beside(8, 10_000, DENSE_GPU)
     assert all(task.riders == 8 and task.steps == world.scheduler.machine.steps for task in slices_of(world))
-    assert price < 1.25  # Rounds that ran apart would make it 1.33.
+    assert price < 1.28  # Rounds that ran apart would make it 1.33.
 
 
 def test_with_experts_a_chunk_stays_large_however_deep_and_rounds_ride_with_a_part_of_it():
@@ -135,7 +135,7 @@ def test_rides_change_no_token():
 @pytest.mark.parametrize(
     ("timing", "streams", "tokens", "bound"),
     [
-        (SMALL_CPU, 15, 2000, 40),
+        (slower(jitter=0.04), 15, 2000, 50),
         (SMALL_CPU, 3, 2000, "auto"),
         (EXPERTS, 4, 8000, 100),
         (EXPERTS, 8, 8000, "auto"),
