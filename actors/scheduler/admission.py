@@ -8,7 +8,7 @@ the pool empty.
 from collections.abc import Callable, Iterator
 
 from tf_actor.actors.scheduler.blame import may_run_beside
-from tf_actor.actors.scheduler.callers import RELAYED_KEY, USER
+from tf_actor.actors.scheduler.callers import KEY, RELAYED_KEY, USER
 from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.reclaiming import Holders
 from tf_actor.actors.scheduler.request import Request, Size
@@ -92,15 +92,20 @@ class Admission:
         return len(self.prefilling()), seated, self._memory.is_releasing, int(now / _RECHECK_SECONDS)
 
     def _next_that_fits(self, now: float) -> Request | None:
+        """Make room for it too, if it is owed that."""
         if self._starving and (self._starving.state in ("decode", "ended") or self._starving.paused):
             self._starving = None
         prefilling = self.prefilling()
         if self._max_prefills and len(prefilling) >= self._max_prefills:
             return None
+        idle = [request for request in self.running if not request.seat.is_held]
+        if not (self._free_slots or any(each.paused or each.callers[KEY].slots.count > 1 for each in idle)):
+            return None
         long = [request for request in prefilling if request.place.size == "long"]
         holders, room, claims = Holders(self.running, self._memory), self._room(), set[object]()
-        idle = [request for request in self.running if not request.seat.is_held]
         for request in self._candidates(long):
+            if len(claims) == _CLAIMS_TRIED and not self._free_slots:
+                break
             slots_short = self._slots_needed(request, long) - len(self._free_slots)
             pages_short = self._memory.pages_to_admit(request) - room
             is_held_back = self._is_running_ahead(request, idle)
