@@ -150,9 +150,9 @@ class Scheduler:
 
     def _dispatch(self, now: float) -> None:
         policy, pipeline = self.policy, self._pipeline
-        self._share_seats(now)
         while self._has_workers and not pipeline.is_full:
             self._admit(now)
+            self._share_seats()
             prompts = self._ready_prompts()
             seconds = self._planner.rank(prompts, now)
             job = self._planner.queue.first()
@@ -167,9 +167,9 @@ class Scheduler:
                 pipeline.add(sent, now)
                 self._planner.note_sent(sent, prompts)
                 self._out.to_workers.append(sent.task)
-            self._share_seats(now)
+        self._share_seats()  # The last task may have ended a prompt.
 
-    def _share_seats(self, now: float) -> None:
+    def _share_seats(self) -> None:
         for request in self._seats.share(self._admission.running):
             if request.seat.is_lent:
                 request.seat.is_lent = False

@@ -4,8 +4,8 @@ Keys share the prefill time evenly, and so do the callers under each. Each user'
 prompt that needs less than a head start is served ahead of its caller's turn, so it overtakes at once. The oldest
 prompt is owed a share of whatever overtakes it, so it never starves.
 
-Prompts that share evenly all finish late. So among one key's users, a prompt that is near its end is finished
-before later ones begin, unless those are short.
+Prompts that share evenly all finish late. So if a key's earliest prompt is near its end, it is finished before
+those of the key's other users go on, unless they are short.
 """
 
 from collections import Counter, defaultdict
@@ -17,7 +17,7 @@ from tf_actor.actors.scheduler.request import Request
 
 _OLDEST_PROMPT_SHARE = 0.2
 _HEAD_START = 10  # A prompt that needs less than so many reaction times overtakes at once.
-_NEAR_ITS_END = 100  # It needs no more than so many reaction times.
+_NEAR_ITS_END = 100  # It would end within so many reaction times.
 _SHORT_ROWS, _SHORT = 256, 5  # A prompt of so few rows, or reaction times, waits for no other's end.
 _LARGEST_DEBT = 0.3  # The oldest prompt goes first once it is owed this share of the reaction time.
 
@@ -78,17 +78,16 @@ def _price(caller: Caller) -> float:
 def _deferred(
     prompts: Sequence[Request], seconds: Mapping[Request, float], reaction: float
 ) -> Iterator[Request]:
-    """Yield those that wait for an earlier one to end. Nobody waits for a backlog, which is always earlier."""
+    """Yield those that wait for their key's earliest. Nobody waits for a backlog, which is always earlier."""
     counts = Counter(request.callers[USER] for request in prompts)
-    ending: dict[Caller, Request] = {}
+    by_key: dict[Caller, list[Request]] = defaultdict(list)
     for request in sorted(prompts, key=lambda request: request.arrival):
-        _, key, user = request.callers
-        if seconds[request] <= _SHORT * reaction or request.prefill_end - request.planned <= _SHORT_ROWS:
-            continue
-        if key in ending and ending[key].priorities[USER] <= request.priorities[USER]:
-            yield request
-        elif seconds[request] <= _NEAR_ITS_END * reaction and counts[user] == 1 and not user.queued:
-            ending[key] = request
+        if seconds[request] > _SHORT * reaction and request.prefill_end - request.planned > _SHORT_ROWS:
+            by_key[request.callers[RELAYED_KEY]].append(request)
+    for first, *later in by_key.values():
+        user, ends_in = first.callers[USER], seconds[first] * len(by_key)
+        if ends_in <= _NEAR_ITS_END * reaction and counts[user] == 1 and not user.queued:
+            yield from (each for each in later if each.priorities[USER] >= first.priorities[USER])
 
 
 def _in_turns(

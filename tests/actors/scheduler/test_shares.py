@@ -219,6 +219,15 @@ def test_but_nobody_waits_for_the_end_of(earlier):
     assert first_token_wait(later) < 2.6  # it takes 1.3 s alone
 
 
+def test_nor_for_a_prompt_that_huge_ones_keep_from_its_end():
+    world = make_world()
+    for index, tokens in enumerate([20_000, 20_000, 4000]):
+        send(world, str(index), tokens, user=str(index))
+    later = send(world, "later", 600, at=0.5, user="later")
+    run_until_ended(world, later)
+    assert first_token_wait(later) < 2
+
+
 def test_a_users_long_prompt_is_admitted_beside_any_number_of_other_users():
     world = make_world(parallel=4)
     for index in range(3):
