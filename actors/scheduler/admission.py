@@ -12,14 +12,14 @@ from tf_actor.actors.scheduler.callers import KEY, RELAYED_KEY, USER
 from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.reclaiming import Holders
 from tf_actor.actors.scheduler.request import Request, Size
-from tf_actor.actors.scheduler.shares import level_between, note_change, slots_of, standing
+from tf_actor.actors.scheduler.shares import note_change, slots_of, standing
+from tf_actor.actors.scheduler.starving import Starving
 from tf_actor.actors.scheduler.waiting import WaitingLine
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings
 
 _SHORT_PROMPT_TOKENS, _LONG_PROMPT_TOKENS = 128, 1024
 _GROWTH_PAGES = 4  # Admitting a prompt leaves this many free for each live stream.
-_LIKELY_REPLY_TOKENS = 512
 _PATIENCE_SECONDS = 5.0
 _RECHECK_SECONDS = 0.25
 _KEPT_SLOTS = 4  # A caller with a backlog leaves these free, so that a newcomer seldom costs an eviction.
@@ -36,10 +36,7 @@ class Admission:
         self._free_slots = list(reversed(range(settings.slots)))
         self.waiting = WaitingLine(settings.max_queue)
         self.running: list[Request] = []
-        self._starving: Request | None = None
-        """This request was evicted or has long waited for pages. Later ones must leave it room."""
-        self._passers: set[Request] = set()
-        """These have been admitted since."""
+        self._starving = Starving()
         self._hopeless: tuple[int, ...] = ()
         """Nobody could be admitted in this situation."""
 
@@ -78,10 +75,7 @@ class Admission:
             note_change(request, slots_of, +1)
             self._memory.open(request)
             request.forget_lost_hits()
-            if request is self._starving and request.run == 1:
-                self._starving = None  # Its pages are reserved now.
-            elif self._starving and request is not self._starving:
-                self._passers.add(request)
+            self._starving.note_admission(request)
             self.running.append(request)
             self._hopeless = ()
             yield request
@@ -93,40 +87,44 @@ class Admission:
 
     def _next_that_fits(self, now: float) -> Request | None:
         """Make room for it too, if it is owed that."""
-        if self._starving and (self._starving.state in ("decode", "ended") or self._starving.paused):
-            self._starving = None
-        prefilling = self.prefilling()
-        if self._max_prefills and len(prefilling) >= self._max_prefills:
-            return None
         idle = [request for request in self.running if not request.seat.is_held]
-        if not (self._free_slots or any(each.paused or each.callers[KEY].slots.count > 1 for each in idle)):
+        if not self._may_admit_any(idle):
             return None
-        long = [request for request in prefilling if request.place.size == "long"]
+        long = [request for request in self.prefilling() if request.place.size == "long"]
         holders, room, claims = Holders(self.running, self._memory), self._room(), set[object]()
         for request in self._candidates(long):
-            if len(claims) == _CLAIMS_TRIED and not self._free_slots:
-                break
             slots_short = self._slots_needed(request, long) - len(self._free_slots)
             pages_short = self._memory.pages_to_admit(request) - room
-            is_held_back = self._is_running_ahead(request, idle)
             if pages_short > 0 and (request.run > 0 or now - request.arrived_at > _PATIENCE_SECONDS):
-                self._protect(request)
-            if not (self._leaves_room(request, holders) and may_run_beside(request, self.running)):
+                self._starving.protect(request)
+            if not self._may_run(request, holders):
                 continue
+            is_held_back, claim = self._is_running_ahead(request, idle), (request.callers, request.place.size)
             if slots_short <= 0 and pages_short <= 0 and not is_held_back:
                 return request
-            claim = request.callers, request.place.size
             if claim not in claims and len(claims) < _CLAIMS_TRIED:
                 claims.add(claim)
                 if self._make_room(request, holders, slots_short, pages_short, is_held_back):
                     return request
         return None
 
+    def _may_admit_any(self, idle: list[Request]) -> bool:
+        """A key's only request never loses its slot, unless its reader is behind."""
+        if self._max_prefills and len(self.prefilling()) >= self._max_prefills:
+            return False
+        return bool(self._free_slots) or any(
+            each.paused or each.callers[KEY].slots.count > 1 for each in idle
+        )
+
+    def _may_run(self, request: Request, holders: Holders) -> bool:
+        leaves_room = self._starving.may_be_passed_by(request, holders, self._memory.capacity)
+        return leaves_room and may_run_beside(request, self.running)
+
     def _candidates(self, long: list[Request]) -> Iterator[Request]:
         """Yield those that the limits on long prompts allow, the best claim first."""
         found = self.waiting.front(with_long=not self._max_long or len(long) < self._max_long)
-        if self._starving and self._starving.state == "queued" and self._starving not in found:
-            found.append(self._starving)
+        if (starving := self._starving.request) and starving.state == "queued" and starving not in found:
+            found.append(starving)
         for request in sorted(found, key=lambda request: standing(request, slots_of)):
             self.waiting.change_lane(request, self._size_of(request))  # The cache may have changed.
             if request.place.size != "long" or self._has_room_for_long(request, long):
@@ -183,21 +181,6 @@ class Admission:
             return 0
         return min(_GROWTH_PAGES, pages_for(request.final_length - 1) - self._memory.held_pages(request))
 
-    def _protect(self, request: Request) -> None:
-        if self._starving is None or standing(request, slots_of) < standing(self._starving, slots_of):
-            self._starving, self._passers = request, set()
-
-    def _leaves_room(self, request: Request, holders: Holders) -> bool:
-        """Whether the starving request is likely to fit once those that ran before it have ended."""
-        starving = self._starving
-        if starving is None or _goes_before(request, starving, holders):
-            return True
-        claimed = sum(
-            pages_for(min(each.final_length, each.length + _LIKELY_REPLY_TOKENS))
-            for each in (*self._passers, request)
-        )
-        return claimed + starving.starting_pages <= self._memory.capacity
-
     def spare_pages(self) -> int:
         reserved = sum(
             pages_for(request.prefill_end) - self._memory.held_pages(request) for request in self.prefilling()
@@ -207,7 +190,7 @@ class Admission:
     def next_victim(self) -> Request:
         """It is evicted for a stream that needs a page, and later arrivals will leave it room."""
         victim = Holders(self.running, self._memory).victim_of_growth()
-        self._protect(victim)
+        self._starving.protect(victim)
         return victim
 
     def requeue(self, request: Request) -> None:
@@ -221,18 +204,7 @@ class Admission:
             self.waiting.leave(request)
             return
         self.running.remove(request)
-        self._passers.discard(request)
+        self._starving.note_departure(request)
         self._free_slots.append(request.slot)
         note_change(request, slots_of, -1)
         self._memory.release(request)
-
-
-def _goes_before(request: Request, starving: Request, holders: Holders) -> bool:
-    """A caller that holds more pages than another would cannot ask that one to wait."""
-    level = level_between(request, starving)
-    if request.priorities[level] != starving.priorities[level]:
-        return request.priorities[level] < starving.priorities[level]
-    if request.callers == starving.callers:
-        return request.arrival <= starving.arrival
-    wanted = holders.pages[request.callers[level]] + request.starting_pages
-    return holders.pages_beside(starving, level) >= wanted

@@ -10,6 +10,7 @@ those of the key's other users go on, unless they are short.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 from tf_actor.actors.scheduler.callers import KEY, LEVELS, RELAYED_KEY, USER, Branch, Caller
 from tf_actor.actors.scheduler.queue import Rank
@@ -17,7 +18,7 @@ from tf_actor.actors.scheduler.request import Request
 
 _OLDEST_PROMPT_SHARE = 0.2
 _HEAD_START = 10  # A prompt that needs less than so many reaction times overtakes at once.
-_NEAR_ITS_END = 100  # It would end within so many reaction times.
+_PATIENCE = 100  # A prompt waits for others' ends for at most so many reaction times of prefill, in all.
 _SHORT_ROWS, _SHORT = 256, 5  # A prompt of so few rows, or reaction times, waits for no other's end.
 _LARGEST_DEBT = 0.3  # The oldest prompt goes first once it is owed this share of the reaction time.
 
@@ -28,6 +29,8 @@ class Turns:
     def __init__(self) -> None:
         self._owed_to_oldest = 0.0
         self._deferred: set[Request] = set()
+        self._patience_used: WeakKeyDictionary[Request, float] = WeakKeyDictionary()
+        """Each has been deferred for so many seconds of prefill."""
 
     def rank(
         self, prompts: Sequence[Request], remaining: Callable[[Request], float], reaction: float
@@ -36,7 +39,11 @@ class Turns:
             self._deferred.clear()
             return [(0,)]
         seconds = {request: remaining(request) for request in prompts}
-        self._deferred = set(_deferred(prompts, seconds, reaction))
+        self._deferred = {
+            request
+            for request, wait in _waits_for_earliest(prompts, seconds, reaction)
+            if self._patience_used.get(request, 0.0) + wait <= _PATIENCE * reaction
+        }
         ordered = _in_turns(self._contenders(prompts), KEY, seconds, _HEAD_START * reaction)
         favoured = _oldest(prompts) if self._is_owed(reaction) else None
         places = {request: place for place, request in enumerate(ordered)}
@@ -53,6 +60,8 @@ class Turns:
             for caller in request.callers:
                 charged = _service(caller) + _price(caller) * seconds / len(served)
                 caller.service = max(caller.service, min(charged, caller.parent.least_service + furthest))
+        for request in self._deferred:
+            self._patience_used[request] = self._patience_used.get(request, 0.0) + seconds
         _raise_floors(self._contenders(prompts))
         if is_oldest:
             self._owed_to_oldest = max(0.0, self._owed_to_oldest - seconds)
@@ -75,10 +84,10 @@ def _price(caller: Caller) -> float:
     return 1 + caller.seats.count / (caller.parent.seats.count or 1)
 
 
-def _deferred(
+def _waits_for_earliest(
     prompts: Sequence[Request], seconds: Mapping[Request, float], reaction: float
-) -> Iterator[Request]:
-    """Yield those that wait for their key's earliest. Nobody waits for a backlog, which is always earlier."""
+) -> Iterator[tuple[Request, float]]:
+    """Yield those that could wait for their key's earliest, and for how long. A backlog is not waited for."""
     counts = Counter(request.callers[USER] for request in prompts)
     by_key: dict[Caller, list[Request]] = defaultdict(list)
     for request in sorted(prompts, key=lambda request: request.arrival):
@@ -86,8 +95,8 @@ def _deferred(
             by_key[request.callers[RELAYED_KEY]].append(request)
     for first, *later in by_key.values():
         user, ends_in = first.callers[USER], seconds[first] * len(by_key)
-        if ends_in <= _NEAR_ITS_END * reaction and counts[user] == 1 and not user.queued:
-            yield from (each for each in later if each.priorities[USER] >= first.priorities[USER])
+        if counts[user] == 1 and not user.queued:
+            yield from ((each, ends_in) for each in later if each.priorities[USER] >= first.priorities[USER])
 
 
 def _in_turns(

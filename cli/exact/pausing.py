@@ -11,9 +11,9 @@ from tf_actor.cli.exact.cases import Case, token_ids
 from tf_actor.cli.exact.runs import run_cached
 from tf_actor.protocol.messages.relay import CAPACITY_PATH, Capacity
 
-_SLOTS_FOR_CASES = 16
+_SLOTS_FOR_CASES = 4
 _VISITORS, _VISIT_TOKENS = 2, 4
-_FILLER_TOKENS = 1024
+_FILLER_TOKENS = 512
 _PAUSES = re.compile(rb"^tf_actor_pauses_total (\S+)$", re.MULTILINE)
 
 
@@ -34,16 +34,21 @@ async def run_paused(client: Client, cases: list[Case], salts: list[str]) -> Pau
     others = {f"filler {index}": _FILLER_TOKENS for index in range(slots - _SLOTS_FOR_CASES)}
     others |= {f"visitor {index}": _VISIT_TOKENS for index in range(_VISITORS)}
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(_keep_asking(client, *other)) for other in others.items()]
-        replies = await run_cached(client, cases, len(cases), salts)
+        tasks = []
+        for user, tokens in others.items():  # One by one, so that a short queue refuses none.
+            first = Reply()
+            tasks.append(group.create_task(_keep_asking(client, user, tokens, first)))
+            await first.accepted.wait()
+        replies = await run_cached(client, cases, 2 * _SLOTS_FOR_CASES, salts)
         for task in tasks:
             task.cancel()
     return PausedRun(replies, (await _count_pauses(client) or before) - before)
 
 
-async def _keep_asking(client: Client, user: str, tokens: int) -> None:
+async def _keep_asking(client: Client, user: str, tokens: int, first: Reply) -> None:
     most = min(tokens, (client.context_length or tokens) // 2)
     request: Request = {"prompt": token_ids(user, 1), "max_tokens": most, "user": user}
+    await client.complete(request, first)
     while True:
         await client.complete(request)
 

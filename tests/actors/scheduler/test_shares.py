@@ -202,11 +202,19 @@ def test_priority_counts_across_keys_only_if_it_is_allowed(policy, is_allowed):
 
 def test_one_keys_users_finish_prompts_that_are_near_their_end_one_after_another():
     world = make_world()
-    prompts = [send(world, str(index), 2500 - index, at=index / 10, user=str(index)) for index in range(4)]
+    prompts = [send(world, str(index), 2500 - index, at=index / 10, user=str(index)) for index in range(3)]
     short = send(world, "short", 200, at=1, user="short")
     world.run()
-    assert prompts[0].ended_at < 0.3 * world.now < prompts[1].ended_at < 0.55 * world.now
+    assert prompts[0].ended_at < 0.4 * world.now < prompts[1].ended_at < 0.7 * world.now
     assert first_token_wait(short) < 0.4
+
+
+def test_a_prompt_waits_for_the_ends_of_others_for_ten_seconds_at_most():
+    world = make_world()
+    earlier = [send(world, str(index), 3000, user=str(index)) for index in range(6)]
+    later = send(world, "later", 600, at=0.1, user="later")
+    world.run()
+    assert earlier[0].ended_at < later.ended_at < 13 < earlier[-1].ended_at
 
 
 @pytest.mark.parametrize("earlier", [[20_000], [2500] * 10], ids=["a huge prompt", "a backlog"])

@@ -108,11 +108,9 @@ def keep_the_cache_through_a_crash(patch):
 
 
 def never_readmit(patch):
-    leaves_room = admission.Admission._leaves_room
+    may_run = admission.Admission._may_run
     patch.setattr(
-        admission.Admission,
-        "_leaves_room",
-        lambda self, it, holders: it.run == 0 and leaves_room(self, it, holders),
+        admission.Admission, "_may_run", lambda self, it, holders: it.run == 0 and may_run(self, it, holders)
     )
 
 
