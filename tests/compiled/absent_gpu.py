@@ -28,6 +28,7 @@ from tf_actor.workers.formats.fp8 import Fp8Format
 from tf_actor.workers.formats.mxfp4 import Mxfp4Format
 from tf_actor.workers.kernels.cuda.backend import CudaKernels
 from tf_actor.workers.kernels.cuda.executors import WARP_GROUP_GENERATIONS, Executor
+from tf_actor.workers.kernels.cuda.launching import variant_of
 
 _DRAFT_ROWS, _LAYERS_OF_EVERY_KIND = 32, 2
 _WEIGHTS = "weight", "words", "scales"
@@ -70,11 +71,15 @@ class Observer:
 
     def __init__(self):
         self.variants, self.stages = [], [Stage()]
-        self._indexes, self._run = {}, JITFunction.run
+        self._indexes, self._hashes, self._run = {}, {}, JITFunction.run
 
     def launch(self, function, *arguments, grid, warmup, **constants):
         kernel = self._run(function, *arguments, grid=grid, warmup=True, **constants)
         named = dict(zip(function.arg_names, arguments, strict=False)) | constants
+        key, _ = variant_of(function, arguments, constants)
+        assert self._hashes.setdefault(key, kernel.hash) == kernel.hash, (
+            "a direct launch would take another variant"
+        )
         if kernel.hash not in self._indexes:
             self._indexes[kernel.hash] = len(self.variants)
             self.variants.append(describe_variant(kernel, named))
@@ -137,13 +142,15 @@ def make_runner(model, gpu):
 
 def serve_all_sorts(worker):
     layers = worker.load.spec.layers
-    for rows in (1, 2, 16, 17, 33, 64, 65, 256, 257, 1000, 1025, CHUNK_ROWS):
+    for rows in (1, 2, 16, 17, 33, 64, 65, 129, 256, 257, 385, 513, 1000, 1025, CHUNK_ROWS):
         worker.run(Slice(0, 0, layers, [Rows(0, 0, rows, True, scored=min(rows - 1, MAX_SCORED_ROWS))]))
         worker.run(Slice(0, 0, 1, [Rows(0, 100_001, rows, True)]))
         worker.run(Slice(0, 1, layers, [Rows(0, 100_001, rows, True)]))
     for streams in (1, 3, 17, SLOTS):
         draft = (1,) * (_DRAFT_ROWS // streams)
         worker.run(Round(0, [Rows(slot, 7 * slot, 1, True) for slot in range(streams)]))
+        riders = [Rows(slot, 100_001, 1, True) for slot in range(1, streams)]
+        worker.run(Slice(0, 0, layers, [*riders, Rows(0, 0, 100, True)], riders=len(riders)))
         worker.run(Round(0, [Rows.of_round(slot, 9, draft) for slot in range(streams)]))
         worker.run(
             Slice(0, 0, layers, [Rows(slot, 100_001 * (slot % 2), 3, slot > 0) for slot in range(streams)])

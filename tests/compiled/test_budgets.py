@@ -22,15 +22,16 @@ PAIRS = [
     (DEEPSEEK, "H100"),
     ("Llama-3.1-8B", "DGX Spark"),
 ]
-# In a tile of 16 rows, as a round has, and for each 64 rows of any larger one.
+# In a tile of 16 rows, as a round has, and for up to 64 rows of any larger one.
 INSTRUCTIONS_A_WEIGHT = {
     "bfloat16": (2, 4),
-    Encoding.INT8: (9, 17),
-    Encoding.FP8: (9, 17),
-    Encoding.MXFP4: (9, 17),
-    "EXL3": (10, 12.5),
-    "EXL3 of over four bits": (10.5, 13),
+    Encoding.INT8: (6, 12),
+    Encoding.FP8: (6, 12),
+    Encoding.MXFP4: (6, 12),
+    "EXL3": (8, 12.5),
+    "EXL3 of over four bits": (8.5, 13),
 }
+SPILLED_BYTES = {"attend": 176, "attend_decoding": 48, "attend_latents": 96, "pick": 32, "find_floor": 16}
 
 
 class Compiled(NamedTuple):
@@ -61,6 +62,11 @@ def format_of(variant):
     return variant.constants["ENCODING"] or "bfloat16"
 
 
+def is_squeezed(variant):
+    """Narrow heads' attention is held to half the registers, which an H100 runs faster although some are spilled."""
+    return variant.name == "attend" and variant.constants["WARP_GROUPS"] and variant.constants["WIDTH"] <= 64
+
+
 def test_the_warm_up_compiles_all_that_serving_needs(compiled):
     assert compiled.report.late == []
 
@@ -74,21 +80,20 @@ def test_no_product_or_attention_loop_spills(compiled):
     looping = [variant for variant in compiled.report.variants if variant.dots]
     assert {variant.name for variant in looping} & {"attend", "attend_latents"}
     for variant in looping:
-        assert variant.loop_products > 0 and variant.loop_spills == 0, variant
+        assert variant.loop_products > 0 and variant.loop_spills <= 12 * is_squeezed(variant), variant
 
 
 def test_little_is_spilled_outside_those_loops(compiled):
     for variant in compiled.report.variants:
-        assert variant.spilled_bytes <= (
-            96 if variant.name.startswith("attend") else 16 * variant.is_product
-        ), variant
+        most = 288 if is_squeezed(variant) else SPILLED_BYTES.get(variant.name, 16 * variant.is_product)
+        assert variant.spilled_bytes <= most, variant
 
 
 def test_instructions_a_weight(compiled):
     for variant in products(compiled):
         few, many = INSTRUCTIONS_A_WEIGHT[format_of(variant)]
         rows = variant.constants["ROWS"]
-        assert variant.instructions_a_weight <= (few if rows == 16 else many * rows / 64), variant
+        assert variant.instructions_a_weight <= (few if rows == 16 else many * max(1, rows / 64)), variant
 
 
 def test_launches_and_collectives_of_a_layer(compiled):
@@ -126,7 +131,9 @@ def test_kernels_that_sum_across_threads_do_so_in_one_way_for_every_batch(compil
     report = compiled.report
     for name in (
         "normalise",
-        "sample",
+        "adjust",
+        "find_floor",
+        "conclude",
         "choose",
         "normalise_heads",
         "enter",
@@ -136,5 +143,6 @@ def test_kernels_that_sum_across_threads_do_so_in_one_way_for_every_batch(compil
     ):
         shapes = [tuple(variant.constants.values()) for variant in report.named(name)]
         assert len(shapes) == len(set(shapes)), name
-    assert len({(*each.dots, *each.input_runs) for each in report.named("attend")}) <= 1
-    assert all(variant.warps_across == [1] for variant in report.named("attend"))
+    attending = report.named("attend") + report.named("attend_decoding")
+    assert len({(each.constants["STEP"], *each.dots, *each.input_runs) for each in attending}) <= 1
+    assert all(variant.warps_across == [1] for variant in attending)

@@ -51,7 +51,7 @@ def time_product(stopwatch: Stopwatch, product: Product, row_counts: Sequence[in
     """
     kernels, noise = stopwatch.kernels, Noise(stopwatch.kernels.device)
     random = partial(noise.uniform, spread=1, dtype=kernels.activation_dtype)
-    weight, expert_bytes = _random_weight(kernels, noise, product)
+    weight, expert_bytes = random_weight(kernels, noise, product)
     plain = random("plain", product.experts, product.outputs, product.inputs)
     for rows in row_counts:
         x, (routing, used) = random("x", rows, product.inputs), _route(kernels, noise, product, rows)
@@ -73,7 +73,7 @@ def _route(kernels: Kernels, noise: Noise, product: Product, rows: int) -> tuple
     return routings[0], len(set(scores.topk(product.chosen).indices.flatten().tolist()))
 
 
-def _random_weight(kernels: Kernels, noise: Noise, product: Product) -> tuple[AnyWeight, int]:
+def random_weight(kernels: Kernels, noise: Noise, product: Product) -> tuple[AnyWeight, int]:
     """Return the weight, and the bytes that each expert is stored in."""
     outputs, inputs, experts = product.outputs, product.inputs, product.experts
     random, spread = partial(record_of(_FORMATS[product.format]).random, noise), inputs**-0.5

@@ -1,6 +1,7 @@
 """Calls each kernel through the interface alone. Every output sits inside a guard that must stay intact."""
 
 from contextlib import contextmanager
+from itertools import takewhile
 
 import torch
 
@@ -58,7 +59,9 @@ def guarded(kernels, rows, width):
 
 
 def batch_of(kernels, groups):
-    return BatchBuffers(kernels, sum(group.count for group in groups)).describe(groups, sampling=True)
+    """The single rows that it starts with are decode rows."""
+    riders = len(list(takewhile(lambda group: group.count == 1 and group.start, groups)))
+    return BatchBuffers(kernels, sum(group.count for group in groups)).describe(groups, True, riders)
 
 
 def rows_of_one_prompt(kernels, count):

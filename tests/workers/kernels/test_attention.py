@@ -123,13 +123,18 @@ def test_a_large_round_gives_the_bits_of_prefill(kernels):
     assert_same_bits(sequences.attend(kernels, [prompts, last_rows]), whole)
 
 
-@pytest.mark.parametrize("window", [0, 530])
-def test_small_deep_chunks_give_the_same_bits_when_shared_out_in_bands(kernels, window, monkeypatch):
-    sequences = Sequences(kernels, Heads(2, 1, 16), [1100, 3], Sight(window))
+@pytest.mark.parametrize("window", [0, 1030])
+@pytest.mark.cases_without_gpu(1)
+def test_riders_and_small_deep_chunks_give_the_same_bits_when_shared_out_in_bands(
+    kernels, window, monkeypatch
+):
+    sequences = Sequences(kernels, Heads(2, 1, 16), [1290, 300, 3, 3, 3], Sight(window))
     whole = sequences.attend(kernels, sequences.whole())
     if kernels.activation_dtype == torch.bfloat16:
-        monkeypatch.setattr(kernels, "_wanted_programs", 16)
-    tasks = [[Rows(0, 0, 1000, False)], [Rows(1, 0, 3, False), Rows(0, 1000, 100, False)]]
+        monkeypatch.setattr(kernels, "_wanted_programs", 64)
+    small = [Rows(slot, 0, 3, False) for slot in (2, 3, 4)]
+    prompts = [Rows(0, 0, 1100, False), Rows(1, 0, 299, False)]
+    tasks = [prompts, [Rows(1, 299, 1, False), *small, Rows(0, 1100, 190, False)]]
     assert_same_bits(sequences.attend(kernels, tasks), whole)
 
 

@@ -226,6 +226,21 @@ def test_the_best_entries_are_picked_with_ties_going_to_the_earliest(configurati
             ] == wanted
 
 
+@pytest.mark.parametrize("order", ["random", "rising", "one column", "equal"])
+def test_a_long_rows_picks_are_the_best_however_its_scores_lie(kernels, order):
+    length = 3 * 4096 + 5
+    scores = {
+        "random": torch.randn(length).mul(50).round(),
+        "rising": torch.arange(length) - 12_000.0,
+        "one column": torch.randn(length) + 100 * (torch.arange(length) % 4096 < 8),
+        "equal": torch.zeros(length),
+    }[order]
+    picks = Picks(torch.full((1, 9), -1, dtype=torch.int32, device=kernels.device))
+    batch, row = batch_of(kernels, [Rows(0, length - 1, 1, False)]), scores[None].to(kernels.device)
+    kernels.run(lambda: DeepSeekKernels.of(kernels).pick(row, 1, None, batch, picks, newest=False))
+    assert picks.indexes[0].tolist() == best(scores.tolist(), 9)
+
+
 def _picked(kernels, queries, weights, shelf, batch):
     own, scores = DeepSeekKernels.of(kernels), floats(kernels, batch.rows, LENGTH) + 1e6
     among_all, blocks, confined = found = [

@@ -1,7 +1,9 @@
 """The kernels that treat each row by itself: embed, rms_norm and linear."""
 
+import re
 from dataclasses import replace
 from enum import IntEnum
+from traceback import format_exception
 
 import pytest
 import torch
@@ -236,5 +238,7 @@ def test_an_encoding_that_a_back_end_lacks_is_not_taken_for_another(kernels, mon
     with pytest.raises(KeyError, match="INT4"):
         kernels.pack(stored)
     monkeypatch.setitem(quantised._CODES_PER_BYTE, novel, 1)
-    with pytest.raises(Exception, match=r"no layout for the encoding|unknown encoding"):
+    with pytest.raises(Exception) as raised:
         linear(kernels, activations(kernels, 1, 64), kernels.pack(stored))
+    # Triton's compiler gives its reason at the end of a chain of causes.
+    assert re.search("no layout for the encoding|unknown encoding", "".join(format_exception(raised.value)))

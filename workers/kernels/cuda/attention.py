@@ -1,25 +1,47 @@
-"""Paged attention. Prefill and decode run the same loop, on tiles of the same shape.
+"""Paged attention. Prefill and decode run the same loop, over the same steps of keys.
 
 A layer's part of a page is [key heads, 2, 32 tokens, width]: keys, then values. Each segment of keys gives a
 query a *partial*: weighted values, their weights' sum, and the top score that the weights are relative to.
 Partials fold left to right: in `attend` as it goes, or in `fold_segments` once programs have shared them out.
+
+Segments lie at absolute positions, and each is one unit longer than the last. So a short context still spreads over
+many programs, while a long one has few partials to store and fold.
 """
+
+from math import isqrt
 
 import triton
 import triton.language as tl
 
 from tf_actor.protocol.pages import PAGE_TOKENS
 
-SEGMENT_TOKENS = 512
-"""Segments lie at absolute positions."""
+SEGMENT_UNIT = 128
+"""The first segment has two of these, the next three, and so on. Every step's length divides it."""
+BAND_ROWS = 512
+"""This many rows' partials fit in the room that they are given, however long their contexts are."""
 TOTALS_FLOATS = 4
 """What follows a stored partial's values: the sum, the top score, and padding to 16 bytes."""
 
-_PAGE = tl.constexpr(PAGE_TOKENS)
-_SEGMENT = tl.constexpr(SEGMENT_TOKENS)
+_PAGE, _BAND_ROWS = tl.constexpr(PAGE_TOKENS), tl.constexpr(BAND_ROWS)
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_UNIT = tl.constexpr(SEGMENT_UNIT)
 _TOTALS = tl.constexpr(TOTALS_FLOATS)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that differences of it are never NaN
 _LARGEST_VALUE = tl.constexpr(65504.0)
+
+
+def count_segments(tokens: int) -> int:
+    return (isqrt((tokens - 1) // SEGMENT_UNIT * 8 + 9) - 1) // 2
+
+
+@triton.jit
+def _segment_of(position: tl.tensor) -> tl.tensor:
+    return (tl.sqrt_rn((position // _UNIT * 8 + 9).to(tl.float32)).to(tl.int32) - 3) // 2
+
+
+@triton.jit
+def _start_of(segment: tl.tensor) -> tl.tensor:
+    return segment * (segment + 3) // 2 * _UNIT
 
 
 @triton.jit
@@ -85,11 +107,16 @@ def _held(places: tl.tensor, is_held: tl.tensor, WIDTH: tl.constexpr, PADDED: tl
 
 @triton.jit
 def _weighted(
-    weights: tl.tensor, places: tl.tensor, is_held: tl.tensor, sums: tl.tensor, WIDTH: tl.constexpr
+    weights: tl.tensor,
+    places: tl.tensor,
+    is_held: tl.tensor,
+    sums: tl.tensor,
+    WIDTH: tl.constexpr,
+    WARP_GROUPS: tl.constexpr,
 ) -> tl.tensor:
-    """Triton gives each warp whole rows only of a result that is no wider than it is tall. So it may go in halves."""
+    """Triton gives a lone warp whole rows only of a result no wider than it is tall. So it may go in halves."""
     TILE: tl.constexpr = sums.shape[0]
-    if sums.shape[1] == 2 * TILE:
+    if not WARP_GROUPS and sums.shape[1] == 2 * TILE:
         left, right = tl.split(tl.permute(tl.reshape(sums, (TILE, 2, TILE)), (0, 2, 1)))
         left = tl.dot(weights, _held(places, is_held, TILE, TILE), left)
         right = tl.dot(weights, _held(places + TILE, is_held, WIDTH - TILE, TILE), right)
@@ -100,20 +127,21 @@ def _weighted(
 
 
 @triton.jit
+def _pages_from(table: tl.tensor, first: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A step covers one page or two. Each is looked up once, which is far less work than once a key."""
+    page, last = first // _PAGE, (end - 1) // _PAGE
+    return tl.load(table + tl.minimum(page, last)), tl.load(table + tl.minimum(page + 1, last))
+
+
+@triton.jit
 def _key_places(
-    table: tl.tensor,
-    page_stride: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    STEP: tl.constexpr,
-    WIDTH: tl.constexpr,
+    pages: tl.tuple, page_stride: tl.tensor, STEP: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """A step covers one page or two. Each page is looked up once, which is far less work than once a key."""
-    offset, pages = tl.arange(0, STEP), table + first // _PAGE
-    page = tl.load(pages)
-    if STEP > _PAGE:
-        page = tl.where(offset < _PAGE, page, tl.load(pages + 1, mask=first + _PAGE < end, other=0))
-    return page.to(tl.int64) * page_stride + offset % _PAGE * WIDTH
+    offset = tl.arange(0, STEP)
+    starts = tl.where(
+        offset < _PAGE, pages[0].to(tl.int64) * page_stride, pages[1].to(tl.int64) * page_stride
+    )
+    return starts + offset % _PAGE * WIDTH
 
 
 @triton.jit
@@ -135,11 +163,14 @@ def _take_in(
     total: tl.tensor,
     top: tl.tensor,
     WIDTH: tl.constexpr,
+    WARP_GROUPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Add a step's values to a partial. A query that sees none is scaled by exactly one, and gains zero."""
     new_top = tl.maximum(top, tl.max(scores, axis=1))
     weights, kept = tl.exp2(scores - new_top[:, None]), _weight_of(top, new_top)
-    values = _weighted(weights.to(places.dtype.element_ty), places, is_held, values * kept[:, None], WIDTH)
+    values = _weighted(
+        weights.to(places.dtype.element_ty), places, is_held, values * kept[:, None], WIDTH, WARP_GROUPS
+    )
     return values, total * kept + tl.sum(weights, axis=1), new_top
 
 
@@ -181,11 +212,71 @@ def _result(
     values: tl.tensor, total: tl.tensor, top: tl.tensor, sinks: tl.tensor, head: tl.tensor
 ) -> tl.tensor:
     if sinks is not None:
-        total += tl.exp2(tl.minimum(tl.load(sinks + head) * 1.4426950408889634 - top, 120.0))
-    return values / total[:, None]
+        total += tl.exp2(tl.minimum(tl.load(sinks + head) * _LOG2_E - top, 120.0))
+    return values * (1 / total)[:, None]
 
 
-@triton.jit(do_not_specialize=["tiles", "segments", "block_rows"], do_not_specialize_on_alignment=["blocks"])
+@triton.jit
+def _partial_of(
+    queries: tl.tensor,
+    first_limit: tl.tensor,
+    limits: tl.tensor,
+    pages: tl.tensor,
+    page_stride: tl.tensor,
+    table: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    WARP_GROUPS: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of the keys from `start` to `end`. Each query sees those before its limit, of which the first is the lowest."""
+    values, total, top = _no_partial(queries.shape[0], queries.shape[1])
+    # Pages are looked up a step ahead. Otherwise Triton spends half of its pipeline's stages on that.
+    ahead = _pages_from(table, start // STEP * STEP, end)
+    for step in range(start // STEP, tl.cdiv(end, STEP)):
+        first, key = step * STEP, step * STEP + tl.arange(0, STEP)
+        is_held = (key >= start) & (key < end) if WINDOW > 0 else key < end
+        places = pages + _key_places(ahead, page_stride, STEP, WIDTH)
+        ahead = _pages_from(table, first + STEP, end)
+        scores = tl.dot(queries, tl.trans(_held(places, is_held, WIDTH, queries.shape[1])))
+        # Without warp groups, this branch would make Triton spread a row's scores over several warps.
+        if WINDOW > 0 or not WARP_GROUPS or first + STEP > first_limit:
+            scores = _masked(scores, limits - first, WINDOW)
+        values, total, top = _take_in(
+            scores, places + _PAGE * WIDTH, is_held, values, total, top, WIDTH, WARP_GROUPS
+        )
+    return values, total, top
+
+
+@triton.jit
+def _queries(
+    heads: tl.tensor, angles: tl.tensor, present: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    """Scaled so that scores are in base 2."""
+    return (_rotated(heads, angles, present, WIDTH, PADDED) * (_LOG2_E / WIDTH**0.5)).to(
+        heads.dtype.element_ty
+    )
+
+
+@triton.jit
+def _store_partial(
+    partials: tl.tensor,
+    index: tl.tensor,
+    present: tl.tensor,
+    values: tl.tensor,
+    total: tl.tensor,
+    top: tl.tensor,
+) -> None:
+    PADDED: tl.constexpr = values.shape[1]
+    stored = partials + index.to(tl.int64) * (PADDED + _TOTALS)
+    tl.store(stored[:, None] + tl.arange(0, PADDED)[None, :], values, mask=present[:, None])
+    tl.store(stored + PADDED, total, mask=present)
+    tl.store(stored + PADDED + 1, top, mask=present)
+
+
+@triton.jit(do_not_specialize=["tiles", "segments"], do_not_specialize_on_alignment=["blocks"])
 def attend(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
@@ -196,11 +287,10 @@ def attend(
     table_stride: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
-    blocks: tl.tensor,
     tiles: tl.tensor,
+    blocks: tl.tensor,
     partials: tl.tensor,
     segments: tl.tensor,
-    block_rows: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -210,70 +300,120 @@ def attend(
     PADDED: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
+    WARP_GROUPS: tl.constexpr,
     WINDOW: tl.constexpr,
     LENGTH: tl.constexpr,
 ) -> None:
-    """The grid is (blocks * tiles, key heads, shares). A tile's rows are (token, query head) pairs.
+    """The grid is (blocks * tiles * key heads, shares). A tile's rows are (token, query head) pairs.
 
-    With `partials`, the shares take segments in turn, and leave their partials for `fold_segments`, in
-    [blocks, `block_rows`, query heads, segments].
+    With `segments`, the shares take those in turn, and leave them in `partials`: [rows, query heads, `segments`].
     """
     GROUP: tl.constexpr = QUERIES // KEYS
-    SCALE: tl.constexpr = 1.4426950408889634 / WIDTH**0.5  # scores are kept in base 2
-    block, first_pair, key_head = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE, tl.program_id(1)
-    first_row, count = tl.load(blocks + 2 * block), tl.load(blocks + 2 * block + 1)
-    first_position = tl.load(positions + first_row)
-    end = first_position + tl.minimum(count, (first_pair + TILE - 1) // GROUP + 1) if LENGTH == 0 else LENGTH
-    lowest = _first_key(first_position + first_pair // GROUP, WINDOW)  # earlier keys' pages may be gone
-    origin = (lowest // _SEGMENT + tl.program_id(2)) * _SEGMENT
-    if (first_pair >= count * GROUP) | (origin >= end):
-        return
+    # Later rows and later segments take longer, so they start first.
+    tile, key_head = (tl.num_programs(0) - 1 - tl.program_id(0)) // KEYS, tl.program_id(0) % KEYS
+    block, first_pair = blocks + tile // tiles * 2, tile % tiles * TILE
+    first_row, count, band_row = tl.load(block), tl.load(block + 1), tl.load(blocks)
+    first_position, slot = tl.load(positions + first_row), tl.load(slots + first_row)
     pair = first_pair + tl.arange(0, TILE)
-    present = pair < count * GROUP
-    row = (first_row + pair // GROUP).to(tl.int64)
-    head = key_head * GROUP + pair % GROUP
     position = first_position + pair // GROUP
-    limits = position + 1 if LENGTH == 0 else tl.full((TILE,), LENGTH, tl.int32)
+    if LENGTH > 0:
+        end, limits = tl.full((), LENGTH, tl.int32), tl.full((TILE,), LENGTH, tl.int32)
+        first_limit = end
+    else:
+        end, limits = first_position + tl.minimum(count, (first_pair + TILE - 1) // GROUP + 1), position + 1
+        first_limit = first_position + first_pair // GROUP + 1
+    lowest = _first_key(first_limit - 1, WINDOW)  # earlier keys' pages may be gone
+    first_segment, last_segment = _segment_of(lowest), _segment_of(end - 1)
+    if (first_pair >= count * GROUP) | (first_segment + tl.program_id(1) > last_segment):
+        return
+    present, row = pair < count * GROUP, (first_row + pair // GROUP).to(tl.int64)
+    head, at = key_head * GROUP + pair % GROUP, tl.arange(0, PADDED)[None, :]
     sources, angles = qkv + row * qkv_stride + head * WIDTH, rotary + position.to(tl.int64) * WIDTH
-    queries = (_rotated(sources, angles, present, WIDTH, PADDED) * SCALE).to(pages.dtype.element_ty)
-    head_pages = pages + key_head * (2 * _PAGE * WIDTH)
-    own_table = table + tl.load(slots + first_row).to(tl.int64) * table_stride
+    targets, inside = (out + row * out_stride + head * WIDTH)[:, None] + at, present[:, None] & (at < WIDTH)
+    # Only what comes straight from a load does Triton leave in shared memory, where warp groups read it fastest.
+    tl.store(targets, _queries(sources, angles, present, WIDTH, PADDED), mask=inside)
+    tl.debug_barrier()
+    queries = tl.load(targets, mask=inside, other=0.0)
+    own = pages + key_head * (2 * _PAGE * WIDTH), page_stride, table + slot.to(tl.int64) * table_stride
 
-    at = tl.arange(0, PADDED)[None, :]
     values, total, top = _no_partial(TILE, PADDED)
-    for start in range(origin, end, tl.num_programs(2) * _SEGMENT):
-        more, more_total, more_top = _no_partial(TILE, PADDED)
-        for first in range(tl.maximum(start, lowest // STEP * STEP), tl.minimum(start + _SEGMENT, end), STEP):
-            key = first + tl.arange(0, STEP)
-            is_held = (key >= lowest) & (key < end) if WINDOW > 0 else key < end
-            places = head_pages + _key_places(own_table, page_stride, first, end, STEP, WIDTH)
-            scores = _masked(
-                tl.dot(queries, tl.trans(_held(places, is_held, WIDTH, PADDED))), limits - first, WINDOW
+    # Addresses that were worked out before this loop would take registers from the inner one.
+    for turn in tl.range(
+        tl.program_id(1), last_segment + 1 - first_segment, tl.num_programs(1), disable_licm=True
+    ):
+        segment = tl.where(segments > 0, last_segment - turn, first_segment + turn)
+        start, stop = tl.maximum(_start_of(segment), lowest), tl.minimum(_start_of(segment + 1), end)
+        partial = _partial_of(
+            queries, first_limit, limits, *own, start, stop, WIDTH, STEP, WARP_GROUPS, WINDOW
+        )
+        if segments > 0:
+            _store_partial(
+                partials, ((row - band_row) * QUERIES + head) * segments + segment, present, *partial
             )
-            more, more_total, more_top = _take_in(
-                scores, places + _PAGE * WIDTH, is_held, more, more_total, more_top, WIDTH
-            )
-        if partials is None:
-            values, total, top = _fold(values, total, top, more, more_total, more_top)
         else:
-            index = ((block * block_rows + pair // GROUP) * QUERIES + head) * segments + start // _SEGMENT
-            stored = partials + index.to(tl.int64) * (PADDED + _TOTALS)
-            tl.store(stored[:, None] + at, more, mask=present[:, None])
-            tl.store(stored + PADDED, more_total, mask=present)
-            tl.store(stored + PADDED + 1, more_top, mask=present)
-    if partials is None:
-        targets = (out + row * out_stride + head * WIDTH)[:, None] + at
-        result = _result(values, total, top, sinks, head)
-        tl.store(targets, result.to(out.dtype.element_ty), mask=present[:, None] & (at < WIDTH))
+            values, total, top = _fold(values, total, top, *partial)
+    if segments == 0:
+        tl.store(targets, _result(values, total, top, sinks, head).to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["first_row", "rows", "segments"])
+def attend_decoding(
+    qkv: tl.tensor,
+    qkv_stride: tl.tensor,
+    rotary: tl.tensor,
+    pages: tl.tensor,
+    page_stride: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    partials: tl.tensor,
+    segments: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+    WARP_GROUPS: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> None:
+    """`attend` for up to `BAND_ROWS` rows that have a block each. The grid is (tiles * key heads, shares).
+
+    The shares take all the rows' segments in turn, so one grid serves any mix of long and short contexts.
+    """
+    GROUP: tl.constexpr = QUERIES // KEYS
+    offsets = tl.arange(0, _BAND_ROWS)
+    all_positions = tl.load(positions + first_row + offsets, mask=offsets < rows, other=0)
+    counts = _segment_of(all_positions) + 1 - _segment_of(_first_key(all_positions, WINDOW))
+    ends = tl.cumsum(tl.where(offsets < rows, counts, 0))
+    key_head, pair = tl.program_id(0) % KEYS, tl.program_id(0) // KEYS * TILE + tl.arange(0, TILE)
+    head, present = key_head * GROUP + pair, pair < GROUP
+    for turn in range(tl.program_id(1), tl.max(ends), tl.num_programs(1)):
+        offset, earlier = tl.sum((ends <= turn).to(tl.int32)), tl.max(tl.where(ends <= turn, ends, 0))
+        row = (first_row + offset).to(tl.int64)
+        position, slot = tl.load(positions + row), tl.load(slots + row)
+        segment, limits = _segment_of(position) - (turn - earlier), tl.full((TILE,), position + 1, tl.int32)
+        angles = rotary + (limits - 1).to(tl.int64) * WIDTH
+        queries = _queries(qkv + row * qkv_stride + head * WIDTH, angles, present, WIDTH, PADDED)
+        own = pages + key_head * (2 * _PAGE * WIDTH), page_stride, table + slot.to(tl.int64) * table_stride
+        start = tl.maximum(_start_of(segment), _first_key(position, WINDOW))
+        stop = tl.minimum(_start_of(segment + 1), position + 1)
+        partial = _partial_of(
+            queries, position + 1, limits, *own, start, stop, WIDTH, STEP, WARP_GROUPS, WINDOW
+        )
+        _store_partial(partials, (offset * QUERIES + head) * segments + segment, present, *partial)
 
 
 @triton.jit(do_not_specialize=["segments", "block_rows"], do_not_specialize_on_alignment=["blocks"])
 def fold_segments(
-    partials: tl.tensor,
-    segments: tl.tensor,
+    positions: tl.tensor,
     block_rows: tl.tensor,
     blocks: tl.tensor,
-    positions: tl.tensor,
+    partials: tl.tensor,
+    segments: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
@@ -284,20 +424,22 @@ def fold_segments(
     TILE: tl.constexpr,
 ) -> None:
     """The grid is (blocks * `block_rows`, tiles of query heads)."""
-    place, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    block, offset = blocks + place // block_rows * 2, place % block_rows
+    block, offset = blocks + tl.program_id(0) // block_rows * 2, tl.program_id(0) % block_rows
+    row, band_row = (tl.load(block) + offset).to(tl.int64), tl.load(blocks)
     if offset >= tl.load(block + 1):
         return
-    row, at = tl.load(block) + offset, tl.arange(0, PADDED)[None, :]
-    firsts = partials + (place * QUERIES + tl.minimum(head, QUERIES - 1)) * segments * (PADDED + _TOTALS)
+    head, at = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.arange(0, PADDED)[None, :]
+    firsts = partials + ((row - band_row) * QUERIES + tl.minimum(head, QUERIES - 1)) * segments * (
+        PADDED + _TOTALS
+    )
     values, total, top = _no_partial(TILE, PADDED)
     position = tl.load(positions + row)
-    for segment in tl.range(_first_key(position, WINDOW) // _SEGMENT, position // _SEGMENT + 1, num_stages=4):
+    for segment in tl.range(
+        _segment_of(_first_key(position, WINDOW)), _segment_of(position) + 1, num_stages=6
+    ):
         places = firsts + segment * (PADDED + _TOTALS)
-        more = tl.load(places[:, None] + at)
-        more_total = tl.load(places + PADDED)
-        more_top = tl.load(places + PADDED + 1)
-        values, total, top = _fold(values, total, top, more, more_total, more_top)
+        more = tl.load(places[:, None] + at), tl.load(places + PADDED), tl.load(places + PADDED + 1)
+        values, total, top = _fold(values, total, top, *more)
     targets = (out + row * out_stride + head * WIDTH)[:, None] + at
     inside = (head < QUERIES)[:, None] & (at < WIDTH)
     result = _result(values, total, top, sinks, tl.minimum(head, QUERIES - 1))

@@ -1,56 +1,75 @@
-"""How attention's work is shared among programs. No choice made here changes a bit."""
+"""How attention's work is shared among programs. Only the length of a step changes any bit."""
 
+from functools import cache, lru_cache
 from typing import NamedTuple
 
-from triton import cdiv
+from tf_actor.workers.kernels.cuda.attention import BAND_ROWS, count_segments
+from tf_actor.workers.kernels.cuda.tiles import cdiv
+from tf_actor.workers.kernels.interface import Heads
 
-from tf_actor.workers.kernels.cuda.attention import SEGMENT_TOKENS
-from tf_actor.workers.kernels.interface import Batch, Heads, Sight
+BLOCK_ROWS = 128
 
-BLOCK_ROWS = 64
-
+_SHORT_SIGHT = 1024
+"""Sharing out so few keys costs a chunk more than it gains."""
 _MOST_BLOCKS_COUNTED = 4
 """So one long context among short ones still gets a quarter of the programs that are wanted."""
+_LEAST_BUSY = 0.8
+_WAVES = 4
+"""Segments differ in length, so the programs that share them must be many, for all processors to end together."""
 
 
-class AttentionPlan(NamedTuple):
+class ChunkPlan(NamedTuple):
     block_rows: int
     """The most that a block can have."""
     tiles: int
     """Each block has this many for each key head."""
     band_blocks: int
-    """Blocks go in bands of this many, whose partials fit in `room`."""
+    """Blocks go in bands of this many, whose partials fit in the room."""
     shares: int = 1
     segments: int = 0
     """If programs share a tile's segments, the most that it can have."""
-    room: int = 0
-    """The partials of a query head. It is the same for every batch, so that the allocator reuses one block."""
 
 
-def attention_tiling(width: int, has_warp_groups: bool) -> dict[str, int]:
+@cache
+def attention_tiling(width: int, has_warp_groups: bool, is_decoding: bool) -> dict[str, int]:
     """Wide heads take smaller tiles, to fit in registers and shared memory.
 
     Warp groups read keys straight from shared memory, which leaves registers for a longer step.
     """
-    if width <= 64 or (width <= 128 and has_warp_groups):
-        return {"TILE": 64, "STEP": 64, "num_warps": 4, "num_stages": 3}
-    if width <= 128:
-        return {"TILE": 64, "STEP": 32, "num_warps": 4, "num_stages": 3}
-    return {"TILE": 16, "STEP": 32, "num_warps": 8, "num_stages": 1}
+    if width > 128:
+        return _tiling(16, 32, warps=8, stages=1)
+    if not has_warp_groups:
+        return _tiling(64, 32 if width > 64 else 64, warps=4, stages=3)
+    if is_decoding:
+        return _tiling(64, 64, warps=4, stages=3, by_groups=True)
+    two_at_once = {"maxnreg": 128} if width <= 64 else {}
+    return _tiling(128, 64, warps=8, stages=3, by_groups=True) | two_at_once
 
 
-def plan_attention(
-    heads: Heads, sight: Sight, batch: Batch, context: int, tile: int, wanted_programs: int
-) -> AttentionPlan:
-    """A round is always shared out, since its recording cannot know how uneven its contexts will be."""
-    blocks, reach = len(batch.blocks), batch.reach or context
-    block_rows = 1 if batch.reach is None else min(BLOCK_ROWS, batch.rows - blocks + 1)
+def _tiling(tile: int, step: int, warps: int, stages: int, by_groups: bool = False) -> dict[str, int]:
+    return {"TILE": tile, "STEP": step, "WARP_GROUPS": by_groups, "num_warps": warps, "num_stages": stages}
+
+
+def decoding_grid(heads: Heads, rows: int, segments: int, tile: int, wanted_programs: int) -> tuple[int, int]:
+    programs = cdiv(heads.queries // heads.keys, tile) * heads.keys
+    return programs, max(1, min(rows * segments, _WAVES * wanted_programs // programs))
+
+
+@lru_cache(maxsize=8)
+def plan_chunk(
+    heads: Heads, rows: int, blocks: int, reach: int, window: int, tile: int, wanted_programs: int
+) -> ChunkPlan:
+    block_rows = min(BLOCK_ROWS, rows - blocks + 1)
     tiles = cdiv(block_rows * heads.queries // heads.keys, tile)
-    programs = tiles * heads.keys
-    is_short = sight.length or min(reach, sight.window or reach) <= SEGMENT_TOKENS
-    if is_short or (block_rows > 1 and 2 * blocks * programs > wanted_programs):
-        return AttentionPlan(block_rows, tiles, blocks)
-    segments, room = cdiv(reach, SEGMENT_TOKENS), BLOCK_ROWS * cdiv(context, SEGMENT_TOKENS)
-    band = min(blocks, room // (block_rows * segments))
-    shares = cdiv(wanted_programs, programs * min(band, _MOST_BLOCKS_COUNTED))
-    return AttentionPlan(block_rows, tiles, band, max(1, min(segments, shares)), segments, room)
+    programs, is_short = tiles * heads.keys, min(reach, window or reach) <= _SHORT_SIGHT
+    with_rows = max(blocks, cdiv(rows * heads.queries // heads.keys, tile)) * heads.keys
+    if is_short or _fills(with_rows, wanted_programs // 2):
+        return ChunkPlan(block_rows, tiles, blocks)
+    segments, band = count_segments(reach), min(blocks, BAND_ROWS // block_rows)
+    shares = cdiv(_WAVES * wanted_programs, programs * min(band, _MOST_BLOCKS_COUNTED))
+    return ChunkPlan(block_rows, tiles, band, min(segments, shares), segments)
+
+
+def _fills(programs: int, processors: int) -> bool:
+    """Whether few processors are idle, in all the waves that these programs take."""
+    return not processors or programs >= _LEAST_BUSY * cdiv(programs, processors) * processors

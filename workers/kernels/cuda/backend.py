@@ -6,11 +6,11 @@ A round's grids never depend on a context's length.
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from triton import cdiv, next_power_of_2
 
 from tf_actor.protocol.families.formats import TRELLIS_BLOCK
 from tf_actor.protocol.pages import PAGE_TOKENS
@@ -18,11 +18,22 @@ from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.workers.formats.quantised import Matrix, join_outputs
 from tf_actor.workers.formats.trellis import TrellisWeight
 from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, sampling, trellis
-from tf_actor.workers.kernels.cuda.attention_plan import BLOCK_ROWS, attention_tiling, plan_attention
+from tf_actor.workers.kernels.cuda.attention_plan import (
+    BLOCK_ROWS,
+    attention_tiling,
+    decoding_grid,
+    plan_chunk,
+)
+from tf_actor.workers.kernels.cuda.codes import pack_codes, pack_scales, packed_shape
 from tf_actor.workers.kernels.cuda.deepseek import CudaDeepSeekKernels
 from tf_actor.workers.kernels.cuda.dispatch import COLUMN_STEP, Dispatcher, blocks_of, widths
 from tf_actor.workers.kernels.cuda.executors import Executor, Gpu
-from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, ROW_CLASSES, tiling_for
+from tf_actor.workers.kernels.cuda.tiles import (
+    ROW_CLASSES,
+    cdiv,
+    next_power_of_2,
+    tiling_for,
+)
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.interface import (
     CAUSAL,
@@ -49,6 +60,16 @@ _HEADS_TILE = 8
 _SAMPLING_BLOCK = 4096
 
 
+class _Attending(NamedTuple):
+    shared: tuple[object, ...]
+    """The arguments that each kernel starts with."""
+    heads: Heads
+    sight: Sight
+    batch: Batch
+    room: Tensor
+    result: tuple[object, ...]
+
+
 class CudaKernels(Kernels):
     block_rows = BLOCK_ROWS
 
@@ -58,8 +79,15 @@ class CudaKernels(Kernels):
         self._dispatcher = dispatcher = Dispatcher(executor)
         self._launch, self._empty = dispatcher.launch, dispatcher.empty
         self._wanted_programs = dispatcher.wanted_programs
+        self._has_warp_groups = executor.has_warp_groups
+        self._expert_tilings = (
+            matmul.WARP_GROUP_EXPERT_TILINGS if executor.has_warp_groups else matmul.EXPERT_TILINGS
+        )
         self._tilings = matmul.WARP_GROUP_TILINGS if executor.has_warp_groups else matmul.WARP_TILINGS
+        self._run = 2 if executor.has_warp_groups else 4
+        """How many neighbouring inputs of an unpacked weight a thread gives the tensor cores."""
         self.extensions = {DeepSeekKernels: CudaDeepSeekKernels(dispatcher)}
+        self._no_picks = self._empty(1, dtype=torch.int32)
         self._recorded: dict[Hashable, Callable[[], None]] = {}
 
     def free_bytes(self) -> int:
@@ -67,15 +95,17 @@ class CudaKernels(Kernels):
 
     def round_rows(self, rows: int) -> int:
         if rows <= _LARGE_ROUND_STEP:
-            return int(next_power_of_2(rows))
-        return int(cdiv(rows, _LARGE_ROUND_STEP)) * _LARGE_ROUND_STEP
+            return next_power_of_2(rows)
+        return cdiv(rows, _LARGE_ROUND_STEP) * _LARGE_ROUND_STEP
 
     def warm_up_rounds(self, most: int) -> list[int]:
         """Largest first, so that the smaller graphs fit in the memory that it frees."""
         return sorted({min(self.round_rows(rows), most) for rows in range(1, most + 1)}, reverse=True)
 
     def warm_up_chunks(self, most: int) -> list[int]:
-        sizes = (*ROW_CLASSES, most) if self._executor.compiles else ()
+        """Each is at most twice the last, and so meets every length of an expert's blocks."""
+        doublings = (ROW_CLASSES[-1] << power for power in range(most.bit_length()))
+        sizes = (*ROW_CLASSES, *doublings) if self._executor.compiles else ()
         return sorted({min(rows, most) for rows in sizes})
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
@@ -83,10 +113,11 @@ class CudaKernels(Kernels):
         bias = None if bias is None else self._keep(bias, torch.float32)
         if isinstance(matrix, Tensor):
             return Weight(self._keep(matrix, self.activation_dtype), outputs, inputs, bias)
-        codes = self._keep(matrix.codes.view(torch.int8), torch.int8)
+        codes = self._executor.lasting(packed_shape(matrix), torch.int32)
+        pack_codes(matrix, self._run, codes)
         # A tile reads its scales unmasked, and their stride stays aligned.
-        by_group = functional.pad(matrix.scales.T, (0, -outputs % 16 + matmul.WIDEST_TILE))
-        scales = self._keep(by_group, by_group.dtype)
+        padded = functional.pad(pack_scales(matrix, self.device), (0, -outputs % 16 + matmul.WIDEST_TILE))
+        scales = self._keep(padded, torch.int32)
         return Weight(
             codes, outputs, inputs, bias, group=matrix.group, scales=scales, encoding=matrix.encoding
         )
@@ -96,7 +127,7 @@ class CudaKernels(Kernels):
         return replace(weight, outputs=gate.shape[0], gated=True)
 
     def _keep(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._empty(*tensor.shape, dtype=dtype).copy_(tensor)
+        return self._executor.lasting(tensor.shape, dtype).copy_(tensor)
 
     def make_pages(self, pages: int, layers: int, heads: Heads) -> Tensor:
         return self._empty(pages, layers, heads.keys, 2, PAGE_TOKENS, heads.width)
@@ -134,9 +165,9 @@ class CudaKernels(Kernels):
     def _normalise(
         self, x: Tensor, rows: Tensor | None, gain: Tensor, bias: Tensor | None, eps: float, out: Tensor
     ) -> None:
-        picks = (self._empty(1, dtype=torch.int32), 0) if rows is None else (rows, 1)
+        picks = (self._no_picks, 0) if rows is None else (rows, 1)
         arguments = *strided(x), *picks, gain, bias, eps, *strided(out)
-        self._launch(norm.normalise, (len(out),), *arguments, **widths(x.shape[1]), num_warps=8)
+        self._launch(norm.normalise, out.shape[:1], *arguments, **widths(x.shape[1]), num_warps=8)
 
     def norm_heads(self, x: Tensor, gains: Tensor, eps: float) -> None:
         heads, width = gains.shape
@@ -157,24 +188,25 @@ class CudaKernels(Kernels):
         assert not (add and weight.gated)
         columns = weight.outputs * (1 + weight.gated)
         if routing:
-            tiling = matmul.EXPERT_TILINGS[routing.block_rows]
+            tiling = self._expert_tilings[routing.block_rows]
         else:
-            tiling = tiling_for(rows, parts * columns, self._tilings, self._wanted_programs)
+            tiling = tiling_for(rows, parts * columns, self._tilings, self._executor.processors)
         blocks, *tables = blocks_of(rows, routing, tiling)
         scales = (None, 0) if weight.scales is None else strided(weight.scales)
         self._launch(
             matmul.multiply,
             (blocks * cdiv(columns, tiling.columns), parts),
-            *(*parted(x), rows, *tables, weight.packed, *scales, weight.bias, *parted(out)),
+            *(*parted(x), rows, *tables, *strided(weight.packed), *scales, weight.bias, *parted(out)),
             OUTPUTS=weight.outputs,
             INPUTS=weight.inputs,
             EXPERTS=weight.experts,
-            MATRIX_ROWS=len(weight.packed) // (parts * weight.experts),
+            MATRIX_ROWS=weight.packed.shape[0] // (parts * weight.experts),
             ENCODING=int(weight.encoding or 0),
             GROUP=weight.group,
             ENDING=_ending(weight, add),
             ALPHA=clamp.alpha,
             LIMIT=clamp.limit,
+            RUN=self._run,
             **tiling.constants,
         )
 
@@ -183,11 +215,13 @@ class CudaKernels(Kernels):
     ) -> None:
         parts, rows, inputs, outputs = count_parts(x), out.shape[-2], weight.inputs, weight.outputs
         assert (x.shape[-1], out.shape[-1]) == (inputs, outputs)
-        tiling = trellis.TILINGS[
-            routing.block_rows if routing else FEW_ROWS if rows <= FEW_ROWS else MANY_ROWS
-        ]
+        tiling = (
+            trellis.TILINGS[routing.block_rows]
+            if routing
+            else trellis.tiling_for(rows, self._has_warp_groups)
+        )
         (count, blocks, sources), tiles = blocks_of(rows, routing, tiling), outputs // TRELLIS_BLOCK
-        shape = {"INPUTS": inputs, "EXPERTS": len(weight.layout) // parts}
+        shape = {"INPUTS": inputs, "EXPERTS": len(weight.layout) // parts, "RUN": self._run}
         rotated = self._empty(parts, rows, inputs, dtype=torch.float16)
         before = *parted(x), rows, blocks, sources, weight.input_scales, rotated
         self._launch(
@@ -225,11 +259,11 @@ class CudaKernels(Kernels):
     def store_keys(
         self, qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
     ) -> None:
-        grid = (cdiv(batch.rows * heads.keys, _STORE_TILE),)
-        shared = _attention_arguments(qkv, rotary, cache, layer, batch)
-        self._launch(
-            attention.store_keys_and_values, grid, *shared, batch.rows, **_shape(heads), TILE=_STORE_TILE
-        )
+        self._store_keys(_attention_arguments(qkv, rotary, cache, layer, batch), heads, batch.rows)
+
+    def _store_keys(self, shared: tuple[object, ...], heads: Heads, rows: int) -> None:
+        grid = (cdiv(rows * heads.keys, _STORE_TILE),)
+        self._launch(attention.store_keys_and_values, grid, *shared, rows, **_shape(heads), TILE=_STORE_TILE)
 
     def attention(
         self,
@@ -242,40 +276,76 @@ class CudaKernels(Kernels):
         out: Tensor,
         sight: Sight = CAUSAL,
     ) -> None:
-        if not sight.length:
-            self.store_keys(qkv, heads, rotary, cache, layer, batch)
-        context = cache.table.shape[1] * PAGE_TOKENS
-        tiling = attention_tiling(heads.width, self._executor.has_warp_groups)
-        plan = plan_attention(heads, sight, batch, context, tiling["TILE"], self._wanted_programs)
-        floats = plan.room * heads.queries * (widths(heads.width)["PADDED"] + attention.TOTALS_FLOATS)
-        room = self._empty(floats, dtype=torch.float32) if floats else None
-        partials, result = (room, plan.segments, plan.block_rows), (sight.sinks, *strided(out))
         shared = _attention_arguments(qkv, rotary, cache, layer, batch)
-        attending = _shape(heads) | tiling | {"WINDOW": sight.window, "LENGTH": sight.length}
-        folding = widths(heads.width) | {"QUERIES": heads.queries, "WINDOW": sight.window, **_FOLD_TILING}
-        for first in range(0, len(batch.blocks), plan.band_blocks):
-            blocks = batch.blocks[first : first + plan.band_blocks]
-            grid = len(blocks) * plan.tiles, heads.keys, plan.shares
-            self._launch(attention.attend, grid, *shared, blocks, plan.tiles, *partials, *result, **attending)
-            if room is not None:
-                grid = len(blocks) * plan.block_rows, cdiv(heads.queries, _FOLD_TILING["TILE"]), 1
-                self._launch(
-                    attention.fold_segments, grid, *partials, blocks, batch.positions, *result, **folding
-                )
+        if not sight.length:
+            self._store_keys(shared, heads, batch.rows)
+        segments = attention.count_segments(cache.table.shape[1] * PAGE_TOKENS)
+        floats = heads.queries * (widths(heads.width)["PADDED"] + attention.TOTALS_FLOATS)
+        # It is the same for every batch, so that the allocator reuses one block.
+        room = self._empty(attention.BAND_ROWS * segments * floats, dtype=torch.float32)
+        job = _Attending(shared, heads, sight, batch, room, (sight.sinks, *strided(out)))
+        decoding = 0 if sight.length else batch.rows if batch.reach is None else batch.riders
+        for first in range(0, decoding, attention.BAND_ROWS):
+            self._attend_decoding(job, first, min(attention.BAND_ROWS, decoding - first), segments)
+        if batch.reach and decoding < batch.rows:
+            self._attend_chunk(job, decoding, batch.reach)
+
+    def _attend_decoding(self, job: _Attending, first: int, rows: int, segments: int) -> None:
+        tiling = attention_tiling(job.heads.width, self._has_warp_groups, True)
+        grid = decoding_grid(job.heads, rows, segments, tiling["TILE"], self._wanted_programs)
+        arguments = *job.shared, first, rows, job.room, segments
+        self._launch(
+            attention.attend_decoding,
+            grid,
+            *arguments,
+            **_shape(job.heads),
+            **tiling,
+            WINDOW=job.sight.window,
+        )
+        self._fold(job, _blocks_from(job.batch, first), rows, 1, segments)
+
+    def _attend_chunk(self, job: _Attending, first_row: int, reach: int) -> None:
+        """The rows before `first_row` have a block each."""
+        heads, sight, end = job.heads, job.sight, job.batch.blocks.shape[0]
+        tiling = attention_tiling(heads.width, self._has_warp_groups, False)
+        sizes = job.batch.rows - first_row, end - first_row, 0 if sight.length else reach, sight.window
+        plan = plan_chunk(heads, *sizes, tiling["TILE"], self._wanted_programs)
+        constants = _shape(heads) | tiling | {"WINDOW": sight.window, "LENGTH": sight.length}
+        for first in range(first_row, end, plan.band_blocks):
+            blocks, count = _blocks_from(job.batch, first), min(plan.band_blocks, end - first)
+            arguments = *job.shared, plan.tiles, blocks, job.room, plan.segments, *job.result
+            self._launch(
+                attention.attend, (count * plan.tiles * heads.keys, plan.shares), *arguments, **constants
+            )
+            if plan.segments:
+                self._fold(job, blocks, count, plan.block_rows, plan.segments)
+
+    def _fold(self, job: _Attending, blocks: Tensor, count: int, block_rows: int, segments: int) -> None:
+        grid = count * block_rows, cdiv(job.heads.queries, _FOLD_TILING["TILE"])
+        arguments = job.batch.positions, block_rows, blocks, job.room, segments, *job.result
+        shape = job.heads.queries, job.sight.window
+        self._launch(
+            attention.fold_segments, grid, *arguments, *shape, **widths(job.heads.width), **_FOLD_TILING
+        )
 
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, out: Draws) -> None:
         rows, vocabulary = logits.shape
-        self._launch(
-            sampling.sample,
-            (rows,),
-            *(*strided(logits), self._empty(rows, vocabulary, dtype=torch.float32)),
-            *(batch.sampled_rows, *batch.places, *strided(state.tokens)),
-            *(state.reals, state.wholes, state.bias, state.counts, state.stop_tokens, state.allowed),
-            *(out.tokens, *strided(out.logprobs)),
-            VOCABULARY=vocabulary,
-            BLOCK=min(_SAMPLING_BLOCK, next_power_of_2(vocabulary)),
-            num_warps=16,
+        block = min(_SAMPLING_BLOCK, next_power_of_2(vocabulary))
+        by_block = rows, cdiv(vocabulary, block)
+        shape = vocabulary, block, next_power_of_2(by_block[1])
+        summaries, scores, shortlists = (
+            self._empty(rows, width, dtype=torch.float32)
+            for width in (sampling.SUMMARY_FIELDS * shape[2], vocabulary, sampling.SHORTLIST_BLOCKS * block)
         )
+        places = batch.sampled_rows, *batch.places
+        shared = *places, state.reals, state.wholes, summaries, scores
+        rules = state.bias, state.counts, state.stop_tokens, state.allowed
+        self._launch(sampling.adjust, by_block, *shared, *strided(logits), *rules, *shape, num_warps=8)
+        self._launch(sampling.find_floor, (rows,), *shared, shortlists, *shape, num_warps=16)
+        self._launch(sampling.race, by_block, *shared, *shape, num_warps=16)
+        results = state.counts, *strided(state.tokens), out.tokens, *strided(out.logprobs)
+        concluding = *places, state.wholes, summaries, *strided(logits), *results
+        self._launch(sampling.conclude, (rows,), *concluding, *shape, num_warps=16)
 
 
 def make_executor(index: int, utilization: float | None) -> Executor:
@@ -295,6 +365,10 @@ def _ending(weight: Weight, add: bool) -> int:
 def _in_turns(tensors: list[Tensor]) -> Tensor:
     """A row of each in turn."""
     return torch.stack(tensors, dim=1).flatten(0, 1)
+
+
+def _blocks_from(batch: Batch, first: int) -> Tensor:
+    return batch.blocks[first:] if first else batch.blocks
 
 
 def _attention_arguments(

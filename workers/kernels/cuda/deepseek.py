@@ -1,18 +1,19 @@
 """`DeepSeekKernels` in Triton. Each kernel that sums across threads has one tiling, whatever the batch."""
 
+import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from tf_actor.protocol.families.deepseek.shape import RESIDUALS
 from tf_actor.workers.kernels.cuda import connections, experts, indexer, latents, matmul
 from tf_actor.workers.kernels.cuda.dispatch import COLUMN_STEP, Dispatcher, widths
+from tf_actor.workers.kernels.cuda.tiles import cdiv, next_power_of_2
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels, Picks, Rounding, Shelf, Steering, Weighing
 from tf_actor.workers.kernels.interface import Batch, Routing, count_parts, parted, strided
 
 _TURNED_VALUES = 2048
 _SCORING_STEP = 64
-_PICKING_STEP = 512
-_ATTENTION_TILING = {"TILE": 16, "STEP": 32, "num_warps": 8, "num_stages": 2}
+_PICKING_STEP, _PICKED_SCORES = 4096, 32_768
+_ATTENTION_TILING = {"TILE": 16, "num_warps": 8, "num_stages": 2}
 
 _Arguments = tuple[object, ...]
 
@@ -93,9 +94,14 @@ class CudaDeepSeekKernels(DeepSeekKernels):
         self, scores: Tensor, ratio: int, among: Picks | None, batch: Batch, out: Picks, newest: bool
     ) -> None:
         candidates, candidate_shape = _picks(among)
-        tensors = batch.positions, *candidates, *strided(scores), *strided(out.indexes)
-        shape = ratio, *candidate_shape, out.most, out.block, newest, _PICKING_STEP
-        self._launch(indexer.pick, (batch.rows,), *tensors, *shape, num_warps=8)
+        units = cdiv(scores.shape[1], out.block)
+        step = min(_PICKING_STEP, _PICKED_SCORES // out.block, widths(units)["PADDED"])
+        shortlists = self._dispatcher.empty(
+            batch.rows, 2, out.most * (cdiv(units, step) + 1), dtype=torch.int32
+        )
+        tensors = batch.positions, *candidates, *strided(scores), shortlists, *strided(out.indexes)
+        shape = ratio, *candidate_shape, out.most, out.block, newest, step, shortlists.shape[2]
+        self._launch(indexer.pick, (batch.rows,), *tensors, *shape, num_warps=16)
 
     def attend(
         self,
@@ -113,7 +119,8 @@ class CudaDeepSeekKernels(DeepSeekKernels):
         tensors = *batch.places, *recent.pages, *older, *indexes, *strided(queries), heads, sinks
         shape = *_angles(rotary), window, entries.ratio if entries else 1, most, recent.width
         grid = len(queries), cdiv(heads, _ATTENTION_TILING["TILE"])
-        self._launch(latents.attend_latents, grid, *tensors, *shape, **_ATTENTION_TILING)
+        step = 64 if self._dispatcher.has_warp_groups else 32  # others have too little shared memory
+        self._launch(latents.attend_latents, grid, *tensors, *shape, STEP=step, **_ATTENTION_TILING)
 
 
 def _angles(rotary: Tensor | None) -> _Arguments:

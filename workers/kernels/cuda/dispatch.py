@@ -1,15 +1,14 @@
 """Launching Triton kernels, and making the memory between them."""
 
-from functools import partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from tf_actor.workers.kernels.cuda import experts
 from tf_actor.workers.kernels.cuda.executors import Executor
-from tf_actor.workers.kernels.cuda.tiles import Tiling, expert_block_rows
+from tf_actor.workers.kernels.cuda.tiles import Tiling, cdiv, expert_block_rows, next_power_of_2
 from tf_actor.workers.kernels.interface import Batch, Routing, most_expert_blocks, strided
 
 COLUMN_STEP = 1024
@@ -21,12 +20,10 @@ _ARRANGING_STEP = 512
 
 class Dispatcher:
     def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+        self._executor, self.launch = executor, executor.launch
+        self.has_warp_groups = executor.has_warp_groups
         self.wanted_programs = _PROGRAMS_PER_PROCESSOR * executor.processors
         """Work is split until there are this many."""
-
-    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
-        self._executor.enqueue(partial(kernel[grid], *arguments, enable_fp_fusion=False, **constants))
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self._executor.dtype, device=self._executor.device)
@@ -35,8 +32,8 @@ class Dispatcher:
         self, chooser: Any, scores: Tensor, batch: Batch, chosen: int, count: int, *arguments: object
     ) -> Routing:
         """Give each row `chosen` of `count` experts, with a kernel that takes these further arguments."""
-        rows, pairs = len(scores), len(scores) * chosen
-        block_rows = expert_block_rows(pairs, count)
+        rows = scores.shape[0]
+        pairs, block_rows = rows * chosen, expert_block_rows(rows * chosen, count)
         choices, places = (self.empty(rows, chosen, dtype=torch.int32) for _ in range(2))
         weights, sources = self.empty(rows, chosen, dtype=torch.float32), self.empty(pairs, dtype=torch.int32)
         blocks = self.empty(most_expert_blocks(pairs, count, block_rows), 3, dtype=torch.int32)
@@ -51,9 +48,10 @@ class Dispatcher:
 def blocks_of(rows: int, routing: Routing | None, tiling: Tiling) -> tuple[int, Tensor | None, Tensor | None]:
     """How many blocks a product has, and `Routing`'s tables if it has them."""
     if routing:
-        return len(routing.blocks), routing.blocks, routing.sources
+        return routing.blocks.shape[0], routing.blocks, routing.sources
     return cdiv(rows, tiling.rows), None, None
 
 
+@cache
 def widths(width: int) -> dict[str, int]:
     return {"WIDTH": width, "PADDED": max(16, next_power_of_2(width))}

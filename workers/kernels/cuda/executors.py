@@ -1,7 +1,9 @@
 """Where Triton kernels run: on a GPU, or without one in `interpreter`."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import psutil
 import torch
@@ -10,12 +12,14 @@ from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.system.gpu_memory import usable_bytes
+from tf_actor.workers.kernels.cuda.launching import Grid, Launcher
 from tf_actor.workers.kernels.host import Host, Mark
 from tf_actor.workers.resources import available_memory
 
 Step = Callable[[], None]
 
 WARP_GROUP_GENERATIONS = 9, 10, 11
+_OPTIONS = {"enable_fp_fusion": False}
 _SMALL_BLOCKS, _LARGEST_SMALL_POWER, _LARGE_BLOCKS = 128, 12, 8
 
 
@@ -31,9 +35,16 @@ class Executor(Host):
     @abstractmethod
     def free_bytes(self) -> int: ...
 
+    def lasting(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Room for a weight."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     @abstractmethod
     def enqueue(self, step: Step) -> None:
         """Run a launch or other torch code in order, or add it to the recording being made."""
+
+    def launch(self, kernel: Any, grid: Grid, *arguments: object, **constants: object) -> None:
+        self.enqueue(partial(kernel[grid], *arguments, **constants, **_OPTIONS))
 
     @abstractmethod
     def record(self, calls: Step) -> Step:
@@ -88,6 +99,7 @@ class Gpu(Executor):
         self.is_unified = bool(self._properties.is_integrated)
         self._utilization = utilization
         self._graph_pool = torch.cuda.graph_pool_handle()
+        self._launcher = Launcher(index, _OPTIONS)
 
     def free_bytes(self) -> int:
         """What the allocator keeps for reuse stays counted as taken: tasks will need it again."""
@@ -97,8 +109,16 @@ class Gpu(Executor):
             free, total = torch.cuda.mem_get_info(self.device)
         return usable_bytes(free, total, self._utilization, unified=self.is_unified)
 
+    def lasting(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Cut from a larger block that loading has left free, a weight would keep all of that block from the cache."""
+        torch.cuda.empty_cache()
+        return super().lasting(shape, dtype)
+
     def enqueue(self, step: Step) -> None:
         step()
+
+    def launch(self, kernel: Any, grid: Grid, *arguments: object, **constants: object) -> None:
+        self._launcher.launch(kernel, grid, arguments, constants)
 
     def record(self, calls: Step) -> Step:
         """Graphs may share a pool in any order here, since none keeps a result in it."""

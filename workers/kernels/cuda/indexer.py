@@ -8,7 +8,6 @@ import triton.language as tl
 
 from tf_actor.workers.kernels.cuda.latents import shelved
 
-_DIGIT_BITS, _DIGITS = tl.constexpr(4), tl.constexpr(16)
 _INFINITY, _HIGHEST_RANK = tl.constexpr(0x7F800000), tl.constexpr(0x7FFFFFFF)
 
 
@@ -97,12 +96,53 @@ def _ranks(
 
 
 @triton.jit
+def _listed(ranks: tl.tensor, place: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.load(ranks + place, mask=place < count, other=-_HIGHEST_RANK)
+
+
+@triton.jit
+def _least_of_best(
+    firsts: tl.tensor, ranks: tl.tensor, count: tl.tensor, MOST: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A rank from which on lie the best `MOST` of so many, and how many of those tie with it. Found bit by bit.
+
+    The first step of `ranks` is given, so that a short list stays in registers.
+    """
+    STEP: tl.constexpr = firsts.shape[0]
+    least, above = tl.full((), -_HIGHEST_RANK - 1, tl.int32), tl.full((), 0, tl.int32)
+    bit = tl.where(count > MOST, 31, -1)
+    while bit >= 0:
+        floor = least ^ (1 << bit)
+        counts = (firsts >= floor).to(tl.int32)
+        for first in range(STEP, count, STEP):
+            counts += (_listed(ranks, first + tl.arange(0, STEP), count) >= floor).to(tl.int32)
+        reached = tl.sum(counts)
+        least, above = tl.where(reached >= MOST, floor, least), tl.where(reached < MOST, reached, above)
+        bit = tl.where(reached == MOST, -1, bit - 1)
+    return least, MOST - above
+
+
+@triton.jit
+def _take(
+    ranks: tl.tensor, present: tl.tensor, least: tl.tensor, ties: tl.tensor, taken: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A step of taking all above `least` and its first `ties`. Returns which, their places, and both counts anew."""
+    is_tie, is_above = present & (ranks == least), present & (ranks > least)
+    both = is_tie.to(tl.int32) << 16 | is_above.to(tl.int32)  # so that one scan counts each
+    so_far, total = tl.cumsum(both), tl.sum(both)
+    places = taken + (so_far & 0xFFFF) + tl.minimum(so_far >> 16, ties) - 1
+    is_taken, tied = is_above | (is_tie & (so_far >> 16 <= ties)), tl.minimum(total >> 16, ties)
+    return is_taken, places, ties - tied, taken + (total & 0xFFFF) + tied
+
+
+@triton.jit
 def pick(
     positions: tl.tensor,
     candidates: tl.tensor,
     candidates_stride: tl.tensor,
     scores: tl.tensor,
     scores_stride: tl.tensor,
+    shortlists: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     RATIO: tl.constexpr,
@@ -112,28 +152,35 @@ def pick(
     SIZE: tl.constexpr,
     NEWEST: tl.constexpr,
     STEP: tl.constexpr,
+    ROOM: tl.constexpr,
 ) -> None:
-    """A program takes a row. It finds the lowest rank that is picked digit by digit, and then walks the row once."""
-    row, digit = tl.program_id(0).to(tl.int64), tl.arange(0, _DIGITS)
-    own, places = scores + row * scores_stride, _places(tl.load(positions + row), RATIO, CANDIDATES, BLOCK)
-    units = tl.cdiv(places, SIZE)
-    least, above = tl.full((), -_HIGHEST_RANK - 1, tl.int64), tl.full((), 0, tl.int32)
-    for turn in range(tl.where(units > MOST, 32 // _DIGIT_BITS, 0)):
-        floors = least + (digit.to(tl.int64) << (32 - _DIGIT_BITS * (turn + 1)))
-        counts = tl.zeros((_DIGITS, STEP), tl.int32)
-        for first in range(0, units, STEP):
-            ranks = _ranks(own, first + tl.arange(0, STEP), places, SIZE, NEWEST)
-            counts += (ranks[None, :] >= floors.to(tl.int32)[:, None]).to(tl.int32)
-        reached = tl.sum(counts, axis=1)
-        least = tl.max(tl.where(reached >= MOST, floors, least))
-        above = tl.maximum(above, tl.max(tl.where(reached < MOST, reached, 0)))
+    """A program takes a row, and picks from a shortlist of ranks and their units: [2, `ROOM`].
 
-    ties, written = MOST - above, tl.full((), 0, tl.int32)
+    Laid out in steps, the row has columns. Those whose tops are the best `MOST` bound what can be picked, and only
+    they hold anything above that bound. So the shortlist needs room for that many columns, and for `MOST` ties.
+    """
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, STEP)
+    own, places = scores + row * scores_stride, _places(tl.load(positions + row), RATIO, CANDIDATES, BLOCK)
+    units, listed = tl.cdiv(places, SIZE), shortlists + row * 2 * ROOM
+    tops = tl.full((STEP,), -_HIGHEST_RANK, tl.int32)
     for first in range(0, units, STEP):
-        unit = first + tl.arange(0, STEP)
-        ranks = _ranks(own, unit, places, SIZE, NEWEST)
-        is_tie = (ranks == least).to(tl.int32)
-        is_picked = (unit < units) & ((ranks > least) | ((is_tie > 0) & (tl.cumsum(is_tie) <= ties)))
-        target = out + row * out_stride + written + tl.cumsum(is_picked.to(tl.int32)) - 1
-        tl.store(target, _entries(unit, is_picked, candidates, candidates_stride, BLOCK), mask=is_picked)
-        ties, written = ties - tl.sum(is_tie), written + tl.sum(is_picked.to(tl.int32))
+        tops = tl.maximum(tops, _ranks(own, first + column, places, SIZE, NEWEST))
+    bound, _ = _least_of_best(tops, listed, tl.minimum(units, STEP), MOST)
+    ties, count = tl.full((), MOST, tl.int32), tl.full((), 0, tl.int32)
+    for first in range(0, units, STEP):
+        ranks = _ranks(own, first + column, places, SIZE, NEWEST)
+        is_taken, at, ties, count = _take(ranks, first + column < units, bound, ties, count)
+        tl.store(listed + at, ranks, mask=is_taken)
+        tl.store(listed + ROOM + at, first + column, mask=is_taken)
+    tl.debug_barrier()
+
+    least, ties = _least_of_best(_listed(listed, column, count), listed, count, MOST)
+    written = tl.full((), 0, tl.int32)
+    for first in range(0, count, STEP):
+        place = first + column
+        is_taken, at, ties, written = _take(
+            _listed(listed, place, count), place < count, least, ties, written
+        )
+        unit = tl.load(listed + ROOM + place, mask=is_taken, other=0)
+        entry = _entries(unit, is_taken, candidates, candidates_stride, BLOCK)
+        tl.store(out + row * out_stride + at, entry, mask=is_taken)

@@ -15,6 +15,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from triton.runtime import interpreter
 
+from tf_actor.workers.kernels.cuda.codes import PAIRS_FMA
 from tf_actor.workers.kernels.cuda.executors import Executor, Step
 from tf_actor.workers.kernels.cuda.trellis import BYTE_SUM, BYTE_SUM_START
 from tf_actor.workers.resources import available_memory
@@ -69,6 +70,16 @@ def _as_bfloat16(values: NDArray[Any]) -> NDArray[np.uint16]:
     return np.where(np.isnan(values), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
+def _byte_sum(word: NDArray[np.uint32]) -> Any:
+    return sum((word >> shift & 255 for shift in range(0, 32, 8)), np.uint32(BYTE_SUM_START))
+
+
+def _pairs_fma(*words: NDArray[np.uint32]) -> Any:
+    a, b, c = (np.stack([word << 16, word >> 16 << 16]).view(np.float32).astype(np.float64) for word in words)
+    low, high = _as_bfloat16(a * b + c).astype(np.uint32)
+    return high << 16 | low
+
+
 @cache
 def _mend_arithmetic() -> None:
     builder = interpreter.InterpreterBuilder
@@ -94,8 +105,8 @@ def _mend_arithmetic() -> None:
         return interpreter.TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
 
     def assemble(self: object, text: str, _constraints: str, words: list[Any], *_options: object) -> Any:
-        assert text == BYTE_SUM
-        total = sum((words[0].data >> shift & 255 for shift in range(0, 32, 8)), np.uint32(BYTE_SUM_START))
+        assert text in (BYTE_SUM, PAIRS_FMA)
+        total = _byte_sum(words[0].data) if text == BYTE_SUM else _pairs_fma(*(word.data for word in words))
         return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(total, tl.uint32))
 
     builder.cast_impl, builder.create_dot = cast, dot

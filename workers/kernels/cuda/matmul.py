@@ -6,8 +6,16 @@ An output is one chain of sums in the order of its inputs, in one program. A rou
 import triton
 import triton.language as tl
 
-from tf_actor.workers.formats.quantised import Encoding
-from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, Tiling, Tilings, block_of, own_tile
+from tf_actor.workers.kernels.cuda.codes import HEADROOM, unpacked
+from tf_actor.workers.kernels.cuda.tiles import (
+    FEW_ROWS,
+    MANY_ROWS,
+    SOME_ROWS,
+    Tiling,
+    Tilings,
+    block_of,
+    own_tile,
+)
 
 WRITE, ADD, GELU, GATE = (tl.constexpr(ending) for ending in range(4))
 """What becomes of the sums. Gated weights alternate a gate row and its up row."""
@@ -17,8 +25,7 @@ WIDEST_TILE = 128
 # `wgmma` needs 64 columns. With fewer, Triton would fall back to another instruction.
 WARP_GROUP_TILINGS: Tilings = (
     Tiling(16, 64, 128, warps=4, stages=5),
-    Tiling(64, 64, 128, warps=4, stages=3),
-    Tiling(128, 128, 64, warps=8, stages=4),
+    Tiling(64, 64, 64, warps=4, stages=6),
     Tiling(128, 128, 64, warps=8, stages=4),
     Tiling(256, 128, 64, warps=8, stages=4),
 )
@@ -27,19 +34,13 @@ WARP_TILINGS: Tilings = (
     Tiling(16, 32, 128, warps=2, stages=4),
     Tiling(64, 64, 64, warps=4, stages=4),
     Tiling(128, 128, 64, warps=8, stages=3),
-    Tiling(128, 128, 64, warps=8, stages=3),
-    Tiling(128, 128, 64, warps=8, stages=3),
 )
 EXPERT_TILINGS = {
     FEW_ROWS: Tiling(FEW_ROWS, 64, 128, warps=4, stages=4),
+    SOME_ROWS: Tiling(SOME_ROWS, 64, 128, warps=4, stages=3),
     MANY_ROWS: Tiling(MANY_ROWS, 128, 64, warps=8, stages=3),
 }
-
-_INT8, _FP8, _MXFP4 = (tl.constexpr(each.value) for each in (Encoding.INT8, Encoding.FP8, Encoding.MXFP4))
-# A float32's sign, and where a small float's other bits lie once its exponent is lined up with the lowest of eight.
-_FP8_BITS, _FP4_BITS = tl.constexpr(0x87F00000 - 2**32), tl.constexpr(0x81C00000 - 2**32)
-_HEADROOM = tl.constexpr(2.0**40)
-"""Quantised weights are made this much too small, so that one float32 holds both a scale and its codes' factor."""
+WARP_GROUP_EXPERT_TILINGS = EXPERT_TILINGS | {SOME_ROWS: Tiling(SOME_ROWS, 128, 128, warps=4, stages=4)}
 
 
 @triton.jit
@@ -75,42 +76,6 @@ def _inputs(
     return tl.load(starts[:, None] + place, mask=present, other=0)
 
 
-@triton.jit
-def _unpacked(codes: tl.tensor, ENCODING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Signed bytes to float32, and the factor that they still lack. Widening carries a code's sign to the top."""
-    wide = codes.to(tl.int32)
-    if ENCODING == _INT8:
-        values, factor = wide.to(tl.float32), 1.0
-    elif ENCODING == _MXFP4:
-        values = (tl.interleave(wide << 28 >> 6, wide << 18) & _FP4_BITS).to(tl.float32, bitcast=True)
-        factor = 2.0**126
-    else:
-        tl.static_assert(ENCODING == _FP8, "unknown encoding")
-        values, factor = (wide << 20 & _FP8_BITS).to(tl.float32, bitcast=True), 2.0**120
-    return values, factor
-
-
-@triton.jit
-def _dequantised(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    scales_stride: tl.tensor,
-    at: tl.tensor,
-    ENCODING: tl.constexpr,
-    GROUP: tl.constexpr,
-    INPUTS: tl.constexpr,
-) -> tl.tensor:
-    """The weights over `_HEADROOM`. `scales` points to each column's first."""
-    values, factor = _unpacked(codes, ENCODING)
-    SPANNED: tl.constexpr = (values.shape[1] + GROUP - 1) // GROUP
-    group = tl.minimum(at // GROUP + tl.arange(0, SPANNED), (INPUTS - 1) // GROUP)
-    scale = tl.load(scales[:, None] + group[None, :] * scales_stride)
-    if scale.dtype == tl.uint8:
-        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    grouped = tl.reshape(values, (values.shape[0], SPANNED, values.shape[1] // SPANNED))
-    return tl.reshape(grouped * (scale * (factor * (1 / _HEADROOM)))[:, :, None], values.shape)
-
-
 @triton.jit(do_not_specialize=["rows"])
 def multiply(
     x: tl.tensor,
@@ -120,6 +85,7 @@ def multiply(
     blocks: tl.tensor,
     sources: tl.tensor,
     weight: tl.tensor,
+    WEIGHT_STRIDE: tl.constexpr,
     scales: tl.tensor,
     scales_stride: tl.tensor,
     bias: tl.tensor,
@@ -138,32 +104,34 @@ def multiply(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    """The grid is (blocks * tiles, parts). `scales` is [groups, weight rows], with a tile's worth of padding."""
+    """The grid is (blocks * tiles, parts). `scales` is [words, weight rows], with a tile's worth of padding."""
     USED: tl.constexpr = 2 * OUTPUTS if ENDING == GATE else OUTPUTS
-    PER_VALUE: tl.constexpr = 2 if ENCODING == _MXFP4 else 1
     block, tile = own_tile((USED + COLUMNS - 1) // COLUMNS)
+    part, column = tl.program_id(1).to(tl.int64), tile * COLUMNS + tl.arange(0, COLUMNS)
     first, end, expert = block_of(block, rows, blocks, ROWS)
     if first >= end:
         return
-    part, row = tl.program_id(1).to(tl.int64), first + tl.arange(0, ROWS)
+    row = first + tl.arange(0, ROWS)
     source = row if sources is None else tl.load(sources + row, mask=row < end, other=0)
-    matrix, column = (part * EXPERTS + expert) * MATRIX_ROWS, tile * COLUMNS + tl.arange(0, COLUMNS)
+    matrix = (part * EXPERTS + expert) * MATRIX_ROWS
     factors = x + part * x_part_stride + source.to(tl.int64) * x_stride
-    weights = weight + (matrix + column) * (INPUTS // PER_VALUE)
+    weights = weight + matrix * WEIGHT_STRIDE
     is_used = tl.full((1, 1), 1, tl.int1) if USED % COLUMNS == 0 else (column < USED)[:, None]
 
     sums = tl.zeros((COLUMNS, ROWS), tl.float32)
     for step in range((INPUTS + DEPTH - 1) // DEPTH):
         b = _inputs(factors, step * DEPTH, (row < end)[:, None], INPUTS, DEPTH)
-        a = _inputs(weights, step * (DEPTH // PER_VALUE), is_used, INPUTS // PER_VALUE, DEPTH // PER_VALUE)
-        if scales is not None:
-            own = scales + matrix + column
-            a = _dequantised(a, own, scales_stride, step * DEPTH, ENCODING, GROUP, INPUTS).to(b.dtype)
+        if scales is None:
+            a = _inputs(weights + column.to(tl.int64) * INPUTS, step * DEPTH, is_used, INPUTS, DEPTH)
+        else:
+            place = weights, scales + matrix, scales_stride, tile * COLUMNS, step * DEPTH
+            a = unpacked(*place, USED, INPUTS, ENCODING, GROUP, COLUMNS, DEPTH, RUN)
         sums = tl.dot(a, tl.trans(b), sums)
 
     if scales is not None:
-        sums *= _HEADROOM
+        sums *= HEADROOM
     if bias is not None:
         sums += tl.load(bias + matrix + column, mask=column < USED, other=0.0)[:, None]
     result = _activated(tl.trans(sums), ENDING, ALPHA, LIMIT)

@@ -23,6 +23,7 @@ def normalise(
 ) -> None:
     """This is a layer norm with `bias`, and otherwise an RMS norm."""
     row, column = tl.program_id(0), tl.arange(0, PADDED)
+    gains = tl.load(gain + column, mask=column < WIDTH, other=0.0)
     source = row
     if picked:
         source = tl.load(picks + row)
@@ -32,7 +33,7 @@ def normalise(
     if bias is not None:
         values = tl.where(column < WIDTH, values - tl.sum(values) / WIDTH, 0.0)
     scale = 1.0 / tl.sqrt(tl.sum(values * values) / WIDTH + eps)
-    result = values * scale * tl.load(gain + column, mask=column < WIDTH, other=0.0)
+    result = values * scale * gains
     if bias is not None:
         result += tl.load(bias + column, mask=column < WIDTH, other=0.0)
     tl.store(

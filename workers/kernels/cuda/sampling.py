@@ -1,6 +1,7 @@
-"""Drawing a token on the device: one program for each row, which passes over the vocabulary a few times.
+"""Drawing a token on the device. The method and the noise are the CPU kernel's: a floor, then an exponential race.
 
-The method and the noise are the CPU kernel's: thresholds by bisection, then an exponential race.
+Four kernels run in turn. `adjust` and `race` give a program to each block of a row's vocabulary, and leave a summary
+of it. `find_floor` and `conclude` give one to each row.
 """
 
 import triton
@@ -25,6 +26,12 @@ _FIRST_STOP = tl.constexpr(Whole.FIRST_STOP.value)
 _FIRST_DRAW = tl.constexpr(Whole.FIRST_DRAW.value)
 _MASKED = tl.constexpr(Whole.MASKED.value)
 
+SUMMARY_FIELDS = 6
+SHORTLIST_BLOCKS = 4
+
+# Each field of a summary has a number for every block, but the floor, which has one for the row.
+_TOP_LOGIT, _MASS, _TOP_SCORE, _FLOOR, _SPEED, _FASTEST = map(tl.constexpr, range(SUMMARY_FIELDS))
+_FIELDS, _SHORTLIST_BLOCKS = tl.constexpr(SUMMARY_FIELDS), tl.constexpr(SHORTLIST_BLOCKS)
 _LOWEST = tl.constexpr(float("-inf"))
 _LARGEST_SCORE = tl.constexpr(1e38)
 _COLDEST = tl.constexpr(1e-30)  # below this a GPU's division would meet a denormal
@@ -33,9 +40,9 @@ _STEP = tl.constexpr(0x9E3779B97F4A7C15)
 
 
 @triton.jit
-def _read(scores: tl.tensor, token: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
-    """NaN and what lies past the vocabulary read as -inf, and +inf as a large number."""
-    values = tl.load(scores + token, mask=token < VOCABULARY, other=_LOWEST)
+def _read(scores: tl.tensor, token: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """NaN and what lies past `count` read as -inf, and +inf as a large number."""
+    values = tl.load(scores + token, mask=token < count, other=_LOWEST)
     return tl.where(values == values, tl.minimum(values, _LARGEST_SCORE), _LOWEST)
 
 
@@ -45,7 +52,7 @@ def _best_after(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The next in order of falling score, with ties by rising token. Token 0 if there is none."""
     tops, tokens = tl.full((BLOCK,), _LOWEST, tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, VOCABULARY, BLOCK):
+    for first in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
         token = first + tl.arange(0, BLOCK)
         values = _read(scores, token, VOCABULARY)
         better = ((values < last) | ((values == last) & (token > last_token))) & (values > tops)
@@ -55,29 +62,20 @@ def _best_after(
 
 
 @triton.jit
-def _best(scores: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    top, token = _best_after(scores, float("inf"), -1, VOCABULARY, BLOCK)
-    return top, token
-
-
-@triton.jit
 def _mass_from(
     scores: tl.tensor,
+    count: tl.tensor,
     floor: tl.tensor,
     top: tl.tensor,
     sharpness: tl.tensor,
     WEIGHTED: tl.constexpr,
-    VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """The weight, or the number, of the tokens that score at least `floor`."""
     sums = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, VOCABULARY, BLOCK):
-        values = _read(scores, first + tl.arange(0, BLOCK), VOCABULARY)
-        if WEIGHTED:
-            sums += tl.where(values >= floor, tl.exp((values - top) * sharpness), 0.0)
-        else:
-            sums += tl.where(values >= floor, 1.0, 0.0)
+    for first in range(0, count, BLOCK):
+        values = _read(scores, first + tl.arange(0, BLOCK), count)
+        sums += tl.where(values >= floor, tl.exp((values - top) * sharpness) if WEIGHTED else 1.0, 0.0)
     return tl.sum(sums)
 
 
@@ -91,36 +89,67 @@ def _nth_float(order: tl.tensor) -> tl.tensor:
 @triton.jit
 def _highest_floor(
     scores: tl.tensor,
+    count: tl.tensor,
     wanted: tl.tensor,
     top: tl.tensor,
     sharpness: tl.tensor,
     WEIGHTED: tl.constexpr,
-    VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """A score from which on the tokens' mass is at least `wanted`, and which keeps no more than it must."""
     low, high = tl.full((), -_INFINITY_BITS, tl.int64), tl.full((), _INFINITY_BITS, tl.int64)
     while high - low > 1:
         middle = low + (high - low) // 2
-        mass = _mass_from(scores, _nth_float(middle), top, sharpness, WEIGHTED, VOCABULARY, BLOCK)
+        mass = _mass_from(scores, count, _nth_float(middle), top, sharpness, WEIGHTED, BLOCK)
         low, high = tl.where(mass >= wanted, middle, low), tl.where(mass > wanted, high, middle)
     return _nth_float(low)
 
 
 @triton.jit
-def _keep_top_k(scores: tl.tensor, count: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    floor = _highest_floor(scores, count, 0.0, 0.0, False, VOCABULARY, BLOCK)
-    surplus = _mass_from(scores, floor, 0.0, 0.0, False, VOCABULARY, BLOCK) - count
-    tl.debug_barrier()
-    for block in range(0, (VOCABULARY + BLOCK - 1) // BLOCK):  # from the end, as ties go to the lowest token
-        token = ((VOCABULARY - 1) // BLOCK - block) * BLOCK + tl.arange(0, BLOCK)
-        values = _read(scores, token, VOCABULARY)
-        tied = tl.where(values == floor, 1.0, 0.0)
+def _drop_surplus(
+    scores: tl.tensor, count: tl.tensor, floor: tl.tensor, kept: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """Drop scores that equal `floor` until only `kept` reach it. Ties go to the lowest token."""
+    surplus = _mass_from(scores, count, floor, 0.0, 0.0, False, BLOCK) - kept
+    for block in range(0, tl.cdiv(count, BLOCK)):
+        token = ((count - 1) // BLOCK - block) * BLOCK + tl.arange(0, BLOCK)
+        tied = tl.where(_read(scores, token, count) == floor, 1.0, 0.0)
         surplus -= tl.sum(tied)
-        dropped = (values < floor) | ((values == floor) & (tied - tl.cumsum(tied) <= surplus))
+        dropped = (tied > 0) & (tied - tl.cumsum(tied) <= surplus)
         tl.debug_barrier()
-        tl.store(scores + token, _LOWEST, mask=dropped & (token < VOCABULARY))
+        tl.store(scores + token, _LOWEST, mask=dropped & (token < count))
     tl.debug_barrier()
+
+
+@triton.jit
+def _below_top_k(
+    scores: tl.tensor, room: tl.tensor, kept: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """A score that `kept` tokens reach, and seldom many more: so many of a block's columns have a token that does."""
+    column, tops = tl.arange(0, BLOCK), tl.full((BLOCK,), _LOWEST, tl.float32)
+    for first in tl.range(0, VOCABULARY, BLOCK, loop_unroll_factor=4):
+        tops = tl.maximum(tops, _read(scores, first + column, VOCABULARY))
+    tl.store(room + column, tops)
+    tl.debug_barrier()
+    return _highest_floor(room, tl.full((), BLOCK, tl.int32), kept, 0.0, 0.0, False, BLOCK)
+
+
+@triton.jit
+def _shortlist(
+    scores: tl.tensor, room: tl.tensor, least: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Copy the scores that reach `least` to `room`, in order. Return them and their count, or all if they overflow."""
+    count, column = tl.full((), 0, tl.int32), tl.arange(0, BLOCK)
+    for first in range(0, VOCABULARY, BLOCK):
+        values = _read(scores, first + column, VOCABULARY)
+        listed = ((values >= least) & (values > _LOWEST)).to(tl.int32)
+        place = count + tl.cumsum(listed) - 1
+        tl.store(room + place, values, mask=(listed > 0) & (place < _SHORTLIST_BLOCKS * BLOCK))
+        count += tl.sum(listed)
+    tl.debug_barrier()
+    if count > _SHORTLIST_BLOCKS * BLOCK:
+        room, count = scores, tl.full((), VOCABULARY, tl.int32)
+    return room, count
 
 
 @triton.jit
@@ -142,38 +171,6 @@ def _noise(seed: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _draw(
-    scores: tl.tensor,
-    reals: tl.tensor,
-    wholes: tl.tensor,
-    position: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    top, winner = _best(scores, VOCABULARY, BLOCK)
-    temperature = tl.load(reals + _TEMPERATURE)
-    if (temperature >= _COLDEST) & (top > _LOWEST):
-        sharpness, top_k, top_p = 1.0 / temperature, tl.load(wholes + _TOP_K), tl.load(reals + _TOP_P)
-        if (top_k > 0) & (top_k < VOCABULARY):
-            _keep_top_k(scores, top_k.to(tl.float32), VOCABULARY, BLOCK)
-        floor = tl.full((), _LOWEST, tl.float32)
-        if top_p < 1:
-            wanted = top_p * _mass_from(scores, floor, top, sharpness, True, VOCABULARY, BLOCK)
-            floor = _highest_floor(scores, tl.maximum(wanted, 1.0), top, sharpness, True, VOCABULARY, BLOCK)
-        seed, least = tl.load(wholes + _SEED), tl.load(reals + _MIN_P)
-        speeds, tokens = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32) + winner
-        for first in range(0, VOCABULARY, BLOCK):
-            token = first + tl.arange(0, BLOCK)
-            values = _read(scores, token, VOCABULARY)
-            weights = tl.where(values == top, 1.0, tl.exp((values - top) * sharpness))
-            speed = weights / _noise(seed, position, token)
-            better = (values >= floor) & (weights >= least) & (speed > speeds)
-            speeds, tokens = tl.where(better, speed, speeds), tl.where(better, token, tokens)
-        winner = tl.min(tl.where(speeds == tl.max(speeds), tokens, VOCABULARY))
-    return winner
-
-
-@triton.jit
 def _adjusted(values: tl.tensor, bias: tl.tensor, counts: tl.tensor, reals: tl.tensor) -> tl.tensor:
     repetition, generated = tl.load(reals + _REPETITION), counts // 2
     values += bias
@@ -182,82 +179,201 @@ def _adjusted(values: tl.tensor, bias: tl.tensor, counts: tl.tensor, reals: tl.t
     return tl.where(counts > 0, tl.minimum(tl.maximum(seen, -_LARGEST_SCORE), _LARGEST_SCORE), values)
 
 
+@triton.jit
+def _own_row(
+    sampled_rows: tl.tensor, slots: tl.tensor, positions: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The program's number among the sampled rows, its slot, and the position of the token that it draws."""
+    item = tl.program_id(0).to(tl.int64)
+    row = tl.load(sampled_rows + item)
+    return item, tl.load(slots + row).to(tl.int64), tl.load(positions + row) + 1
+
+
+@triton.jit
+def _field(
+    summary: tl.tensor,
+    FIELD: tl.constexpr,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> tl.tensor:
+    block = tl.arange(0, BLOCKS)
+    return tl.load(summary + FIELD * BLOCKS + block, mask=block * BLOCK < VOCABULARY, other=_LOWEST)
+
+
 # Alignment decides how a row is spread over threads, and so the order of its sums. Hence one variant for all.
 @triton.jit(
     do_not_specialize=["logits_stride"], do_not_specialize_on_alignment=["all_logits", "logits_stride"]
 )
-def sample(
-    all_logits: tl.tensor,
-    logits_stride: tl.tensor,
-    all_scores: tl.tensor,
+def adjust(
     sampled_rows: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
-    tokens: tl.tensor,
-    tokens_stride: tl.tensor,
     all_reals: tl.tensor,
     all_wholes: tl.tensor,
+    summaries: tl.tensor,
+    all_scores: tl.tensor,
+    all_logits: tl.tensor,
+    logits_stride: tl.tensor,
     all_bias: tl.tensor,
     all_counts: tl.tensor,
     stop_tokens: tl.tensor,
     all_allowed: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """Turn logits into scores, by the request's bias, penalties and masks. `BLOCKS` is padded to a power of two."""
+    item, slot, position = _own_row(sampled_rows, slots, positions)
+    reals, wholes = all_reals + slot * _REALS, all_wholes + slot * _WHOLES
+    summary = summaries + item * _FIELDS * BLOCKS + tl.program_id(1)
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values, inside = _read(all_logits + item * logits_stride, token, VOCABULARY), token < VOCABULARY
+    top = tl.max(values)
+    tl.store(summary + _TOP_LOGIT * BLOCKS, top)
+    tl.store(summary + _MASS * BLOCKS, tl.sum(tl.where(values > _LOWEST, tl.exp(values - top), 0.0)))
+    if tl.load(wholes + _ADJUSTED) != 0:
+        bias = tl.load(all_bias + slot * VOCABULARY + token, mask=inside, other=0.0)
+        counts = tl.load(all_counts + slot * VOCABULARY + token, mask=inside, other=0)
+        values = _adjusted(values, bias, counts, reals)
+    if tl.load(wholes + _MASKED) != 0:
+        words = tl.load(all_allowed + slot * ((VOCABULARY + 31) // 32) + token // 32, mask=inside, other=0)
+        values = tl.where((words >> (token % 32)) & 1 != 0, values, _LOWEST)
+    if position < tl.load(wholes + _FIRST_STOP):
+        for stop in range(tl.load(wholes + _STOP_TOKENS).to(tl.int32)):
+            values = tl.where(token == tl.load(stop_tokens + slot * _STOP_ROOM + stop), _LOWEST, values)
+    values = tl.where(values == values, tl.minimum(values, _LARGEST_SCORE), _LOWEST)
+    tl.store(all_scores + item * VOCABULARY + token, values, mask=inside)
+    tl.store(summary + _TOP_SCORE * BLOCKS, tl.max(values))
+
+
+@triton.jit
+def find_floor(
+    sampled_rows: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    all_reals: tl.tensor,
+    all_wholes: tl.tensor,
+    summaries: tl.tensor,
+    all_scores: tl.tensor,
+    shortlists: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """The least score that top-k and top-p leave in the race. Bisection passes over a shortlist, to be quick."""
+    item, slot, position = _own_row(sampled_rows, slots, positions)
+    reals, wholes = all_reals + slot * _REALS, all_wholes + slot * _WHOLES
+    summary = summaries + item * _FIELDS * BLOCKS
+    scores, room = all_scores + item * VOCABULARY, shortlists + item * _SHORTLIST_BLOCKS * BLOCK
+    top, floor = (
+        tl.max(_field(summary, _TOP_SCORE, VOCABULARY, BLOCK, BLOCKS)),
+        tl.full((), _LOWEST, tl.float32),
+    )
+    temperature, top_p = tl.load(reals + _TEMPERATURE), tl.load(reals + _TOP_P)
+    top_k = tl.load(wholes + _TOP_K).to(tl.float32)
+    has_top_k, is_drawn = (top_k > 0) & (top_k < VOCABULARY), position >= tl.load(wholes + _FIRST_DRAW)
+    if is_drawn & (temperature >= _COLDEST) & (top > _LOWEST) & (has_top_k | (top_p < 1)):
+        sharpness, total = 1.0 / temperature, tl.full((), 0, tl.float32)
+        if has_top_k:
+            least = _below_top_k(scores, room, top_k, VOCABULARY, BLOCK)
+        else:  # all the tokens below this weigh less than half of what top-p leaves out
+            total = _mass_from(scores, VOCABULARY, floor, top, sharpness, True, BLOCK)
+            least = top + temperature * tl.log((1 - top_p) * total / (2 * VOCABULARY))
+        listed, count = _shortlist(scores, room, least, VOCABULARY, BLOCK)
+        if has_top_k:
+            floor = tl.maximum(least, _highest_floor(listed, count, top_k, 0.0, 0.0, False, BLOCK))
+            if (floor > _LOWEST) & (_mass_from(listed, count, floor, 0.0, 0.0, False, BLOCK) > top_k):
+                _drop_surplus(listed, count, floor, top_k, BLOCK)
+                _drop_surplus(scores, tl.full((), VOCABULARY, tl.int32), floor, top_k, BLOCK)
+            total = _mass_from(listed, count, floor, top, sharpness, True, BLOCK)
+        if top_p < 1:
+            wanted = tl.maximum(top_p * total, 1.0)
+            nucleus = _highest_floor(listed, count, wanted, top, sharpness, True, BLOCK)
+            floor = tl.maximum(tl.maximum(floor, least), nucleus)
+    tl.store(summary + _FLOOR * BLOCKS, floor)
+
+
+@triton.jit
+def race(
+    sampled_rows: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    all_reals: tl.tensor,
+    all_wholes: tl.tensor,
+    summaries: tl.tensor,
+    all_scores: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    item, slot, position = _own_row(sampled_rows, slots, positions)
+    reals, wholes = all_reals + slot * _REALS, all_wholes + slot * _WHOLES
+    summary = summaries + item * _FIELDS * BLOCKS
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = _read(all_scores + item * VOCABULARY, token, VOCABULARY)
+    top, temperature = (
+        tl.max(_field(summary, _TOP_SCORE, VOCABULARY, BLOCK, BLOCKS)),
+        tl.load(reals + _TEMPERATURE),
+    )
+    speeds = tl.where(values == top, 1.0, 0.0)
+    if (temperature >= _COLDEST) & (top > _LOWEST):
+        weights = tl.where(values == top, 1.0, tl.exp((values - top) * (1.0 / temperature)))
+        runs = (values >= tl.load(summary + _FLOOR * BLOCKS)) & (weights >= tl.load(reals + _MIN_P))
+        speeds = tl.where(runs, weights / _noise(tl.load(wholes + _SEED), position, token), 0.0)
+    speed = tl.max(speeds)
+    fastest = tl.min(tl.where(speeds == speed, token, VOCABULARY))
+    tl.store(summary + _SPEED * BLOCKS + tl.program_id(1), speed)
+    tl.store(summary + _FASTEST * BLOCKS + tl.program_id(1), fastest.to(tl.float32))
+
+
+@triton.jit(
+    do_not_specialize=["logits_stride"], do_not_specialize_on_alignment=["all_logits", "logits_stride"]
+)
+def conclude(
+    sampled_rows: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    all_wholes: tl.tensor,
+    summaries: tl.tensor,
+    all_logits: tl.tensor,
+    logits_stride: tl.tensor,
+    all_counts: tl.tensor,
+    tokens: tl.tensor,
+    tokens_stride: tl.tensor,
     out_tokens: tl.tensor,
     out_logprobs: tl.tensor,
     out_stride: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:
-    """`all_scores` is room for each row's adjusted logits."""
-    item = tl.program_id(0).to(tl.int64)
-    row = tl.load(sampled_rows + item)
-    slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row) + 1
-    logits, scores = all_logits + item * logits_stride, all_scores + item * VOCABULARY
-    reals = all_reals + slot * _REALS
-    wholes = all_wholes + slot * _WHOLES
-    counts = all_counts + slot * VOCABULARY
+    """Report the winner, or the prompt's own token, and the likeliest ones."""
+    item, slot, position = _own_row(sampled_rows, slots, positions)
+    wholes, logits = all_wholes + slot * _WHOLES, all_logits + item * logits_stride
+    summary = summaries + item * _FIELDS * BLOCKS
     drawn, logprobs = out_tokens + item * out_stride, out_logprobs + item * out_stride
-
-    top, best = _best(logits, VOCABULARY, BLOCK)
-    log_total = tl.log(_mass_from(logits, _LOWEST, top, 1.0, True, VOCABULARY, BLOCK))
-    alternatives, score = tl.load(wholes + _TOP_LOGPROBS).to(tl.int32), top
-    for rank in range(1, alternatives + 1):
-        if rank > 1:
-            score, best = _best_after(logits, score, best, VOCABULARY, BLOCK)
+    tops = _field(summary, _TOP_LOGIT, VOCABULARY, BLOCK, BLOCKS)
+    top, masses = tl.max(tops), _field(summary, _MASS, VOCABULARY, BLOCK, BLOCKS)
+    log_total = tl.log(tl.sum(tl.where(tops > _LOWEST, masses * tl.exp(tops - top), 0.0)))
+    score, best = tl.full((), float("inf"), tl.float32), tl.full((), -1, tl.int32)
+    for rank in range(1, tl.load(wholes + _TOP_LOGPROBS).to(tl.int32) + 1):
+        score, best = _best_after(logits, score, best, VOCABULARY, BLOCK)
         tl.store(drawn + rank, best)
         tl.store(logprobs + rank, score - top - log_total)
 
+    appended = tokens + slot * tokens_stride + position
     if position < tl.load(wholes + _FIRST_DRAW):
-        given = tl.load(tokens + slot * tokens_stride + position)
-        tl.store(drawn, given)
-        tl.store(logprobs, tl.load(logits + given) - top - log_total)
-        return
-
-    is_adjusted, is_masked = tl.load(wholes + _ADJUSTED) != 0, tl.load(wholes + _MASKED) != 0
-    for first in range(0, VOCABULARY, BLOCK):
-        token = first + tl.arange(0, BLOCK)
-        values, inside = _read(logits, token, VOCABULARY), token < VOCABULARY
-        if is_adjusted:
-            bias = tl.load(all_bias + slot * VOCABULARY + token, mask=inside, other=0.0)
-            values = _adjusted(values, bias, tl.load(counts + token, mask=inside, other=0), reals)
-        if is_masked:
-            words = tl.load(
-                all_allowed + slot * ((VOCABULARY + 31) // 32) + token // 32, mask=inside, other=0
-            )
-            values = tl.where((words >> (token % 32)) & 1 != 0, values, _LOWEST)
-        tl.store(scores + token, values, mask=inside)
-    tl.debug_barrier()
-    stop = tl.arange(0, _STOP_ROOM)
-    barred = (stop < tl.load(wholes + _STOP_TOKENS)) & (position < tl.load(wholes + _FIRST_STOP))
-    tl.store(
-        scores + tl.load(stop_tokens + slot * _STOP_ROOM + stop, mask=barred, other=0), _LOWEST, mask=barred
-    )
-    tl.debug_barrier()
-
-    winner = _draw(scores, reals, wholes, position, VOCABULARY, BLOCK)
+        winner = tl.load(appended)
+    else:
+        speeds = _field(summary, _SPEED, VOCABULARY, BLOCK, BLOCKS)
+        fastest = _field(summary, _FASTEST, VOCABULARY, BLOCK, BLOCKS)
+        winner = tl.min(tl.where(speeds == tl.max(speeds), fastest, VOCABULARY)).to(tl.int32)
+        tl.store(appended, winner)
+        if tl.load(wholes + _ADJUSTED) != 0:
+            count = all_counts + slot * VOCABULARY + winner
+            seen = tl.load(count)
+            tl.debug_barrier()
+            tl.store(count, seen + 2)
     tl.store(drawn, winner)
     tl.store(logprobs, tl.load(logits + winner) - top - log_total)
-    tl.store(tokens + slot * tokens_stride + position, winner)
-    if is_adjusted:
-        seen = tl.load(counts + winner)
-        tl.debug_barrier()
-        tl.store(counts + winner, seen + 2)

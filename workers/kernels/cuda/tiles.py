@@ -6,19 +6,31 @@ once, where it is used, and a round's few rows are the narrow side, which needs 
 """
 
 from bisect import bisect_left
+from functools import cache
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-ROW_CLASSES = 16, 64, 256, 1024
+ROW_CLASSES = 16, 32, 64, 128, 256, 384, 512, 768, 1024
 """Batches up to each of these sizes, and those beyond, have a tiling of their own."""
 
-FEW_ROWS, MANY_ROWS = 16, 64
-"""The rows of a tile of an expert's pairs, or of any EXL3 product."""
+FEW_ROWS, SOME_ROWS, MANY_ROWS = 16, 32, 64
+"""The rows of a tile of an expert's pairs."""
 
 _MOST_REGISTERS = 255
+_TILE_OVERHEAD = 6000
+"""A program takes as long as if its tile had this many more results. Measured on an H100."""
 _BLOCKS_TOGETHER = tl.constexpr(8)
+
+
+def cdiv(count: int, unit: int) -> int:
+    """Triton's own takes microseconds, as does its `next_power_of_2`."""
+    return -(-count // unit)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 class Tiling(NamedTuple):
@@ -29,6 +41,7 @@ class Tiling(NamedTuple):
     stages: int
 
     @property
+    @cache  # noqa: B019 (tilings are few, and last for ever)
     def constants(self) -> dict[str, int]:
         shape = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
         if self.rows >= FEW_ROWS * self.warps:
@@ -37,26 +50,30 @@ class Tiling(NamedTuple):
         return shape | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-Tilings = tuple[Tiling, Tiling, Tiling, Tiling, Tiling]
-"""The keys are classes of rows."""
+Tilings = tuple[Tiling, ...]
+"""From the smallest up. The first two are for up to `FEW_ROWS` and `MANY_ROWS`."""
 
 
-def tiling_for(rows: int, columns: int, tilings: Tilings, wanted_programs: int) -> Tiling:
-    """That of the rows' class, or a smaller one if it would leave processors idle.
+@cache
+def tiling_for(rows: int, columns: int, tilings: Tilings, processors: int) -> Tiling:
+    """The one whose waves of programs end soonest.
 
-    The fewest rows of the class decide, so that one batch of each class meets every variant.
+    The most rows of the class decide, so that one batch of each class meets every variant.
     """
-    index = bisect_left(ROW_CLASSES, rows)
-    for tiling in reversed(tilings[2 : index + 1]):
-        programs = triton.cdiv(ROW_CLASSES[index - 1] + 1, tiling.rows) * triton.cdiv(columns, tiling.columns)
-        if 2 * programs >= wanted_programs:
-            return tiling
-    return tilings[min(index, 1)]
+    if rows <= MANY_ROWS:
+        return tilings[rows > FEW_ROWS]
+    most = (*ROW_CLASSES, 2 * ROW_CLASSES[-1])[bisect_left(ROW_CLASSES, rows)]
+
+    def time_of(tiling: Tiling) -> int:
+        waves = cdiv(cdiv(most, tiling.rows) * cdiv(columns, tiling.columns), max(1, processors))
+        return waves * (tiling.rows * tiling.columns + _TILE_OVERHEAD)
+
+    return min(tilings[1:], key=time_of)
 
 
 def expert_block_rows(pairs: int, experts: int) -> int:
     """Short blocks while most experts' pairs fit in one, since each further block unpacks the weights again."""
-    return FEW_ROWS if pairs <= experts * FEW_ROWS * 3 // 4 else MANY_ROWS
+    return next((rows for rows in (FEW_ROWS, SOME_ROWS) if pairs <= experts * rows * 3 // 4), MANY_ROWS)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tf_actor.protocol.families.formats import TRELLIS_BLOCK
 from tf_actor.workers.formats import trellis
-from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, Tiling, block_of, own_tile
+from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, SOME_ROWS, Tiling, block_of, own_tile
 
 SEGMENT = 512
 NARROW_BITS = 4
@@ -18,8 +18,10 @@ NARROW_BITS = 4
 ROTATED_ROWS = 8
 TILINGS = {
     FEW_ROWS: Tiling(FEW_ROWS, TRELLIS_BLOCK, 64, warps=4, stages=3),
+    SOME_ROWS: Tiling(SOME_ROWS, TRELLIS_BLOCK, 64, warps=8, stages=4),
     MANY_ROWS: Tiling(MANY_ROWS, TRELLIS_BLOCK, 64, warps=8, stages=3),
 }
+_TALLEST, _TALLEST_FROM = Tiling(128, TRELLIS_BLOCK, 64, warps=8, stages=3), 512
 BYTE_SUM_START = 0x6400
 BYTE_SUM = f"dp4a.u32.u32 $0, $1, 0x01010101, {BYTE_SUM_START};"
 """Adds a word's four bytes to the bits of 1024 in float16, whose last place is one."""
@@ -30,6 +32,13 @@ _MULTIPLIER, _STEP = tl.constexpr(trellis.MULTIPLIER), tl.constexpr(trellis.STEP
 _OFFSET = tl.constexpr(trellis.LOWEST - 1024 * trellis.STEP)
 _RUNS = tl.constexpr(trellis.TILE**2 // 8)
 _HALF_MAX = tl.constexpr(65504.0)
+
+
+def tiling_for(rows: int, has_warp_groups: bool) -> Tiling:
+    """For a product without experts."""
+    if rows > _TALLEST_FROM and has_warp_groups:
+        return _TALLEST
+    return TILINGS[FEW_ROWS if rows <= FEW_ROWS else MANY_ROWS]
 
 
 @triton.jit
@@ -46,6 +55,7 @@ def _in_run_order(inputs: tl.tensor) -> tl.tensor:
     """Bring together the four inputs of each run of states.
 
     A run is then just what one thread gives the tensor cores, so no weight need move between threads.
+    Warp groups take them in the stored order.
     """
     return tl.reshape(
         tl.permute(tl.reshape(inputs, (inputs.numel // _TILE, 2, 4, 2)), (0, 2, 1, 3)), inputs.shape
@@ -64,6 +74,7 @@ def rotate_inputs(
     rotated: tl.tensor,
     INPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
+    RUN: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """The grid is (blocks of rows, blocks of inputs, parts). `rotated` is [parts, rows, inputs]."""
@@ -76,7 +87,8 @@ def rotate_inputs(
         places = x + part * x_part_stride + source.to(tl.int64) * x_stride + column
         values = _hadamard(tl.load(places, mask=row < end, other=0.0).to(tl.float32) * scale)
         values = tl.minimum(tl.maximum(values, -_HALF_MAX), _HALF_MAX).to(tl.float16)
-        tl.store(rotated + (part * rows + row) * INPUTS + column, _in_run_order(values), mask=row < end)
+        values = _in_run_order(values) if RUN == 4 else values
+        tl.store(rotated + (part * rows + row) * INPUTS + column, values, mask=row < end)
 
 
 @triton.jit
@@ -101,15 +113,16 @@ def _four_weights(high: tl.tensor, low: tl.tensor, bits: tl.tensor) -> tl.tensor
 
 @triton.jit
 def _weights(
-    high: tl.tensor, middle: tl.tensor, low: tl.tensor, shift: tl.tensor, bits: tl.tensor
+    high: tl.tensor, middle: tl.tensor, low: tl.tensor, shift: tl.tensor, bits: tl.tensor, RUN: tl.constexpr
 ) -> tl.tensor:
-    """[outputs, inputs in run order], from the three words that hold each run of eight states."""
+    """[outputs, inputs], from the three words that hold each run of eight states."""
     ACROSS: tl.constexpr = _BLOCK // _TILE
     DOWN: tl.constexpr = low.shape[0] // (ACROSS * _RUNS)
     high, middle, low = high >> shift, _shifted(high, middle, shift), _shifted(middle, low, shift)
     earlier = _four_weights(_shifted(high, middle, 4 * bits), _shifted(middle, low, 4 * bits), bits)
     sums = tl.reshape(tl.join(earlier, _four_weights(middle, low, bits)), (DOWN, ACROSS, 8, 4, 2, 2, 2))
-    sums = tl.reshape(tl.permute(sums, (1, 6, 2, 0, 3, 4, 5)), (ACROSS * _TILE, DOWN * _TILE))
+    sums = tl.permute(sums, (1, 6, 2, 0, 3, 4, 5)) if RUN == 4 else tl.permute(sums, (1, 6, 2, 0, 4, 3, 5))
+    sums = tl.reshape(sums, (ACROSS * _TILE, DOWN * _TILE))
     return tl.fma(sums, tl.full(sums.shape, _STEP, tl.float16), tl.full(sums.shape, _OFFSET, tl.float16))
 
 
@@ -143,6 +156,7 @@ def multiply_trellis(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
+    RUN: tl.constexpr,
     SEGMENT: tl.constexpr,
     IS_WIDE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -171,7 +185,7 @@ def multiply_trellis(
         for step in range(start // DEPTH, tl.minimum(start + SEGMENT, INPUTS) // DEPTH):
             line = words + step * (DEPTH // _TILE * (OUTPUTS // _TILE)) * ring
             highs = tl.load(line + high) if IS_WIDE else tl.zeros(run.shape, tl.uint32)
-            weights = _weights(highs, tl.load(line + middle), tl.load(line + low), shift, bits)
+            weights = _weights(highs, tl.load(line + middle), tl.load(line + low), shift, bits, RUN)
             sums = tl.dot(weights, tl.trans(tl.load(factors + step * DEPTH, mask=row < end, other=0.0)), sums)
         total = sums if SEGMENT >= INPUTS else total + sums
     if partials is None:
