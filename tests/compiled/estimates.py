@@ -8,9 +8,9 @@ from tests.compiled.report import WARP
 from tf_actor.workers.kernels.cuda.matmul import GATE
 
 LAUNCH_SECONDS = 3e-6
-"""A guess at a small kernel in a graph, from its start to the next one's."""
-MEMORY_SHARE, TENSOR_SHARE, ISSUE_SHARE = 0.9, 0.7, 0.8
-"""Guesses at what a good kernel reaches of each peak."""
+"""A small kernel in a graph, from its start to the next one's, on an H100."""
+MEMORY_SHARE, TENSOR_SHARE, ISSUE_SHARE = 0.9, 0.6, 0.8
+"""What the kernels reach of each peak. The first two fit an 8B model on an H100, and the last is a guess."""
 _SCHEDULERS = 4  # in a processor, each of which issues one instruction of a warp in a cycle
 
 
