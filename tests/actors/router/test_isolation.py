@@ -103,6 +103,7 @@ async def test_tf_actor_is_told_the_key_and_the_end_user(share):
         "cache_scope": "" if share else "bo",
         "user": "José",
         "separates_users": not share,
+        "priority_level": 1,
     }
     assert engine.requests[0]["tenant"] == expected
 
