@@ -180,6 +180,7 @@ class Scheduler:
         if self._withheld and self._pipeline.sent:
             for request in self._pipeline.sent[0].requests:
                 if withheld := self._withheld.pop(request, None):
+                    request.seat.is_late = False
                     self._deliver(request, *withheld, now)
 
     def _ready_prompts(self) -> list[Request]:

@@ -37,11 +37,13 @@ class Place:
 
 @dataclass
 class Seat:
-    """`seats` keeps whether it is in the decode round."""
+    """`seats` keeps whether it is in the decode round. The core clears the last two once it has acted on them."""
 
     is_held: bool = False
     has_been_held: bool = False
     """This is about the present run."""
+    is_late: bool = False
+    """Rounds have gone without it since this run's first token was drawn, and that token has not left."""
     is_lent: bool = False
     """Another request has it, and it has not come back."""
 
@@ -118,7 +120,7 @@ class Request:
         self.move_to("prefill")
         self.run, self.slot, self.prefill_end = self.run + 1, slot, self.length
         self.planned = self.drafted = self.encoded = 0
-        self.seat.has_been_held = False
+        self.seat.has_been_held = self.seat.is_late = False
 
     def forget_lost_hits(self) -> None:
         """A prompt that starts again reports as cached no more than it has found this time."""
@@ -182,7 +184,7 @@ class Request:
     def must_withhold(self, token: int) -> bool:
         """A run's first token waits for a seat, so that the reader waits before the reply and not within it."""
         is_last = token in self.generation.sampling.stop_tokens or self.length + 1 == self.final_length
-        return not (self.seat.has_been_held or is_last)
+        return (self.seat.is_late or not self.seat.has_been_held) and not is_last
 
     @property
     def wants_round(self) -> bool:

@@ -36,6 +36,7 @@ class Seats:
             arrived.append(claimant)
         for request in waiting:
             request.seat.is_lent |= request.seat.has_been_held
+            request.seat.is_late |= request.state == "decode" and not request.seat.has_been_held
         return [request for request in arrived if request.seat.is_held]
 
     def _next_to_sit(self, waiting: list[Request]) -> Request | None:
