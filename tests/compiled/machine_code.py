@@ -36,7 +36,13 @@ def describe_variant(kernel, arguments):
             set(map(int, re.findall(r"nvidia_mma<.*warpsPerCTA = \[\d+, (\d+)", kernel.asm["ttgir"])))
         ),
         has_atomics=bool(re.search(r"\b(atom|red)\.", ptx)),
+        dots_onto_loads=_dots_onto_loads(kernel.asm["ttir"]),
     )
+
+
+def _dots_onto_loads(ttir):
+    loaded = set(re.findall(r"(%\w+) = (?:tt\.load|tt\.broadcast|tt\.trans|arith\.extf) ", ttir))
+    return sum(start in loaded for start in re.findall(r"tt\.dot %[\w#]+, %[\w#]+, (%\w+)", ttir))
 
 
 def disassemble(kernel):

@@ -31,6 +31,8 @@ class Variant(Struct):
     warps_across: list[int]
     """How many warps share a row of a product's result, which decides the order of a sum along it."""
     has_atomics: bool
+    dots_onto_loads: int
+    """The products that Triton has made start from a loaded term, which the source adds after them."""
 
     @property
     def is_product(self):

@@ -42,6 +42,7 @@ class Model(NamedTuple):
 _LLAMA = PUBLISHED["meta-llama/Llama-3.3-70B-Instruct"]
 _SMOL = {"vocab_size": 49_152, "hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15}
 _QWEN = {"model_type": "qwen3_moe", "vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144}
+_NARROW = {"vocab_size": 384, "hidden_size": 96, "intermediate_size": 128, "num_attention_heads": 2}
 _BLOCKS_OF_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 DEEPSEEK = "DeepSeek-V4.1-Flash in EXL3"
@@ -52,6 +53,9 @@ RECIPE_MODELS = {
     DEEPSEEK: Model(PUBLISHED["Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw"], "DGX Spark", 2),
 }
 MODELS = RECIPE_MODELS | {
+    "Biases after one step of inputs": Model(
+        _NARROW | {"model_type": "qwen2", "num_key_value_heads": 1, "num_hidden_layers": 2}, "H100"
+    ),
     "SmolLM2-360M in int8": Model(
         _SMOL | {"model_type": "llama", "num_key_value_heads": 5, "num_hidden_layers": 32},
         "RTX PRO 6000",

@@ -127,6 +127,11 @@ def test_every_shape_and_tiling_of_a_format_sums_the_same_inputs_in_one_instruct
         assert instruction.startswith("wgmma" if compiled.gpu.capability == 90 else "mma.sync")
 
 
+def test_every_product_starts_from_zero(compiled):
+    """Otherwise a bias would be added first in some tilings, and last in others."""
+    assert [variant for variant in compiled.report.variants if variant.dots_onto_loads] == []
+
+
 def test_kernels_that_sum_across_threads_do_so_in_one_way_for_every_batch(compiled):
     report = compiled.report
     for name in (

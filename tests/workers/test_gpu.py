@@ -52,7 +52,8 @@ def test_the_cache_leaves_the_unused_share_of_memory_free(monkeypatch, unified, 
     answers = {"device_count": 1, "get_device_properties": properties, "mem_get_info": (60 * GIB, 80 * GIB)}
     for name in ("set_device", "graph_pool_handle", *answers):
         monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: answers.get(name))
-    monkeypatch.setattr(executors, "_start_triton", lambda: None)
+    for name in "_start_triton", "Launcher":
+        monkeypatch.setattr(executors, name, lambda *_: None)
     monkeypatch.setattr(executors, "available_memory", lambda: 92 * GIB)
     monkeypatch.setattr(executors.psutil, "virtual_memory", lambda: SimpleNamespace(total=120 * GIB))
     assert executors.Gpu(0, utilization=None).free_bytes() == pytest.approx(expected)

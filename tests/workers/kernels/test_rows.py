@@ -242,3 +242,20 @@ def test_an_encoding_that_a_back_end_lacks_is_not_taken_for_another(kernels, mon
         linear(kernels, activations(kernels, 1, 64), kernels.pack(stored))
     # Triton's compiler gives its reason at the end of a chain of causes.
     assert re.search("no layout for the encoding|unknown encoding", "".join(format_exception(raised.value)))
+
+
+@pytest.mark.parametrize("inputs", [48, 96])
+@pytest.mark.parametrize("add", [False, True], ids=["written", "added"])
+@pytest.mark.cases_without_gpu(1)
+def test_a_bias_is_added_last_however_few_steps_a_tile_takes(kernels, inputs, add):
+    """The results are float32, since rounding to bfloat16 would hide nearly every difference."""
+    weight = kernels.pack(matrix(70, inputs, torch.bfloat16), torch.randn(70))
+    x, start = activations(kernels, 130, inputs), torch.randn(130, 70).to(kernels.device)
+
+    def product(rows):
+        out = start[:rows].clone()
+        kernels.run(lambda: kernels.linear(x[:rows], weight, out, add=add))
+        return out
+
+    for rows in 7, 64:
+        assert_same_bits(product(rows), product(130)[:rows])

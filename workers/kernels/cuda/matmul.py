@@ -66,6 +66,12 @@ def _activated(sums: tl.tensor, ENDING: tl.constexpr, ALPHA: tl.constexpr, LIMIT
 
 
 @triton.jit
+def _plus(sums: tl.tensor, term: tl.tensor) -> tl.tensor:
+    """Were this a plain sum, Triton would add `term` first, not last, in tiles whose inputs take just one step."""
+    return tl.fma(sums, tl.full(sums.shape, 1, tl.float32), tl.broadcast_to(term, sums.shape))
+
+
+@triton.jit
 def _inputs(
     starts: tl.tensor, at: tl.tensor, present: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
@@ -133,13 +139,13 @@ def multiply(
     if scales is not None:
         sums *= HEADROOM
     if bias is not None:
-        sums += tl.load(bias + matrix + column, mask=column < USED, other=0.0)[:, None]
+        sums = _plus(sums, tl.load(bias + matrix + column, mask=column < USED, other=0.0)[:, None])
     result = _activated(tl.trans(sums), ENDING, ALPHA, LIMIT)
     output = tile * result.shape[1] + tl.arange(0, result.shape[1])
     targets = out + part * out_part_stride + row[:, None].to(tl.int64) * out_stride + output[None, :]
     inside = (row < end)[:, None] & (output < OUTPUTS)[None, :]
     if ENDING == ADD:
-        result += tl.load(targets, mask=inside, other=0.0).to(tl.float32)
+        result = _plus(result, tl.load(targets, mask=inside, other=0.0).to(tl.float32))
     tl.store(targets, result.to(out.dtype.element_ty), mask=inside)
 
 
