@@ -17,9 +17,10 @@ QUICK = os.pathsep.join(
     filter(None, [str(Path(__file__).with_name("quick_interpreter")), os.environ.get("PYTHONPATH")])
 )
 ENVIRONMENT = {} if ON_GPU else {"TRITON_INTERPRET": "1", "PYTHONPATH": QUICK}
-# Three streams make a round that is padded to four. The interpreter's context skips exact's long cases.
+# `exact` keeps every slot busy, so there are few. Three streams make a round that is padded to four.
+# The interpreter's context skips exact's long cases.
 FLAGS = (
-    ("--device", "cuda")
+    ("--device", "cuda", "--parallel", 16)
     if ON_GPU
     else ("--device", "cuda", "--max-model-len", 300, "--parallel", 4, "--max-gap-ms", 1000)
 )
