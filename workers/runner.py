@@ -1,11 +1,11 @@
 """Runs tasks on one device. It decides nothing, and reads a clock only to report how long they took."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -29,16 +29,13 @@ from tf_actor.protocol.messages.to_worker import (
     finished_groups,
 )
 from tf_actor.protocol.pages import pack_tokens, pages_for
-from tf_actor.protocol.steps import LAYER_STEPS, Stretch, stretches
-from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.grammars import GrammarError, Grammars
 from tf_actor.workers.kernels.host import Mark
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
-from tf_actor.workers.models.base import Halves
 from tf_actor.workers.models.builder import Builder, open_weights
 from tf_actor.workers.models.registry import MODELS
 from tf_actor.workers.models.tiles import Tiles
-from tf_actor.workers.parking import Parking
+from tf_actor.workers.passes import Passes
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.sampler import Sampler
 
@@ -83,7 +80,6 @@ class Runner:
         peers: Peers | None = None,
     ) -> None:
         self.kernels, self.load, self.peers = kernels, load, peers or Peers()
-        self.replays = not load.enforce_eager
         self.grammars = Grammars(Path(load.folder), load.spec.vocab_size)
         family = MODELS[load.spec.family]
         builder = Builder(kernels, open_weights(load, kernels, family.naming, on_progress), load, self.peers)
@@ -92,21 +88,26 @@ class Runner:
         if self.peers.rank == 0:
             builder.checkpoint.warn_of_unused()
         self._sampler = Sampler(kernels, load.slots + 1, load.context, load.spec.vocab_size)
-        self._batches = BatchBuffers(kernels, load.max_rows)
-        self._caches: list[PagedCache] = []
-        self._parking = Parking(self.model.carried())
-        self._halves = range(2 * load.spec.layers)
+        self.passes = Passes(kernels, load, self.model, self._sampler.state.tokens, self._tiles)
         self._round_rows = load.round_rows
         # Rows that pad a round have a slot and a page of their own, so no kernel need know of them.
         self._padding = Rows(load.slots, 0, 1, sample=True)
         length = min(load.max_rows, load.context)
         self.open(Open(self._padding.slot, pack_tokens([0] * length), length, Sampling(temperature=0)))
 
+    @property
+    def replays(self) -> bool:
+        return self.passes.replays
+
+    @replays.setter
+    def replays(self, wanted: bool) -> None:
+        self.passes.replays = wanted
+
     def pages_that_fit(self, on_progress: Callable[[int, int], None] | None = None) -> int:
         """This first rehearses without pages, so that whatever tasks and recordings take is already taken."""
         self.allocate(0)
         self.warm_up(on_progress)
-        parked = self.load.parked_rows * self._parking.row_bytes
+        parked = self.load.parked_rows * self.passes.parking.row_bytes
         groups = self.load.spec.state_groups
         sizes = [self.model.page_bytes(self.kernels, group) for group in groups]
         room = self.kernels.free_bytes() - parked
@@ -120,7 +121,7 @@ class Runner:
         """Until a table's entry is mapped, it names the padding's page."""
         self.kernels.forget_replays()
         table_shape = self.load.slots + 1, pages_for(self.load.context)
-        self._caches = [
+        self.passes.caches = [
             PagedCache(
                 pages=self.model.make_pages(self.kernels, group, count + 1),
                 table=torch.full(table_shape, count, dtype=torch.int32, device=self.kernels.device),
@@ -146,17 +147,11 @@ class Runner:
         row_bytes = torch.int32.itemsize * max(self.load.context, self.load.spec.vocab_size)
         tile_bytes = self.load.spec.vision.tile_bytes if self.load.spec.vision else 0
         self.kernels.host.reserve_staging(
-            max(row_bytes, self._batches.nbytes, tile_bytes, self.model.inputs.nbytes)
+            max(row_bytes, self.passes.batches.nbytes, tile_bytes, self.model.inputs.nbytes)
         )
 
     def record_rides(self) -> None:
-        """A ride fills the bound, so it has no time to be recorded when it first runs."""
-        for rows in range(2, self._most_replayed_ride_rows + 1):
-            batch = self._batches.describe_round([self._padding] * rows)
-            for stage in self._stages(self._halves):
-                self.kernels.record(
-                    partial(self._forward, [], Stretch(stage), batch, None), (self, stage, rows)
-                )
+        self.passes.record_rides(self._padding)
 
     def rehearsed_rounds(self) -> list[int]:
         return self.kernels.warm_up_rounds(self._round_rows)
@@ -187,7 +182,7 @@ class Runner:
         return groups
 
     def open(self, request: Open) -> None:
-        self._parking.release(request.slot)
+        self.passes.parking.release(request.slot)
         self._sampler.open(request)
         self.grammars.open(request)
         if self._tiles:
@@ -201,7 +196,7 @@ class Runner:
         return self.model.inputs.read_ahead(order)
 
     def discard(self, slot: int) -> None:
-        self._parking.release(slot)
+        self.passes.parking.release(slot)
 
     def run(self, task: Task) -> TaskDone:
         return self.launch(task).result()
@@ -218,85 +213,12 @@ class Runner:
             return Launched(task, start, self.kernels.host.mark(), None, {})
         self.map_pages(task.new_pages)
         if isinstance(task, Round):
-            batch = self._batches.describe_round(task.groups, self._padding_for(task.groups))
             self._sampler.write_drafts(task.groups)
-            self.run_halves(task, task.groups, self._halves, batch, meanwhile)
-        elif self._is_like_a_round(task):
-            batch = self._batches.describe_like_a_round(task.groups)
-            self.run_halves(task, task.groups, self._halves, batch, meanwhile)
-        elif (last := self._run_slice(task, meanwhile)) is None:
-            return Launched(task, start, self.kernels.host.mark(), None, {})
-        else:
-            batch = last
-        return self._finish(task, batch, start)
-
-    def _run_slice(self, task: Slice, meanwhile: Callable[[], None] | None) -> Batch | None:
-        """Return the batch that passed the last layer, if any did.
-
-        Riders keep the first rows of the buffers throughout. They run alone before and after the chunk's steps.
-        """
-        riders, chunk, parts = task.groups[: task.riders], task.chunk, list(stretches(task.steps))
-
-        def run(groups: list[Rows], halves: range) -> Batch | None:
-            if not (groups and halves):
-                return None
-            batch = self._batches.describe(groups, halves.stop == self._halves.stop, len(riders))
-            self.run_halves(task, groups, halves, batch, meanwhile)
-            return batch
-
-        run(riders, range(parts[0].halves.start))
-        for halves, bands in parts:
-            if halves.start > 0:
-                self._parking.unpark(chunk, bands, len(riders))
-            batch = run(riders + [part for rows in chunk if (part := rows.in_bands(bands)).count], halves)
-            if halves.stop == self._halves.stop:
-                for rows in chunk:
-                    self._parking.release(rows.slot)
-                return batch
-            self._parking.park(chunk, bands, len(riders))
-        return run(riders, range(parts[-1].halves.stop, self._halves.stop))
-
-    def _is_like_a_round(self, task: Slice) -> bool:
-        """Whether it is a small ride through all the layers. Tiles would differ from one ride to the next."""
-        is_whole = task.riders > 0 and len(task.steps) == self.load.spec.layers * LAYER_STEPS
-        return is_whole and sum(rows.count for rows in task.groups) <= self._most_replayed_ride_rows
-
-    @property
-    def _most_replayed_ride_rows(self) -> int:
-        return (
-            min(self.kernels.most_replayed_ride_rows, self.load.max_rows)
-            if self.replays and not self._tiles
-            else 0
-        )
-
-    def _stages(self, halves: range) -> list[range]:
-        """One starts at each layer that has inputs on the host, so a GPU works on while the host reads them."""
-        cuts = [2 * layer for layer in sorted(self.model.inputs.layers) if 2 * layer in halves[1:]]
-        return [range(first, end) for first, end in pairwise([halves.start, *cuts, halves.stop])]
-
-    def run_halves(
-        self,
-        task: Task,
-        groups: list[Rows],
-        halves: range,
-        batch: Batch,
-        meanwhile: Callable[[], None] | None,
-    ) -> None:
-        inputs, stages, is_replayed = (
-            self.model.inputs,
-            self._stages(halves),
-            self.replays and batch.reach is None,
-        )
-        for stage in stages:
-            if stage.start % 2 == 0 and stage.start // 2 in inputs.layers:
-                inputs.upload(stage.start // 2, groups)
-            forward = partial(
-                self._forward, groups, Stretch(stage), batch, meanwhile if batch.reach else None
-            )
-            # Another runner may share the kernels, so `self` is part of a recording's key.
-            self.kernels.run(forward, (self, stage, batch.rows) if is_replayed else None)
-            if len(stages) > 1 and meanwhile:
-                meanwhile()
+            padding = self._padding_for(task.groups)
+            return self._finish(task, self.passes.run_round(task.groups, padding, meanwhile), start)
+        if batch := self.passes.run_slice(task, meanwhile):
+            return self._finish(task, batch, start)
+        return Launched(task, start, self.kernels.host.mark(), None, {})
 
     def _finish(self, task: Task, batch: Batch, start: Mark) -> Launched:
         """Draw the tokens. On a GPU, grammars find their masks while the layers run."""
@@ -329,34 +251,7 @@ class Runner:
         used = sum(rows.count for rows in groups)
         return [self._padding] * (self.round_rows(used) - used)
 
-    def _forward(
-        self, groups: Sequence[Rows], stretch: Stretch, batch: Batch, meanwhile: Callable[[], None] | None
-    ) -> None:
-        attending, mlps = stretch.attention_layers, stretch.mlp_layers
-        if 0 in attending:
-            self.model.embed(self._sampler.state.tokens, batch)
-            self._embed_tiles(groups)
-        for layer in range(mlps.start, attending.stop):
-            halves = Halves.ATTENTION if layer in attending else Halves(0)
-            self.model.run_layer(layer, self._caches, batch, halves | Halves.MLP if layer in mlps else halves)
-            if meanwhile:
-                meanwhile()
-
-    def _embed_tiles(self, groups: Sequence[Rows]) -> None:
-        """A round's rows lie past every tile, so this adds nothing to a recording."""
-        if self._tiles:
-            hidden, *_ = self.model.carried()
-            for group, (_, rows) in zip(groups, _row_ranges(groups), strict=True):
-                self._tiles.embed(group, hidden[rows])
-
     def map_pages(self, runs: Sequence[PageRun]) -> None:
         for run in runs:
-            entries = self._caches[run.group].table[run.slot, run.first : run.first + len(run.pages)]
+            entries = self.passes.caches[run.group].table[run.slot, run.first : run.first + len(run.pages)]
             self.kernels.host.upload(entries, torch.tensor(run.pages, dtype=torch.int32))
-
-
-def _row_ranges(groups: Sequence[Rows]) -> Iterator[tuple[int, slice]]:
-    first = 0
-    for group in groups:
-        yield group.slot, slice(first, first + group.count)
-        first += group.count

@@ -72,11 +72,9 @@ class Planner:
     def _rank_round(self, prefill: Prefill, streams: Streams, now: float) -> float:
         """Place the round before or after the first prompt, and choose whether it rides."""
         self._policy.fit_bound(streams)
-        if (chunk := self._riding.recut(prefill.chunk, streams)) is None:
-            self.queue.rerank({self._decoding: _OVERDUE})
-            return 0.0
-        if ride := self._riding.whole_ride(chunk, streams):
-            self._decoding.ride = ride
+        chunk = self._riding.recut(prefill.chunk, streams)
+        self._decoding.ride = self._riding.whole_ride(chunk, streams) if chunk else None
+        if chunk is None or self._decoding.ride:
             self.queue.rerank({self._decoding: _OVERDUE})
             return 0.0
         groups, step = chunk.members.values(), self._chunks.next_step_seconds(chunk)
@@ -97,11 +95,15 @@ class Planner:
         policy, riders, seconds = self._policy, streams_in(sent.task), sent.task.expected_seconds
         sent.bound = self._widest_bound = max(self._widest_bound, policy.bound)
         served = sent.requests[riders:]
-        alone = 0.0 if not riders else self._streams.round_seconds if served and self._streams else seconds
-        if served:
-            policy.note_slice(max(0.0, seconds - alone), served, prompts, self._streams is not None)
-        if riders:
-            policy.note_round(alone, is_riding=bool(served))
+        if riders and served and self._streams:  # The streams are charged what their round would take alone.
+            policy.note_slice(
+                max(0.0, seconds - self._streams.round_seconds), served, prompts, streaming=True
+            )
+            policy.note_round(self._streams.round_seconds, is_riding=True)
+        elif riders:
+            policy.note_round(seconds)
+        else:
+            policy.note_slice(seconds, served, prompts, streaming=self._streams is not None)
         if riders or self._streams is None:
             self._widest_bound = 0.0
 
@@ -111,9 +113,8 @@ class Planner:
         margin, riders = self._policy.margin, streams_in(sent.task)
         margin.note_task(sent.task.expected_seconds, sent.overrun)
         if self._streams and self._has_prompts:
-            self._policy.note_error(
-                seconds - sent.task.expected_seconds, is_round=isinstance(sent.task, Round)
-            )
+            error = seconds - sent.task.expected_seconds
+            self._policy.note_error(error, is_round=isinstance(sent.task, Round))
         if riders:
             margin.note_gap(seconds, self._policy.reaction)
         elif isinstance(sent.task, Slice):

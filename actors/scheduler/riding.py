@@ -4,6 +4,7 @@ A dense model does best with a small chunk that goes through all the layers in e
 a large chunk, which the round accompanies for a few steps. The cost model chooses.
 """
 
+import math
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from tf_actor.actors.scheduler.cost import WEIGHT_TERMS, CostModel, Costs
 from tf_actor.actors.scheduler.policies import Policy, Streams
 from tf_actor.protocol.messages.to_worker import Rows
 
-_LEAST_SAVING = 0.02  # A ride has no drafts and replays no recording, so it must save this share of a round.
+_LEAST_SAVING = 0.02  # A ride has no drafts, so it must save this share of a round.
 _FORGETTING_SECONDS = 3.0
 _TILE_ROWS, _TILED_FROM = 64, 256
 
@@ -35,9 +36,8 @@ class Riding:
     def note_slice(self, seconds: float) -> None:
         """While plain slices run, what rides have learnt grows stale, until they are worth another try."""
         for cost, factor in zip((self._whole, self._part), self._factors, strict=True):
-            cost.approach(
-                self._chunks.cost.scaled(factor, WEIGHT_TERMS), min(1.0, seconds / _FORGETTING_SECONDS)
-            )
+            expected = self._chunks.cost.scaled(factor, WEIGHT_TERMS)
+            cost.approach(expected, min(1.0, seconds / _FORGETTING_SECONDS))
 
     def _whole_seconds(self, groups: Collection[Rows], streams: Streams) -> float:
         return self._whole.seconds(self._machine.slice_work(groups, self._machine.steps, streams.amounts))
@@ -50,9 +50,8 @@ class Riding:
 
     def _may_ride(self, groups: Collection[Rows], streams: Streams) -> bool:
         """Scored rows take all the room for outputs."""
-        return self._policy.ride_period(streams) > streams.round_seconds and not any(
-            rows.scored for rows in groups
-        )
+        has_time = self._policy.ride_period(streams) > streams.round_seconds
+        return has_time and not any(rows.scored for rows in groups)
 
     def saving(self, groups: Collection[Rows], streams: Streams) -> float:
         """Return the seconds by which a round costs these rows less if it rides as far as it may."""
@@ -92,26 +91,30 @@ class Riding:
         """Fit a chunk that has not started to the round. None means that it should wait for the one after."""
         if chunk.next_step or not self._may_ride(chunk.members.values(), streams):
             return chunk
-        seconds, (request, rows) = self._policy.ride_seconds(streams), next(iter(chunk.members.items()))
-        if self.whole_ride(chunk, streams):
-            return chunk
+        members = list(chunk.members.items())
+
+        def taken(count: int) -> float:
+            ride = self.whole_ride(Chunk(dict(members[:count])), streams)
+            return ride.seconds if ride else math.inf
+
+        if fitting := largest(len(members), taken, self._policy.ride_seconds(streams)):
+            return Chunk(dict(members[:fitting]))
+        request, rows = members[0]
         rows_of, room = partial(next_rows, request), self._room(streams)
         if self.share_in_small_chunks(rows_of, rows.count, streams):
-            count = self.rows_a_ride(rows_of, rows.count, streams, seconds)
-            return Chunk({request: rows_of(count)}) if count else None
+            if count := self.rows_a_ride(rows_of, rows.count, streams, self._policy.ride_seconds(streams)):
+                return Chunk({request: rows_of(count)})
+            return None if self._policy.round_due_in(streams) < math.inf else chunk
         if rows.count > room > rows.count / 2 and self.saving([rows_of(room)], streams):
             return Chunk({request: rows_of(room)})
         return chunk
 
     def whole_ride(self, chunk: Chunk, streams: Streams) -> Ride | None:
         """Return a ride through all the layers, if the chunk has not started and the next round has the time."""
-        if (
-            chunk.next_step
-            or chunk.rows > self._room(streams)
-            or not self._may_ride(chunk.members.values(), streams)
-        ):
+        groups = chunk.members.values()
+        if chunk.next_step or chunk.rows > self._room(streams) or not self._may_ride(groups, streams):
             return None
-        seconds = self._whole_seconds(chunk.members.values(), streams)
+        seconds = self._whole_seconds(groups, streams)
         ride = Ride(chunk, len(self._machine.steps), seconds, self._whole)
         return ride if seconds <= self._policy.ride_seconds(streams) else None
 
@@ -126,7 +129,9 @@ class Riding:
         if not (count := largest(len(self._machine.steps) - first, taken, limit)):
             return None
         ride = Ride(chunk, past_empty_steps(chunk, first + count), taken(count), self._part)
-        apart = streams.round_seconds + self._chunks.seconds(
-            groups, range(first, ride.end_step), may_finish=True
+        alone = self._chunks.seconds(groups, range(first, ride.end_step), may_finish=True)
+        return (
+            ride
+            if streams.round_seconds + alone - ride.seconds > _LEAST_SAVING * streams.round_seconds
+            else None
         )
-        return ride if apart - ride.seconds > _LEAST_SAVING * streams.round_seconds else None

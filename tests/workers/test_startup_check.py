@@ -66,7 +66,7 @@ def test_every_family_passes_and_then_serves_as_before(kernels, tmp_path, family
 def test_no_page_stays_mapped(kernels, tiny_model):
     runner, pages = started(kernels, tiny_model)
     check_at_start(runner, pages)
-    assert all((cache.table == pages).all() for cache in runner._caches)
+    assert all((cache.table == pages).all() for cache in runner.passes.caches)
 
 
 ROOMS = {

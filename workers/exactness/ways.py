@@ -1,8 +1,9 @@
 """A way of running some rows, for its outputs or for its trace."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.messages.to_worker import Encode, Open, Round, Rows, Slice, Task
@@ -46,19 +47,15 @@ class Way:
     def trace(self, slot: int, positions: range) -> Trace:
         """This costs the runner its recordings."""
         tracer = Tracer(self.runner)
-
-        def run_halves(plain: Callable[..., None], task: Task, groups: list[Rows], *others: object) -> None:
-            """Each stretch of a slice has rows of its own in the buffers."""
-            if isinstance(task, Slice):
-                nothing = Watch("the embedding", sum(rows.count for rows in groups), 0, range(0))
-                tracer.watch = _watch(self.runner, task, groups, slot, positions) or nothing
-            plain(task, groups, *others)
-
         for task in self.tasks():
-            if watch := _watch(self.runner, task, task.groups, slot, positions):
-                with self._watching(tracer, task, watch), wrapping(self.runner, "run_halves", run_halves):
-                    self.runner.run(task)
-            else:
+            with ExitStack() as stack:
+                if watch := _watch(self.runner, task, task.groups, slot, positions):
+                    stack.enter_context(self._watching(tracer, task, watch))
+                if watch and isinstance(task, Slice):
+                    follow = partial(
+                        _follow, tracer, partial(_watch, self.runner, task, slot=slot, positions=positions)
+                    )
+                    stack.enter_context(wrapping(self.runner.passes, "run_halves", follow))
                 self.runner.run(task)
         return tracer.trace
 
@@ -72,6 +69,18 @@ class Way:
                 tracer.is_muted = False
             yield
         self.runner.kernels.forget_replays()
+
+
+def _follow(
+    tracer: Tracer,
+    watch_of: Callable[[list[Rows]], Watch | None],
+    run_halves: Callable[..., None],
+    groups: list[Rows],
+    *others: object,
+) -> None:
+    """Each stretch of a slice has rows of its own in the buffers, and the watched ones may not be among them."""
+    tracer.watch = watch_of(groups) or Watch("the embedding", sum(rows.count for rows in groups), 0, range(0))
+    run_halves(groups, *others)
 
 
 def _watch(runner: Runner, task: Task, groups: list[Rows], slot: int, positions: range) -> Watch | None:

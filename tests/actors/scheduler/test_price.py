@@ -52,6 +52,15 @@ def test_on_a_dense_model_every_round_takes_a_small_chunk_through_all_the_layers
     assert price < 1.28  # Rounds that ran apart would make it 1.33.
 
 
+def test_short_prompts_that_arrive_together_share_a_ride():
+    world = make_world(timing=DENSE_GPU, parallel=32)
+    start_streams(world, 8)
+    shorts = [send(world, f"short{index}", 100, at=1) for index in range(16)]
+    run_until_ended(world, *shorts)
+    rides = [ran.task for ran in world.history if ran.start >= 1 and isinstance(ran.task, Slice)]
+    assert all(task.riders == 8 for task in rides) and max(len(task.chunk) for task in rides) >= 5
+
+
 def test_with_experts_a_chunk_stays_large_however_deep_and_rounds_ride_with_a_part_of_it():
     world, streams, _ = pass_beside(2, 40_000, EXPERTS, max_gap_ms=150, decode_share=0)
     assert min(rows.count for rows in chunks_of(world, "long")[:-1]) > 2000
