@@ -2,11 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tf_actor.actors.scheduler.cost import Costs
 from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.scheduler.packing import Cycle, best_packed
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.messages.to_worker import Rows
@@ -37,6 +38,8 @@ class ChunkLimits:
     """A step may take this long where a smaller chunk would waste the device."""
     shared_seconds: float
     """Other prompts join a chunk only while all its layers together take no longer."""
+    cycle: Cycle | None = None
+    """It is given where the bound decides when each round comes."""
 
 
 class Chunks:
@@ -141,6 +144,8 @@ class Chunks:
         remaining = request.prefill_end - request.planned
         longest = max(limits.longest_step_seconds, self._shortest_step(request))
         most = min(remaining, self._row_cap(request))
+        if most == remaining:  # A smaller chunk would only leave the rest to one more.
+            limits = replace(limits, cycle=None)
         count = self.most_rows(partial(next_rows, request), most, limits, longest, request.is_scoring)
         past_page = (request.planned + count) % PAGE_TOKENS
         if past_page < count < remaining:
@@ -158,8 +163,14 @@ class Chunks:
         def step(count: int) -> float:
             return self.longest_step([rows_of(count)], may_finish=is_scoring)
 
+        def halves(count: int) -> tuple[float, float]:
+            layers, groups = self.machine.layers, [rows_of(count)]
+            mlp = self.seconds(groups, self.machine.steps[-1:])
+            return max(0.0, self.seconds(groups, self.machine.steps) / layers - mlp), mlp
+
         efficient = min(most, self._efficient_rows)
-        return max(1, largest(max(efficient, largest(most, layer, limits.layer_seconds)), step, longest))
+        count = max(1, largest(max(efficient, largest(most, layer, limits.layer_seconds)), step, longest))
+        return best_packed(count, halves, limits.cycle) if limits.cycle else count
 
     def slice_end(self, chunk: Chunk, seconds: float) -> int:
         """Return the step before which a slice of about `seconds` stops. It takes at least one."""

@@ -8,7 +8,7 @@ with the first prompt's chunk, it is due that much sooner.
 import math
 from collections.abc import Callable, Sequence
 
-from tf_actor.actors.scheduler.chunks import Chunks
+from tf_actor.actors.scheduler.chunks import Chunk, Chunks
 from tf_actor.actors.scheduler.jobs.decoding import Decoding
 from tf_actor.actors.scheduler.jobs.encoding import ImageEncoding
 from tf_actor.actors.scheduler.jobs.prefill import Prefill
@@ -82,13 +82,30 @@ class Planner:
         self._policy.fit_bound(streams, streams.round_seconds - saving, longest_step)
         ride = self._riding.best(chunk, streams, longest_step) if saving else None
         prefill.chunk, self._decoding.ride = chunk, ride
-        if not ride and (ending := [request for request, rows in chunk.members.items() if rows.sample]):
-            streams = self._decoding.forecast(now, ending) or streams
-        kept = ride.seconds - streams.round_seconds if ride else 0.0
-        seconds = self._policy.slice_seconds(streams, kept, longest_step)
-        due_in = seconds if ride else self._policy.round_due_in(streams)
+        if ride:
+            seconds = due_in = self._policy.slice_seconds(
+                streams, ride.seconds - streams.round_seconds, longest_step
+            )
+        else:
+            seconds, due_in = self._slice_and_due(chunk, streams, longest_step, now)
         self.queue.rerank({self._decoding: (due_in - step, math.inf)})
         return seconds
+
+    def _slice_and_due(self, chunk: Chunk, streams: Streams, step: float, now: float) -> tuple[float, float]:
+        """A slice that ends a prompt adds a stream to the next round, so it must leave time for the longer round."""
+        policy = self._policy
+        seconds, due_in = policy.slice_seconds(streams, 0.0, step), policy.round_due_in(streams)
+        joining = [
+            each
+            for each, rows in chunk.members.items()
+            if rows.sample and each.final_length > each.length + 1
+        ]
+        if joining and self._chunks.slice_end(chunk, seconds) == len(self._chunks.machine.steps):
+            joined = self._decoding.forecast(now, joining) or streams
+            return min(seconds, policy.slice_seconds(joined, 0.0, step)), min(
+                due_in, policy.round_due_in(joined)
+            )
+        return seconds, due_in
 
     def note_sent(self, sent: SentTask, prompts: Sequence[Request]) -> None:
         """Charge the task's time to the streams and to the prompts that it serves."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tf_actor.actors.scheduler.chunks import ChunkLimits
 from tf_actor.actors.scheduler.cost import Amounts
 from tf_actor.actors.scheduler.margin import Margin
+from tf_actor.actors.scheduler.packing import Cycle
 from tf_actor.actors.scheduler.queue import Rank
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.scheduler.turns import Turns, by_arrival
@@ -191,10 +192,12 @@ class Deadline(Policy):
     def chunk_limits(self, streams: Streams | None) -> ChunkLimits:
         round_seconds = _round_seconds(streams)
         spare = self._spare(streams, self._bound_for(round_seconds, round_seconds, 0.0))
+        is_bound_by_time = streams and self.max_gap_ms != "auto" and spare < self._until_owed(-round_seconds)
         return ChunkLimits(
             layer_seconds=min(spare / 4, _LAYER_SHARE * self.reaction),
             longest_step_seconds=_LONGEST_STEP * min(spare, self.longest_in_flight),
             shared_seconds=2 * self.reaction,
+            cycle=Cycle(spare, round_seconds) if is_bound_by_time else None,
         )
 
     def slice_seconds(self, streams: Streams | None, kept: float = 0.0, step: float = 0.0) -> float:

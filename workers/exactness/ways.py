@@ -52,9 +52,8 @@ class Way:
                 if watch := _watch(self.runner, task, task.groups, slot, positions):
                     stack.enter_context(self._watching(tracer, task, watch))
                 if watch and isinstance(task, Slice):
-                    follow = partial(
-                        _follow, tracer, partial(_watch, self.runner, task, slot=slot, positions=positions)
-                    )
+                    watch_of = partial(_watch, self.runner, task, slot=slot, positions=positions)
+                    follow = partial(_follow, tracer, watch_of)
                     stack.enter_context(wrapping(self.runner.passes, "run_halves", follow))
                 self.runner.run(task)
         return tracer.trace

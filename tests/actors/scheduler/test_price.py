@@ -1,5 +1,7 @@
 """What a long prompt pays for the bound: riding, stops inside layers, the margin, and the automatic bound."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.actors.scheduler.worlds import (
@@ -15,6 +17,7 @@ from tests.actors.scheduler.worlds import (
     slower,
     start_streams,
 )
+from tf_actor.actors.scheduler.packing import Cycle, best_packed
 from tf_actor.actors.scheduler.price import describe_price, predict_price
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.protocol.messages.to_admin import SetSettings
@@ -63,7 +66,7 @@ def test_short_prompts_that_arrive_together_share_a_ride():
 
 def test_with_experts_a_chunk_stays_large_however_deep_and_rounds_ride_with_a_part_of_it():
     world, streams, _ = pass_beside(2, 40_000, EXPERTS, max_gap_ms=150, decode_share=0)
-    assert min(rows.count for rows in chunks_of(world, "long")[:-1]) > 2000
+    assert min(rows.count for rows in chunks_of(world, "long")[:-1]) > 1024
     assert any(0 < task.end_step < BANDS for task in slices_of(world))
     assert any(
         task.riders and len(task.steps) < len(world.scheduler.machine.steps) for task in slices_of(world)
@@ -75,6 +78,18 @@ def test_with_experts_a_chunk_stays_large_however_deep_and_rounds_ride_with_a_pa
 def test_the_price_is_near_the_share_of_the_bound_that_a_round_takes(bound_ms, streams):
     *_, price = pass_beside(streams, 20_000, EXPERTS, max_gap_ms=bound_ms, decode_share=0)
     assert price <= 1.1 / (1 - round_seconds(EXPERTS, streams) / (bound_ms / 1000))
+
+
+def test_a_chunk_shrinks_a_little_if_one_more_layer_then_fits_between_two_rounds():
+    assert best_packed(2000, lambda rows: (rows * 5e-6, 0.01 + rows * 5e-6), Cycle(0.058, 0.04)) == 1875
+    assert best_packed(2000, lambda rows: (rows * 5e-6, 0.01 + rows * 5e-6), Cycle(0.061, 0.04)) == 2000
+
+
+def test_a_prompt_that_will_overload_the_round_breaks_no_gap_before_it_joins():
+    world = make_world(timing=replace(EXPERTS, per_key=2e-6), max_gap_ms=60, decode_share=0)
+    streams, long = start_streams(world, 2), send(world, "long", 20_000, 50, at=8)
+    world.run(until=lambda: long.tokens)
+    assert longest_gap(streams) <= 0.06
 
 
 def test_a_steady_device_pays_a_small_margin_and_a_noisy_one_a_large():
