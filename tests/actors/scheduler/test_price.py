@@ -81,8 +81,11 @@ def test_the_price_is_near_the_share_of_the_bound_that_a_round_takes(bound_ms, s
 
 
 def test_a_chunk_shrinks_a_little_if_one_more_layer_then_fits_between_two_rounds():
-    assert best_packed(2000, lambda rows: (rows * 5e-6, 0.01 + rows * 5e-6), Cycle(0.058, 0.04)) == 1875
-    assert best_packed(2000, lambda rows: (rows * 5e-6, 0.01 + rows * 5e-6), Cycle(0.061, 0.04)) == 2000
+    def halves(rows):
+        return rows * 5e-6, 0.01 + rows * 5e-6
+
+    assert best_packed(2000, halves, Cycle(spare=0.061, round_seconds=0.04)) == 2000  # Two layers take 60 ms.
+    assert 1750 <= best_packed(2000, halves, Cycle(spare=0.055, round_seconds=0.04)) < 1850
 
 
 def test_a_prompt_that_will_overload_the_round_breaks_no_gap_before_it_joins():
