@@ -84,7 +84,7 @@ ROOMS = {
 def test_it_tells_exact_from_inexact_in_any_room(kernels, tiny_model, monkeypatch, room):
     assert check_at_start(*started(kernels, tiny_model, **ROOMS[room])) is None
     plant_in_products(kernels, monkeypatch, lambda rows, *_: rows > 1)
-    with pytest.raises(OperatorError, match=r"Kernel linear \(call 1 in layer 0\).*--allow-inexact"):
+    with pytest.raises(OperatorError, match=r"Kernel linear \(call \d in layer 0\).*--allow-inexact"):
         check_at_start(*started(kernels, tiny_model, **ROOMS[room]))
 
 

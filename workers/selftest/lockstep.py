@@ -128,6 +128,8 @@ class _Follower:
         names = [name for name in reversed(changes) if other_bits(*changes[name]).any()]
         for name in names:
             expected, written = changes[name].after, other_bits(*changes[name])
+            if call.rounds:  # a value may round to what was there already, where the device's does not
+                written |= written.any(-1, keepdim=True)
             if name != names[0]:
                 written &= on_device[name].rows_written[..., None]
             actual = on_device[name].values.to(expected.dtype).where(written, expected)

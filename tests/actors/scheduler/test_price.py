@@ -85,7 +85,7 @@ def test_a_chunk_shrinks_a_little_if_one_more_layer_then_fits_between_two_rounds
         return rows * 5e-6, 0.01 + rows * 5e-6
 
     assert best_packed(2000, halves, Cycle(spare=0.061, round_seconds=0.04)) == 2000  # Two layers take 60 ms.
-    assert 1750 <= best_packed(2000, halves, Cycle(spare=0.055, round_seconds=0.04)) < 1850
+    assert 1850 <= best_packed(2000, halves, Cycle(spare=0.058, round_seconds=0.04)) < 1950
 
 
 def test_a_prompt_that_will_overload_the_round_breaks_no_gap_before_it_joins():
