@@ -6,9 +6,20 @@ A stream that loses its seat keeps its pages and its state on the workers, so go
 
 from collections.abc import Iterable
 
+from tf_actor.actors.scheduler.callers import Caller
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.actors.scheduler.shares import note_change, seats_of, standing, victim_by_count
+from tf_actor.actors.scheduler.shares import (
+    note_change,
+    possible_claimants,
+    seats_of,
+    standing,
+    victim_by_count,
+)
 from tf_actor.protocol.messages.to_admin import RequestState
+
+
+def _seats_held(caller: Caller) -> float:
+    return caller.seats.count
 
 
 class Seats:
@@ -49,8 +60,8 @@ class Seats:
         for request in waiting:
             if request.state == "decode":  # A stream that is being recomputed could not use it yet.
                 firsts.setdefault(request.callers, request)
-        for request in firsts.values():
-            if victim := victim_by_count(request, self._seated, lambda caller: caller.seats.count):
+        for request in possible_claimants(firsts.values(), self._seated, _seats_held):
+            if victim := victim_by_count(request, self._seated, _seats_held):
                 self._unseat(victim)
                 self.pauses += 1
                 waiting.append(victim)

@@ -4,13 +4,15 @@ What is free goes to the caller that holds least. When nothing is, a caller take
 Both are settled among keys first, and then at each level under the key.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tf_actor.actors.scheduler.callers import KEY, LEVELS, USER, Branch, Caller, Holding
 from tf_actor.actors.scheduler.request import Request
 
 HoldingOf = Callable[[Branch], Holding]
 Held = Callable[[Caller], float]
+
+_LEAD = 2  # It takes so many more to lose one, so nothing goes back and forth, and nobody loses all that they hold.
 
 
 def slots_of(caller: Branch) -> Holding:
@@ -59,10 +61,21 @@ def richest_rivals(
         holders = [each for each in holders if each.callers[level] is own]
 
 
+def possible_claimants(
+    claimants: Iterable[Request], holders: Sequence[Request], held: Held
+) -> Iterator[Request]:
+    """Leave out those who can have no `victim_by_count`, which is far quicker than looking for each one's."""
+    most = [max(map(held, {each.callers[level] for each in holders}), default=0) for level in LEVELS]
+    return (
+        each
+        for each in claimants
+        if any(most[level] >= held(each.callers[level]) + _LEAD for level in LEVELS)
+    )
+
+
 def victim_by_count(claimant: Request, holders: Sequence[Request], held: Held) -> Request | None:
-    """It takes two more to lose one, so nothing goes back and forth, and nobody loses all that they hold."""
     for level, rivals in richest_rivals(claimant, holders, held):
-        if held(rivals[0].callers[level]) >= held(claimant.callers[level]) + 2:
+        if held(rivals[0].callers[level]) >= held(claimant.callers[level]) + _LEAD:
             return most_expendable(rivals, held)
     return None
 

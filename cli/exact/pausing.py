@@ -11,7 +11,7 @@ from tf_actor.cli.exact.cases import Case, token_ids
 from tf_actor.cli.exact.runs import run_cached
 from tf_actor.protocol.messages.relay import CAPACITY_PATH, Capacity
 
-_SLOTS_FOR_CASES = 4
+_FEWEST_SLOTS_FOR_CASES, _SHARE_FOR_CASES = 4, 1 / 8
 _VISITORS, _VISIT_TOKENS = 2, 4
 _FILLER_TOKENS = 512
 _PAUSES = re.compile(rb"^tf_actor_pauses_total (\S+)$", re.MULTILINE)
@@ -30,8 +30,9 @@ async def run_paused(client: Client, cases: list[Case], salts: list[str]) -> Pau
     if before is None or capacity is None:
         return None
     slots = msgspec.json.decode(capacity, type=Capacity).slots
+    for_cases = max(_FEWEST_SLOTS_FOR_CASES, min(len(cases), int(slots * _SHARE_FOR_CASES)))
     # A user's only stream is never paused, so the fillers leave that to the cases.
-    others = {f"filler {index}": _FILLER_TOKENS for index in range(slots - _SLOTS_FOR_CASES)}
+    others = {f"filler {index}": _FILLER_TOKENS for index in range(slots - for_cases)}
     others |= {f"visitor {index}": _VISIT_TOKENS for index in range(_VISITORS)}
     async with asyncio.TaskGroup() as group:
         tasks = []
@@ -39,7 +40,7 @@ async def run_paused(client: Client, cases: list[Case], salts: list[str]) -> Pau
             first = Reply()
             tasks.append(group.create_task(_keep_asking(client, user, tokens, first)))
             await first.accepted.wait()
-        replies = await run_cached(client, cases, 2 * _SLOTS_FOR_CASES, salts)
+        replies = await run_cached(client, cases, 2 * for_cases, salts)
         for task in tasks:
             task.cancel()
     return PausedRun(replies, (await _count_pauses(client) or before) - before)
