@@ -276,7 +276,7 @@ class SchedulerSettings(_Section, frozen=True):
         Annotated[int, Meta(ge=1, le=4096)] | None,
         Meta(
             description="The most streams that decode at once. Prompts in prefill do not count. "
-            "By default 16 to 256, from the device's memory and its measured round.",
+            "By default 16 to 64, from the device's memory and its measured round.",
             extra={"flags": ["--max-num-seqs"]},
         ),
     ] = None
@@ -313,7 +313,7 @@ class SchedulerSettings(_Section, frozen=True):
         _Count | None,
         Meta(
             description="The most long prompts in prefill at once. "
-            "By default, half of `parallel` for each key, but at least one for each end user."
+            "By default, half of `parallel` for each key, and each end user's first while there is room."
         ),
     ] = None
     long_prefill_token_threshold: Annotated[

@@ -150,4 +150,5 @@ class Observer:
 
 
 def _row(request: Request, now: float, ending: FinishReason | None = None) -> Row:
-    return Row(request.status(now), request.latency.first_token, request.latency.longest_gap, ending)
+    latency = request.latency
+    return Row(request.status(now), latency.first_token, latency.longest_gap, ending, latency.has_missed)

@@ -16,7 +16,7 @@ export function showRequests({ state: { engine }, spans }) {
     if (list.children[index] !== element) list.insertBefore(element, list.children[index] ?? null);
   });
   const reached = reachedBy(spans, engine?.layers);
-  for (const row of rows) fill(elements.get(row.status.id), row, reached.get(row.status.id) ?? 0, engine.bound);
+  for (const row of rows) fill(elements.get(row.status.id), row, reached.get(row.status.id) ?? 0);
   showCounts(engine, rows);
 }
 
@@ -29,7 +29,7 @@ function reachedBy(spans, layers) {
   return reached;
 }
 
-function fill(element, { status, first_token, longest_gap, ending }, reached, bound) {
+function fill(element, { status, first_token, longest_gap, ending, missed }, reached) {
   const part = (selector) => element.querySelector(selector);
   const extend = (selector, done, total) => part(selector).style.setProperty("--share", Math.min(1, done / total));
   const state = ending ? ({ stop: "done", length: "done" }[ending] ?? ending) : status.paused ? "paused" : status.state;
@@ -47,7 +47,7 @@ function fill(element, { status, first_token, longest_gap, ending }, reached, bo
   write(part(".reply .count"), `${count(status.generated_tokens)} / ${count(status.max_tokens)}`);
   write(part(".first-token"), time(first_token));
   write(part(".longest-gap"), time(longest_gap));
-  part(".longest-gap").classList.toggle("missed", longest_gap > bound);
+  part(".longest-gap").classList.toggle("missed", missed);
   write(part(".age"), time(status.age_seconds));
 }
 

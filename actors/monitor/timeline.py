@@ -59,6 +59,8 @@ class Row(Struct, frozen=True):
     first_token: float | None
     longest_gap: float | None
     ending: FinishReason | None = None
+    missed: bool = False
+    """Whether any of its gaps passed the bound that was then in force."""
 
 
 class Record(Struct, frozen=True):

@@ -127,8 +127,7 @@ class Scheduler:
             case Cancel(request_id, is_answered) if request_id in self.requests:
                 self._end(self.requests[request_id], "stop" if is_answered else "cancelled")
             case Pause(request_id, paused) if request_id in self.requests:
-                self._admission.note_pause(self.requests[request_id], paused)
-                self._gaps.note_pause(self.requests[request_id])
+                self._pause(self.requests[request_id], paused, now)
             case TaskDone():
                 self._apply_result(event, now)
             case Ready(ticket):
@@ -174,6 +173,13 @@ class Scheduler:
             if request.seat.is_lent:
                 request.seat.is_lent = False
                 self._gaps.excuse(request, "share")
+
+    def _pause(self, request: Request, paused: bool, now: float) -> None:
+        self._admission.note_pause(request, paused)
+        self._gaps.note_pause(request)
+        self._share_seats()
+        if not paused and request.seat.is_lent:
+            self._gaps.note_wait_for_seat(request, now)
 
     def _release_first_tokens(self, now: float) -> None:
         """Each goes out as its stream's first round starts, so that the next follows within the bound."""

@@ -17,6 +17,10 @@ class Gaps:
     def note_pause(self, request: Request) -> None:
         request.latency.last_token_at = None
 
+    def note_wait_for_seat(self, request: Request, now: float) -> None:
+        """Its reader has caught up, so any further wait is the server's doing."""
+        request.latency.last_token_at = now
+
     def excuse(self, request: Request, cause: MissCause) -> None:
         request.latency.excuse = cause
 
@@ -28,6 +32,7 @@ class Gaps:
         if latency.last_token_at is not None and (gap := now - latency.last_token_at):
             latency.longest_gap = max(gap, latency.longest_gap or 0.0)
             if gap > sent.bound:
+                latency.has_missed = True
                 round_seconds = seconds if isinstance(sent.task, Round) else 0.0
                 self.missed[latency.excuse or self._policy.cause_of_miss(round_seconds)] += 1
         latency.last_token_at = None if request.paused else now

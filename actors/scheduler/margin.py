@@ -11,6 +11,9 @@ from itertools import accumulate
 _GAPS_KEPT = 200
 _HIGH, _COMMON = 0.98, 0.85
 _LEAST_SHARE = 0.005  # The way to the client is not measured.
+_LARGEST_SHARE = (
+    1.0  # No margin covers a stall of the machine, and a larger one would only shrink the chunks.
+)
 _FIRST_SHARE, _GAPS_TO_HALVE_IT = 0.4, 12  # Until many gaps have been seen, their quantile says little.
 _COMMITTED_TASKS = 3  # Earlier overruns were known when the last of a gap's slices was cut.
 
@@ -44,7 +47,7 @@ class Margin:
             del self._sorted[bisect_left(self._sorted, self._recent.popleft())]
         self._gaps += 1
         high, common = (self._sorted[round(at * (len(self._sorted) - 1))] for at in (_HIGH, _COMMON))
-        seen = _LEAST_SHARE + max(0.0, 2 * high - common)
+        seen = min(_LARGEST_SHARE, _LEAST_SHARE + max(0.0, 2 * high - common))
         self.share = max(seen, _FIRST_SHARE * 0.5 ** (self._gaps / _GAPS_TO_HALVE_IT))
 
     def usable(self, seconds: float, exposed: float) -> float:

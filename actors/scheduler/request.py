@@ -66,6 +66,7 @@ class Latency:
     last_token_at: float | None = None
     """It is None across a pause, which is the reader's doing and no gap."""
     excuse: MissCause | None = None
+    has_missed: bool = False
 
 
 @dataclass

@@ -76,17 +76,18 @@ def possible_claimants(
 def victim_by_count(claimant: Request, holders: Sequence[Request], held: Held) -> Request | None:
     for level, rivals in richest_rivals(claimant, holders, held):
         if held(rivals[0].callers[level]) >= held(claimant.callers[level]) + _LEAD:
-            return most_expendable(rivals, held)
+            return most_expendable(rivals, held, spares_only_streams=True)
     return None
 
 
-def most_expendable(requests: Sequence[Request], held: Held) -> Request:
-    """Choose among one caller's requests. What is not streaming goes first, and a user's only stream last."""
+def most_expendable(requests: Sequence[Request], held: Held, *, spares_only_streams: bool = False) -> Request:
+    """Choose among one caller's requests. What is not streaming goes first, and then the worst priority."""
 
     def expendability(request: Request) -> tuple[float, ...]:
         _, relayed, user = request.callers
         _, among_relayed, own = request.priorities
-        disuse = request.paused, not request.wants_round, request.generated == 0, user.seats.count != 1
-        return *disuse, among_relayed, held(relayed), own, held(user), request.arrival
+        disuse = request.paused, not request.wants_round, request.generated == 0
+        is_spared = spares_only_streams and user.seats.count == 1
+        return *disuse, not is_spared, among_relayed, held(relayed), own, held(user), request.arrival
 
     return max(requests, key=expendability)

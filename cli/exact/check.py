@@ -3,11 +3,11 @@
 import argparse
 
 from tf_actor.cli.bench.output import progress
-from tf_actor.cli.client import Client, Reply, connect, run
+from tf_actor.cli.client import Busy, Client, Reply, connect, run
 from tf_actor.cli.exact import recording
 from tf_actor.cli.exact.cases import Case, built_in_cases
 from tf_actor.cli.exact.outputs import first_difference, parse_steps
-from tf_actor.cli.exact.pausing import run_paused
+from tf_actor.cli.exact.pausing import PausedRun, run_paused
 from tf_actor.cli.exact.recording import RecordedCase, Recording
 from tf_actor.cli.exact.report import CaseResult, ExactReport, measure_overlap, print_report
 from tf_actor.cli.exact.runs import run_alone, run_cached, run_loaded
@@ -47,7 +47,7 @@ async def _check(args: argparse.Namespace, recorded: Recording | None) -> ExactR
         progress("Running them again, from the prefix cache")
         cached = await run_cached(client, cases, args.concurrency, loaded.salts)
         progress("Running them again, with every slot taken")
-        paused = await run_paused(client, cases, loaded.salts)
+        paused = await _try_paused(client, cases, loaded.salts)
 
     runs = {"loaded": loaded.replies, "cached": cached} | ({"paused": paused.replies} if paused else {})
     results = [
@@ -70,6 +70,16 @@ async def _check(args: argparse.Namespace, recorded: Recording | None) -> ExactR
         skipped=[case.name for case in wanted if not client.fits(case.total_tokens)],
         cases=results,
     )
+
+
+async def _try_paused(client: Client, cases: list[Case], salts: list[str]) -> PausedRun | None:
+    """It overfills the server on purpose, which a short queue does not allow."""
+    paused = None
+    try:
+        paused = await run_paused(client, cases, salts)
+    except* Busy:
+        progress("The server's queue is too short for that, so pauses were not checked")
+    return paused
 
 
 def _fit_load(client: Client, tokens: int) -> int:

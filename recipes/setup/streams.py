@@ -14,7 +14,7 @@ from tf_actor.recipes.setup.devices import Gpu
 from tf_actor.recipes.setup.shapes import rank_needs
 
 _ON_A_CPU = (32,)  # There each stream makes the round longer, so more would seldom be chosen.
-_ON_A_GPU = 32, 64, 128, 256
+_ON_A_GPU = 32, 64  # With many more, their tokens keep rank 0 so busy that new requests wait to be read.
 _SHARE_OF_SPARE = 0.05  # The slots may take this much of the memory that would otherwise be KV cache.
 
 

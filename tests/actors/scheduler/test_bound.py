@@ -132,6 +132,24 @@ def test_a_paused_stream_stops_alone_and_goes_on_later():
     assert not world.scheduler.stats().missed_gaps
 
 
+def test_a_stream_that_lost_its_seat_while_its_reader_was_behind_counts_the_wait():
+    world = make_world(parallel=2)
+    for at, name in enumerate("abc"):
+        send(world, name, 20, 600, caller=name, at=at / 2)
+    world.at(2, Pause("a", paused=True))
+    world.at(2.2, Pause("a", paused=False))
+    world.run()
+    assert world.scheduler.stats().missed_gaps == {"share": 1}
+
+
+def test_a_full_cache_evicts_the_worst_priority_even_if_that_is_a_users_only_stream():
+    world = make_world(pages=40, speculate=False)
+    urgent = [send(world, f"urgent{index}", 100, 500, priority=-5, user="urgent") for index in range(2)]
+    batch = send(world, "batch", 100, 500, priority=5, user="batch", at=0.1)
+    world.run()
+    assert [len(client.admissions) for client in urgent] == [1, 1] and len(batch.admissions) > 1
+
+
 def test_whole_stalls_streams_and_newcomers_for_the_whole_prompt():
     world = make_world(policy="whole")
     streams = start_streams(world)

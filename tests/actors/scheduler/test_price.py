@@ -95,6 +95,19 @@ def test_a_prompt_that_will_overload_the_round_breaks_no_gap_before_it_joins():
     assert longest_gap(streams) <= 0.06
 
 
+def test_one_stall_of_the_machine_does_not_shrink_later_chunks():
+    world, delays = make_world(timing=EXPERTS), [1.0]
+    start_streams(world, 1, max_tokens=300)
+    send(world, "first", 3000, at=0.5)
+    world.run_until(1.2)
+    world.reply_delay = lambda: delays.pop() if delays else 0.0
+    world.run_until(2.6)
+    world.at(world.now, Cancel("stream0"))
+    world.run()
+    run_until_ended(world, send(world, "long", 8000, at=world.now + 600))
+    assert len(chunks_of(world, "long")) == 4
+
+
 def test_a_steady_device_pays_a_small_margin_and_a_noisy_one_a_large():
     steady, noisy = (pass_beside(3, 4000, slower(jitter=jitter))[0] for jitter in (0.01, 0.3))
     assert steady.scheduler.policy.margin.share < 0.05 < 0.3 < noisy.scheduler.policy.margin.share

@@ -236,7 +236,7 @@ def test_nor_for_a_prompt_that_huge_ones_keep_from_its_end():
     assert first_token_wait(later) < 2
 
 
-def test_a_users_long_prompt_is_admitted_beside_any_number_of_other_users():
+def test_a_users_long_prompt_is_admitted_beside_those_of_other_users():
     world = make_world(parallel=4)
     for index in range(3):
         send(world, f"huge{index}", 50_000, user=str(index))
