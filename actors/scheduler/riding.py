@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from tf_actor.actors.scheduler.chunks import Chunk, Chunks, largest, next_rows, past_empty_steps
 from tf_actor.actors.scheduler.cost import WEIGHT_TERMS, CostModel, Costs
+from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.actors.scheduler.policies import Policy, Streams
 from tf_actor.protocol.messages.to_worker import Rows
 
 _LEAST_SAVING = 0.02  # A ride has no drafts, so it must save this share of a round.
 _FORGETTING_SECONDS = 3.0
+_SLOWDOWN = 1.5
 _TILE_ROWS, _TILED_FROM = 64, 256
 
 
@@ -38,6 +40,13 @@ class Riding:
         for cost, factor in zip((self._whole, self._part), self._factors, strict=True):
             expected = self._chunks.cost.scaled(factor, WEIGHT_TERMS)
             cost.approach(expected, min(1.0, seconds / _FORGETTING_SECONDS))
+
+    def note_overrun(self, sent: SentTask, seconds: float) -> None:
+        """A far slower task means a slower device, which the other kinds must not each find out by missing a gap."""
+        if (ratio := seconds / sent.task.expected_seconds) > _SLOWDOWN:
+            for cost in (self._chunks.cost, self._whole, self._part):
+                if cost is not sent.cost:
+                    cost.correct(sent.work, ratio * cost.seconds(sent.work))
 
     def _whole_seconds(self, groups: Collection[Rows], streams: Streams) -> float:
         return self._whole.seconds(self._machine.slice_work(groups, self._machine.steps, streams.amounts))
