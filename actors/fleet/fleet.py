@@ -169,7 +169,11 @@ def _mismatch(join: Join, settings: Settings, versions: Mapping[str, str]) -> st
 
 def _differences(theirs: Mapping[str, object], ours: Mapping[str, object]) -> list[str]:
     return [
-        f"{name} is {theirs.get(name, 'missing')!r} there and {ours.get(name, 'missing')!r} here"
+        f"{name} is {_shown(theirs.get(name, 'missing'))} there and {_shown(ours.get(name, 'missing'))} here"
         for name in sorted({*theirs, *ours})
         if theirs.get(name) != ours.get(name)
     ]
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else repr(value)

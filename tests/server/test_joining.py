@@ -80,7 +80,7 @@ def test_another_version_is_refused(tiny_model, tmp_path):
 
 
 def test_another_setting_is_refused(tiny_model):
-    assert_both_ends_say("parallel is 3 there and 16 here", tiny_model, "--parallel", 3)
+    assert_both_ends_say("parallel is 3 there and not set here", tiny_model, "--parallel", 3)
 
 
 def test_another_checkpoint_is_refused(tiny_model, tmp_path):

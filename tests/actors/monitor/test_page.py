@@ -96,7 +96,7 @@ async def test_a_frozen_timeline_names_the_slice_under_the_pointer(page):
     async with Rig().serving() as rig:
         await play_long_prompt(page, rig)
         frozen_at = rig.world.now
-        ran = next(ran for ran in rig.world.history if ran.start > 2 and not ran.is_round)
+        ran = next(ran for ran in rig.world.history if ran.start > 2 and ran.end - ran.start > 0.02)
         await page.get_by_role("button", name="Freeze").click()
         await page.get_by_role("button", name="2 s").click()
         rig.world.at(rig.world.now, Cancel("long"))
@@ -107,7 +107,10 @@ async def test_a_frozen_timeline_names_the_slice_under_the_pointer(page):
         x = right - (frozen_at - (ran.start + ran.end) / 2) / 2 * (right - left)
         await page.locator("canvas").hover(position={"x": x, "y": 100})
         await expect(page.locator("#tip")).to_contain_text(f"layers {ran.task.first_layer + 1}")
-        await expect(page.locator("#tip")).to_contain_text(f"{ran.task.end_layer}\ntokens")
+        await expect(page.locator("#tip")).to_contain_text(
+            f"{ran.task.end_layer + bool(ran.task.end_step)}\n"
+        )
+        await expect(page.locator("#tip")).to_contain_text("with a decode round of 2 streams")
         await expect(page.locator("#tip")).to_contain_text("of long")
 
 

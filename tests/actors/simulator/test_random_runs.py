@@ -123,6 +123,7 @@ def pause_a_stream_for_any_newcomer(patch):
         return None if claimant.seat.has_been_held else seated[-1]
 
     patch.setattr(seats, "victim_by_count", victim)
+    patch.setattr(seats, "possible_claimants", lambda claimants, seated, held: claimants)
 
 
 def let_a_stalled_reader_keep_its_seat(patch):
