@@ -133,7 +133,7 @@ class Planner:
             error = seconds - sent.task.expected_seconds
             self._policy.note_error(error, is_round=isinstance(sent.task, Round))
         if isinstance(sent.task, Slice):
-            self._riding.note_overrun(sent, seconds)
+            self._riding.note_speed(sent, seconds)
         if riders:
             margin.note_gap(seconds, self._policy.reaction)
         elif isinstance(sent.task, Slice):

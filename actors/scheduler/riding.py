@@ -17,7 +17,7 @@ from tf_actor.protocol.messages.to_worker import Rows
 
 _LEAST_SAVING = 0.02  # A ride has no drafts, so it must save this share of a round.
 _FORGETTING_SECONDS = 3.0
-_SLOWDOWN = 1.5
+_SPEED_CHANGE, _TELLING_SECONDS = 1.5, 0.02
 _TILE_ROWS, _TILED_FROM = 64, 256
 
 
@@ -41,9 +41,13 @@ class Riding:
             expected = self._chunks.cost.scaled(factor, WEIGHT_TERMS)
             cost.approach(expected, min(1.0, seconds / _FORGETTING_SECONDS))
 
-    def note_overrun(self, sent: SentTask, seconds: float) -> None:
-        """A far slower task means a slower device, which the other kinds must not each find out by missing a gap."""
-        if (ratio := seconds / sent.task.expected_seconds) > _SLOWDOWN:
+    def note_speed(self, sent: SentTask, seconds: float) -> None:
+        """A task far from its estimate shows a change in the device's speed, which the other kinds learn too.
+
+        Short tasks are left out, since a moment's delay makes them many times as long.
+        """
+        ratio, is_long = seconds / sent.task.expected_seconds, sent.task.expected_seconds >= _TELLING_SECONDS
+        if is_long and not 1 / _SPEED_CHANGE < ratio < _SPEED_CHANGE:
             for cost in (self._chunks.cost, self._whole, self._part):
                 if cost is not sent.cost:
                     cost.correct(sent.work, ratio * cost.seconds(sent.work))
@@ -68,9 +72,12 @@ class Riding:
             return 0.0
         every = self._machine.steps
         bare, whole = self._part_seconds((), range(0), streams), self._part_seconds(groups, every, streams)
-        share = min(1.0, (self._policy.ride_period(streams) - bare) / (whole - bare))
+        spare = self._policy.ride_period(streams) - bare
+        if spare <= 0:
+            return 0.0
+        share = spare / max(spare, whole - bare)
         saved = streams.round_seconds - bare + share * (self._chunks.seconds(groups, every) - (whole - bare))
-        return saved if share > 0 and saved > _LEAST_SAVING * streams.round_seconds else 0.0
+        return saved if saved > _LEAST_SAVING * streams.round_seconds else 0.0
 
     def rows_a_ride(self, rows_of: Callable[[int], Rows], most: int, streams: Streams, seconds: float) -> int:
         """Return how many rows can pass all the layers in one ride of this length."""

@@ -25,11 +25,13 @@ class PausedRun:
 
 
 async def run_paused(client: Client, cases: list[Case], salts: list[str]) -> PausedRun | None:
-    """Return None unless the server is a tf-actor engine, since no other tells its slots or counts its pauses."""
+    """Return None if the server is no tf-actor engine, or if its KV cache is too small to fill every slot."""
     before, capacity = await _count_pauses(client), await client.page(CAPACITY_PATH)
     if before is None or capacity is None:
         return None
-    slots = msgspec.json.decode(capacity, type=Capacity).slots
+    room = msgspec.json.decode(capacity, type=Capacity)
+    if (slots := room.slots) * _FILLER_TOKENS + max(case.total_tokens for case in cases) > room.kv_tokens:
+        return None
     for_cases = max(_FEWEST_SLOTS_FOR_CASES, min(len(cases), int(slots * _SHARE_FOR_CASES)))
     # A user's only stream is never paused, so the fillers leave that to the cases.
     others = {f"filler {index}": _FILLER_TOKENS for index in range(slots - for_cases)}

@@ -31,11 +31,15 @@ def check_graphs(rig: Rig, case: Case) -> Outcome:
     runner, scale = rig.start(case), rig.scale
     eager, replayed = (_rounds(name, runner, scale) for name in ("eager rounds", "replayed rounds"))
     _record_rounds(runner, scale)
-    ways = [replayed.way(replayed=True)]
-    if runner.kernels.most_replayed_ride_rows:
-        runner.record_rides()
-        ways.append(Script("replayed rides", runner, scale).ride_whole(_RIDE_ROWS, _RIDES).way(replayed=True))
-    return _compare(case, eager.way(), ways)
+    outcome = _compare(case, eager.way(), [replayed.way(replayed=True)])
+    if outcome.status == "failed" or not runner.kernels.most_replayed_ride_rows:
+        return outcome
+    runner.record_rides()
+    eager, replayed = (
+        Script(f"{name} rides", runner, scale).ride_whole(_RIDE_ROWS, _RIDES)
+        for name in ("eager", "replayed")
+    )
+    return _compare(case, eager.way(), [replayed.way(replayed=True)])
 
 
 def check_ranks(rig: Rig, case: Case) -> Outcome:

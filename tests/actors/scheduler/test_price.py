@@ -17,6 +17,7 @@ from tests.actors.scheduler.worlds import (
     slower,
     start_streams,
 )
+from tf_actor.actors.scheduler.cost import WEIGHT_TERMS
 from tf_actor.actors.scheduler.packing import Cycle, best_packed
 from tf_actor.actors.scheduler.price import describe_price, predict_price
 from tf_actor.actors.simulator.timing import Timing
@@ -106,6 +107,16 @@ def test_one_stall_of_the_machine_does_not_shrink_later_chunks():
     world.run()
     run_until_ended(world, send(world, "long", 8000, at=world.now + 600))
     assert len(chunks_of(world, "long")) == 4
+
+
+def test_rows_that_cost_next_to_nothing_can_still_be_planned():
+    world = make_world(timing=slower(per_row=1e-30, per_pair=0, per_key=0), max_num_batched_tokens=64)
+    for cost in world.scheduler.costs.slices, world.scheduler._planner._riding._part:
+        cost._rates = cost.scaled(0, range(len(WEIGHT_TERMS) + 1, len(cost._rates)))._rates
+    start_streams(world, max_tokens=200)
+    long = send(world, "long", 500, at=0.1)
+    run_until_ended(world, long)
+    assert len(long.tokens) == 1
 
 
 def test_a_steady_device_pays_a_small_margin_and_a_noisy_one_a_large():
