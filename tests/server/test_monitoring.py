@@ -22,6 +22,8 @@ def get(server, path):
 
 
 def test_a_request_shows_in_the_metrics_and_on_the_dashboard(server):
+    # The server is shared, and tasks run in order, so this outlasts whatever an earlier test hung up on.
+    server.send(prompt=[51], max_tokens=2).reply()
     before, seen = values_of(get(server, "/metrics")), json.loads(get(server, "/dashboard/state"))["recorded"]
     with server.send(**endless_reply(prompt=[50] * 40, max_tokens=5)) as call:
         request_id = call.events()[0]["id"]
