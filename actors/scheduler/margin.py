@@ -4,16 +4,14 @@ It follows a high quantile of recent overruns, so a steady GPU pays a few percen
 Overruns beyond that quantile are allowed for by its distance from a lower one, which shows how long their tail is.
 """
 
-from bisect import bisect_left, insort
 from collections import deque
 from itertools import accumulate
 
 _GAPS_KEPT = 200
 _HIGH, _COMMON = 0.98, 0.85
 _LEAST_SHARE = 0.005  # The way to the client is not measured.
-_LARGEST_SHARE = (
-    1.0  # No margin covers a stall of the machine, and a larger one would only shrink the chunks.
-)
+# No margin covers a stall of the machine, and a larger one would only shrink the chunks.
+_LARGEST_SHARE = 1.0
 _FIRST_SHARE, _GAPS_TO_HALVE_IT = 0.4, 12  # Until many gaps have been seen, their quantile says little.
 _COMMITTED_TASKS = 3  # Earlier overruns were known when the last of a gap's slices was cut.
 
@@ -22,8 +20,7 @@ class Margin:
     def __init__(self) -> None:
         self.share = _FIRST_SHARE
         """The tasks that end a gap may overrun by this share of their estimates."""
-        self._recent: deque[float] = deque()
-        self._sorted: list[float] = []
+        self._recent: deque[float] = deque(maxlen=_GAPS_KEPT)
         self._overruns: deque[float] = deque(maxlen=_COMMITTED_TASKS)
         self._planned = 0.0
         self._gaps = 0
@@ -42,11 +39,9 @@ class Margin:
 
     def _add(self, share: float) -> None:
         self._recent.append(share)
-        insort(self._sorted, share)
-        if len(self._recent) > _GAPS_KEPT:
-            del self._sorted[bisect_left(self._sorted, self._recent.popleft())]
         self._gaps += 1
-        high, common = (self._sorted[round(at * (len(self._sorted) - 1))] for at in (_HIGH, _COMMON))
+        shares = sorted(self._recent)
+        high, common = (shares[round(at * (len(shares) - 1))] for at in (_HIGH, _COMMON))
         seen = min(_LARGEST_SHARE, _LEAST_SHARE + max(0.0, 2 * high - common))
         self.share = max(seen, _FIRST_SHARE * 0.5 ** (self._gaps / _GAPS_TO_HALVE_IT))
 

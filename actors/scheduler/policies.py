@@ -30,6 +30,10 @@ _LONGEST_STEP = 0.9  # One step may take this share of the time between two roun
 _LEAST_SPARE = 0.3  # The margin leaves prompts at least this share of the time between two rounds.
 
 
+def reaction_of(max_gap_ms: GapSetting) -> float:
+    return _NARROWEST_AUTO if max_gap_ms == "auto" else max_gap_ms / 1000
+
+
 @dataclass(frozen=True)
 class Streams:
     """The live streams, as the next decode round will find them."""
@@ -48,7 +52,7 @@ class Policy(ABC):
     def retune(self, max_gap_ms: GapSetting | None, decode_share: float | None) -> None:
         if max_gap_ms is not None:
             self.max_gap_ms = max_gap_ms
-            self.reaction = _NARROWEST_AUTO if max_gap_ms == "auto" else max_gap_ms / 1000
+            self.reaction = reaction_of(max_gap_ms)
             """A cancel or a newcomer is seen within so many seconds."""
             self.bound = self.reaction
             """This is the bound in force, which `auto` may widen."""

@@ -33,26 +33,19 @@ def predict_price(
     settings: SchedulerSettings, machine: Machine, costs: Costs, count: int
 ) -> tuple[float, float]:
     """Return a long prompt's time beside so many streams over its time alone, and the bound in force."""
-    policy, chunks, depth = (
-        Deadline(settings),
-        Chunks(settings, machine, costs),
-        min(_DEPTH, machine.context // 2),
-    )
+    policy, chunks = Deadline(settings), Chunks(settings, machine, costs)
     policy.margin.share = _USUAL_MARGIN
-    riding, decoding = (
-        Riding(chunks, policy, costs, settings.max_num_batched_tokens),
-        [Rows.of_round(0, depth)] * count,
-    )
+    riding = Riding(chunks, policy, costs, settings.max_num_batched_tokens)
+    depth = min(_DEPTH, machine.context // 2)
+    most = min(settings.max_num_batched_tokens, machine.context - depth)
+    decoding = [Rows.of_round(0, depth)] * count
     streams = Streams(Amounts.of(decoding), costs.rounds.seconds(machine.round_work(decoding)))
 
     def rows_of(rows: int) -> Rows:
         return Rows(0, depth, rows, sample=False)
 
     def rows_beside(beside: Streams | None) -> int:
-        limits, most = (
-            policy.chunk_limits(beside),
-            min(settings.max_num_batched_tokens, machine.context - depth),
-        )
+        limits = policy.chunk_limits(beside)
         return chunks.most_rows(rows_of, most, limits, limits.longest_step_seconds, is_scoring=False)
 
     def speed(rows: int) -> float:

@@ -2,12 +2,12 @@
 
 from tf_actor.actors.scheduler.cost import CostModel
 from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.scheduler.policies import reaction_of
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import pages_for
 from tf_actor.protocol.settings import LEAST_DEFAULT_STREAMS, TYPICAL_STREAM_TOKENS, SchedulerSettings
 
 _STEP = 8
-_AUTO_GAP_MS = 100
 _ROUND_SHARE = (
     0.25  # A full round that takes this share of the bound leaves prompts the rest without widening it.
 )
@@ -22,7 +22,7 @@ def round_seconds(machine: Machine, cost: CostModel, streams: int) -> float:
 
 def choose_streams(loaded: SchedulerSettings, machine: Machine, cost: CostModel) -> int:
     """Return at most `loaded.streams`, for which the workers have made room."""
-    bound = (_AUTO_GAP_MS if loaded.max_gap_ms == "auto" else loaded.max_gap_ms) / 1000
+    bound = reaction_of(loaded.max_gap_ms)
     longest = max(_ROUND_SHARE * bound, _SLOWDOWN * round_seconds(machine, cost, 1))
     that_fit = machine.pages // pages_for(min(TYPICAL_STREAM_TOKENS, machine.context))
     counts = range(LEAST_DEFAULT_STREAMS, min(loaded.streams, that_fit) + 1, _STEP)
