@@ -130,7 +130,7 @@ class Load:
         works = [self._other_seconds, *(flight.remaining for flight in self._prefilling)]
         longer = [work for work in works if work > own] if capacity.prefill_share else []
         ahead = sum(works) - sum(longer) + bool(longer) * own * _SHARE_OF_AN_OVERTAKEN_PROMPT
-        wait = self._wait_for_room(demand) + (ahead + own) / self._prefill_share
+        wait = self._wait_for_room(demand, own) + (ahead + own) / self._prefill_share
 
         reply = demand.reply_tokens * capacity.round_seconds
         slowed_reply = reply / max(1 - capacity.prefill_share, 0.01) if capacity.prefill_share else math.inf
@@ -149,10 +149,13 @@ class Load:
             capacity.row_seconds + (tokens + cached) / 2 * capacity.pair_seconds
         )
 
-    def _wait_for_room(self, demand: Demand) -> float:
+    def _wait_for_room(self, demand: Demand, own_seconds: float) -> float:
         """If it would overfill the slots or the KV cache, that share of the work there must end first."""
         capacity = self.capacity
-        requests = len(self.flights) + self._other_requests + 1
+        # A longer prompt takes its slot only after this one has.
+        longer = sum(flight.remaining > own_seconds for flight in self._prefilling)
+        overtaken = longer if capacity.prefill_share else 0
+        requests = len(self.flights) - overtaken + self._other_requests + 1
         held = max(self._tokens_held, capacity.kv_tokens_in_use)
         tokens = held + demand.prompt_tokens - (self.cached_tokens(demand) if held else 0)
         excess = max(requests / capacity.slots, tokens / capacity.kv_tokens) - 1

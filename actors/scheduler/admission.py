@@ -5,10 +5,12 @@ prompts have yet to take are reserved, so a prefill never runs out by itself. On
 the pool empty.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 
+from tf_actor.actors.scheduler.backlogs import has_enough_long, has_one_like_it, would_find_no_seat
 from tf_actor.actors.scheduler.blame import may_run_beside
-from tf_actor.actors.scheduler.callers import KEY, RELAYED_KEY, USER
+from tf_actor.actors.scheduler.callers import KEY
 from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.reclaiming import Holders
 from tf_actor.actors.scheduler.request import Request, Size
@@ -19,7 +21,7 @@ from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings
 
 _SHORT_PROMPT_TOKENS, _LONG_PROMPT_TOKENS = 128, 1024
-_GROWTH_PAGES = 4  # Admitting a prompt leaves this many free for each live stream.
+_GROWTH_PAGES = 4  # Admitting a prompt leaves this many free for each running request to grow into.
 _PATIENCE_SECONDS = 5.0
 _RECHECK_SECONDS = 0.25
 _KEPT_SLOTS = 4  # A caller with a backlog leaves these free, so that a newcomer seldom costs an eviction.
@@ -32,7 +34,7 @@ class Admission:
         self._memory, self._evict = memory, evict
         self._long_tokens = settings.long_prefill_token_threshold or _LONG_PROMPT_TOKENS
         self._max_prefills = settings.max_num_partial_prefills
-        self._max_long, self._long_for_a_key = settings.max_long_partial_prefills, settings.streams // 2
+        self._max_long, self._seats = settings.max_long_partial_prefills, settings.streams
         self._free_slots = list(reversed(range(settings.slots)))
         self.waiting = WaitingLine(settings.max_queue)
         self.running: list[Request] = []
@@ -47,7 +49,7 @@ class Admission:
         return [request for request in self.running if request.awaits_first_seat]
 
     def enqueue(self, request: Request) -> None:
-        self.waiting.join(request, self._size_of(request))
+        self.waiting.join(request, self._size_of(self._uncached(request)))
         self._hopeless = ()
 
     def note_pause(self, request: Request, paused: bool) -> None:
@@ -58,8 +60,10 @@ class Admission:
             self.waiting.join(request, request.place.size)
         self._hopeless = ()
 
-    def _size_of(self, request: Request) -> Size:
-        uncached = request.length - self._memory.cached_pages(request) * PAGE_TOKENS
+    def _uncached(self, request: Request) -> int:
+        return request.length - self._memory.cached_pages(request) * PAGE_TOKENS
+
+    def _size_of(self, uncached: int) -> Size:
         if uncached > self._long_tokens:
             return "long"
         return "short" if uncached <= _SHORT_PROMPT_TOKENS else "medium"
@@ -87,73 +91,58 @@ class Admission:
 
     def _next_that_fits(self, now: float) -> Request | None:
         """Make room for it too, if it is owed that."""
-        idle = [request for request in self.running if not request.seat.is_held]
-        if not self._may_admit_any(idle):
+        if not self._may_admit_any():
             return None
+        idle = [request for request in self.running if not request.seat.is_held]
         long = [request for request in self.prefilling() if request.place.size == "long"]
-        holders, room, claims = Holders(self.running, self._memory), self._room(), set[object]()
-        for request in self._candidates(long):
-            slots_short = self._slots_needed(request, long) - len(self._free_slots)
-            pages_short = self._memory.pages_to_admit(request) - room
+        are_slots_scarce = len(self._free_slots) <= _KEPT_SLOTS or len(idle) >= _ENOUGH_PROMPTS
+        holders, claims = Holders(self.running, self._memory), set[object]()
+        room, lasting_room = self._room(), self._room(growth_pages=sys.maxsize)
+        for request, uncached in self._candidates(long):
+            pages = self._memory.pages_to_admit(request)
+            if pages > lasting_room and would_find_no_seat(request, uncached, self.running, self._seats):
+                continue  # An early start would gain it little, and might cost a stream its pages.
+            slots_short, pages_short = _slots_needed(request, long) - len(self._free_slots), pages - room
             if pages_short > 0 and (request.run > 0 or now - request.arrived_at > _PATIENCE_SECONDS):
                 self._starving.protect(request)
             if not self._may_run(request, holders):
                 continue
-            is_held_back, claim = self._is_running_ahead(request, idle), (request.callers, request.place.size)
+            is_held_back = are_slots_scarce and has_one_like_it(request, uncached, idle)
             if slots_short <= 0 and pages_short <= 0 and not is_held_back:
                 return request
-            if claim not in claims and len(claims) < _CLAIMS_TRIED:
+            if (claim := (request.callers, request.place.size)) not in claims and len(claims) < _CLAIMS_TRIED:
                 claims.add(claim)
                 if self._make_room(request, holders, slots_short, pages_short, is_held_back):
                     return request
         return None
 
-    def _may_admit_any(self, idle: list[Request]) -> bool:
+    def _may_admit_any(self) -> bool:
         """A key's only request never loses its slot, unless its reader is behind."""
         if self._max_prefills and len(self.prefilling()) >= self._max_prefills:
             return False
         return bool(self._free_slots) or any(
-            each.paused or each.callers[KEY].slots.count > 1 for each in idle
+            each.paused or each.callers[KEY].slots.count > 1 for each in self.running
         )
 
     def _may_run(self, request: Request, holders: Holders) -> bool:
         leaves_room = self._starving.may_be_passed_by(request, holders, self._memory.capacity)
         return leaves_room and may_run_beside(request, self.running)
 
-    def _candidates(self, long: list[Request]) -> Iterator[Request]:
-        """Yield those that the limits on long prompts allow, the best claim first."""
+    def _candidates(self, long: list[Request]) -> Iterator[tuple[Request, int]]:
+        """Yield those that the limits on long prompts allow, the best claim first, with their uncached tokens."""
         found = self.waiting.front(with_long=not self._max_long or len(long) < self._max_long)
         if (starving := self._starving.request) and starving.state == "queued" and starving not in found:
             found.append(starving)
         for request in sorted(found, key=lambda request: standing(request, slots_of)):
-            self.waiting.change_lane(request, self._size_of(request))  # The cache may have changed.
-            if request.place.size != "long" or self._has_room_for_long(request, long):
-                yield request
+            uncached = self._uncached(request)
+            self.waiting.change_lane(request, self._size_of(uncached))  # The cache may have changed.
+            if request.place.size != "long" or self._has_room_for_long(request, uncached, long):
+                yield request, uncached
 
-    def _has_room_for_long(self, request: Request, long: list[Request]) -> bool:
-        """By default, the limit is each key's own, and holds back no user's first."""
+    def _has_room_for_long(self, request: Request, uncached: int, long: list[Request]) -> bool:
         if self._max_long:
             return len(long) < self._max_long
-        of_key = [each for each in long if each.callers[RELAYED_KEY] is request.callers[RELAYED_KEY]]
-        return len(of_key) < self._long_for_a_key or all(each.callers != request.callers for each in of_key)
-
-    def _slots_needed(self, request: Request, long: list[Request]) -> int:
-        """A further long prompt leaves the last slot to short ones."""
-        return 2 if long and request.place.size == "long" else 1
-
-    def _is_running_ahead(self, request: Request, idle: list[Request]) -> bool:
-        """Whether slots are scarce, and its caller already has a request like it that is not streaming."""
-        if len(self._free_slots) > _KEPT_SLOTS and len(idle) < _ENOUGH_PROMPTS:
-            return False
-        is_long = request.place.size == "long"
-        level = RELAYED_KEY if is_long else USER
-        return any(
-            each.callers[level] is request.callers[level]
-            and (each.place.size == "long") == is_long
-            and each.priorities[USER] <= request.priorities[USER]
-            and not each.paused
-            for each in idle
-        )
+        return not has_enough_long(request, uncached, long, most=self._seats // 2)
 
     def _make_room(
         self, request: Request, holders: Holders, slots_short: int, pages_short: int, is_held_back: bool
@@ -173,13 +162,13 @@ class Admission:
                 break
         return bool(victims) or (slots_short <= 0 and pages_short <= 0)
 
-    def _room(self) -> int:
-        return self.spare_pages() - sum(map(self._growth, self.running))
+    def _room(self, growth_pages: int = _GROWTH_PAGES) -> int:
+        """Return the pages that are left if each request grows by so many, or to its end."""
+        return self.spare_pages() - sum(min(growth_pages, self._growth(each)) for each in self.running)
 
     def _growth(self, request: Request) -> int:
-        if request.state != "decode":
-            return 0
-        return min(_GROWTH_PAGES, pages_for(request.final_length - 1) - self._memory.held_pages(request))
+        held = max(self._memory.held_pages(request), pages_for(request.prefill_end))
+        return pages_for(request.final_length - 1) - held
 
     def spare_pages(self) -> int:
         reserved = sum(
@@ -208,3 +197,8 @@ class Admission:
         self._free_slots.append(request.slot)
         note_change(request, slots_of, -1)
         self._memory.release(request)
+
+
+def _slots_needed(request: Request, long: list[Request]) -> int:
+    """A further long prompt leaves the last slot to short ones."""
+    return 2 if long and request.place.size == "long" else 1

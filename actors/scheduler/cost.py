@@ -57,6 +57,12 @@ class Amounts(NamedTuple):
                 outputs += group.outputs
         return cls(rows, pairs, keys, outputs)
 
+    @classmethod
+    def of_round(cls, positions: Sequence[int]) -> "Amounts":
+        """This equals `of` for one row at each position. Every decision needs it, so it builds no `Rows`."""
+        rows, keys = len(positions), sum(positions) + len(positions)
+        return cls(rows, keys - rows / 2, keys, rows)
+
 
 class CostModel:
     def __init__(self, rates: Sequence[float]) -> None:

@@ -1,13 +1,13 @@
 """Whom to evict, when a newcomer lacks a slot on the workers or pages, or a stream lacks a page."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 
-from tf_actor.actors.scheduler.callers import KEY, Caller
+from tf_actor.actors.scheduler.callers import KEY, USER, Caller
 from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.actors.scheduler.shares import most_expendable, richest_rivals, victim_by_count
+from tf_actor.actors.scheduler.shares import Held, most_expendable, richest_rivals, victim_by_count
 
 Tally = defaultdict[Caller, float]
 
@@ -30,15 +30,22 @@ class Holders:
                 tally[caller] += pages
         return tally
 
+    def pages_without(self, requests: Collection[Request]) -> float:
+        """Return what all the others hold."""
+        return sum(pages for request, pages in self._charges.items() if request not in requests)
+
     def pages_beside(self, request: Request, level: int) -> float:
         """Return what its caller at this level holds through other requests."""
         return self.pages[request.callers[level]] - self._charges.get(request, 0.0)
 
     def victim_of_growth(self) -> Request:
-        """A stream whose reader is behind goes first, and then a request of the key that holds most."""
-        last = max(
-            self._running, key=lambda each: (each.paused, each.priorities[KEY], self.pages[each.callers[KEY]])
-        )
+        """A stream whose reader is behind goes first. Then the key that holds most loses one, if it has several."""
+
+        def expendability(request: Request) -> tuple[float, ...]:
+            key = request.callers[KEY]
+            return request.paused, request.priorities[KEY], key.slots.count > 1, self.pages[key]
+
+        last = max(self._running, key=expendability)
         requests = [each for each in self._running if each.callers[KEY] is last.callers[KEY]]
         return most_expendable(requests, self.pages.__getitem__)
 
@@ -52,8 +59,7 @@ class Holders:
             if victim is None and pages_short > 0:
                 victim = self._victim_for_pages(claimant, left, pages)
             elif victim is None:
-                idle = [each for each in left if not each.seat.is_held]
-                victim = victim_by_count(claimant, idle, lambda caller: caller.slots.count - lost[caller])
+                victim = _victim_for_slot(claimant, left, lambda caller: caller.slots.count - lost[caller])
             if victim is None:
                 return []
             victims.append(victim)
@@ -73,3 +79,11 @@ class Holders:
             if len(rivals) > 1 and kept >= own + claimant.starting_pages:
                 return victim
         return None
+
+
+def _victim_for_slot(claimant: Request, left: list[Request], held: Held) -> Request | None:
+    """A stream is evicted only as a last resort, and for a prompt that can soon use its seat."""
+    if victim := victim_by_count(claimant, [each for each in left if not each.seat.is_held], held):
+        return victim
+    is_newcomer = claimant.place.size != "long" and not claimant.callers[USER].slots.count
+    return victim_by_count(claimant, left, held) if is_newcomer else None

@@ -35,8 +35,10 @@ def standing(request: Request, holding_of: HoldingOf) -> tuple[int, ...]:
     """The lowest has the best claim. Turns differ, so a level counts only among callers with one parent."""
     key, relayed, user = map(holding_of, request.callers)
     among_keys, among_relayed, own = request.priorities
+    is_users_only_stream = request.seat.is_lent and not user.count
     return (
-        *(among_keys, key.count, key.turn, among_relayed, relayed.count, relayed.turn),
+        *(among_keys, key.count, key.turn, not is_users_only_stream),
+        *(among_relayed, relayed.count, relayed.turn),
         *(own, user.count, request.generated == 0, user.turn, request.arrival),
     )
 

@@ -41,6 +41,10 @@ class Starving:
         starving = self.request
         if starving is None or _goes_before(request, starving, holders):
             return True
+        is_newcomer = not request.callers[level_between(request, starving)].slots.count
+        is_blocked_anyway = holders.pages_without(self._passers) + starving.starting_pages > capacity
+        if is_newcomer and request.callers != starving.callers and not starving.run and is_blocked_anyway:
+            return True  # That delays it by one reply at most, since no more pass once those before it have ended.
         claimed = sum(
             pages_for(min(each.final_length, each.length + _LIKELY_REPLY_TOKENS))
             for each in (*self._passers, request)

@@ -32,6 +32,9 @@ class WaitingLine:
 
     def __init__(self, limit: int) -> None:
         self._limit, self._count = limit, 0
+        # A key must not fill a short queue, unless it is so short that one user may.
+        most = max(limit - 1, _QUEUED_FOR_EACH_FREE_PLACE[USER])
+        self._for_each_free_place = [min(count, most) for count in _QUEUED_FOR_EACH_FREE_PLACE]
         self._lanes: dict[Size, dict[Caller, list[Request]]] = {size: {} for size in get_args(Size)}
 
     def __len__(self) -> int:
@@ -42,7 +45,7 @@ class WaitingLine:
         free = self._limit - self._count - len(ready)
         return all(
             caller.queued + sum(caller in request.callers for request in ready) < most * free
-            for caller, most in zip(callers, _QUEUED_FOR_EACH_FREE_PLACE, strict=True)
+            for caller, most in zip(callers, self._for_each_free_place, strict=True)
         )
 
     def join(self, request: Request, size: Size) -> None:

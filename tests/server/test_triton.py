@@ -18,11 +18,11 @@ QUICK = os.pathsep.join(
 )
 ENVIRONMENT = {} if ON_GPU else {"TRITON_INTERPRET": "1", "PYTHONPATH": QUICK}
 # `exact` keeps every slot busy, so there are few. Three streams make a round that is padded to four.
-# The interpreter's context skips exact's long cases.
+# The interpreter's context skips exact's long cases. Under a tighter bound it would get tiny chunks, and take minutes.
 FLAGS = (
     ("--device", "cuda", "--parallel", 16)
     if ON_GPU
-    else ("--device", "cuda", "--max-model-len", 300, "--parallel", 4, "--max-gap-ms", 1000)
+    else ("--device", "cuda", "--max-model-len", 300, "--parallel", 4, "--max-gap-ms", 5000)
 )
 
 pytestmark = [

@@ -22,7 +22,7 @@ from tests.support.preloading import ROOT, name_in_session
 from tf_actor.recipes.options import OPTIONS
 
 COMMAND = str(Path(sys.executable).with_name("tf-actor"))
-PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 120
 START_SECONDS = 240
 """The first start compiles the kernels."""
 

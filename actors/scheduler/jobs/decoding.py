@@ -35,8 +35,7 @@ class Decoding(Job):
         return [request for request in self.admission.running if request.wants_round]
 
     def _describe(self, members: Sequence[Request], waited: float = 0.0) -> Streams:
-        keys = sum(max(each.planned, each.prefill_end) + 1 for each in members)
-        amounts = Amounts(len(members), keys - len(members) / 2, keys, len(members))
+        amounts = Amounts.of_round([max(each.planned, each.prefill_end) for each in members])
         return Streams(
             amounts, self.cost.seconds(self.chunks.machine.slice_work((), range(0), amounts)), waited
         )

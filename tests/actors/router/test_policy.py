@@ -43,6 +43,18 @@ def test_a_long_prompt_takes_the_short_pool_only_while_that_is_idle():
     assert choose([short], Demand(1500, 10), 1, 512, longest=8192) is None
 
 
+def test_a_long_prompt_in_prefill_takes_no_slot_from_a_short_request():
+    def cost_beside_three_streams_and_a_long_prompt(slots):
+        load = Load(replace(ENGINE, slots=slots))
+        for _ in range(3):
+            load.note_first_token(load.start(CHAT, 0), 0)
+        load.start(Demand(8000), 0)
+        return load.cost(CHAT, 0)
+
+    crowded, full, roomy = map(cost_beside_three_streams_and_a_long_prompt, (3, 4, 16))
+    assert crowded > full == roomy
+
+
 def test_a_request_goes_only_where_it_and_its_reply_fit():
     _, long = loads = pools()
     long.start(Demand(8000), 0)

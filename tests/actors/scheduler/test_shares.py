@@ -165,9 +165,9 @@ def test_a_key_that_sends_one_short_prompt_after_another_is_still_charged():
 def test_a_key_that_fills_the_cache_gives_pages_to_a_newcomer(disguise):
     world = make_world(pages=64, contents=True)
     streams = flood(world, 8, 400, 300, disguise)
-    newcomer = send(world, "newcomer", 500, 5, at=6, caller="other")
+    newcomer = send(world, "newcomer", 500, 5, at=4, caller="other")
     world.run()
-    assert newcomer.admissions[0] < 6.1 < streams[0].ended_at
+    assert newcomer.admissions[0] < 4.1 < streams[0].ended_at
     assert all(map(has_solo_tokens, [*streams, newcomer]))
 
 
@@ -180,8 +180,9 @@ def test_the_key_that_holds_most_pages_is_evicted_for_a_growing_stream():
 
 
 @each_disguise
-def test_a_flood_of_the_queue_leaves_other_keys_room(disguise):
-    world = make_world(parallel=1, max_queue=64)
+@pytest.mark.parametrize("max_queue", [8, 64])
+def test_a_flood_of_the_queue_leaves_other_keys_room(disguise, max_queue):
+    world = make_world(parallel=1, max_queue=max_queue)
     refused = flood(world, 200, disguise=disguise)[-1]
     newcomer = send(world, "newcomer", 20, at=1, caller="other")
     run_until_ended(world, newcomer)
@@ -243,3 +244,76 @@ def test_a_users_long_prompt_is_admitted_beside_those_of_other_users():
     modest = send(world, "modest", 1700, at=1, user="modest")
     run_until_ended(world, modest)
     assert modest.admissions[0] < 1.1
+
+
+@pytest.mark.parametrize("parallel", [4, 16])
+def test_a_modest_prompt_is_admitted_beside_its_own_callers_huge_ones(parallel):
+    world = make_world(parallel=parallel, pages=20_000)
+    start_streams(world, parallel - 1)
+    for index in range(5):
+        send(world, f"huge{index}", 10_000, at=0.5)
+    modest = send(world, "modest", 1100, at=2)
+    world.run_until(2.3)
+    assert modest.admissions
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_prompt_that_must_wait_for_a_seat_takes_no_pages_that_the_streams_will_need(prefix_cache):
+    world = make_world(parallel=2, pages=2 * 20 + 8, prefix_cache=prefix_cache, speculate=False)
+    streams = flood(world, 8, 320, 320)
+    world.run()
+    assert world.scheduler.stats().evictions == 0 and all(len(each.tokens) == 320 for each in streams)
+
+
+def test_a_flood_gives_up_a_stream_if_other_keys_prompts_hold_the_spare_slots():
+    world = make_world(parallel=4, pages=30_000)
+    flood(world, 4)
+    for index in range(7):
+        send(world, f"long{index}", 8000, at=1, caller=f"key{index}")
+    send(world, "medium", 1000, at=1.5, caller="medium")
+    newcomer = send(world, "newcomer", 32, 50, at=2, caller="newcomer")
+    run_until_ended(world, newcomer)
+    assert first_token_wait(newcomer) < 0.5
+
+
+def test_a_huge_prompt_that_does_not_fit_yet_keeps_no_other_key_waiting_and_still_runs():
+    world = make_world(pages=64, speculate=False)
+    stream = send(world, "stream", 300, 1500, caller="third")
+    huge = send(world, "huge", 2000, 10, at=1, caller="hog")
+    sent = 0
+    while not huge.ending:
+        newcomer = send(world, f"short{sent}", 32, 100, at=max(7, world.now), caller="newcomer")
+        run_until_ended(world, newcomer)
+        assert first_token_wait(newcomer) < 0.3 or newcomer.sent_at > stream.ended_at
+        sent += 1
+    assert sent > 3 and huge.admissions[0] < stream.ended_at + 2
+
+
+def test_a_keys_only_stream_is_not_evicted_for_a_flood():
+    world = make_world(pages=64, parallel=4, speculate=False)
+    flood(world, 30, max_tokens=400)
+    large = send(world, "large", 1100, 400, at=0.3, caller="other")
+    run_until_ended(world, large)
+    assert len(large.admissions) == 1
+
+
+def test_a_users_only_stream_gets_its_seat_back_before_a_backlog_of_better_priority():
+    world = make_world(parallel=2)
+    streams = [send(world, user, 20, 500, caller="team", user=user) for user in "ab"]
+    flood(world, 20, max_tokens=300, at=0.5, caller="team", user="batch", priority=-1)
+    send(world, "guest", 20, 5, at=1, caller="guest")
+    run_until_ended(world, *streams)
+    assert world.scheduler.stats().pauses == 1 and longest_gap(streams) < 0.5
+
+
+@pytest.mark.parametrize("owner", ["caller", "user"])
+def test_large_requests_end_while_others_keep_a_small_cache_overfull(owner):
+    world = make_world(parallel=16, pages=72, speculate=False)
+    large = [send(world, f"large{index}", 1900, 50, at=2, **{owner: "large"}) for index in range(3)]
+    fillers = {}
+    while not all(each.ending for each in large) and world.now < 150:
+        for name in map(str, range(12)):
+            if name not in fillers or fillers[name].ending:
+                fillers[name] = send(world, f"{name} {world.now}", 1, 256, at=world.now, **{owner: name})
+        world.run(until=lambda: any(each.ending for each in fillers.values()))
+    assert all(each.ending for each in large)
