@@ -131,8 +131,7 @@ class Admission:
     def _candidates(self, long: list[Request]) -> Iterator[tuple[Request, int]]:
         """Yield those that the limits on long prompts allow, the best claim first, with their uncached tokens."""
         found = self.waiting.front(with_long=not self._max_long or len(long) < self._max_long)
-        if (starving := self._starving.request) and starving.state == "queued" and starving not in found:
-            found.append(starving)
+        found += [request for request in self._starving.queued() if request not in found]
         for request in sorted(found, key=lambda request: standing(request, slots_of)):
             uncached = self._uncached(request)
             self.waiting.change_lane(request, self._size_of(uncached))  # The cache may have changed.

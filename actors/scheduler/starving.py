@@ -9,7 +9,34 @@ _LIKELY_REPLY_TOKENS = 512
 
 
 class Starving:
-    """It protects one request at a time: that with the best claim."""
+    """It protects one evicted request and one that has never run, so that constant evictions starve no prompt."""
+
+    def __init__(self) -> None:
+        self._evicted, self._new = _Protection(), _Protection()
+
+    def queued(self) -> list[Request]:
+        protected = self._evicted.request, self._new.request
+        return [request for request in protected if request and request.state == "queued"]
+
+    def protect(self, request: Request) -> None:
+        (self._evicted if request.run else self._new).offer(request)
+
+    def note_admission(self, request: Request) -> None:
+        self._evicted.note_admission(request)
+        self._new.note_admission(request)
+
+    def note_departure(self, request: Request) -> None:
+        self._evicted.note_departure(request)
+        self._new.note_departure(request)
+
+    def may_be_passed_by(self, request: Request, holders: Holders, capacity: int) -> bool:
+        """An evicted request waits for no new one, or each might wait for the other."""
+        protections = [self._evicted] if request.run else [self._evicted, self._new]
+        return all(each.may_be_passed_by(request, holders, capacity) for each in protections)
+
+
+class _Protection:
+    """It holds the request with the best claim among those offered."""
 
     def __init__(self) -> None:
         self._request: Request | None = None
@@ -23,7 +50,7 @@ class Starving:
             self._request = None
         return self._request
 
-    def protect(self, request: Request) -> None:
+    def offer(self, request: Request) -> None:
         if self.request is None or standing(request, slots_of) < standing(self.request, slots_of):
             self._request, self._passers = request, set()
 

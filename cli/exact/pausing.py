@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from tf_actor.cli.bench.output import progress
 from tf_actor.cli.client import Client, Reply, Request
 from tf_actor.cli.exact.cases import Case, token_ids
 from tf_actor.cli.exact.runs import run_cached
@@ -31,6 +32,7 @@ async def run_paused(client: Client, cases: list[Case], salts: list[str]) -> Pau
         return None
     room = msgspec.json.decode(capacity, type=Capacity)
     if (slots := room.slots) * _FILLER_TOKENS + max(case.total_tokens for case in cases) > room.kv_tokens:
+        progress("The server's KV cache is too small for that, so pauses were not checked")
         return None
     for_cases = max(_FEWEST_SLOTS_FOR_CASES, min(len(cases), int(slots * _SHARE_FOR_CASES)))
     # A user's only stream is never paused, so the fillers leave that to the cases.

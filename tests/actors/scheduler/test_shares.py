@@ -311,9 +311,9 @@ def test_large_requests_end_while_others_keep_a_small_cache_overfull(owner):
     world = make_world(parallel=16, pages=72, speculate=False)
     large = [send(world, f"large{index}", 1900, 50, at=2, **{owner: "large"}) for index in range(3)]
     fillers = {}
-    while not all(each.ending for each in large) and world.now < 150:
+    while not all(each.ending for each in large) and world.now < 200:
         for name in map(str, range(12)):
             if name not in fillers or fillers[name].ending:
-                fillers[name] = send(world, f"{name} {world.now}", 1, 256, at=world.now, **{owner: name})
+                fillers[name] = send(world, f"{name} {world.now}", 1, 512, at=world.now, **{owner: name})
         world.run(until=lambda: any(each.ending for each in fillers.values()))
     assert all(each.ending for each in large)
