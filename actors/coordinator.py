@@ -1,8 +1,9 @@
 """The coordinator: a thin shell that gives the scheduler its events and the time, and sends its commands."""
 
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -22,11 +23,13 @@ from tf_actor.protocol.messages.to_coordinator import Ask, Cancel, FromGateway, 
 from tf_actor.protocol.messages.to_gateway import Availability, Finished, Refused, ToGateway
 from tf_actor.protocol.messages.to_worker import SlotCommand
 from tf_actor.protocol.settings import Settings
+from tf_actor.protocol.tiers import Storage
 
 log = logging.getLogger(__name__)
 
 _RESTARTING = "The workers are restarting."
 _MISSES_WORTH_EXPLAINING = 10  # Fewer may be a moment's contention for the machine.
+_REPEAT_WARNING_SECONDS = 3600  # A full disk would otherwise be reported for every page.
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class WorkersReady:
     """It covers all that decides the engine's replies."""
     streams: int
     """This is `--parallel`, or what was chosen for it."""
+    storage: Sequence[Storage] = ()
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,8 @@ class WorkersLost:
 @dataclass(frozen=True)
 class Drain:
     drained: Recipient[None]
-    """It is told when the last request has ended."""
+    """It is told when the last request has ended, and the disk has all that it is due."""
+    waits_for_requests: bool = True
 
 
 ToCoordinator = FromGateway | Result | Ask | Show | WorkersReady | WorkersLost | Drain
@@ -74,7 +79,8 @@ class Coordinator(Actor[ToCoordinator]):
         self._engine: WorkersReady | None = None
         self._scheduler: Scheduler | None = None
         self._draining = False
-        self._drained: Recipient[None] | None = None
+        self._drain: Drain | None = None
+        self._warned_at: dict[str, float] = {}
         self._explained_overload = False
 
     async def receive(self, message: ToCoordinator) -> None:
@@ -82,13 +88,13 @@ class Coordinator(Actor[ToCoordinator]):
             case WorkersReady():
                 self._engine = message
                 self._scheduler = self._scheduler or self._make_scheduler(message)
-                await self._step(Recovery(message.machine.pages))
+                await self._step(Recovery(message.machine.pages, message.storage))
                 await self._announce("")
             case WorkersLost(explained):
                 await self._announce(_RESTARTING)
                 await explained.send(await self._step(Crash()))
             case Drain():
-                self._draining, self._drained = True, message.drained
+                self._draining, self._drain = True, message
                 await self._announce(SHUTTING_DOWN)
             case Ask(ticket, operation):
                 await self._admin.send(Reply(ticket, await self._answer(operation)))
@@ -100,9 +106,14 @@ class Coordinator(Actor[ToCoordinator]):
                 await self._gateway.send(refusal)
             case _:
                 await self._step(message)
-        if self._drained and not (self._scheduler and self._scheduler.requests):
-            await self._drained.send(None)
-            self._drained = None
+        if self._drain and self._has_drained(self._drain):
+            await self._drain.drained.send(None)
+            self._drain = None
+
+    def _has_drained(self, drain: Drain) -> bool:
+        if (scheduler := self._scheduler) is None:
+            return True
+        return not (scheduler.tiers.is_writing_to_disk or (drain.waits_for_requests and scheduler.requests))
 
     def _make_scheduler(self, ready: WorkersReady) -> Scheduler:
         settings = replace(self._settings, parallel=ready.streams)
@@ -137,6 +148,10 @@ class Coordinator(Actor[ToCoordinator]):
             await self._gateway.send(message)
             if isinstance(message, Finished) and message.reason == "error" and not message.is_bad_request:
                 log.error("%s: %s", message.id, message.message)
+        for warning in commands.warnings:
+            if now - self._warned_at.get(warning, -math.inf) > _REPEAT_WARNING_SECONDS:
+                self._warned_at[warning] = now
+                log.warning("%s", warning)
         if commands.missed_bound:
             self._explain_overload(scheduler.stats().missed_gaps.get("decoding", 0))
         return commands.crash_explained

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from msgspec import structs
 
-from tf_actor.actors.actor import Mailbox, ask
+from tf_actor.actors.actor import Mailbox, Recipient, ask
 from tf_actor.actors.admin import Admin, Bind, ToAdmin
 from tf_actor.actors.coordinator import Coordinator, Drain, ToCoordinator, WorkersLost, WorkersReady
 from tf_actor.actors.fleet.fleet import Fleet
@@ -20,6 +20,7 @@ from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.launcher import Launcher
 from tf_actor.actors.fleet.loading import calibrate, load_weights, refit_cache, size_cache, wait_until_ready
 from tf_actor.actors.fleet.ranks import RankFailure
+from tf_actor.actors.fleet.storage import describe_tiers
 from tf_actor.actors.gateway.gateway import ForGateway, Gateway, Listen, Serve
 from tf_actor.actors.http.access import Guard
 from tf_actor.actors.monitor.monitor import Monitor
@@ -47,6 +48,8 @@ _HEALTHY_SECONDS = 60.0
 """Workers that served this long did not fail "in a row" with those before them."""
 _PAUSE_SECONDS = 1.0
 """A failed restart waits this long for each so far, so that a passing shortage does not use them all up."""
+_LEAST_FLUSH_SECONDS = 2.0
+"""Even a stop without a drain gives the disk so long to take the last pages."""
 
 
 class Display(Protocol):
@@ -83,6 +86,7 @@ class Supervisor:
         self._to_admin: Mailbox[ToAdmin] = Mailbox()
         self._to_coordinator: Mailbox[ToCoordinator] = Mailbox()
         guard = Guard(settings.access, wiring.api_keys, settings.server.host)
+        self._cache_scopes = guard.cache_scopes
         monitor = Monitor(self._to_coordinator)
         # Actors are only run and closed from here. All else is said in messages.
         self._gateway = Gateway(
@@ -115,13 +119,16 @@ class Supervisor:
     async def _await_shutdown(self) -> None:
         order = await self.mailbox.take()
         log.info("Stopping: %s.", order.cause.rstrip("."))
-        if order.drain:
-            drain_s = self._settings.server.drain_s
-            await first_of(
-                ask(self._to_coordinator, Drain), self._await_second_order(), asyncio.sleep(drain_s)
-            )
+        drain_s = self._settings.server.drain_s if order.drain else 0
+        if drain_s:
+            await self._drain(Drain, drain_s)
+        elif self._settings.cache.cache_dir:
+            await self._drain(partial(Drain, waits_for_requests=False), _LEAST_FLUSH_SECONDS)
         if order.is_failure:
             raise OperatorError(order.cause)
+
+    async def _drain(self, order: Callable[[Recipient[None]], Drain], seconds: float) -> None:
+        await first_of(ask(self._to_coordinator, order), self._await_second_order(), asyncio.sleep(seconds))
 
     async def _await_second_order(self) -> None:
         """Only an operator cuts a drain short."""
@@ -195,7 +202,10 @@ class Supervisor:
     async def _load_weights(self, group: WorkerGroup, model: LocalModel) -> int:
         assert self._originals
         settings = structs.replace(self._settings, scheduler=self._limits)
-        return await load_weights(group, settings, model, self._originals.stamps, self._find_store)
+        tiers = describe_tiers(
+            settings, model, self._originals.contents, self._wiring.device_kind, self._cache_scopes
+        )
+        return await load_weights(group, settings, model, self._originals.stamps, tiers, self._find_store)
 
     def _find_store(self, first: Hello) -> str | tuple[str, int]:
         if first.store_port:
@@ -227,9 +237,11 @@ class Supervisor:
         )
         await group.send(Allocate(machine.pages))
         preparers = ask(self._to_gateway, partial(Serve, served, partial(self._fetch, model)))
-        await all_of(preparers, wait_until_ready(group, self._settings))
+        storage = asyncio.ensure_future(wait_until_ready(group, self._settings))
+        await all_of(preparers, storage)
         costs = await calibrate(group, Calibration(machine, limits), self._wiring.display.loading)
-        return served, WorkersReady(group, machine, costs, fingerprint, self._choose_streams(machine, costs))
+        streams = self._choose_streams(machine, costs)
+        return served, WorkersReady(group, machine, costs, fingerprint, streams, storage.result())
 
     def _choose_streams(self, machine: Machine, costs: Costs) -> int:
         if self._settings.scheduler.parallel:
@@ -260,10 +272,11 @@ class Supervisor:
         async def reload() -> None:
             pages = refit_cache(first.machine, await self._load_weights(group, model))
             await group.send(Allocate(pages))
-            await wait_until_ready(group, self._settings)
-            await self._hand_over(
-                group, replace(first, workers=group, machine=replace(first.machine, pages=pages))
+            storage, machine = (
+                await wait_until_ready(group, self._settings),
+                replace(first.machine, pages=pages),
             )
+            await self._hand_over(group, replace(first, workers=group, machine=machine, storage=storage))
             log.info("The workers are back.")
 
         await all_of(reload(), group.watch())

@@ -133,7 +133,7 @@ def _print_rows(rows: list[tuple[str, ...]]) -> int:
 def _ps_row(request: RequestStatus) -> tuple[str, ...]:
     return (
         request.id,
-        "paused" if request.paused else request.state,
+        request.activity,
         f"{request.prefilled_tokens}/{request.prompt_tokens}",
         str(request.cached_tokens),
         str(request.generated_tokens),

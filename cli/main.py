@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tf_actor.cli import admin, doctor, recipes, simulate, up, worker
+from tf_actor.cli import admin, cache, doctor, recipes, simulate, up, worker
 from tf_actor.cli.bench import command as bench
 from tf_actor.cli.exact import command as exact
 from tf_actor.cli.log_relay import relayed_output
@@ -24,7 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tf-actor {version('tf-actor')}")
     commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
-    for module in (up, worker, doctor, recipes, admin, bench, exact, selftest, simulate):
+    for module in (up, worker, doctor, recipes, admin, cache, bench, exact, selftest, simulate):
         module.register(commands)
     return parser
 

@@ -21,6 +21,7 @@ from tf_actor.cli.server import serve
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.protocol.settings import AccessSettings, ServerSettings
+from tf_actor.protocol.system.cache_folder import POOL_PREFIX
 from tf_actor.protocol.system.concurrency import in_background_thread
 from tf_actor.protocol.system.folders import remake
 from tf_actor.protocol.system.process import ChildProcess, follow_parent, spawn
@@ -38,7 +39,9 @@ class PoolProcess:
         self._key, self._admin = secrets.token_hex(32), f"ipc://{folder}/pool-{plan.name}"
         server = ServerSettings(port=0, admin=self._admin, drain_s=0)
         access = AccessSettings(api_key=(self._key,))
-        self._plan = replace(plan, settings=replace(plan.settings, server=server, access=access))
+        if (cache := plan.settings.cache).cache_dir:
+            cache = replace(cache, cache_dir=str(Path(cache.cache_dir, POOL_PREFIX + plan.name)))
+        self._plan = replace(plan, settings=replace(plan.settings, server=server, access=access, cache=cache))
         self._process: ChildProcess | None = None
 
     async def keep_running(self, backends: Backends) -> None:

@@ -10,7 +10,7 @@ from tf_actor.protocol.messages.to_admin import RequestStatus, Stats
 LINES_AROUND_REQUESTS = 4
 """These are the summary, the heading, the count of the rest, and the cursor's line."""
 
-_STATE_STYLES = {"prefill": "yellow", "decode": "green"}
+_STATE_STYLES = {"prefill": "yellow", "restore": "cyan", "decode": "green"}
 _WIDTH_FOR_WHOLE_IDS = 110
 _SHORT_ID_WIDTH = 16
 
@@ -43,7 +43,7 @@ def _summary(stats: Stats) -> Text:
 
 
 def _request_cells(request: RequestStatus) -> tuple[RenderableType, ...]:
-    state = "paused" if request.paused else request.state
+    state = request.activity
     style = _STATE_STYLES.get(state, "dim")
     prompt = request.prefilled_tokens, request.prompt_tokens
     reply = request.generated_tokens, request.max_tokens

@@ -17,6 +17,7 @@ from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.messages.to_agent import Welcome
 from tf_actor.protocol.messages.to_supervisor import Shutdown
 from tf_actor.protocol.settings import ServerSettings, Settings
+from tf_actor.protocol.system import cache_folder
 from tf_actor.protocol.system.secret import read_secret
 from tf_actor.recipes.setup import runtime
 from tf_actor.recipes.setup.devices import device_kind, resolve_device, visible_gpus
@@ -36,6 +37,8 @@ def serve(settings: Settings, local_size: int | None = None, display: StartupDis
     gpus = visible_gpus() if settings.workers.device == "cuda" else []
     with abandonable_downloads() as downloads, contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(runtime.server_folder())
+        if settings.cache.cache_dir:
+            cleanup.enter_context(cache_folder.claim(settings.cache.cache_dir))
         shown = cleanup.enter_context(display or StartupDisplay(settings))
 
         async def describe() -> LocalModel:

@@ -21,6 +21,7 @@ TWO_SPARKS = Description(
     prompt_tokens=120_000,
     prompt_seconds=91,
     weights_ms=385,  # each node's 98 GiB at 273 GB/s
+    token_bytes=4700,  # as `up --dry-run` plans it
 )
 """DeepSeek-V4.1-Flash on two DGX Sparks, from what their operators report."""
 
@@ -56,7 +57,9 @@ def register(commands: Commands) -> None:
     add("--prompt-tokens", type=count, metavar="N", help="the long prompt's length")
     add("--prompt-seconds", type=seconds, metavar="N", help="the long prompt's time alone")
     add("--weights-ms", type=seconds, metavar="N", help="to read all weights once; 1 for a dense model")
-    add_settings(parser, ["scheduler"])
+    add("--token-bytes", type=seconds, metavar="N", help="one token's KV cache on each node, for the tiers")
+    add("--disk-gb-per-s", type=seconds, metavar="N", help="the speed of --cache-dir")
+    add_settings(parser, ["scheduler", "cache"])
 
 
 def _run(args: argparse.Namespace) -> int:

@@ -1,8 +1,11 @@
 """An API key, and what its line in the key file says about it."""
 
+import hashlib
 from typing import Self
 
 from msgspec import Struct
+
+_SCOPE_ROUNDS = 1000
 
 
 class KeyAttributes(Struct, frozen=True, forbid_unknown_fields=True):
@@ -27,3 +30,11 @@ class ApiKey(str):
 
 def attributes_of(key: str) -> KeyAttributes:
     return key.attributes if isinstance(key, ApiKey) else KeyAttributes()
+
+
+def cache_scope_of(key: str) -> str:
+    """It follows the key and not its name, which may pass to another while the disk keeps the cache.
+
+    The hash is a slow one, since it reaches the disk and a router's backends.
+    """
+    return hashlib.pbkdf2_hmac("sha256", key.encode(), b"tf-actor cache scope", _SCOPE_ROUNDS, 16).hex()

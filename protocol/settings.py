@@ -20,6 +20,7 @@ DeviceName = Literal["auto", "cpu", "cuda"]
 MAX_BACKENDS = 1024
 LEAST_DEFAULT_STREAMS = 16
 TYPICAL_STREAM_TOKENS = 2048
+DEFAULT_DISK_GIB = 100
 _DRAFT_ROWS = 32
 _LEAST_SPARE_SLOTS = 8
 
@@ -358,6 +359,27 @@ class SchedulerSettings(_Section, frozen=True):
         return 4 * self.max_num_batched_tokens
 
 
+class CacheSettings(_Section, frozen=True):
+    cache_host_gib: Annotated[
+        Annotated[float, Meta(ge=0, le=65_536)] | None,
+        Meta(
+            description="Each node's host memory for KV cache that leaves the device. "
+            "By default a fifth of what is free beside a discrete GPU, and otherwise 0."
+        ),
+    ] = None
+    cache_dir: Annotated[
+        _Text | None,
+        Meta(
+            description="A folder on each node that keeps the KV cache across restarts. "
+            "It holds what people wrote, so by default there is none."
+        ),
+    ] = None
+    cache_dir_gib: Annotated[
+        Annotated[float, Meta(gt=0, le=1 << 20)] | None,
+        Meta(description="That folder's size limit. By default 100, or half of the room that it has."),
+    ] = None
+
+
 class RouterSettings(_Section, frozen=True):
     backend: Annotated[
         tuple[_Text, ...],
@@ -407,4 +429,9 @@ class Settings(_Section, frozen=True):
     workers: WorkerSettings = WorkerSettings()
     cluster: ClusterSettings = ClusterSettings()
     scheduler: SchedulerSettings = SchedulerSettings()
+    cache: CacheSettings = CacheSettings()
     router: RouterSettings = RouterSettings()
+
+    def __post_init__(self) -> None:
+        if not self.scheduler.prefix_cache and (self.cache.cache_dir or self.cache.cache_host_gib):
+            raise ValueError("cache_dir and cache_host_gib extend the prefix cache, which is turned off")

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 DEFAULT_RECIPE = "local"
 MAX_POOLS = 64
 
-_POOL_SECTIONS = ("model", "workers", "cluster", "scheduler")
+_POOL_SECTIONS = ("model", "workers", "cluster", "scheduler", "cache")
 _DeviceNumber = Annotated[int, msgspec.Meta(ge=0, le=4095)]
 _SECTIONS = {option.section for option in OPTIONS.values()}
 

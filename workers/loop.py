@@ -3,7 +3,7 @@
 import gc
 import socket
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -14,7 +14,20 @@ from msgspec.structs import replace
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_coordinator import Ready
 from tf_actor.protocol.messages.to_supervisor import Allocated, Connected, Loaded, Loading
-from tf_actor.protocol.messages.to_worker import Allocate, Discard, Load, Open, Prepare, Start, Task
+from tf_actor.protocol.messages.to_worker import (
+    Abandon,
+    Allocate,
+    Discard,
+    Encode,
+    Load,
+    Open,
+    Prepare,
+    Round,
+    Slice,
+    Start,
+    ToWorker,
+    Transfer,
+)
 from tf_actor.protocol.system.originals import check_untouched
 from tf_actor.workers.exactness.startup import check_at_start
 from tf_actor.workers.kernels.interface import Kernels
@@ -22,15 +35,17 @@ from tf_actor.workers.link import WorkerLink
 from tf_actor.workers.meeting import join_peers
 from tf_actor.workers.resources import usable_cores
 from tf_actor.workers.runner import Launched, Runner
+from tf_actor.workers.tiers.opening import Opening
+from tf_actor.workers.tiers.transfers import Transfers
 
 
 def serve(link: WorkerLink, start: Start, store: socket.socket | None) -> None:
     torch.set_num_threads(1)  # a second pool of spinning threads would starve the kernels' own
     try:
-        runner, ready = _start(link, start, store)
+        runner, transfers, ready = _start(link, start, store)
         gc.freeze()
         link.send(ready)
-        obey(link, runner, reporting=start.rank == 0)  # every rank draws the same tokens
+        obey(link, runner, transfers, reporting=start.rank == 0)  # every rank draws the same tokens
     except RuntimeError as error:
         if "out of memory" not in str(error):  # torch, CUDA and Triton each have their own error for it
             raise
@@ -41,7 +56,7 @@ def serve(link: WorkerLink, start: Start, store: socket.socket | None) -> None:
         ) from error
 
 
-def obey(link: WorkerLink, runner: Runner, *, reporting: bool) -> None:
+def obey(link: WorkerLink, runner: Runner, transfers: Transfers, *, reporting: bool) -> None:
     """While the device is busy, this spins between it and the link, so that neither waits for the other."""
     running: deque[Launched] = deque()
     preparing: dict[int, Sequence[Future[Any]]] = {}
@@ -56,24 +71,42 @@ def obey(link: WorkerLink, runner: Runner, *, reporting: bool) -> None:
 
     while True:
         report_finished()
-        for ticket in [ticket for ticket, work in preparing.items() if all(map(Future.done, work))]:
-            del preparing[ticket]
-            link.send(Ready(ticket))
-        if (running or preparing) and not link.has_message(wait_ms=0 if running else 1):
+        for answer in (*_prepared(preparing), *transfers.finished()):
+            link.send(answer)
+        if (running or preparing or transfers) and not link.has_message(wait_ms=0 if running else 1):
             continue
         match message := link.receive():
-            case Open():
-                runner.open(message)
-            case Discard(slot):
-                runner.discard(slot)
             case Prepare(ticket):
                 preparing[ticket] = runner.prepare(message)
-            case _:
-                assert isinstance(message, Task), message
+            case Round() | Slice() | Encode():
                 running.append(runner.launch(message, meanwhile=report_finished))
+            case _:
+                _obey_at_once(message, runner, transfers)
 
 
-def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> tuple[Runner, Allocated]:
+def _prepared(preparing: dict[int, Sequence[Future[Any]]]) -> Iterator[Ready]:
+    """Take out and answer the orders whose work has ended."""
+    for ticket in [ticket for ticket, work in preparing.items() if all(map(Future.done, work))]:
+        del preparing[ticket]
+        yield Ready(ticket)
+
+
+def _obey_at_once(message: ToWorker, runner: Runner, transfers: Transfers) -> None:
+    match message:
+        case Open():
+            runner.open(message)
+        case Discard(slot):
+            runner.discard(slot)
+        case Abandon():
+            transfers.abandon(message)
+        case _:
+            assert isinstance(message, Transfer), message
+            transfers.start(message)
+
+
+def _start(
+    link: WorkerLink, start: Start, store: socket.socket | None
+) -> tuple[Runner, Transfers, Allocated]:
     load = link.receive()
     assert isinstance(load, Load)
     load = replace(
@@ -82,6 +115,7 @@ def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> tuple
     kernels = _make_kernels(load, start)
     peers = join_peers(load, start.rank, store, kernels.device)
     link.send(Connected())
+    tiers = Opening(load, start, kernels)
     runner = Runner(kernels, load, partial(_report_progress, link, "Loading weights"), peers)
     compiling = partial(_report_progress, link, "Compiling kernels")
     compiling(0, 1)
@@ -94,7 +128,8 @@ def _start(link: WorkerLink, start: Start, store: socket.socket | None) -> tuple
     runner.warm_up()
     warning = check_at_start(runner, allocation.pages)
     runner.record_rides()
-    return runner, Allocated(warning)
+    transfers = tiers.finish([cache.pages for cache in runner.passes.caches])
+    return runner, transfers, Allocated(warning, tuple(tiers.storage), tuple(tiers.notes))
 
 
 def _report_progress(link: WorkerLink, stage: str, done: int, total: int) -> None:

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn, TypeVar
+
+from msgspec.structs import replace
 
 from tf_actor.actors.actor import Mailbox, Recipient
 from tf_actor.actors.fleet.ranks import Rank, RankFailure
@@ -35,7 +37,7 @@ class WorkerGroup:
         """Results go here. Until it is replaced, `expect` gets them."""
         self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._unanswered: deque[Task] = deque()
-        self._answers_by_ticket: Counter[int] = Counter()
+        self._answers: defaultdict[int, list[Ready]] = defaultdict(list)
         self._lost_peer: asyncio.Queue[str] = asyncio.Queue()
         self._progressed_at = [0.0] * len(ranks)
 
@@ -53,10 +55,9 @@ class WorkerGroup:
                 self._unanswered.popleft()
                 await self.results.send(message)
             case Ready(ticket):
-                self._answers_by_ticket[ticket] += 1
-                if self._answers_by_ticket[ticket] == len(self._ranks):
-                    del self._answers_by_ticket[ticket]
-                    await self.results.send(message)
+                self._answers[ticket].append(message)
+                if len(self._answers[ticket]) == len(self._ranks):
+                    await self.results.send(_together(self._answers.pop(ticket)))
             case Failed(problem, lost_peer=True):
                 self._lost_peer.put_nowait(f"{rank.name} lost the other workers: {problem}")
             case Failed(problem):
@@ -126,3 +127,14 @@ class WorkerGroup:
     async def halt(self) -> None:
         self.addresses = {}
         await asyncio.gather(*(rank.halt() for rank in self._ranks))
+
+
+def _together(answers: list[Ready]) -> Ready:
+    """A transfer gets only as far as on the rank where it got least far, and takes as long as on the slowest."""
+    if not (moved := [answer.moved for answer in answers if answer.moved]):
+        return answers[0]
+    least = min(moved, key=lambda each: (each.entries, not each.is_lost, not each.problem))
+    skipped = frozenset(name for each in moved for name in each.skipped)
+    return Ready(
+        answers[0].ticket, replace(least, skipped=skipped, seconds=max(each.seconds for each in moved))
+    )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.ranks import RankFailure
+from tf_actor.actors.fleet.storage import common_storage
 from tf_actor.actors.scheduler.calibration import Calibration
 from tf_actor.actors.scheduler.cost import Costs
 from tf_actor.actors.scheduler.machine import Machine
@@ -12,10 +13,11 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.messages.to_coordinator import TaskDone
 from tf_actor.protocol.messages.to_supervisor import Allocated, Connected, Hello, Loaded, Loading
-from tf_actor.protocol.messages.to_worker import Load
+from tf_actor.protocol.messages.to_worker import Load, Tiers
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import TYPICAL_STREAM_TOKENS, SchedulerSettings, Settings
 from tf_actor.protocol.system.originals import Stamps
+from tf_actor.protocol.tiers import Storage
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,12 @@ FindStore = Callable[[Hello], str | tuple[str, int]]
 
 
 async def load_weights(
-    group: WorkerGroup, settings: Settings, model: LocalModel, stamps: Stamps, find_store: FindStore
+    group: WorkerGroup,
+    settings: Settings,
+    model: LocalModel,
+    stamps: Stamps,
+    tiers: Tiers,
+    find_store: FindStore,
 ) -> int:
     """Return how many pages of KV cache fit beside the weights."""
     limits, seconds = settings.scheduler, _START_SECONDS + settings.cluster.join_timeout_s
@@ -57,6 +64,7 @@ async def load_weights(
             connect_seconds=settings.workers.connect_timeout_s,
             load_format=settings.model.load_format,
             stamps=stamps,
+            tiers=tiers,
         )
     )
     await group.expect_from_all(
@@ -68,10 +76,12 @@ async def load_weights(
     return min(each.pages_that_fit for each in loaded)
 
 
-async def wait_until_ready(group: WorkerGroup, settings: Settings) -> None:
-    first, *_ = await group.expect_from_all(Allocated, settings.workers.load_timeout_s, _LOADING)
-    if first.warning:  # The ranks agree on it.
-        log.warning("%s", first.warning)
+async def wait_until_ready(group: WorkerGroup, settings: Settings) -> list[Storage]:
+    """Return the cache's tiers."""
+    answers = await group.expect_from_all(Allocated, settings.workers.load_timeout_s, _LOADING)
+    if warning := answers[0].warning:  # The ranks agree on it.
+        log.warning("%s", warning)
+    return common_storage(answers)
 
 
 def size_cache(limits: SchedulerSettings, contexts: int, model: LocalModel, that_fit: int) -> Machine:

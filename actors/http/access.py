@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.context import context_of
 from tf_actor.actors.http.errors import ApiError
-from tf_actor.protocol.keys import KeyAttributes, attributes_of
+from tf_actor.protocol.keys import KeyAttributes, attributes_of, cache_scope_of
 from tf_actor.protocol.messages.generation import AMONG_KEYS
 from tf_actor.protocol.messages.to_preparer import Tenant
 from tf_actor.protocol.settings import AccessSettings
@@ -32,6 +32,9 @@ class Guard:
         """`keys` maps names to keys."""
         self._keys = [(_digest(key.encode()), name, attributes_of(key)) for name, key in keys.items()]
         self._shares_cache = settings.share_prefix_cache
+        self.cache_scopes = {
+            name: cache_scope_of(key) for name, key in keys.items() if not self._shares_cache
+        }
         self._hosts = {_plain_name(host) for host in ("localhost", listening_host, *settings.allowed_hosts)}
         self._origins = {origin.lower().removesuffix("/") for origin in settings.allowed_origins}
 
@@ -48,7 +51,7 @@ class Guard:
         if request.path != "/metrics":
             context = context_of(request)
             name, context.key = self._identify(request) if self._keys else ("", KeyAttributes())
-            scope, user = "" if self._shares_cache else name, _end_user_of(request)
+            scope, user = self.cache_scopes.get(name, ""), _end_user_of(request)
             context.tenant = Tenant(name, scope, user, separates_users=not self._shares_cache)
             if context.key.priority:
                 context.tenant = replace(context.tenant, priority_level=AMONG_KEYS)

@@ -11,6 +11,7 @@ from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.protocol.messages.to_admin import MissCause, Stats
 from tf_actor.protocol.messages.to_gateway import FinishReason, RefusalReason
 from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.protocol.tiers import TierName
 
 _GAP_BUCKETS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.5, 1, 2.5, 10)
 _FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
@@ -34,6 +35,12 @@ class Metrics:
         self.prefilled = self._counter("prefilled_tokens", "Tokens computed in prefill, replays included.")
         self.cache_queries = self._counter("prefix_cache_queries", "Prompt tokens of answered requests.")
         self.cache_hits = self._counter("prefix_cache_hits", "Those of them that came from the cache.")
+        self.tier_hits = self._counter(
+            "prefix_cache_tier_hits",
+            "Those hits, by where they were kept.",
+            ("device", *get_args(TierName)),
+            "tier",
+        )
         self.restarts = self._counter("worker_restarts", "Times that the workers were lost.")
         self.accepted = self._counter("requests_accepted", "Requests that joined the queue.")
         self.finished = self._counter("requests_finished", "Requests that ended.", get_args(FinishReason))
@@ -44,10 +51,12 @@ class Metrics:
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
         return Histogram(f"tf_actor_{name}_seconds", meaning, registry=self._registry, buckets=buckets)
 
-    def _counter(self, name: str, meaning: str, reasons: tuple[str, ...] = ()) -> Counter:
-        counter = Counter(f"tf_actor_{name}", meaning, ["reason"] if reasons else [], registry=self._registry)
-        for reason in reasons:
-            counter.labels(reason)  # A series that starts at zero lets `rate` see its first event.
+    def _counter(
+        self, name: str, meaning: str, values: tuple[str, ...] = (), label: str = "reason"
+    ) -> Counter:
+        counter = Counter(f"tf_actor_{name}", meaning, [label] if values else [], registry=self._registry)
+        for value in values:
+            counter.labels(value)  # A series that starts at zero lets `rate` see its first event.
         return counter
 
     def collect(self, model_name: str, scheduler: Scheduler | None, is_ready: bool) -> Iterator[Metric]:
@@ -59,6 +68,7 @@ class Metrics:
                 "tf_actor_gap_bound_seconds", "The bound in force.", scheduler.policy.bound
             )
         yield from _scheduler_metrics(stats)
+        yield from _tier_metrics(stats)
         yield from _gateway_gauges(model_name, stats)
 
 
@@ -91,3 +101,16 @@ def _scheduler_metrics(stats: Stats) -> Iterator[Metric]:
     yield CounterMetricFamily("tf_actor_drafted_tokens", "Guesses that rounds checked.", stats.drafted_tokens)
     yield CounterMetricFamily("tf_actor_accepted_drafts", "Those that were right.", stats.accepted_drafts)
     yield CounterMetricFamily("tf_actor_busy_seconds", "Time that the workers computed.", stats.busy_seconds)
+
+
+def _tier_metrics(stats: Stats) -> Iterator[Metric]:
+    for kind, field, meaning in (
+        (GaugeMetricFamily, "bytes", "What a tier holds, for each worker."),
+        (GaugeMetricFamily, "limit_bytes", "What it may hold."),
+        (CounterMetricFamily, "restored_tokens", "Tokens that came back from it, for replays too."),
+        (CounterMetricFamily, "failures", "Reads and writes that failed."),
+    ):
+        family = kind(f"tf_actor_cache_tier_{field}", meaning, labels=["tier"])
+        for name, tier in stats.tiers.items():
+            family.add_metric([name], getattr(tier, field))
+        yield family

@@ -123,6 +123,11 @@ class Observer:
         self._metrics.first_token.observe(seconds)
         self._metrics.cache_queries.inc(request.generation.prompt_length)
         self._metrics.cache_hits.inc(request.cached)
+        left = request.cached  # A prompt that was evicted may report less than it once restored.
+        for tier, tokens in request.restoration.tokens.items():
+            self._metrics.tier_hits.labels(tier).inc(min(left, tokens))
+            left -= min(left, tokens)
+        self._metrics.tier_hits.labels("device").inc(left)
 
     def _note_end(self, request: Request, reason: FinishReason, now: float) -> None:
         self._metrics.finished.labels(reason).inc()

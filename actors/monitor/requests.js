@@ -32,7 +32,7 @@ function reachedBy(spans, layers) {
 function fill(element, { status, first_token, longest_gap, ending, missed }, reached) {
   const part = (selector) => element.querySelector(selector);
   const extend = (selector, done, total) => part(selector).style.setProperty("--share", Math.min(1, done / total));
-  const state = ending ? ({ stop: "done", length: "done" }[ending] ?? ending) : status.paused ? "paused" : status.state;
+  const state = ending ? ({ stop: "done", length: "done" }[ending] ?? ending) : activity(status);
   element.dataset.state = state;
   element.classList.toggle("ended", Boolean(ending));
   element.style.setProperty("--colour", `var(${colourOf(status.id)})`);
@@ -58,4 +58,8 @@ function showCounts(engine, rows) {
   const unlisted = running + queued - rows.filter((row) => !row.ending).length;
   const footnote = unlisted > 0 ? `and ${count(unlisted)} more` : rows.length ? "" : "No requests.";
   write(document.getElementById("unlisted"), footnote);
+}
+
+function activity(status) {
+  return status.paused ? "paused" : status.restoring ? "restore" : status.state;
 }

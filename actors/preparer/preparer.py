@@ -110,6 +110,7 @@ class Preparer:
             tiles=tiles,
             user=order.tenant.user or request.caller,
             priority_level=order.tenant.priority_level,
+            cache_scope=order.tenant.cache_scope,
         )
         return Prepared(generation, options)
 

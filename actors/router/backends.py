@@ -118,9 +118,9 @@ class Backend:
         self.isolation = None if has_reports else await self._find_isolation(session, model)
         self.model, self.has_reports = model, has_reports
         context = model.max_model_len or (model.meta.n_ctx if model.meta else None) or MAX_CONTEXT
-        self.load.forget_prefixes()
         self.load.note_report(replace(_UNKNOWN, context=context), time.monotonic())
         await self._hear(session)
+        self.load.forget_prefixes()
         self._refuse_another_model(model)  # another backend may have come up meanwhile
         self.trouble, self.lives = None, self.lives + 1
         log.info("%s is up, with a context of %s tokens.", self.url, f"{self.load.capacity.context:,}")

@@ -53,6 +53,26 @@ class Flight:
     was_alone: bool
 
 
+class _Prefixes:
+    """The blocks that one of a backend's caches should have. Like it, this forgets a prompt's end before its start."""
+
+    def __init__(self) -> None:
+        self._blocks: OrderedDict[bytes, float] = OrderedDict()
+        self._tokens = 0.0
+
+    def tokens_of(self, demand: Demand) -> int:
+        keys = demand.prefix_keys
+        held = next((at for at, key in enumerate(keys) if key not in self._blocks), len(keys))
+        return int(held * demand.block_tokens)
+
+    def remember(self, demand: Demand, most_tokens: int) -> None:
+        for key in reversed(demand.prefix_keys if most_tokens else ()):
+            self._tokens += demand.block_tokens - self._blocks.pop(key, 0.0)
+            self._blocks[key] = demand.block_tokens
+        while self._blocks and (self._tokens > most_tokens or len(self._blocks) > _KEPT_PREFIX_BLOCKS):
+            self._tokens -= self._blocks.popitem(last=False)[1]
+
+
 class Load:
     """What the router believes of one backend: its last report, and what has been sent to it."""
 
@@ -61,8 +81,7 @@ class Load:
         self.flights: set[Flight] = set()
         self._prefilling: list[Flight] = []
         self._tokens_held = 0
-        self._prefixes: OrderedDict[bytes, float] = OrderedDict()
-        self._prefix_tokens = 0.0
+        self._on_device, self._stored = _Prefixes(), _Prefixes()
         self._time = 0.0
         self.long_prompt_share = 0.0
         """It has spent this share of the recent past on long prompts."""
@@ -84,15 +103,18 @@ class Load:
         )
 
     def forget_prefixes(self) -> None:
-        self._prefixes.clear()
-        self._prefix_tokens = 0.0
+        """It has come back, and only a disk keeps anything through that."""
+        self._on_device = _Prefixes()
+        if not self.capacity.outlives_restarts:
+            self._stored = _Prefixes()
 
     def cached_tokens(self, demand: Demand) -> int:
-        held = next(
-            (at for at, key in enumerate(demand.prefix_keys) if key not in self._prefixes),
-            len(demand.prefix_keys),
+        """These need no prefill. Some may need a restore."""
+        is_worth_it = (
+            self.capacity.restore_seconds
+            < self.capacity.row_seconds + demand.prompt_tokens / 2 * self.capacity.pair_seconds
         )
-        return int(held * demand.block_tokens)
+        return max(self._on_device.tokens_of(demand), self._stored.tokens_of(demand) if is_worth_it else 0)
 
     def start(self, demand: Demand, now: float) -> Flight:
         self._advance(now)
@@ -105,7 +127,8 @@ class Load:
         self.flights.add(flight)
         self._prefilling.append(flight)
         self._tokens_held += demand.prompt_tokens + demand.reply_tokens
-        self._remember(demand)
+        self._on_device.remember(demand, self.capacity.kv_tokens)
+        self._stored.remember(demand, self.capacity.stored_tokens)
         return flight
 
     def note_first_token(self, flight: Flight, now: float) -> None:
@@ -145,7 +168,10 @@ class Load:
 
     def _prefill_seconds(self, demand: Demand, cached: int) -> float:
         tokens, capacity = demand.prompt_tokens, self.capacity
-        return max(1, tokens - cached) * (
+        restoring = capacity.restore_seconds and capacity.restore_seconds * (
+            cached - self._on_device.tokens_of(demand)
+        )
+        return restoring + max(1, tokens - cached) * (
             capacity.row_seconds + (tokens + cached) / 2 * capacity.pair_seconds
         )
 
@@ -157,7 +183,7 @@ class Load:
         overtaken = longer if capacity.prefill_share else 0
         requests = len(self.flights) - overtaken + self._other_requests + 1
         held = max(self._tokens_held, capacity.kv_tokens_in_use)
-        tokens = held + demand.prompt_tokens - (self.cached_tokens(demand) if held else 0)
+        tokens = held + demand.prompt_tokens - (self._on_device.tokens_of(demand) if held else 0)
         excess = max(requests / capacity.slots, tokens / capacity.kv_tokens) - 1
         backlog = self._other_seconds + sum(flight.remaining for flight in self._prefilling)
         return max(0.0, excess) * (backlog + _USUAL_REPLY_TOKENS * capacity.round_seconds)
@@ -175,16 +201,6 @@ class Load:
     def _end_prefill(self, flight: Flight) -> None:
         if flight in self._prefilling:
             self._prefilling.remove(flight)
-
-    def _remember(self, demand: Demand) -> None:
-        """As the backend's cache does, this forgets the end of a prompt before its start."""
-        for key in reversed(demand.prefix_keys):
-            self._prefix_tokens += demand.block_tokens - self._prefixes.pop(key, 0.0)
-            self._prefixes[key] = demand.block_tokens
-        while self._prefixes and (
-            self._prefix_tokens > self.capacity.kv_tokens or len(self._prefixes) > _KEPT_PREFIX_BLOCKS
-        ):
-            self._prefix_tokens -= self._prefixes.popitem(last=False)[1]
 
 
 def choose(

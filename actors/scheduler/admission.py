@@ -16,6 +16,7 @@ from tf_actor.actors.scheduler.reclaiming import Holders
 from tf_actor.actors.scheduler.request import Request, Size
 from tf_actor.actors.scheduler.shares import note_change, slots_of, standing
 from tf_actor.actors.scheduler.starving import Starving
+from tf_actor.actors.scheduler.tiers.tiers import Tiers
 from tf_actor.actors.scheduler.waiting import WaitingLine
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import SchedulerSettings
@@ -30,8 +31,10 @@ _CLAIMS_TRIED = 4
 
 
 class Admission:
-    def __init__(self, settings: SchedulerSettings, memory: Memory, evict: Callable[[Request], None]) -> None:
-        self._memory, self._evict = memory, evict
+    def __init__(
+        self, settings: SchedulerSettings, memory: Memory, tiers: Tiers, evict: Callable[[Request], None]
+    ) -> None:
+        self._memory, self._tiers, self._evict = memory, tiers, evict
         self._long_tokens = settings.long_prefill_token_threshold or _LONG_PROMPT_TOKENS
         self._max_prefills = settings.max_num_partial_prefills
         self._max_long, self._seats = settings.max_long_partial_prefills, settings.streams
@@ -61,7 +64,7 @@ class Admission:
         self._hopeless = ()
 
     def _uncached(self, request: Request) -> int:
-        return request.length - self._memory.cached_pages(request) * PAGE_TOKENS
+        return request.length - self._tiers.reach(request) * PAGE_TOKENS
 
     def _size_of(self, uncached: int) -> Size:
         if uncached > self._long_tokens:
@@ -78,6 +81,7 @@ class Admission:
             request.start(self._free_slots.pop())
             note_change(request, slots_of, +1)
             self._memory.open(request)
+            self._tiers.open(request)
             request.forget_lost_hits()
             self._starving.note_admission(request)
             self.running.append(request)
@@ -195,6 +199,7 @@ class Admission:
         self._starving.note_departure(request)
         self._free_slots.append(request.slot)
         note_change(request, slots_of, -1)
+        self._tiers.release(request)
         self._memory.release(request)
 
 

@@ -21,7 +21,10 @@ def capacity_of(scheduler: Scheduler, fingerprint: str) -> Capacity:
         for each in prompts
     )
     streams = [Rows.of_round(0, each.planned) for each in scheduler.requests.values() if each.wants_round]
-    policy = scheduler.policy
+    policy, tiers = scheduler.policy, scheduler.tiers.all
+    # The disk repeats what the device has, and host memory adds to it.
+    reaches = {tier: tier.pages + stats.pages * (name == "host") for name, tier in tiers.items()}
+    largest = max(reaches, key=reaches.__getitem__, default=None)
     return Capacity(
         context=machine.context,
         slots=scheduler.settings.streams,
@@ -35,4 +38,7 @@ def capacity_of(scheduler: Scheduler, fingerprint: str) -> Capacity:
         kv_tokens_in_use=stats.pages_in_use * PAGE_TOKENS,
         backlog_seconds=backlog,
         fingerprint=fingerprint,
+        stored_tokens=reaches[largest] * PAGE_TOKENS if largest else 0,
+        restore_seconds=largest.read_seconds(0) / PAGE_TOKENS if largest else 0.0,
+        outlives_restarts="disk" in tiers,
     )

@@ -4,8 +4,8 @@ Every decode round, prefill chunk and image encoding is a preemptible task from 
 takes the first job, and cuts its next task so short that the streams' next round still comes on time. Where that
 saves reading the weights twice, the round rides along with a chunk.
 
-A request waits, takes a slot and reserves its prompt's pages, passes the layers in chunks, and then joins
-every decode round for as long as it has a seat.
+A request waits, takes a slot and reserves its prompt's pages, gets back what the tiers have of it, passes the
+layers in chunks, and then joins every decode round for as long as it has a seat.
 
 State changes when a task is *sent*: workers obey in order and keep each
 request's last token, so the next task can be planned before this one's result is known. Results only
@@ -34,12 +34,14 @@ from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.scheduler.riding import Riding
 from tf_actor.actors.scheduler.seats import Seats
 from tf_actor.actors.scheduler.speculation import Speculation
+from tf_actor.actors.scheduler.tiers.tiers import Tiers
 from tf_actor.actors.scheduler.waits import Waits
 from tf_actor.protocol.messages.generation import Generation, SampledToken
 from tf_actor.protocol.messages.to_admin import MissCause, SetSettings, Stats
 from tf_actor.protocol.messages.to_coordinator import (
     Cancel,
     FromGateway,
+    Moved,
     Pause,
     Ready,
     Result,
@@ -57,7 +59,9 @@ from tf_actor.protocol.messages.to_gateway import (
     Token,
 )
 from tf_actor.protocol.messages.to_worker import Discard, Open, Rows, SlotCommand, finished_groups, streams_in
+from tf_actor.protocol.pages import pages_for
 from tf_actor.protocol.settings import SchedulerSettings
+from tf_actor.protocol.tiers import Storage
 
 
 class Crash:
@@ -70,6 +74,7 @@ class Recovery:
 
     pages: int
     """Their cache has so many, which hold at least one context."""
+    storage: Sequence[Storage] = ()
 
 
 Event = FromGateway | Result | SetSettings | Crash | Recovery
@@ -81,6 +86,7 @@ class Commands:
 
     to_workers: list[SlotCommand] = field(default_factory=list)
     to_gateway: list[GenerationEvent] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     crash_explained: bool = False
     gaps: list[float] = field(default_factory=list)
     missed_bound: bool = False
@@ -95,13 +101,15 @@ class Scheduler:
         self.memory = Memory(machine.state_groups, machine.pool_pages(settings), settings.prefix_cache)
         self.requests: dict[str, Request] = {}
         self._callers, self._seats = Callers(), Seats(settings.streams)
-        self._admission = admission = Admission(settings, self.memory, self._evict)
+        self._chunks = chunks = Chunks(settings, machine, costs)
+        tickets = itertools.count()
+        self.tiers = Tiers(self.memory, chunks, tickets, pages_for(settings.max_num_batched_tokens))
+        self._admission = admission = Admission(settings, self.memory, self.tiers, self._evict)
         self._withheld: dict[Request, tuple[Sequence[SampledToken], SentTask, float]] = {}
         """These first tokens wait for a seat, each with its task and that task's seconds."""
-        self._chunks = chunks = Chunks(settings, machine, costs)
         riding = Riding(chunks, policy, costs, settings.max_num_batched_tokens)
         self._pipeline, self._gaps, self._blame = Pipeline(), Gaps(policy), Blame()
-        self._waits = Waits(settings.max_num_batched_tokens, machine.reads_inputs)
+        self._waits = Waits(settings.max_num_batched_tokens, machine.reads_inputs, tickets)
         self._speculation = speculation = Speculation(settings, machine, costs.rounds)
         decoding = Decoding(
             chunks,
@@ -121,6 +129,19 @@ class Scheduler:
         self._out = Commands()
 
     def handle(self, event: Event, now: float) -> Commands:
+        self._apply(event, now)
+        self.memory.settle()
+        self._restore(now)
+        self._dispatch(now)
+        while self.memory.is_releasing and not self._pipeline.sent:  # No result will come to prompt the rest.
+            self.memory.settle()
+            self._dispatch(now)
+        self._release_first_tokens(now)
+        self._out.to_workers += [*self.tiers.commands(), *self.tiers.saves()]
+        commands, self._out = self._out, Commands()
+        return commands
+
+    def _apply(self, event: Event, now: float) -> None:
         match event:
             case Submit(generation):
                 self._submit(generation, now)
@@ -130,27 +151,22 @@ class Scheduler:
                 self._pause(self.requests[request_id], paused, now)
             case TaskDone():
                 self._apply_result(event, now)
+            case Ready(ticket, Moved() as moved):
+                self._note_transfer(ticket, moved)
             case Ready(ticket):
                 self._waits.note_ready(ticket, self._admission.running)
             case SetSettings(max_gap_ms, decode_share):
                 self.policy.retune(max_gap_ms, decode_share)
             case Crash():
                 self._survive_crash()
-            case Recovery(pages):
-                self._recover(pages)
-        self.memory.settle()
-        self._dispatch(now)
-        while self.memory.is_releasing and not self._pipeline.sent:  # No result will come to prompt the rest.
-            self.memory.settle()
-            self._dispatch(now)
-        self._release_first_tokens(now)
-        commands, self._out = self._out, Commands()
-        return commands
+            case Recovery():
+                self._recover(event)
 
     def _dispatch(self, now: float) -> None:
         policy, pipeline = self.policy, self._pipeline
         while self._has_workers and not pipeline.is_full:
-            self._admit(now)
+            if self._admit(now):
+                self._restore(now)
             self._share_seats()
             prompts = self._ready_prompts()
             seconds = self._planner.rank(prompts, now)
@@ -165,7 +181,9 @@ class Scheduler:
             if sent := job.advance(cut, pipeline.next_id, now):
                 pipeline.add(sent, now)
                 self._planner.note_sent(sent, prompts)
-                self._out.to_workers.append(sent.task)
+                self._out.to_workers += [*self.tiers.commands(), sent.task]
+                if len(pipeline.sent) == 1 and self._planner.fills_the_pipeline(sent):
+                    break
         self._share_seats()  # The last task may have ended a prompt.
 
     def _share_seats(self) -> None:
@@ -191,7 +209,7 @@ class Scheduler:
 
     def _ready_prompts(self) -> list[Request]:
         """Move each past what the cache holds, and have the workers read ahead for it."""
-        prompts = self._admission.prefilling()
+        prompts = [each for each in self._admission.prefilling() if not each.restoration.is_under_way]
         for request in prompts:
             if request not in self._chunks.parked:
                 self.memory.adopt(request)
@@ -219,6 +237,7 @@ class Scheduler:
             gap_bound_ms=round(1000 * self.policy.bound, 1),
             parallel=self._seats.count,
             pauses=self._seats.pauses,
+            tiers=self.tiers.stats(),
         )
 
     # Arrivals and departures.
@@ -243,7 +262,9 @@ class Scheduler:
             return Refused(generation.id, "queue_full", "Too many requests are waiting.")
         return None
 
-    def _admit(self, now: float) -> None:
+    def _admit(self, now: float) -> bool:
+        """Return whether any request was."""
+        request = None
         for request in self._admission.admit(now):
             self._withheld.pop(request, None)  # This run will draw it again.
             generation = request.generation
@@ -255,6 +276,7 @@ class Scheduler:
             note_opening(request, self._pipeline)
             self._planner.queue.push(Prefill(request, self._chunks, self.memory))
             self._report_progress(request)
+        return request is not None
 
     def _end(
         self, request: Request, reason: FinishReason, message: str = "", is_bad_request: bool = False
@@ -294,20 +316,40 @@ class Scheduler:
         self._chunks.parked.clear()
         for request in running:
             self._requeue(request, "restart")
+        self.tiers.reset(())
         self.memory.clear(self.machine.pool_pages(self.settings))
         for request in culprits:
             self._end(request, "error", VERDICT)
 
-    def _recover(self, pages: int) -> None:
-        if pages != self.machine.pages:
-            self.machine = replace(self.machine, pages=pages)
+    def _recover(self, recovery: Recovery) -> None:
+        if recovery.pages != self.machine.pages:
+            self.machine = replace(self.machine, pages=recovery.pages)
             self.memory.clear(self.machine.pool_pages(self.settings))
+        self.tiers.reset(recovery.storage if self.settings.prefix_cache else ())
         self._has_workers = True
 
     def _discard_parked(self, request: Request) -> None:
         if self._chunks.withdraw(request):
             self._out.to_workers.append(Discard(request.slot))
             self.memory.roll_back(request, request.planned)
+
+    # Restores.
+
+    def _restore(self, now: float) -> None:
+        self.tiers.restore(now, self._note_restored_hit)
+        self._out.to_workers += self.tiers.commands()
+
+    def _note_restored_hit(self, request: Request) -> None:
+        if self._admission.spare_pages() < 0:
+            self._evict(request)
+        else:
+            self._report_progress(request)
+
+    def _note_transfer(self, ticket: int, moved: Moved) -> None:
+        request, warning = self.tiers.note_answer(ticket, moved)
+        self._out.warnings += filter(None, [warning])
+        if request:
+            self._report_progress(request)
 
     # Results.
 
@@ -347,7 +389,7 @@ class Scheduler:
 
     def _report_progress(self, request: Request) -> None:
         if request.length == request.generation.token_count:
-            progress = Progress(request.generation.id, request.prefilled, request.length, request.cached)
+            progress = Progress(request.generation.id, request.shown_progress, request.length, request.cached)
             self._out.to_gateway.append(progress)
 
     def _deliver(

@@ -124,6 +124,12 @@ class Planner:
         if riders or self._streams is None:
             self._widest_bound = 0.0
 
+    def fills_the_pipeline(self, sent: SentTask) -> bool:
+        """Whether the next is likely a ride too long to be queued behind it. Planning it would only delay this one."""
+        task = sent.task
+        is_ride = isinstance(task, Slice) and task.riders and task.steps == self._chunks.machine.steps
+        return bool(is_ride) and task.expected_seconds > self._policy.longest_in_flight / 2
+
     def note_result(self, sent: SentTask, seconds: float) -> None:
         """Learn from how long the task ran, and from how late its answer came."""
         sent.cost.correct(sent.work, seconds)

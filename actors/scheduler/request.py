@@ -6,6 +6,7 @@ Only its own methods write its fields. Each of its parts is written by the one m
 import sys
 from array import array
 from bisect import bisect_right
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,6 +16,7 @@ from tf_actor.protocol.messages.generation import Generation, page_marks
 from tf_actor.protocol.messages.to_admin import MissCause, RequestState, RequestStatus
 from tf_actor.protocol.messages.to_worker import Need, Prepare, Rows
 from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS, TOKEN_BYTES, chain_keys, pages_for
+from tf_actor.protocol.tiers import TierName, owner_of
 
 Size = Literal["short", "medium", "long"]
 """A prompt's size counts only the part that is not cached."""
@@ -58,6 +60,17 @@ class Readiness:
 
 
 @dataclass
+class Restoration:
+    """`restoring` keeps what is being copied back for it from the tiers."""
+
+    is_under_way: bool = False
+    reached: int = 0
+    """The copies have come as far as this position."""
+    tokens: Counter[TierName] = field(default_factory=Counter)
+    """So many of its cached tokens came from each tier."""
+
+
+@dataclass
 class Latency:
     """`gaps` keeps how long its reader has waited, in seconds."""
 
@@ -88,7 +101,8 @@ class Request:
         """Its priority counts for so much among the callers of each level."""
         self.seniority = self.priorities[KEY], arrival
         self.place, self.seat, self.readiness = Place(), Seat(), Readiness()
-        self.latency, self.suspicion = Latency(), Suspicion()
+        self.restoration, self.latency, self.suspicion = Restoration(), Latency(), Suspicion()
+        self.owner = owner_of(generation.cache_scope)
         self.state: RequestState = "queued"
         self.paused = False
         """Its reader is behind."""
@@ -236,6 +250,9 @@ class Request:
     def page_key(self, index: int) -> bytes:
         return self._keys[(index + 1) * KEY_BYTES : (index + 2) * KEY_BYTES]
 
+    def page_keys(self, pages: range) -> bytes:
+        return self._keys[(pages.start + 1) * KEY_BYTES : (pages.stop + 1) * KEY_BYTES]
+
     @property
     def reusable_pages(self) -> int:
         """The last token is always computed: its row gives the next one's logits. So is a row yet to be scored."""
@@ -245,17 +262,22 @@ class Request:
     def shown_state(self) -> RequestState:
         return "queued" if self.awaits_first_seat else self.state
 
+    @property
+    def shown_progress(self) -> int:
+        return max(self.prefilled, self.restoration.reached)
+
     def status(self, now: float) -> RequestStatus:
         prompt = self.generation.prompt_length
         return RequestStatus(
             id=self.generation.id,
             state=self.shown_state,
             prompt_tokens=prompt,
-            prefilled_tokens=min(self.prefilled, prompt),
+            prefilled_tokens=min(self.shown_progress, prompt),
             cached_tokens=self.cached,
             generated_tokens=self.generated,
             priority=self.generation.priority,
             paused=self.paused or self.seat.is_lent,
             age_seconds=now - self.arrived_at,
             max_tokens=self.generation.max_tokens,
+            restoring=self.restoration.is_under_way,
         )

@@ -1,6 +1,5 @@
 """What a prompt waits for before its rows may be sent: its grammar, and its inputs from the disk."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 
 from tf_actor.actors.scheduler.request import Request
@@ -8,8 +7,8 @@ from tf_actor.protocol.messages.to_worker import READ_AHEAD_CHUNKS, Need, Prepar
 
 
 class Waits:
-    def __init__(self, chunk_rows: int, reads_inputs: bool) -> None:
-        self._chunk_rows, self._reads_inputs, self._tickets = chunk_rows, reads_inputs, itertools.count()
+    def __init__(self, chunk_rows: int, reads_inputs: bool, tickets: Iterator[int]) -> None:
+        self._chunk_rows, self._reads_inputs, self._tickets = chunk_rows, reads_inputs, tickets
 
     def open(self, request: Request) -> Iterator[Prepare]:
         request.readiness.awaited.clear()

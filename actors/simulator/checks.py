@@ -23,6 +23,17 @@ def check_pages(scheduler: Scheduler) -> None:
         require(all(pool.holders[page] == count for page, count in held.items()), "holders are counted")
 
 
+def check_restores(world: World) -> None:
+    for number, page in world.storage.pages_being_restored():
+        tables = world.scheduler.memory.groups[number].tables
+        require(
+            any(
+                request.restoration.is_under_way and page in table.pages for request, table in tables.items()
+            ),
+            "a restore writes only its own request's pages",
+        )
+
+
 def check_limits(world: World, memory: Contents, settings: SchedulerSettings) -> None:
     parked = sum(rows.count for rows in memory.parked.values())
     require(parked <= settings.parked_rows, "parked rows stay within their budget")

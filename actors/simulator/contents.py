@@ -4,6 +4,7 @@ So a page that is shared too early, reused too soon or mapped wrongly changes th
 real device.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tf_actor.protocol.families.spec import HELD_TILES, MAX_SCORED_ROWS
@@ -91,6 +92,12 @@ class Blank:
     def obey(self, command: Open | Discard) -> None:
         pass
 
+    def read_page(self, group: int, page: int) -> list[int]:
+        return []
+
+    def write_page(self, group: int, page: int, cells: list[int]) -> None:
+        pass
+
     def run(self, task: Task) -> Drawn:
         return tuple(
             rows.accepted((SampledToken(VOCABULARY + rows.start, 0.0),) * rows.outputs)
@@ -99,17 +106,14 @@ class Blank:
 
 
 class Contents(Blank):
-    def __init__(
-        self, layers: int, groups: int, pages: int, window: int = 0, encoding_steps: int = 0
-    ) -> None:
+    def __init__(self, layers: int, groups: int, window: int = 0, encoding_steps: int = 0) -> None:
         super().__init__(layers)
         self._encoding_steps = encoding_steps
-        self._shape, self._window = (groups, pages), window
+        self._groups, self._window = groups, window
         self.wipe()
 
     def wipe(self) -> None:
-        groups, pages = self._shape
-        self._pages = [[[-1] * PAGE_TOKENS for _ in range(pages)] for _ in range(groups)]
+        self._pages = [defaultdict[int, list[int]](lambda: [-1] * PAGE_TOKENS) for _ in range(self._groups)]
         self._tables: dict[tuple[int, int], dict[int, int]] = {}
         self._tokens: dict[int, list[int]] = {}
         self._seeds: dict[int, int] = {}
@@ -127,6 +131,12 @@ class Contents(Blank):
         self._tokens[command.slot] = list(unpack_tokens(command.tokens))
         self._seeds[command.slot] = command.sampling.seed
         self._tiles[command.slot] = {}
+
+    def read_page(self, group: int, page: int) -> list[int]:
+        return self._pages[group][page].copy()
+
+    def write_page(self, group: int, page: int, cells: list[int]) -> None:
+        self._pages[group][page][:] = cells
 
     def run(self, task: Task) -> Drawn:
         if isinstance(task, Encode):

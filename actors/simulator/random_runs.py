@@ -4,6 +4,8 @@ import random
 from collections import Counter
 from dataclasses import replace
 
+from msgspec import structs
+
 from tf_actor.actors.scheduler.core import Crash
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator import checks
@@ -11,6 +13,7 @@ from tf_actor.actors.simulator.contents import VOCABULARY, Contents, solo_run
 from tf_actor.actors.simulator.deadlines import check_timing
 from tf_actor.actors.simulator.fairness import SeatWatch
 from tf_actor.actors.simulator.floods import run_flood
+from tf_actor.actors.simulator.storage import SimulatedTier
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
 from tf_actor.protocol.families.spec import Vision
@@ -22,6 +25,7 @@ from tf_actor.protocol.messages.to_worker import Encode, Slice
 from tf_actor.protocol.pages import PAGE_TOKENS, unpack_tokens
 from tf_actor.protocol.settings import GapSetting, PolicyName, SchedulerSettings
 from tf_actor.protocol.steps import BANDS
+from tf_actor.protocol.tiers import TierName
 
 _POLICIES: list[PolicyName] = ["deadline", "deadline", "deadline", "interleave", "whole"]
 _BOUNDS: list[GapSetting] = [20, 50, 100, 400, "auto", "auto"]
@@ -42,15 +46,18 @@ def run_seed(seed: int) -> Counter[str]:
     if seed % 3 == 2 and not vision:
         shares = tuple(1 / (1 + at % 3) for at in range(layers))
         machine = replace(machine, reads_inputs=True, depth_shares=shares)
-    memory = Contents(layers, groups, pages, window, _VISION.steps)
+    memory = Contents(layers, groups, window, _VISION.steps)
     bound = 0.1 if settings.max_gap_ms == "auto" else settings.max_gap_ms / 1000
-    world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed)
+    tiers = _tiers(seed, groups, bound)
+    world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed, tiers)
     world.reply_delay = lambda: bound * (rng.uniform(0, 2) if rng.random() < 0.01 else rng.uniform(0, 0.02))
     world.grammar_seconds = bound * rng.choice([0.01, 1, 10])
     world.read_seconds = world.grammar_seconds / 2
     paused = _add_traffic(world, machine, rng, bound)
 
     _add_crashes(world, rng, bound)
+    if tiers:
+        _add_returns(world, rng, bound)
 
     states: dict[str, str] = {}
 
@@ -59,6 +66,7 @@ def run_seed(seed: int) -> Counter[str]:
     def after_event() -> None:
         watch_seats()
         checks.check_pages(world.scheduler)
+        checks.check_restores(world)
         checks.check_limits(world, memory, settings)
         states.update((name, request.state) for name, request in world.scheduler.requests.items())
 
@@ -83,6 +91,22 @@ def _settings(rng: random.Random) -> SchedulerSettings:
         max_long_partial_prefills=rng.choice([None, 1]),
         long_prefill_token_threshold=rng.choice([None, 100]),
     )
+
+
+def _tiers(seed: int, groups: int, bound: float) -> list[SimulatedTier]:
+    """Half of the runs have some. They range from tiny to ample, and from quick to slower than computing."""
+    rng = random.Random(f"tiers {seed}")
+    names: list[TierName] = rng.choice([[], [], [], ["host"], ["disk"], ["host", "disk"]])
+    return [
+        SimulatedTier(
+            name,
+            limit=rng.choice([3, 20, 1000, 1000]),
+            entry_bytes=(1, 2)[:groups],
+            bytes_a_second=rng.choice([1, 100, 100, 1000]) / bound,
+            fault_rate=rng.choice([0, 0.1, 0.4]),
+        )
+        for name in names
+    ]
 
 
 def _timing(rng: random.Random, layers: int, bound: float) -> Timing:
@@ -118,6 +142,21 @@ def _add_traffic(world: World, machine: Machine, rng: random.Random, bound: floa
             world.at(since, Pause(generation.id, paused=True))
             world.at(since + rng.uniform(0, 20 * bound), Pause(generation.id, paused=False))
     return paused
+
+
+def _add_returns(world: World, rng: random.Random, bound: float) -> None:
+    """The longest prompts come again, often together, once others or a crash have pushed them off the device."""
+    longest = sorted((each.generation for each in world.clients.values()), key=lambda each: -each.token_count)
+    time = 100 * bound
+    if rng.random() < 0.3 and not world.poison:
+        world.at(time - world.restart_seconds, Crash())
+    for index in range(10):
+        time += rng.choice([0, 0, 1, 30]) * bound
+        source = rng.choice(longest[:4])
+        most = min(source.max_tokens, rng.choice([1, 10]))
+        world.submit(time, structs.replace(source, id=f"return {index}", max_tokens=most))
+        if rng.random() < 0.2:
+            world.at(time + bound * rng.choice([0.001, 0.1]), Cancel(f"return {index}"))
 
 
 def _add_crashes(world: World, rng: random.Random, bound: float) -> None:
@@ -173,6 +212,8 @@ def _tiles(prompt: list[int], vision: Vision, rng: random.Random) -> tuple[Tile,
 def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
     stats = world.scheduler.stats()
     seen: Counter[str] = Counter(evictions=stats.evictions, pauses=stats.pauses)
+    seen.update(world.storage.faults)
+    seen.update({f"tokens restored: {name}": tier.restored_tokens for name, tier in stats.tiers.items()})
     seen["right drafts"] = stats.accepted_drafts
     seen["wrong drafts"] = stats.drafted_tokens - stats.accepted_drafts
     for name, client in world.clients.items():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import VOCABULARY, require
+from tf_actor.actors.simulator.storage import SimulatedTier
 from tf_actor.actors.simulator.timing import Description
 from tf_actor.actors.simulator.traffic import Conversation, Served, Turn
 from tf_actor.actors.simulator.world import Client, World, make_generation
@@ -13,11 +14,14 @@ from tf_actor.protocol.families.spec import MAX_CONTEXT
 from tf_actor.protocol.messages.to_admin import Stats
 from tf_actor.protocol.messages.to_gateway import GenerationEvent
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
-from tf_actor.protocol.settings import SchedulerSettings
+from tf_actor.protocol.settings import DEFAULT_DISK_GIB, CacheSettings, SchedulerSettings
+from tf_actor.protocol.tiers import TierName
 
 _JITTER = 0.03
 _REPLY_SECONDS = 0.0003
 _MAX_LAYERS = 200
+_HOST_GB_PER_S = 10
+_NO_TIERS = CacheSettings()
 _FIRST_TOKEN = VOCABULARY + MAX_CONTEXT
 """Simulated replies use the ids below this one. If prompts did too, drafts taken from them would come true."""
 _TOKEN_IDS = 1 << 30
@@ -58,10 +62,15 @@ def simulate_replay(
     seed: int,
     *,
     shares_cache: bool = False,
+    cache: CacheSettings = _NO_TIERS,
 ) -> tuple[list[Served], Stats]:
     """Each conversation is a user of one key. As on a server, it has its own prefix cache unless they share one."""
     world = _WatchedWorld(
-        settings, _machine(conversations, described, settings), described.timing(_JITTER), seed=seed
+        settings,
+        _machine(conversations, described, settings),
+        described.timing(_JITTER),
+        seed=seed,
+        tiers=_tiers(described, cache),
     )
     world.reply_delay, world.just_ended = lambda: _REPLY_SECONDS, []
     talks = {
@@ -93,6 +102,21 @@ def _machine(
     lengths = [turn.tokens for each in conversations for turn in each.turns]
     pages = pages_for(settings.kv_cache_tokens or sum(length + PAGE_TOKENS for length in lengths))
     return Machine(described.layers, pages, min(max(lengths), pages * PAGE_TOKENS))
+
+
+def _tiers(described: Description, cache: CacheSettings) -> list[SimulatedTier]:
+    """There are only those that the settings ask for."""
+    disk_gibibytes = cache.cache_dir_gib or (DEFAULT_DISK_GIB if cache.cache_dir else None)
+    sizes: dict[TierName, tuple[float | None, float]] = {
+        "host": (cache.cache_host_gib, _HOST_GB_PER_S),
+        "disk": (disk_gibibytes, described.disk_gb_per_s),
+    }
+    entry_bytes = (max(1, round(described.token_bytes * PAGE_TOKENS)),)
+    return [
+        SimulatedTier(name, int(gibibytes * 2**30), entry_bytes, speed * 1e9)
+        for name, (gibibytes, speed) in sizes.items()
+        if gibibytes
+    ]
 
 
 def _tokens_of(turn: Turn) -> "array[int]":

@@ -76,6 +76,9 @@ class Description:
     """That long prompt takes this long alone, in 2,048-row chunks."""
     weights_ms: float | None = None
     """Reading every weight once takes this long. For a dense model, that is a decode round."""
+    token_bytes: float = 0.0
+    """One token's KV cache takes so much on each node."""
+    disk_gb_per_s: float = 2.0
 
     def timing(self, jitter: float) -> Timing:
         """Return the rates that reproduce these figures."""

@@ -14,6 +14,7 @@ from tf_actor.actors.scheduler.calibration import Calibration
 from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Blank, require
+from tf_actor.actors.simulator.storage import SimulatedStorage, SimulatedTier
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.protocol.messages.generation import (
     AMONG_RELAYED_KEYS,
@@ -27,6 +28,7 @@ from tf_actor.protocol.messages.generation import (
 from tf_actor.protocol.messages.to_coordinator import Ready, Result, Submit, TaskDone
 from tf_actor.protocol.messages.to_gateway import Finished, GenerationEvent, Progress, Refused, Scores, Token
 from tf_actor.protocol.messages.to_worker import (
+    Abandon,
     Encode,
     Open,
     Prepare,
@@ -34,6 +36,7 @@ from tf_actor.protocol.messages.to_worker import (
     Slice,
     SlotCommand,
     Task,
+    Transfer,
     streams_in,
 )
 from tf_actor.protocol.pages import pack_tokens, page_keys
@@ -111,9 +114,11 @@ class World:
         timing: Timing,
         memory: Blank | None = None,
         seed: int = 0,
+        tiers: Sequence[SimulatedTier] = (),
     ) -> None:
         self.timing, self.memory = timing, memory or Blank(machine.layers)
         self.rng = random.Random(seed)
+        self.storage = SimulatedStorage(tiers, self.memory, random.Random(seed))
         self.now = 0.0
         self.clients: dict[str, Client] = {}
         self.history: list[Ran] = []
@@ -140,6 +145,8 @@ class World:
         self.scheduler = Scheduler(
             settings, machine, calibration.fit({task.id: self._time(task) for task in probes})
         )
+        if tiers:
+            self.at(0.0, Recovery(machine.pages, self.storage.describe()))
 
     def at(self, time: float, event: Event) -> None:
         heapq.heappush(self._events, (time, next(self._order), event))
@@ -162,6 +169,8 @@ class World:
             self.now, _, event = heapq.heappop(self._events)
             if isinstance(event, Crash):
                 self._lose_workers()
+            elif isinstance(event, Ready):
+                event = Ready(event.ticket, self.storage.finish(event.ticket))
             commands = self.scheduler.handle(event, self.now)
             self._bounds = {sent.task.id: sent.bound for sent in self.scheduler.in_flight}
             for command in commands.to_workers:
@@ -176,7 +185,10 @@ class World:
     def _lose_workers(self) -> None:
         self._events = [entry for entry in self._events if not isinstance(entry[2], Result | Recovery)]
         heapq.heapify(self._events)
-        self.at(self.now + self.restart_seconds, Recovery(self.scheduler.machine.pages))
+        self.storage.crash()
+        self.at(
+            self.now + self.restart_seconds, Recovery(self.scheduler.machine.pages, self.storage.describe())
+        )
         self.history = [ran for ran in self.history if ran.answered_at <= self.now]
         for client in self.clients.values():
             client.worked_until = min(client.worked_until, self.now)
@@ -193,6 +205,11 @@ class World:
             self._run_task(command)
         elif isinstance(command, Prepare):
             self._prepare(command)
+        elif isinstance(command, Transfer):
+            earlier_work_ends = self.history[-1].end if self.history else 0.0
+            self.at(self.storage.start(command, max(self.now, earlier_work_ends)), Ready(command.ticket))
+        elif isinstance(command, Abandon):
+            self.storage.abandon(command)
         else:
             self.memory.obey(command)
         if isinstance(command, Open):

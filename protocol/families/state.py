@@ -11,6 +11,7 @@ from msgspec import Struct
 from tf_actor.protocol.pages import pages_for
 
 _PAGES_PAST_A_WINDOW = 3  # These hold its ragged ends, and the rows of rounds in flight.
+_RESTORED_WINDOWS = 2  # Each tier restores one at a time, beside the window that its request has.
 
 
 class Paged(Struct, frozen=True, tag=True):
@@ -33,7 +34,7 @@ class Windowed(Struct, frozen=True, tag=True):
     def pool_pages(self, pages: int, slots: int, chunk_rows: int) -> int:
         """Running requests can never use this many up, so admission need not count them."""
         held = slots * (pages_for(self.window) + _PAGES_PAST_A_WINDOW) + pages_for(chunk_rows)
-        return min(pages, held + pages // self.spacing)
+        return min(pages, held + pages // self.spacing) + _RESTORED_WINDOWS * (pages_for(self.window) + 1)
 
 
 StateGroup = Paged | Windowed

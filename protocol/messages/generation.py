@@ -113,6 +113,8 @@ class Generation(Struct, frozen=True):
     user: str = ""
     """The scheduler is fair among keys, and among the end users of each."""
     priority_level: PriorityLevel = AMONG_RELAYED_KEYS
+    cache_scope: str = ""
+    """Its entries on the disk are filed under this, so that one key's can be cleared."""
 
     @property
     def token_count(self) -> int:

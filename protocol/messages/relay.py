@@ -70,6 +70,11 @@ class Capacity(Struct, frozen=True):
     """This much prefill is waiting."""
     fingerprint: str = ""
     """Engines with the same one give the same tokens."""
+    stored_tokens: int = 0
+    """It keeps so many cached tokens with the help of host memory or the disk, if it has those."""
+    restore_seconds: float = 0.0
+    """Copying one back takes this long."""
+    outlives_restarts: bool = False
 
 
 def frame(events: bytes, token: int, events_numbered: int) -> bytes:

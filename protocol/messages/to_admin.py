@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from tf_actor.protocol.settings import DecodeShare, GapSetting, PolicyName
+from tf_actor.protocol.tiers import TierName
 
 
 class _Operation(Struct, frozen=True, tag_field="op", forbid_unknown_fields=True):
@@ -64,6 +65,12 @@ class RequestStatus(Struct, frozen=True):
     max_tokens: int = 0
     backend: str = ""
     """Only a router sets this."""
+    restoring: bool = False
+    """Whether its prefill is copying cached tokens back from host memory or the disk."""
+
+    @property
+    def activity(self) -> str:
+        return "paused" if self.paused else "restore" if self.restoring else self.state
 
 
 BackendState = Literal["up", "down", "draining"]
@@ -87,6 +94,17 @@ class LiveSettings(Struct, frozen=True):
     max_gap_is_auto: bool = False
 
 
+class TierStats(Struct, frozen=True):
+    entries: int
+    bytes: int
+    limit_bytes: int
+    restored_tokens: int
+    failures: int
+    """So many reads and writes found an entry lost or damaged, or the tier stuck or full."""
+    saving: bool
+    """Whether pages are waiting to be written."""
+
+
 class Stats(Struct, frozen=True):
     queued: int
     running: int
@@ -105,6 +123,7 @@ class Stats(Struct, frozen=True):
     """This is the value of `--parallel` in force."""
     pauses: int = 0
     """So often has a stream given its slot to another caller."""
+    tiers: dict[TierName, TierStats] = {}
 
 
 class Answer(Struct, frozen=True, omit_defaults=True):

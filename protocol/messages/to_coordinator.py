@@ -35,10 +35,25 @@ class TaskDone(Struct, frozen=True, tag=True):
     """This says, by slot, why a grammar cannot go on. That slot's token is void."""
 
 
+class Moved(Struct, frozen=True):
+    """How far a `Save` or a `Restore` got."""
+
+    entries: int
+    """So many were done, from the first."""
+    seconds: float = 0.0
+    problem: str = ""
+    """This says, for the log, why the next one was not."""
+    is_lost: bool = False
+    """Whether the next one is missing or damaged."""
+    skipped: frozenset[bytes] = frozenset()
+    """These count among those done, but were abandoned first."""
+
+
 class Ready(Struct, frozen=True, tag=True):
-    """The work of the `Prepare` with this ticket has ended, or is no longer wanted."""
+    """The work with this ticket has ended, or is no longer wanted."""
 
     ticket: int
+    moved: Moved | None = None
 
 
 class Ask(Struct, frozen=True, tag=True):

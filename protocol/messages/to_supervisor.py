@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from tf_actor.protocol.messages.to_agent import Pulse
+from tf_actor.protocol.tiers import Storage
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -32,6 +33,9 @@ class Allocated(Struct, frozen=True, tag=True):
     """The pages are made, and every kernel is compiled."""
 
     warning: str | None = None
+    storage: tuple[Storage, ...] = ()
+    storage_notes: tuple[str, ...] = ()
+    """They are for the log."""
 
 
 class Failed(Struct, frozen=True, tag=True):

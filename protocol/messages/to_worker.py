@@ -11,9 +11,10 @@ from msgspec import Struct
 from tf_actor.protocol.families.registry import AnySpec
 from tf_actor.protocol.families.state import pool_pages
 from tf_actor.protocol.messages.generation import SampledToken, Sampling
-from tf_actor.protocol.settings import CONNECT_SECONDS, LoadFormat, Quantization
+from tf_actor.protocol.settings import CONNECT_SECONDS, CacheSettings, LoadFormat, Quantization
 from tf_actor.protocol.steps import ALL_BANDS, LAYER_STEPS, band_rows
 from tf_actor.protocol.system.originals import Stamps
+from tf_actor.protocol.tiers import TierName
 
 READ_AHEAD_CHUNKS = 2
 """How far a prompt's inputs are read past what has run, in chunks of the largest size."""
@@ -35,6 +36,16 @@ class Start(Struct, frozen=True):
     """On another node, this and the two fields below take the place of those in `Load`."""
     tables_folder: str | None = None
     stamps: Stamps | None = None
+
+
+class Tiers(Struct, frozen=True):
+    """Where pages are kept off the device."""
+
+    settings: CacheSettings = CacheSettings()
+    identity: str = ""
+    """It covers all that decides a page's bits, as far as rank 0 knows."""
+    callers: dict[bytes, str] = {}
+    """These are the names that the owners of entries have now."""
 
 
 class Load(Struct, frozen=True, tag=True):
@@ -69,6 +80,7 @@ class Load(Struct, frozen=True, tag=True):
     """The checkpoint's files had these when they were last checked."""
     spare_slots: int = 0
     """So many of the slots are beyond the streams that a round may have."""
+    tiers: Tiers = Tiers()
 
     @property
     def round_rows(self) -> int:
@@ -115,6 +127,36 @@ class Prepare(Struct, frozen=True, tag=True):
     start: int = 0
     end: int = 0
     """These are the positions whose inputs are needed."""
+
+
+class Save(Struct, frozen=True, tag=True):
+    """In the background, delete some entries, copy pages to others, and then answer `Ready`."""
+
+    ticket: int
+    tier: TierName
+    dropped: list[bytes]
+    entries: list[bytes]
+    pages: list[int | None]
+    """An entry without a page is there already, and only counts as used."""
+    callers: dict[bytes, str] = {}
+    """These are the names of the entries' owners."""
+
+
+class Restore(Struct, frozen=True, tag=True):
+    """In the background, copy entries to pages, and then answer `Ready`."""
+
+    ticket: int
+    tier: TierName
+    entries: list[bytes]
+    pages: list[int]
+
+
+class Abandon(Struct, frozen=True, tag=True):
+    """The messages that follow may use the pages of a `Restore`, or some of a `Save`'s. It is still answered."""
+
+    ticket: int
+    entries: list[bytes] = []
+    """A `Save` skips those of these that it has yet to copy."""
 
 
 class PageRun(Struct, frozen=True, array_like=True):
@@ -226,7 +268,8 @@ class Encode(_Task, frozen=True):
 
 
 Task = Round | Slice | Encode
-SlotCommand = Open | Discard | Prepare | Task
+Transfer = Save | Restore
+SlotCommand = Open | Discard | Prepare | Transfer | Abandon | Task
 ToWorker = Load | Allocate | SlotCommand
 
 

@@ -77,6 +77,11 @@ class Originals:
                 raise ChangedError(f"The installed {name} has changed")
         self.stamps = stamps
 
+    @property
+    def contents(self) -> object:
+        """This is the same wherever the same files and software lie."""
+        return sorted((Path(path).name, repr(each)) for path, each in self._contents.items()), self._software
+
     def _read_software(self) -> dict[str, str | None]:
         libraries = {name: installed_version(name) for name in self._libraries}
         return {"tf-actor": code_digest(self._packages), **libraries}

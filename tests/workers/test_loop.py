@@ -8,8 +8,10 @@ import torch
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_worker import Slice
 from tf_actor.workers import loop
+from tf_actor.workers.kernels.host import Host
 from tf_actor.workers.loop import obey
 from tf_actor.workers.models.base import HostInputs
+from tf_actor.workers.tiers.transfers import Transfers
 
 
 class Idle(Exception):
@@ -47,7 +49,7 @@ class SlowDevice:
 def test_the_next_task_is_queued_while_one_runs_and_none_is_left_unanswered(reporting, answers):
     device = SlowDevice(tasks=2)
     with pytest.raises(Idle):
-        obey(device, device, reporting=reporting)
+        obey(device, device, Transfers(Host(), [], {}), reporting=reporting)
     assert device.log == ["launched 0", "launched 1", *answers]
 
 

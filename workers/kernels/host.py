@@ -14,6 +14,9 @@ class Mark:
     def is_reached(self) -> bool:
         return True
 
+    def wait(self) -> None:
+        """Return once it is reached."""
+
     def seconds_since(self, earlier: "Mark") -> float:
         """Waits until it is reached."""
         return self._time - earlier._time
@@ -32,6 +35,10 @@ class Host:
     def download(self, source: Tensor) -> Tensor:
         """A copy on the host, which may be read once a later mark is reached."""
         return source.clone()
+
+    def copy_aside(self, target: Tensor, source: Tensor) -> None:
+        """Copy now, beside the queued work and in no order with it. Any thread may call this."""
+        target.copy_(source)
 
     def mark(self) -> Mark:
         return Mark()

@@ -191,6 +191,8 @@ class Kernels(ABC):
     extensions: dict[type, Any]
     """These are the kernels that only some families need. Each set is found under its abstract class."""
     device: torch.device
+    arithmetic: str
+    """Two devices that say the same here compute the same bits."""
     activation_dtype: torch.dtype
     block_rows: int
     """The longest run in `Batch.blocks`."""

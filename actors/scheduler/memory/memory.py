@@ -5,7 +5,7 @@ been sent, and reused once the last task that reads it has been.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tf_actor.actors.scheduler.memory.paged import PagedGroup, Table, leading_pages
 from tf_actor.actors.scheduler.memory.windowed import WindowedGroup
@@ -20,12 +20,14 @@ def _make_group(declared: StateGroup, size: int) -> PagedGroup:
         case Paged():
             return PagedGroup(size)
         case Windowed():
-            return WindowedGroup(size, declared.window)
+            return WindowedGroup(size, declared)
 
 
 class Memory:
     def __init__(self, declared: Sequence[StateGroup], sizes: Sequence[int], caching: bool) -> None:
         self._declared, self._caching = declared, caching
+        self.on_cached: Callable[[Request, range], None] = lambda request, pages: None
+        """It hears of each request's pages as they enter the cache."""
         self.clear(sizes)
 
     def clear(self, sizes: Sequence[int]) -> None:
@@ -49,12 +51,15 @@ class Memory:
         return len(self.groups[0].tables[request].pages)
 
     def cached_pages(self, request: Request) -> int:
-        """Return the longest prefix after which every group lets a hit end."""
-        end, previous = request.reusable_pages, 0
+        return self.hit_end(request, request.reusable_pages, [group.pool.has for group in self.groups])
+
+    def hit_end(self, request: Request, most: int, has: Sequence[Callable[[bytes], bool]]) -> int:
+        """Return the longest prefix after which every group lets a hit end. `has` says which pages each has."""
+        end, previous = most, 0
         while 0 < end != previous:
             previous = end
-            for group in self.groups:
-                end = group.hit_end(request, end)
+            for group, test in zip(self.groups, has, strict=True):
+                end = group.hit_end(request, end, test)
         return end
 
     def pages_to_admit(self, request: Request) -> int:
@@ -107,10 +112,14 @@ class Memory:
 
     def publish(self, request: Request) -> None:
         """The request has moved on, so cache what it has finished."""
+        table = self.groups[0].tables[request]
+        first = table.published
         for group in self.groups:
             if self._caching:
                 group.publish(request)
             group.pass_to(request, min(request.planned - request.drafted, request.length))
+        if table.published > first:
+            self.on_cached(request, range(first, table.published))
 
     def unmapped(self, request: Request) -> list[PageRun]:
         """Return the table entries that the workers have yet to learn."""

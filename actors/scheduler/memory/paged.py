@@ -5,7 +5,7 @@ sequence therefore form a prefix of it, and so do those in use, which lets bisec
 """
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from tf_actor.actors.scheduler.memory.pool import GONE, PagePool
@@ -40,15 +40,22 @@ def leading_pages(request: Request, most: int, test: Callable[[bytes], bool]) ->
 
 
 class PagedGroup:
+    is_bounded = False
+    """Whether its pool allows each request only so many pages, and not as many as the first group's."""
+
     def __init__(self, size: int) -> None:
         self.pool = PagePool(size)
         self.tables: dict[Request, Table] = {}
         self.releasing: list[list[int]] = []
         """Requests that have gone leave their pages here, until `settle` reaches them."""
 
-    def hit_end(self, request: Request, most: int) -> int:
+    def hit_end(self, request: Request, most: int, has: Callable[[bytes], bool]) -> int:
         """Return the most pages, up to `most`, after which a cache hit may end."""
-        return leading_pages(request, most, self.pool.has)
+        return leading_pages(request, most, has)
+
+    def is_worth_keeping(self, index: int, ends: Iterable[int]) -> bool:
+        """Whether a later hit is likely to need this page of a sequence, if one may end near these positions."""
+        return True
 
     def first_needed(self, position: int) -> int:
         """Return the first page that the rows from this position on read."""

@@ -12,11 +12,19 @@ class PagePool:
         self.holders = [0] * size
         self.idle: OrderedDict[int, None] = OrderedDict()
         """These pages are cached and nobody holds them. The least recently used comes first."""
+        self.unsaved: OrderedDict[int, None] = OrderedDict()
+        """These idle pages are not cold, and have yet to be offered to host memory. They are in the same order."""
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
     def has(self, key: bytes) -> bool:
         return key in self._pages
+
+    def page_of(self, key: bytes) -> int | None:
+        return self._pages.get(key)
+
+    def key_of(self, page: int) -> bytes:
+        return self._keys[page]
 
     def is_held(self, key: bytes) -> bool:
         return key in self._pages and self.holders[self._pages[key]] > 0
@@ -26,6 +34,7 @@ class PagePool:
             page = self.free.pop()
         else:
             page, _ = self.idle.popitem(last=False)
+            self.unsaved.pop(page, None)
             del self._pages[self._keys.pop(page)]
         self.holders[page] = 1
         return page
@@ -33,6 +42,7 @@ class PagePool:
     def share(self, key: bytes) -> int:
         page = self._pages[key]
         self.idle.pop(page, None)
+        self.unsaved.pop(page, None)
         self.holders[page] += 1
         return page
 
@@ -54,5 +64,7 @@ class PagePool:
         if page in self._keys:
             self.idle[page] = None
             self.idle.move_to_end(page, last=not is_cold)
+            if not is_cold:
+                self.unsaved[page] = None
         else:
             self.free.append(page)

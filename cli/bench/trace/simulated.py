@@ -24,7 +24,9 @@ def main(args: argparse.Namespace, machine: Description, all_settings: Settings)
     )
     context = min(settings.kv_cache_tokens or MAX_CONTEXT, MAX_CONTEXT)
     conversations, scaling = fit(load(args), args, context, pace if needs_pace(args) else None)
-    served, stats = simulate_replay(conversations, machine, settings, args.seed, shares_cache=shares_cache)
+    served, stats = simulate_replay(
+        conversations, machine, settings, args.seed, shares_cache=shares_cache, cache=all_settings.cache
+    )
     run = summarise(f"{settings.chosen_policy}, simulated", served)
     if args.json:
         print_json({"simulated": True, "machine": machine, "scaling": scaling, "server": run, "stats": stats})

@@ -34,7 +34,7 @@ def test_a_restart_without_room_for_the_context_fails():
 
 
 def test_streams_keep_their_tokens_in_a_smaller_cache():
-    world = World(SchedulerSettings(), MACHINE, SMALL_CPU, Contents(LAYERS, 1, MACHINE.pages))
+    world = World(SchedulerSettings(), MACHINE, SMALL_CPU, Contents(LAYERS, 1))
     handle, later_pages = world.scheduler.handle, set()
 
     def resizing(event, now):

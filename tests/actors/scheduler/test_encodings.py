@@ -31,7 +31,7 @@ BOUND = 0.1
 def make_world(contents=True, **settings):
     """A tile takes 1.2 s."""
     machine = Machine(LAYERS, 512, 512 * PAGE_TOKENS, vision=VISION)
-    memory = Contents(LAYERS, 1, 512, encoding_steps=VISION.steps) if contents else None
+    memory = Contents(LAYERS, 1, encoding_steps=VISION.steps) if contents else None
     return World(SchedulerSettings(**settings), machine, slower(per_step=0.003), memory)
 
 

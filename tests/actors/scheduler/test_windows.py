@@ -17,7 +17,7 @@ def test_old_pages_are_freed_and_a_hit_needs_only_the_last():
         Machine(LAYERS, 200, 6400, STATE),
         SchedulerSettings(parallel=2, max_num_batched_tokens=32),
     )
-    world = World(settings, machine, SMALL_CPU, Contents(LAYERS, 2, 200, window=64))
+    world = World(settings, machine, SMALL_CPU, Contents(LAYERS, 2, window=64))
     pool, most_held = world.scheduler.memory.groups[1].pool, []
     world.after_event = lambda: most_held.append(sum(map(bool, pool.holders)))
     clients, long = [], PROMPT * 2

@@ -21,7 +21,7 @@ SMALL_CPU = Timing(
 
 def make_world(*, pages=8192, timing=SMALL_CPU, contents=False, groups=1, **settings):
     machine = Machine(LAYERS, pages, pages * PAGE_TOKENS, (Paged(),) * groups)
-    memory = Contents(LAYERS, groups, pages) if contents else None
+    memory = Contents(LAYERS, groups) if contents else None
     return World(SchedulerSettings(**settings), machine, timing, memory)
 
 

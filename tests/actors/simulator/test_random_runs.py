@@ -18,9 +18,12 @@ from tf_actor.actors.scheduler import (
     turns,
 )
 from tf_actor.actors.scheduler.memory import memory
+from tf_actor.actors.scheduler.tiers import restoring, saving, tier
 from tf_actor.actors.simulator.contents import Violation
 from tf_actor.actors.simulator.floods import run_flood
 from tf_actor.actors.simulator.random_runs import run_seed
+from tf_actor.protocol.messages.to_coordinator import Moved
+from tf_actor.protocol.messages.to_worker import Abandon
 
 SEEDS = range(300)
 
@@ -37,7 +40,8 @@ def test_the_rules_hold_and_every_fault_is_exercised():
     faults += ["missed gaps: restart", "failed for killing the workers", "right drafts", "wrong drafts"]
     faults += ["slices of tiles", "rides through every layer", "rides through some layers"]
     faults += ["stops inside attention", "widened bounds"]
-    faults += ["pauses", "missed gaps: share"]
+    faults += ["pauses", "missed gaps: share", "tokens restored: host", "tokens restored: disk"]
+    faults += [f"faults of a tier: {kind}" for kind in ("lost", "late", "damaged", "full", "slow")]
     assert [fault for fault in faults if seen[fault] < 10] == []
 
 
@@ -112,6 +116,33 @@ def never_readmit(patch):
     patch.setattr(
         admission.Admission, "_may_run", lambda self, it, holders: it.run == 0 and may_run(self, it, holders)
     )
+
+
+def go_on_saving_a_page_that_is_reused(patch):
+    patch.setattr(saving.Saving, "abandon_reused", lambda self: [])
+
+
+def go_on_restoring_for_a_request_that_has_gone(patch):
+    patch.setattr(restoring, "Abandon", lambda ticket: Abandon(-1))
+
+
+def trust_a_restore_that_failed(patch):
+    note = restoring.Restoring.note_answer
+
+    def trusting(self, ticket, moved):
+        sizes = [
+            len(each.order.pages)
+            for plan in self._plans.values()
+            for each in plan.sent
+            if each.order.ticket == ticket
+        ]
+        return note(self, ticket, Moved(sizes[0])) if sizes else None
+
+    patch.setattr(restoring.Restoring, "note_answer", trusting)
+
+
+def never_drop_an_entry(patch):
+    patch.setattr(tier.Tier, "make_room", lambda self, size: True)
 
 
 def never_pause(patch):
@@ -198,6 +229,10 @@ def test_a_flood_catches_a_planted_bug(monkeypatch, plant, rule):
         (pause_a_stream_for_any_newcomer, "only stream is never paused"),
         (let_a_stalled_reader_keep_its_seat, "holds no seat|no seat is free"),
         (send_a_first_token_without_a_seat, "the gap holds"),
+        (go_on_saving_a_page_that_is_reused, "tokens equal a solo run"),
+        (go_on_restoring_for_a_request_that_has_gone, "its own request's pages"),
+        (trust_a_restore_that_failed, "tokens equal a solo run"),
+        (never_drop_an_entry, "within its limit"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, rule):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import platform
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property
@@ -63,6 +64,8 @@ class CpuKernels(Kernels):
     def __init__(self, threads: int, sharers: int = 1) -> None:
         """`sharers` counts the workers on this machine."""
         self._sharers = sharers
+        # Tables such as the rotary one come from torch, whose results depend on the instruction set.
+        self.arithmetic = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
         self._recorder = Recorder(threads)
         self._arena = torch.empty(0, dtype=torch.uint8)
         self.extensions = {DeepSeekKernels: CpuDeepSeekKernels(self._recorder)}

@@ -76,6 +76,7 @@ class CudaKernels(Kernels):
     def __init__(self, executor: Executor) -> None:
         self._executor, self.is_unified = executor, executor.is_unified
         self.host, self.device, self.activation_dtype = executor, executor.device, executor.dtype
+        self.arithmetic = executor.name
         self._dispatcher = dispatcher = Dispatcher(executor)
         self._launch, self._empty = dispatcher.launch, dispatcher.empty
         self._wanted_programs = dispatcher.wanted_programs

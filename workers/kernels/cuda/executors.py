@@ -26,6 +26,7 @@ _SMALL_BLOCKS, _LARGEST_SMALL_POWER, _LARGE_BLOCKS = 128, 12, 8
 class Executor(Host):
     device: torch.device
     dtype = torch.bfloat16
+    name = "no GPU"
     processors: int
     has_warp_groups = False
     """Whether its tensor cores take a tile from four warps together, as Hopper's do."""
@@ -62,6 +63,9 @@ class _Event(Mark):
     def is_reached(self) -> bool:
         return bool(self._event.query())  # type: ignore[no-untyped-call]
 
+    def wait(self) -> None:
+        self._event.synchronize()
+
     def seconds_since(self, earlier: Mark) -> float:
         assert isinstance(earlier, _Event)
         self._event.synchronize()
@@ -80,7 +84,7 @@ def _start_triton() -> None:
 
 
 class Gpu(Executor):
-    """Everything goes to one stream, so a task is queued behind the last one without waiting for it."""
+    """All tasks go to one stream, so a task is queued behind the last one without waiting for it."""
 
     def __init__(self, index: int, utilization: float | None) -> None:
         """`index` counts among the devices that CUDA_VISIBLE_DEVICES leaves."""
@@ -100,6 +104,9 @@ class Gpu(Executor):
         self._utilization = utilization
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._launcher = Launcher(index, _OPTIONS)
+        # torch hands the streams of the usual priority to collectives and captures too.
+        self._aside = torch.cuda.Stream(self.device, priority=-1)  # type: ignore[no-untyped-call]
+        self.name = f"{self._properties.name}, CUDA {torch.version.cuda}"
 
     def free_bytes(self) -> int:
         """What the allocator keeps for reuse stays counted as taken: tasks will need it again."""
@@ -148,6 +155,10 @@ class Gpu(Executor):
 
     def download(self, source: Tensor) -> Tensor:
         return torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source, non_blocking=True)
+
+    def copy_aside(self, target: Tensor, source: Tensor) -> None:
+        with torch.cuda.stream(self._aside):
+            target.copy_(source)  # This waits for its own stream alone.
 
     def mark(self) -> Mark:
         return _Event()

@@ -1,0 +1,62 @@
+"""What the workers are told of the cache's tiers, and what rank 0 makes of their answers."""
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from tf_actor.protocol.families.spec import LocalModel
+from tf_actor.protocol.messages.to_supervisor import Allocated
+from tf_actor.protocol.messages.to_worker import Tiers
+from tf_actor.protocol.settings import CacheSettings, Settings
+from tf_actor.protocol.tiers import Storage, owner_of
+
+log = logging.getLogger(__name__)
+
+
+def describe_tiers(
+    settings: Settings, model: LocalModel, contents: object, device_kind: str, scopes: Mapping[str, str]
+) -> Tiers:
+    """`contents` stands for the checkpoint's files and the software. `scopes` has each key's, by its name."""
+    if not settings.scheduler.prefix_cache:
+        return Tiers(CacheSettings(cache_host_gib=0))
+    weights, workers = settings.model, settings.workers
+    bits = (
+        (contents, msgspec.json.encode(model.spec), weights.quantization, weights.load_format),
+        (workers.device, device_kind, workers.tp, workers.allow_inexact),
+    )
+    callers = {owner_of(scope): name for name, scope in scopes.items()}
+    return Tiers(settings.cache, hashlib.sha256(repr(bits).encode()).hexdigest(), callers)
+
+
+def common_storage(answers: Sequence[Allocated]) -> list[Storage]:
+    """A tier or an entry is of use only if every rank has it."""
+    for note in dict.fromkeys(note for answer in answers for note in answer.storage_notes):
+        log.warning("%s", note)
+    found = []
+    for first in answers[0].storage:
+        ranks = [each for answer in answers for each in answer.storage if each.tier == first.tier]
+        if len(ranks) == len(answers):
+            found.append(_common(ranks))
+            _announce(found[-1])
+    return found
+
+
+def _common(ranks: Sequence[Storage]) -> Storage:
+    first = ranks[0]
+    if len(ranks) == 1:
+        return first
+    shared = set(first.entries).intersection(*(each.entries for each in ranks))
+    return Storage(
+        first.tier,
+        min(each.limit for each in ranks),
+        tuple(map(max, *(each.entry_bytes for each in ranks))),
+        [name for name in first.entries if name in shared],
+        list({name for each in ranks for name in (*each.entries, *each.strays)} - shared),
+    )
+
+
+def _announce(storage: Storage) -> None:
+    found = f", and has {len(storage.entries):,} entries" if storage.tier == "disk" else ""
+    log.info("The %s cache may take %.3g GiB for each worker%s.", storage.tier, storage.limit / 2**30, found)

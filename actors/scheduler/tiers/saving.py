@@ -1,0 +1,169 @@
+"""Which pages are copied to a tier.
+
+The disk gets each page as soon as it is finished, so that a crash loses little. Host memory is too small to
+repeat what the device has, so it gets a page shortly before the device would reuse it.
+
+Saving holds no page. If the device needs one before it has been copied, that page is not saved.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tf_actor.actors.scheduler.memory.memory import Memory
+from tf_actor.actors.scheduler.request import Request
+from tf_actor.actors.scheduler.tiers.tier import Tier
+from tf_actor.protocol.messages.to_coordinator import Moved
+from tf_actor.protocol.messages.to_worker import Abandon, Save
+from tf_actor.protocol.pages import KEY_BYTES, PAGE_TOKENS
+from tf_actor.protocol.tiers import group_in, key_in, owner_in
+
+_MOST_NAMES = 1024  # One `Save` looks at so many entries, and drops so many, which keeps a decision short.
+_MOST_WRITES = 256
+_MOST_SWEEPS = 4096
+# Host memory is offered pages until this share of a pool is free or saved. The tasks that are sent while one `Save`
+# waits its turn and runs may take several chunks' worth.
+_SAVED_AHEAD, _CHUNKS_AHEAD = 1 / 8, 4
+
+
+class _Offer(NamedTuple):
+    name: bytes
+    is_wanted: bool = True
+    """Whether to write it if the tier lacks it. If the tier has it, it counts as used either way."""
+    caller: str = ""
+
+
+class Saving(ABC):
+    """It has one `Save` in flight at a time."""
+
+    def __init__(self, tier: Tier, memory: Memory, tickets: Iterator[int]) -> None:
+        self.tier, self._memory, self._tickets = tier, memory, tickets
+        self.sent: Save | None = None
+        self._watched: dict[bytes, int] = {}
+        """These are the entries that it writes, with their pages."""
+        self._put_back: list[_Offer] = []
+        """It holds an offer that was taken, and is still to be dealt with."""
+
+    @abstractmethod
+    def _offers(self) -> Iterator[_Offer]:
+        """Yield the next ones. None is lost if the caller stops asking."""
+
+    def _page_of(self, name: bytes) -> int | None:
+        return self._memory.groups[group_in(name)].pool.page_of(key_in(name))
+
+    def abandon_reused(self) -> list[Abandon]:
+        reused = [name for name, page in self._watched.items() if self._page_of(name) != page]
+        for name in reused:
+            del self._watched[name]
+        return [Abandon(self.sent.ticket, reused)] if self.sent and reused else []
+
+    def next_save(self) -> list[Save]:
+        if self.sent:
+            return []
+        tier = self.tier
+        # Writes wait for a backlog of drops, or the tier would pass its limit.
+        chosen, callers = self._choose() if len(tier.dropped) <= _MOST_NAMES else ([], {})
+        count = len(tier.dropped) if chosen else min(len(tier.dropped), _MOST_NAMES)
+        if not (count or chosen or self._has_more()):
+            return []
+        dropped = [tier.dropped.popleft() for _ in range(count)]
+        names, pages = [name for name, _ in chosen], [page for _, page in chosen]
+        self.sent = Save(next(self._tickets), tier.name, dropped, names, pages, callers)
+        self._watched = {name: page for name, page in chosen if page is not None}
+        return [self.sent]
+
+    def _has_more(self) -> bool:
+        """A `Save` may be empty, so that its answer prompts the next."""
+        self._put_back = self._put_back or [*itertools.islice(self._offers(), 1)]
+        return bool(self._put_back)
+
+    def _choose(self) -> tuple[list[tuple[bytes, int | None]], dict[bytes, str]]:
+        tier, chosen, callers = self.tier, list[tuple[bytes, int | None]](), dict[bytes, str]()
+        offers, self._put_back = itertools.chain(self._put_back, self._offers()), []
+        for offer in itertools.islice(offers, _MOST_NAMES):
+            name, size = offer.name, tier.entry_bytes[group_in(offer.name)]
+            if tier.touch(name):
+                chosen.append((name, None))
+            elif offer.is_wanted and size <= tier.limit and (page := self._page_of(name)) is not None:
+                if len(tier.writing) == _MOST_WRITES or not tier.make_room(size):
+                    self._put_back = [offer]
+                    break
+                tier.add(name)
+                chosen.append((name, page))
+                callers[owner_in(name)] = offer.caller
+        return chosen, callers
+
+    def note_answer(self, moved: Moved) -> None:
+        assert self.sent
+        for index, (name, page) in enumerate(zip(self.sent.entries, self.sent.pages, strict=True)):
+            if page is not None and (index >= moved.entries or name in moved.skipped):
+                self.tier.drop(name)
+        self.tier.writing.clear()
+        self.sent, self._watched = None, {}
+
+
+class HostSaving(Saving):
+    def __init__(self, tier: Tier, memory: Memory, tickets: Iterator[int], chunk_pages: int) -> None:
+        super().__init__(tier, memory, tickets)
+        self._chunk_pages = chunk_pages
+
+    def _expendable(self, group: int) -> int:
+        """So many pages can be taken before one that has not been offered."""
+        pool = self._memory.groups[group].pool
+        return len(pool.free) + len(pool.idle) - len(pool.unsaved)
+
+    def _offers(self) -> Iterator[_Offer]:
+        for index, group in enumerate(self._memory.groups):
+            pool = group.pool
+            wanted = max(_SAVED_AHEAD * len(pool.holders), _CHUNKS_AHEAD * self._chunk_pages)
+            while pool.unsaved and self._expendable(index) < wanted:
+                page, _ = pool.unsaved.popitem(last=False)
+                yield _Offer(self.tier.name_of(index, pool.key_of(page), b""))
+
+    def room_for(self, group: int, pages: int) -> int:
+        """Return how many of them a restore may take now. It is quick enough to overtake the saving."""
+        return min(pages, max(0, self._expendable(group) - len(self._watched) - len(self._put_back)))
+
+
+class DiskSaving(Saving):
+    def __init__(self, tier: Tier, memory: Memory, tickets: Iterator[int]) -> None:
+        super().__init__(tier, memory, tickets)
+        self._sweeps: deque[Iterator[_Offer]] = deque(maxlen=_MOST_SWEEPS)
+
+    def note_cached(self, request: Request, pages: range) -> None:
+        """Any of a reply's pages may be the last before a crash."""
+        reply = range(max(pages.start, request.generation.prompt_length // PAGE_TOKENS), pages.stop)
+        self._add_sweep(request, pages, [index * PAGE_TOKENS for index in reply], backwards=False)
+
+    def note_release(self, request: Request) -> None:
+        """Its first pages count as used last, since the others are of no use without them."""
+        end = self._memory.groups[0].tables[request].published
+        self._add_sweep(request, range(end), [end * PAGE_TOKENS], backwards=True)
+
+    def _add_sweep(self, request: Request, pages: range, ends: list[int], *, backwards: bool) -> None:
+        """The sweep holds only keys, so that a slow disk keeps no request's tokens and pixels in memory."""
+        if not (pages := range(pages.start, min(pages.stop, self.tier.pages))):
+            return
+        ends = [self._memory.groups[0].tables[request].branch, request.generation.prompt_length, *ends]
+        caller = request.generation.caller if request.generation.cache_scope else ""
+        indexes = pages[::-1] if backwards else pages
+        self._sweeps.append(self._sweep(request.page_keys(pages), indexes, ends, request.owner, caller))
+
+    def _sweep(
+        self, keys: bytes, indexes: range, ends: Sequence[int], owner: bytes, caller: str
+    ) -> Iterator[_Offer]:
+        first = min(indexes[0], indexes[-1])
+        for index in indexes:
+            key = keys[(index - first) * KEY_BYTES : (index - first + 1) * KEY_BYTES]
+            for number, group in enumerate(self._memory.groups):
+                name = self.tier.name_of(number, key, owner)
+                yield _Offer(name, group.is_worth_keeping(index, ends), caller)
+
+    def _offers(self) -> Iterator[_Offer]:
+        while self._sweeps:
+            if (offer := next(self._sweeps[0], None)) is None:
+                self._sweeps.popleft()
+            else:
+                yield offer
