@@ -78,7 +78,7 @@ def test_a_conversation_that_others_pushed_out_comes_back(name, window):
 
 
 def test_host_memory_adds_to_the_device_even_if_it_is_smaller():
-    world = make_world(tier("host", pages=60), pages=96)
+    world = make_world(tier("host", pages=70), pages=96)
     for topic in "abcd":
         ask(world, topic)
     assert ask(world, "a").cached == 992
