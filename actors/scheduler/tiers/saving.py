@@ -123,8 +123,17 @@ class HostSaving(Saving):
                 yield _Offer(self.tier.name_of(index, pool.key_of(page), b""))
 
     def room_for(self, group: int, pages: int) -> int:
-        """Return how many of them a restore may take now. It is quick enough to overtake the saving."""
-        return min(pages, max(0, self._expendable(group) - len(self._watched) - len(self._put_back)))
+        """Return how many of them a restore may take now.
+
+        It is quick enough to overtake the saving, and must leave saved pages for the tasks, which never wait.
+        """
+        pool, kept = self._memory.groups[group].pool, (_CHUNKS_AHEAD - 1) * self._chunk_pages
+        pending = {*self._watched, *(offer.name for offer in self._put_back)}
+        looked_at = itertools.islice(pool.idle, max(0, pages + kept - len(pool.free)))
+        for safe, page in enumerate(looked_at, len(pool.free)):
+            if page in pool.unsaved or self.tier.name_of(group, pool.key_of(page), b"") in pending:
+                return max(0, safe - kept)
+        return pages
 
 
 class DiskSaving(Saving):

@@ -84,6 +84,13 @@ def test_host_memory_adds_to_the_device_even_if_it_is_smaller():
     assert ask(world, "a").cached == 992
 
 
+def test_conversations_that_take_turns_lose_no_page_to_each_others_restores():
+    world = make_world(tier("host"), pages=100)
+    for turn in range(3):
+        for topic in "abc":
+            assert ask(world, topic, 2048 + 320 * turn).cached == (turn and 2048 + 320 * (turn - 1))
+
+
 @each_state
 def test_only_the_disk_outlives_the_workers(window):
     for name, cached in ("host", 0), ("disk", 992):
