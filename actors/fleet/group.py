@@ -6,10 +6,9 @@ from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn, TypeVar
 
-from msgspec.structs import replace
-
 from tf_actor.actors.actor import Mailbox, Recipient
 from tf_actor.actors.fleet.ranks import Rank, RankFailure
+from tf_actor.actors.fleet.storage import common_transfer
 from tf_actor.protocol.messages.to_agent import PULSE_SECONDS, SILENT_PULSES
 from tf_actor.protocol.messages.to_coordinator import Ready, Result, TaskDone
 from tf_actor.protocol.messages.to_supervisor import Failed, FromWorker, Hello, Loading
@@ -57,7 +56,8 @@ class WorkerGroup:
             case Ready(ticket):
                 self._answers[ticket].append(message)
                 if len(self._answers[ticket]) == len(self._ranks):
-                    await self.results.send(_together(self._answers.pop(ticket)))
+                    moved = [each.moved for each in self._answers.pop(ticket) if each.moved]
+                    await self.results.send(Ready(ticket, common_transfer(moved) if moved else None))
             case Failed(problem, lost_peer=True):
                 self._lost_peer.put_nowait(f"{rank.name} lost the other workers: {problem}")
             case Failed(problem):
@@ -127,14 +127,3 @@ class WorkerGroup:
     async def halt(self) -> None:
         self.addresses = {}
         await asyncio.gather(*(rank.halt() for rank in self._ranks))
-
-
-def _together(answers: list[Ready]) -> Ready:
-    """A transfer gets only as far as on the rank where it got least far, and takes as long as on the slowest."""
-    if not (moved := [answer.moved for answer in answers if answer.moved]):
-        return answers[0]
-    least = min(moved, key=lambda each: (each.entries, not each.is_lost, not each.problem))
-    skipped = frozenset(name for each in moved for name in each.skipped)
-    return Ready(
-        answers[0].ticket, replace(least, skipped=skipped, seconds=max(each.seconds for each in moved))
-    )

@@ -5,8 +5,10 @@ import logging
 from collections.abc import Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from tf_actor.protocol.families.spec import LocalModel
+from tf_actor.protocol.messages.to_coordinator import Moved
 from tf_actor.protocol.messages.to_supervisor import Allocated
 from tf_actor.protocol.messages.to_worker import Tiers
 from tf_actor.protocol.settings import CacheSettings, Settings
@@ -60,3 +62,10 @@ def _common(ranks: Sequence[Storage]) -> Storage:
 def _announce(storage: Storage) -> None:
     found = f", and has {len(storage.entries):,} entries" if storage.tier == "disk" else ""
     log.info("The %s cache may take %.3g GiB for each worker%s.", storage.tier, storage.limit / 2**30, found)
+
+
+def common_transfer(ranks: Sequence[Moved]) -> Moved:
+    """It gets only as far as on the rank where it got least far, and takes as long as on the slowest."""
+    least = min(ranks, key=lambda each: (each.entries, not each.is_lost, not each.problem))
+    skipped = frozenset(name for each in ranks for name in each.skipped)
+    return replace(least, seconds=max(each.seconds for each in ranks), skipped=skipped)

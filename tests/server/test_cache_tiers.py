@@ -220,6 +220,22 @@ def test_every_kind_of_state_comes_back(tmp_path, family, ranks):
 
 
 @pytest.mark.thorough
+def test_a_stop_waits_for_a_slow_disk(tiny_model, tmp_path):
+    (tmp_path / "mode").write_text("stuck")
+    environment = planted(SLOW_CACHE) | {"DISK": str(tmp_path / "mode")}
+    with running_server(
+        tiny_model, "--cache-dir", tmp_path / "cache", *SMALL, environment=environment
+    ) as server:
+        ask(server)
+        server.process.terminate()
+        wait_for(lambda: server.health() == 503, "the drain")
+        assert not entries(tmp_path / "cache")
+        (tmp_path / "mode").unlink()
+        assert server.wait_until_gone() == 0
+    assert len(entries(tmp_path / "cache")) == 22
+
+
+@pytest.mark.thorough
 def test_other_weights_get_no_hit_and_both_keep_to_one_limit(tmp_path):
     model, folder = write_tiny_llama(tmp_path / "model"), tmp_path / "cache"
     with running_server(model, "--cache-dir", folder, *SMALL) as server:

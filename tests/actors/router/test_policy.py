@@ -55,6 +55,25 @@ def test_a_long_prompt_in_prefill_takes_no_slot_from_a_short_request():
     assert crowded > full == roomy
 
 
+@pytest.mark.parametrize(
+    ("tiers", "after_others", "after_a_restart"),
+    [
+        ({}, False, False),
+        ({"stored_tokens": 10**6, "restore_seconds": 1e-5}, True, False),
+        ({"stored_tokens": 10**6, "restore_seconds": 1e-5, "outlives_restarts": True}, True, True),
+        ({"stored_tokens": 10**6, "restore_seconds": 1e-2, "outlives_restarts": True}, False, False),
+    ],
+    ids=["no tier", "host", "disk", "a disk slower than prefill"],
+)
+def test_a_conversation_goes_back_to_where_it_can_be_restored(tiers, after_others, after_a_restart):
+    other, home = loads = [Load(replace(ENGINE, kv_tokens=4096, **tiers)) for _ in range(2)]
+    home.end(home.start(conversation(3000), 0))
+    home.end(home.start(Demand(4096, 1, tuple(b"other %d" % block for block in range(64)), 64), 0))
+    assert choose(loads, conversation(3100), 100, 512) is (home if after_others else other)
+    home.forget_prefixes()
+    assert choose(loads, conversation(3100), 100, 512) is (home if after_a_restart else other)
+
+
 def test_a_request_goes_only_where_it_and_its_reply_fit():
     _, long = loads = pools()
     long.start(Demand(8000), 0)
