@@ -76,6 +76,8 @@ class Wiring:
     device_kind: str = ""
     room_for_streams: Callable[[ModelSpec], int] = lambda _: LEAST_DEFAULT_STREAMS
     """It says how many the workers can make room for, if `--parallel` is not set."""
+    engines: int = 1
+    """This counts the pools of its recipe."""
 
 
 class Supervisor:
@@ -203,7 +205,12 @@ class Supervisor:
         assert self._originals
         settings = structs.replace(self._settings, scheduler=self._limits)
         tiers = describe_tiers(
-            settings, model, self._originals.contents, self._wiring.device_kind, self._cache_scopes
+            settings,
+            model,
+            self._originals.digest,
+            self._wiring.device_kind,
+            self._cache_scopes,
+            self._wiring.engines,
         )
         return await load_weights(group, settings, model, self._originals.stamps, tiers, self._find_store)
 

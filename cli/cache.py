@@ -12,7 +12,13 @@ from msgspec import Struct
 from tf_actor.cli.flags import Commands, add_command, add_settings, read_pools, read_settings
 from tf_actor.cli.printing import print_json
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.system.cache_folder import CALLER_FILE, POOL_PREFIX, entry_files, model_folders
+from tf_actor.protocol.system.cache_folder import (
+    CALLER_FILE,
+    POOL_PREFIX,
+    entry_files,
+    model_folders,
+    root_of,
+)
 from tf_actor.recipes.setup.preflight.findings import describe_size
 
 
@@ -39,11 +45,11 @@ def register(commands: Commands) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     engines = read_settings(args), *(pool.settings for pool in read_pools(args))
-    roots = {Path(each.cache.cache_dir).expanduser() for each in engines if each.cache.cache_dir}
+    roots = {root_of(each.cache.cache_dir) for each in engines if each.cache.cache_dir}
     if not roots:
         raise OperatorError("Name the folder with --cache-dir, or give the recipe that does.")
     try:
-        owners = {folder: _caller_of(folder) for root in sorted(roots) for folder in _owner_folders(root)}
+        owners = dict(owner for root in sorted(roots) for owner in _owners(root))
         if args.key is not None:
             owners = {folder: name for folder, name in owners.items() if args.key in (name, *name.split("/"))}
         holdings = _holdings(owners)
@@ -61,10 +67,19 @@ def _run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _owner_folders(root: Path) -> Iterator[Path]:
-    for engine in (root, *filter(Path.is_dir, root.glob(f"{POOL_PREFIX}*"))):
-        for model in model_folders(engine):
-            yield from filter(Path.is_dir, model.glob("*/*"))
+def _owners(root: Path) -> Iterator[tuple[Path, str]]:
+    """Yield each one's folder and name. A pool's own key means nothing to the operator, so it is left out."""
+    pools = [each for each in _folders_in(root) if each.name.startswith(POOL_PREFIX)]
+    for engine in (root, *pools):
+        ranks = (rank for model in model_folders(engine) for rank in _folders_in(model))
+        for folder in (owner for rank in ranks for owner in _folders_in(rank)):
+            name = _caller_of(folder)
+            yield folder, name if engine is root else name.partition("/")[2]
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    """Unlike `glob`, this raises for a folder that cannot be read."""
+    return [each for each in folder.iterdir() if each.is_dir()]
 
 
 def _caller_of(folder: Path) -> str:

@@ -37,10 +37,13 @@ class PoolProcess:
         """Its engine has a key that only the router knows, so nobody on this machine gets past the router's own."""
         self._folder = folder
         self._key, self._admin = secrets.token_hex(32), f"ipc://{folder}/pool-{plan.name}"
-        server = ServerSettings(port=0, admin=self._admin, drain_s=0)
-        access = AccessSettings(api_key=(self._key,))
-        if (cache := plan.settings.cache).cache_dir:
+        cache, drain_s = plan.settings.cache, 0.0
+        if cache.cache_dir:  # The router ends the requests first, so this drain is only for the last writes.
             cache = replace(cache, cache_dir=str(Path(cache.cache_dir, POOL_PREFIX + plan.name)))
+            drain_s = plan.settings.server.drain_s
+        server = ServerSettings(port=0, admin=self._admin, drain_s=drain_s)
+        # The router says whose cache each request uses. A scope of this key's would change at every start.
+        access = AccessSettings(api_key=(self._key,), share_prefix_cache=True)
         self._plan = replace(plan, settings=replace(plan.settings, server=server, access=access, cache=cache))
         self._process: ChildProcess | None = None
 
@@ -60,7 +63,7 @@ class PoolProcess:
 
     async def stop(self) -> None:
         if self._process:
-            await self._process.stop(_STOP_SECONDS)
+            await self._process.stop(_STOP_SECONDS + self._plan.settings.server.drain_s)
 
     async def _start(self) -> tuple[ChildProcess, str]:
         """Return the process and its URL, once it serves."""
@@ -99,6 +102,6 @@ def _run_pool(encoded_plan: bytes, to_router: Connection) -> None:
     try:
         plan.confine_this_process(os.environ)
         run_preflight(plan.settings)
-        serve(plan.settings, display=_PoolDisplay(plan, to_router))
+        serve(plan.settings, display=_PoolDisplay(plan, to_router), engines=plan.count)
     except OperatorError as error:
         sys.exit(report_error(error))

@@ -29,7 +29,9 @@ from tf_actor.recipes.setup.streams import room_for_streams
 from tf_actor.workers.entry import run_worker
 
 
-def serve(settings: Settings, local_size: int | None = None, display: StartupDisplay | None = None) -> None:
+def serve(
+    settings: Settings, local_size: int | None = None, display: StartupDisplay | None = None, engines: int = 1
+) -> None:
     """Serve until stopped. `local_size` counts this node's workers, if others start some of them."""
     settings = replace(
         settings, workers=replace(settings.workers, device=resolve_device(settings.workers.device))
@@ -60,6 +62,7 @@ def serve(settings: Settings, local_size: int | None = None, display: StartupDis
             display=shown,
             device_kind=device_kind(settings.workers.device),
             room_for_streams=partial(room_for_streams, settings, gpus),
+            engines=engines,
         )
         uvloop.run(_supervise(settings, wiring))
 

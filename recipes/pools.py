@@ -18,6 +18,8 @@ class PoolPlan(Struct, frozen=True):
     gpus: tuple[int, ...]
     cpus: tuple[int, ...]
     """GPUs and cores are numbered among those that this process may use. An empty list takes them all."""
+    count: int = 1
+    """The recipe has so many pools."""
 
     def confine_this_process(self, environment: MutableMapping[str, str]) -> None:
         if self.gpus:
@@ -43,7 +45,7 @@ def plan_pools(recipe: Recipe, environment: Mapping[str, str], flags: Mapping[st
     plans = []
     for name, pool in recipe.pools.items():
         settings = resolve_settings(replace(recipe, values=recipe.values | pool.values), environment, flags)
-        plans.append(PoolPlan(name, settings, pool.gpus, pool.cpus))
+        plans.append(PoolPlan(name, settings, pool.gpus, pool.cpus, len(recipe.pools)))
     return plans
 
 

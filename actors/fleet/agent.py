@@ -137,7 +137,9 @@ class Agent:
         assert self._originals
         try:
             await self._originals.recover(partial(self._fetch, self._welcome.result(), self._note_progress))
-            start = replace(self._start, life=life, stamps=self._originals.stamps)
+            start = replace(
+                self._start, life=life, stamps=self._originals.stamps, contents=self._originals.digest
+            )
             process = spawn(f"worker-{start.rank}", self._run_worker, start)
         except OSError as error:
             await self._link.send(Exited(life, f"could not be started: {error}"))

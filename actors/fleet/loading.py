@@ -13,7 +13,7 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.messages.to_coordinator import TaskDone
 from tf_actor.protocol.messages.to_supervisor import Allocated, Connected, Hello, Loaded, Loading
-from tf_actor.protocol.messages.to_worker import Load, Tiers
+from tf_actor.protocol.messages.to_worker import Load, TierSetup
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import TYPICAL_STREAM_TOKENS, SchedulerSettings, Settings
 from tf_actor.protocol.system.originals import Stamps
@@ -35,7 +35,7 @@ async def load_weights(
     settings: Settings,
     model: LocalModel,
     stamps: Stamps,
-    tiers: Tiers,
+    tiers: TierSetup,
     find_store: FindStore,
 ) -> int:
     """Return how many pages of KV cache fit beside the weights."""

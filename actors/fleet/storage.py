@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.messages.to_coordinator import Moved
 from tf_actor.protocol.messages.to_supervisor import Allocated
-from tf_actor.protocol.messages.to_worker import Tiers
+from tf_actor.protocol.messages.to_worker import TierSetup
 from tf_actor.protocol.settings import CacheSettings, Settings
 from tf_actor.protocol.tiers import Storage, owner_of
 
@@ -18,18 +18,23 @@ log = logging.getLogger(__name__)
 
 
 def describe_tiers(
-    settings: Settings, model: LocalModel, contents: object, device_kind: str, scopes: Mapping[str, str]
-) -> Tiers:
+    settings: Settings,
+    model: LocalModel,
+    contents: str,
+    device_kind: str,
+    scopes: Mapping[str, str],
+    engines: int,
+) -> TierSetup:
     """`contents` stands for the checkpoint's files and the software. `scopes` has each key's, by its name."""
     if not settings.scheduler.prefix_cache:
-        return Tiers(CacheSettings(cache_host_gib=0))
+        return TierSetup(CacheSettings(cache_host_gib=0))
     weights, workers = settings.model, settings.workers
     bits = (
         (contents, msgspec.json.encode(model.spec), weights.quantization, weights.load_format),
         (workers.device, device_kind, workers.tp, workers.allow_inexact),
     )
     callers = {owner_of(scope): name for name, scope in scopes.items()}
-    return Tiers(settings.cache, hashlib.sha256(repr(bits).encode()).hexdigest(), callers)
+    return TierSetup(settings.cache, hashlib.sha256(repr(bits).encode()).hexdigest(), callers, engines)
 
 
 def common_storage(answers: Sequence[Allocated]) -> list[Storage]:
@@ -66,6 +71,6 @@ def _announce(storage: Storage) -> None:
 
 def common_transfer(ranks: Sequence[Moved]) -> Moved:
     """It gets only as far as on the rank where it got least far, and takes as long as on the slowest."""
-    least = min(ranks, key=lambda each: (each.entries, not each.is_lost, not each.problem))
+    least = min(ranks, key=lambda each: (each.entries, each.trouble != "lost", not each.trouble))
     skipped = frozenset(name for each in ranks for name in each.skipped)
     return replace(least, seconds=max(each.seconds for each in ranks), skipped=skipped)

@@ -137,7 +137,8 @@ class Scheduler:
             self.memory.settle()
             self._dispatch(now)
         self._release_first_tokens(now)
-        self._out.to_workers += [*self.tiers.commands(), *self.tiers.saves()]
+        self._out.to_workers += [*self.tiers.commands(), *self.tiers.saves(now)]
+        self._out.warnings += self.tiers.find_stuck_saves(now)
         commands, self._out = self._out, Commands()
         return commands
 

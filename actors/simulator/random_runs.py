@@ -103,7 +103,7 @@ def _tiers(seed: int, groups: int, bound: float) -> list[SimulatedTier]:
             limit=rng.choice([3, 20, 1000, 1000]),
             entry_bytes=(1, 2)[:groups],
             bytes_a_second=rng.choice([1, 100, 100, 1000]) / bound,
-            fault_rate=rng.choice([0, 0.1, 0.4]),
+            fault_rate=rng.choice([0, 0.2, 0.5]),
         )
         for name in names
     ]

@@ -84,7 +84,9 @@ class SimulatedStorage:
             tier.drop(self._rng.choice(list(tier.entries)))
         if fault in ("lost", "slow"):
             return Moved(len(order.entries), STUCK_SECONDS * (fault == "slow"))
-        return Moved(at, STUCK_SECONDS if fault == "late" else 0.0, fault, is_lost=fault != "late")
+        if fault == "late":
+            return Moved(at, STUCK_SECONDS, "stuck", fault)
+        return Moved(at, 0.0, "full" if fault == "full" else "lost", fault)
 
     def abandon(self, order: Abandon) -> None:
         if order.ticket in self._under_way:
@@ -107,8 +109,10 @@ class SimulatedStorage:
         for name in order.dropped if isinstance(order, Save) else ():
             tier.drop(name)
         for count, (name, page) in enumerate(zip(order.entries[: moved.entries], order.pages, strict=False)):
-            if page is None:
-                tier.entries |= {name: tier.entries.pop(name)} if name in tier.entries else {}
+            if page is None and name in tier.entries:
+                tier.entries[name] = tier.entries.pop(name)
+            elif page is None:
+                moved = replace(moved, skipped=moved.skipped | {name})
             elif name in moved.skipped:
                 continue
             elif isinstance(order, Save):
@@ -116,5 +120,5 @@ class SimulatedStorage:
             elif name in tier.entries:
                 self._memory.write_page(group_in(name), page, tier.entries[name])
             else:
-                return Moved(count, moved.seconds, "an entry is missing", is_lost=True)
+                return Moved(count, moved.seconds, "lost", "an entry is missing")
         return moved

@@ -1,5 +1,7 @@
 """What the gateway, the admin actor and the workers tell the coordinator."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from tf_actor.protocol.messages.generation import Generation, SampledToken
@@ -41,12 +43,12 @@ class Moved(Struct, frozen=True):
     entries: int
     """So many were done, from the first."""
     seconds: float = 0.0
+    trouble: Literal["", "lost", "stuck", "full"] = ""
+    """The next entry is missing, damaged or cannot be written, or the tier does not answer, or has no room."""
     problem: str = ""
-    """This says, for the log, why the next one was not."""
-    is_lost: bool = False
-    """Whether the next one is missing or damaged."""
+    """This is the same for the log."""
     skipped: frozenset[bytes] = frozenset()
-    """These count among those done, but were abandoned first."""
+    """A `Save` counts these among those done, but they were abandoned first, or were not there to be used."""
 
 
 class Ready(Struct, frozen=True, tag=True):

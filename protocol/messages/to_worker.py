@@ -36,9 +36,11 @@ class Start(Struct, frozen=True):
     """On another node, this and the two fields below take the place of those in `Load`."""
     tables_folder: str | None = None
     stamps: Stamps | None = None
+    contents: str = ""
+    """This stands for that node's copy of the checkpoint, and for its software."""
 
 
-class Tiers(Struct, frozen=True):
+class TierSetup(Struct, frozen=True):
     """Where pages are kept off the device."""
 
     settings: CacheSettings = CacheSettings()
@@ -46,6 +48,8 @@ class Tiers(Struct, frozen=True):
     """It covers all that decides a page's bits, as far as rank 0 knows."""
     callers: dict[bytes, str] = {}
     """These are the names that the owners of entries have now."""
+    engines: int = 1
+    """So many engines on this machine divide the default sizes."""
 
 
 class Load(Struct, frozen=True, tag=True):
@@ -80,7 +84,7 @@ class Load(Struct, frozen=True, tag=True):
     """The checkpoint's files had these when they were last checked."""
     spare_slots: int = 0
     """So many of the slots are beyond the streams that a round may have."""
-    tiers: Tiers = Tiers()
+    tiers: TierSetup = TierSetup()
 
     @property
     def round_rows(self) -> int:

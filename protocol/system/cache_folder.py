@@ -24,6 +24,15 @@ POOL_PREFIX = "pool-"
 _MODEL_FOLDER = re.compile(r"kv\d+-[0-9a-f]{32}")
 
 
+def root_of(cache_dir: str) -> Path:
+    try:
+        return Path(cache_dir).expanduser()
+    except RuntimeError as error:
+        raise OperatorError(
+            f"Cannot use {cache_dir} as --cache-dir: there is no such home folder."
+        ) from error
+
+
 def model_folder(root: Path, identity: str) -> Path:
     return root / f"kv{FORMAT_VERSION}-{identity[:32]}"
 
@@ -37,7 +46,7 @@ def model_folders(root: Path) -> list[Path]:
 
 def entry_files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
     """Yield each one's path and status, unfinished ones included. What is deleted meanwhile is left out."""
-    for parent, _, names in os.walk(folder):
+    for parent, _, names in os.walk(folder, onerror=_raise_unless_gone):
         for name in (name for name in names if name != CALLER_FILE):
             try:
                 yield (path := f"{parent}/{name}"), os.lstat(path)
@@ -45,9 +54,14 @@ def entry_files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
                 continue
 
 
+def _raise_unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise error
+
+
 def claim(cache_dir: str) -> BinaryIO:
     """Make the folder, and keep other servers out of it until the file returned is closed."""
-    root = Path(cache_dir).expanduser()
+    root = root_of(cache_dir)
     try:
         root.mkdir(0o700, parents=True, exist_ok=True)
         lock = os.fdopen(os.open(root / "lock", os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "wb")

@@ -1,6 +1,7 @@
 """The files and software that a process first started from. Its successor gives the same tokens only from these."""
 
 import asyncio
+import hashlib
 import re
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -78,9 +79,10 @@ class Originals:
         self.stamps = stamps
 
     @property
-    def contents(self) -> object:
+    def digest(self) -> str:
         """This is the same wherever the same files and software lie."""
-        return sorted((Path(path).name, repr(each)) for path, each in self._contents.items()), self._software
+        files = sorted((Path(path).name, repr(each)) for path, each in self._contents.items())
+        return hashlib.sha256(repr((files, self._software)).encode()).hexdigest()
 
     def _read_software(self) -> dict[str, str | None]:
         libraries = {name: installed_version(name) for name in self._libraries}

@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from tests.server.test_families import checkpoint
+from tests.server.test_router import running_router
 from tests.support.server import planted, run_command, running_server, seeded_reply, wait_for
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V41, write_deepseek
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
@@ -220,6 +221,20 @@ def test_every_kind_of_state_comes_back(tmp_path, family, ranks):
 
 
 @pytest.mark.thorough
+def test_a_pool_keeps_each_of_the_routers_keys_cache(tiny_model, tmp_path):
+    (tmp_path / "keys").write_text(f"{ANA}\n{BO}\n")
+    (tmp_path / "pools.toml").write_text('version = 1\n[workers]\ndevice = "cpu"\nthreads = 1\n[pools.one]\n')
+    cache = "--cache-dir", tmp_path / "cache"
+    flags = "--recipe", tmp_path / "pools.toml", "--model", tiny_model, "--api-key-file", tmp_path / "keys"
+    with running_router(*flags, *cache, *SMALL, command="up") as router:
+        assert [ask(router, key=key)[1] for key in (ANA, BO)] == [0, 0]
+        stop(router)
+    assert "Cleared 22 entries" in run_command(tmp_path, "cache", "clear", "--key", "key-1", *cache).stdout
+    with running_router(*flags, *cache, *SMALL, command="up") as router:
+        assert [ask(router, key=key)[1] for key in (BO, ANA)] == [CACHED, 0]
+
+
+@pytest.mark.thorough
 def test_a_stop_waits_for_a_slow_disk(tiny_model, tmp_path):
     (tmp_path / "mode").write_text("stuck")
     environment = planted(SLOW_CACHE) | {"DISK": str(tmp_path / "mode")}
@@ -256,6 +271,7 @@ def test_the_cache_command_explains_what_it_cannot_do(tmp_path):
     for arguments, problem in [
         ((), "Name the folder with --cache-dir"),
         (("--cache-dir", tmp_path / "absent"), "No such file"),
+        (("--cache-dir", "~nobody-at-all/cache"), "no such home folder"),
         (("clear", "--cache-dir", tmp_path, "--key", "nobody"), "No entry here belongs"),
     ]:
         result = run_command(tmp_path, "cache", *arguments)

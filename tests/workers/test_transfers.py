@@ -107,7 +107,7 @@ def test_a_full_disk_leaves_no_part_of_an_entry(tmp_path, monkeypatch):
 
     monkeypatch.setattr(store, "_write", lambda path, _: write(path, parts()))
     moved = answer(transfers, Save(1, "disk", [], NAMES, [None, 1, 2]))
-    assert (moved.entries, moved.problem) == (1, "No space left on device")
+    assert (moved.entries, moved.trouble, moved.problem) == (1, "full", "No space left on device")
     assert (
         sum(path.is_file() for path in tmp_path.rglob("*")) == 2
     )  # The first entry and its owner's name remain.
@@ -119,6 +119,16 @@ def test_entries_are_listed_in_the_order_of_their_use(tmp_path):
         store.put(name, np.zeros(8, np.uint8))
     store.touch(NAMES[0])
     assert disk_store(tmp_path)[1] == [*NAMES[1:], NAMES[0]]
+
+
+def test_an_owners_folder_goes_with_its_last_entry(tmp_path):
+    store, _ = disk_store(tmp_path)
+    for name in NAMES:
+        store.put(name, np.zeros(8, np.uint8))
+    store.drop(NAMES[1:])
+    assert disk_store(tmp_path)[1] == NAMES[:1]
+    store.drop(NAMES)
+    assert not list((tmp_path / "model/0").iterdir()) and store.bytes == 0
 
 
 def test_format_1_opens_but_only_for_the_arithmetic_that_wrote_it(tmp_path):

@@ -11,7 +11,7 @@ import re
 import struct
 import time
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -38,11 +38,22 @@ def _in_blocks(size: int) -> int:
     return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
+def _remove_if_empty(owner: Path) -> None:
+    """Folders count against no limit, so an owner's goes with its last entry."""
+    with contextlib.suppress(OSError):
+        with os.scandir(owner) as files:
+            if any(file.name != CALLER_FILE for file in files):
+                return
+        (owner / CALLER_FILE).unlink(missing_ok=True)
+        owner.rmdir()
+
+
 class DiskStore(Store):
     def __init__(self, folder: Path, identity: bytes) -> None:
         """`folder` is this rank's, inside its model's."""
         self._folder, self._seed = folder, zlib.crc32(identity)
-        self._callers: dict[bytes, str] = {}
+        self._callers: Mapping[bytes, str] = {}
+        """These are the owners of the entries now being saved."""
         self.bytes = 0
         self.others: OtherModels | None = None
 
@@ -99,22 +110,29 @@ class DiskStore(Store):
             raise DamagedError
         return data
 
-    def drop(self, name: bytes) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            size = (path := self._path(name)).lstat().st_size
-            path.unlink()
-            self.bytes -= _in_blocks(size)
+    def drop(self, names: Sequence[bytes]) -> None:
+        """Rank 0 has forgotten them all, so one failure must not leave the rest."""
+        paths = list(map(self._path, names))
+        for path in paths:
+            with contextlib.suppress(OSError):
+                size = path.lstat().st_size
+                path.unlink()
+                self.bytes -= _in_blocks(size)
+        for folder in {path.parent for path in paths}:
+            _remove_if_empty(folder)
 
-    def touch(self, name: bytes) -> None:
+    def touch(self, name: bytes) -> bool:
         """The file system's own clock is too coarse to keep a sequence's pages in order."""
-        with contextlib.suppress(FileNotFoundError):
+        try:
             os.utime(self._path(name), ns=(time.time_ns(),) * 2)
+        except FileNotFoundError:
+            return False
+        return True
 
     def name_owners(self, callers: Mapping[bytes, str]) -> None:
-        for owner, caller in callers.items():
-            if self._callers.get(owner) != caller:
-                self._callers[owner] = caller
-                self._write_caller(owner)
+        known, self._callers = self._callers, callers
+        for owner in (owner for owner, caller in callers.items() if known.get(owner) != caller):
+            self._write_caller(owner)
 
     def _write_caller(self, owner: bytes) -> None:
         if (folder := self._folder / owner.hex()).is_dir():
@@ -139,7 +157,11 @@ class OtherModels:
         self.bytes = sum(size for _, _, size in self._files)
 
     def make_room(self, own_bytes: int) -> None:
+        owners = set()
         while self._files and self.bytes + own_bytes * self._sharers > self.limit:
             _, path, size = self._files.pop()
             Path(path).unlink(missing_ok=True)
+            owners.add(Path(path).parent)
             self.bytes -= size
+        for owner in owners:
+            _remove_if_empty(owner)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_worker import Load, Start
 from tf_actor.protocol.settings import DEFAULT_DISK_GIB
-from tf_actor.protocol.system.cache_folder import model_folder
+from tf_actor.protocol.system.cache_folder import model_folder, root_of
 from tf_actor.protocol.system.concurrency import in_daemon_thread
 from tf_actor.protocol.tiers import MAX_ENTRIES, Storage, TierName
 from tf_actor.workers.kernels.interface import Kernels
@@ -40,7 +41,7 @@ class Opening:
         self._load, self._start, self._kernels, self._settings = load, start, kernels, load.tiers.settings
         self._disk: Future[_Disk] | None = None
         if folder := self._settings.cache_dir:
-            self._disk = in_daemon_thread(lambda: self._open_disk(Path(folder).expanduser()))
+            self._disk = in_daemon_thread(lambda: self._open_disk(root_of(folder)))
         self.storage: list[Storage] = []
         self.notes: list[str] = []
 
@@ -51,7 +52,9 @@ class Opening:
         store.name_owners(self._load.tiers.callers)
         others = OtherModels(folder, start.local_size)
         room = shutil.disk_usage(root).free + others.bytes + store.bytes * start.local_size
-        gibibytes = self._settings.cache_dir_gib or min(DEFAULT_DISK_GIB, _DISK_SHARE * room / _GIB)
+        gibibytes = self._settings.cache_dir_gib or min(
+            DEFAULT_DISK_GIB, _DISK_SHARE * room / _GIB / self._load.tiers.engines
+        )
         others.limit = int(gibibytes * _GIB)
         if start.local_rank == 0 and others.bytes:
             store.others = others
@@ -63,11 +66,9 @@ class Opening:
 
     def _identity(self) -> bytes:
         """Rank 0 cannot vouch for another node's processor, or for all of its copy of the checkpoint."""
-        stamps = self._start.stamps or {}
-        files = sorted((Path(path).name, each.size, each.modified_ns) for path, each in stamps.items())
-        own_files = files if self._load.load_format != "dummy" else []
+        start = self._start
         return repr(
-            (self._load.tiers.identity, self._start.rank, self._kernels.arithmetic, own_files)
+            (self._load.tiers.identity, start.rank, self._kernels.arithmetic, start.contents)
         ).encode()
 
     def finish(self, pages: Sequence[Tensor]) -> Transfers:
@@ -85,13 +86,15 @@ class Opening:
     def _host_bytes(self) -> int:
         if (gibibytes := self._settings.cache_host_gib) is None:
             is_discrete = self._kernels.device.type != "cpu" and not self._kernels.is_unified
-            gibibytes = _HOST_SHARE * available_memory() / _GIB if is_discrete else 0
+            gibibytes = (
+                _HOST_SHARE * available_memory() / _GIB / self._load.tiers.engines if is_discrete else 0
+            )
         return int(gibibytes * _GIB / self._start.local_size)
 
     def _wait_for_disk(self) -> _Disk | None:
         try:
             return self._disk.result(_SCAN_SECONDS) if self._disk else None
-        except OSError as error:  # A timeout is one too.
-            problem = error.strerror or "it does not answer"
+        except (OSError, OperatorError) as error:  # A timeout is an OSError too.
+            problem = getattr(error, "strerror", None) or str(error).rstrip(".") or "it does not answer"
             self.notes.append(f"The server goes on without {self._settings.cache_dir}: {problem}.")
             return None

@@ -1,7 +1,7 @@
 """What a tier's storage can do, and the one in host memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,11 +26,12 @@ class Store(ABC):
         """Return exactly what was put."""
 
     @abstractmethod
-    def drop(self, name: bytes) -> None:
-        """It need not be there."""
+    def drop(self, names: Sequence[bytes]) -> None:
+        """They need not be there."""
 
-    def touch(self, name: bytes) -> None:  # noqa: B027
-        """Note that it was used, for a later life of the workers."""
+    @abstractmethod
+    def touch(self, name: bytes) -> bool:
+        """Note that it was used, for a later life of the workers. Return whether it is there."""
 
     def name_owners(self, callers: Mapping[bytes, str]) -> None:  # noqa: B027
         """Note whose entries are whose, for the operator."""
@@ -50,5 +51,9 @@ class HostStore(Store):
             raise FileNotFoundError
         return data
 
-    def drop(self, name: bytes) -> None:
-        self._entries.pop(name, None)
+    def drop(self, names: Sequence[bytes]) -> None:
+        for name in names:
+            self._entries.pop(name, None)
+
+    def touch(self, name: bytes) -> bool:
+        return name in self._entries

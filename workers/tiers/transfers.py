@@ -4,6 +4,7 @@ No task waits for a copy. Rank 0 reuses a page whenever it likes, but first aban
 So a page that was copied out before that is whole, and none is copied in after it.
 """
 
+import errno
 import os
 import threading
 import time
@@ -91,7 +92,7 @@ class Transfers:
             return job.moved
         if job.future is None or self._lanes[job.order.tier].is_stuck():
             self.abandon(Abandon(job.order.ticket))
-            return Moved(job.moved.entries, STUCK_SECONDS, f"a read took over {STUCK_SECONDS:g} s")
+            return Moved(job.moved.entries, STUCK_SECONDS, "stuck", f"a read took over {STUCK_SECONDS:g} s")
         return None
 
     @staticmethod
@@ -105,19 +106,19 @@ class Transfers:
                     return
         except OSError as error:
             problem = os.strerror(error.errno) if error.errno else error.strerror or "an entry is missing"
-            job.moved = Moved(job.moved.entries, job.moved.seconds, problem, is_lost=True)
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            job.moved = replace(job.moved, trouble="full" if is_full else "lost", problem=problem)
 
     def _page(self, name: bytes, page: int) -> Tensor:
         return self._pages[group_in(name)][page].view(-1).view(torch.uint8)
 
     def _save(self, job: _Job, order: Save, store: Store) -> Iterator[None]:
         """Yield after each entry."""
-        for name in order.dropped:
-            store.drop(name)
+        store.drop(order.dropped)
         store.name_owners(order.callers)
         for name, page in zip(order.entries, order.pages, strict=True):
             if page is None:
-                store.touch(name)
+                job.skipped.update([] if store.touch(name) else [name])
             else:
                 data = torch.empty_like(source := self._page(name, page), device="cpu")
                 self._host.copy_aside(data, source)

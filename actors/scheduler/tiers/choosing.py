@@ -31,6 +31,7 @@ def choose(
         if (end := memory.hit_end(request, most, has)) <= reached:
             continue
         on_device = max(reached, memory.groups[0].hit_end(request, end, memory.groups[0].pool.has))
+        seconds += tier.backlog_seconds
         seconds += (end - on_device) * tier.read_seconds(0) + sum(
             (end - max(reached, group.first_needed(end * PAGE_TOKENS))) * tier.read_seconds(index)
             for index, group in enumerate(memory.groups[1:], 1)

@@ -61,7 +61,7 @@ class Restoring:
         self._host_saving, self._restored_tokens = host_saving, restored_tokens
         self._plans: dict[Request, _Plan] = {}
         self._most: dict[Request, int] = {}
-        """It has every request that is being restored, with the most pages that the tiers may have of it."""
+        """It has every request that is being restored, with the most pages that its hit may come to."""
         self.commands: list[Restore | Abandon] = []
 
     def reach(self, request: Request) -> int:
@@ -76,9 +76,14 @@ class Restoring:
             self._most[request] = request.reusable_pages
 
     def withdraw(self, request: Request) -> None:
-        if plan := self._plans.pop(request, None):
-            self.commands += (Abandon(batch.order.ticket) for batch in plan.sent if batch.moved is None)
+        self._drop_plan(request)
         self._most.pop(request, None)
+
+    def _drop_plan(self, request: Request) -> None:
+        if plan := self._plans.pop(request, None):
+            for batch in (batch for batch in plan.sent if batch.moved is None):
+                self.commands.append(Abandon(batch.order.ticket))
+                batch.tier.reading[batch.group] -= len(batch.order.entries)
         request.restoration.is_under_way, request.restoration.reached = False, 0
 
     def note_answer(self, ticket: int, moved: Moved) -> tuple[Request, Tier] | None:
@@ -86,6 +91,7 @@ class Restoring:
         for request, plan in self._plans.items():
             for batch in (batch for batch in plan.sent if batch.order.ticket == ticket):
                 batch.moved = moved
+                batch.tier.reading[batch.group] -= len(batch.order.entries)
                 batch.tier.note_read(batch.group, moved)
                 return request, batch.tier
         return None
@@ -103,18 +109,23 @@ class Restoring:
         """There is none while another request restores the same pages, or once no more are worth it."""
         self._memory.adopt(request)
         first = request.planned // PAGE_TOKENS
-        for other, plan in self._plans.items():
-            if first < min(plan.choice.end, self._most[request]) and other.page_key(
-                first
-            ) == request.page_key(first):
-                request.restoration.is_under_way = True
-                return None
         choice = self._choose(request, first, self._most[request])
         if choice.end <= first:
             self.withdraw(request)
             return None
         request.restoration.is_under_way = True
+        if self._is_on_its_way(request, choice.end):
+            return None
         return self._plans.setdefault(request, _Plan(first, choice))
+
+    def _is_on_its_way(self, request: Request, end: int) -> bool:
+        """Whether another request is restoring the first page that the device lacks of this one."""
+        group = self._memory.groups[0]
+        index = group.hit_end(request, end, group.pool.has)
+        return any(
+            index < min(end, plan.choice.end) and other.page_key(index) == request.page_key(index)
+            for other, plan in self._plans.items()
+        )
 
     def _receive(self, request: Request, plan: _Plan) -> bool:
         """Cache what has arrived, in order. Return whether all that was answered did."""
@@ -131,9 +142,9 @@ class Restoring:
                 plan.arrived[batch.tier.name] += moved.entries
                 request.restoration.reached = end * PAGE_TOKENS
             if moved.entries < len(batch.order.entries):
-                if moved.is_lost:
+                if moved.trouble == "lost":
                     self._forget(request, batch, range(end, plan.choice.end))
-                elif moved.problem:  # The tier is stuck, so this request computes the rest.
+                elif moved.trouble == "stuck":  # The request computes the rest.
                     self._most[request] = 0
                 return False
         return True
@@ -194,13 +205,12 @@ class Restoring:
             order = Restore(next(self._tickets), tier.name, names, [pool.take() for _ in names])
             plan.sent.append(_Batch(order, tier, plan.group, len(pages)))
             pages += order.pages
+            tier.reading[plan.group] += len(names)
             self.commands.append(order)
         return bool(names)
 
     def _take_hit(self, request: Request, plan: _Plan) -> None:
-        most = self._most[request]
-        self.withdraw(request)
-        self._most[request] = most
+        self._drop_plan(request)
         for group in self._memory.groups:
             group.tables[request].cut(plan.first, group.pool)
         self._memory.adopt(request)

@@ -7,6 +7,7 @@ Saving holds no page. If the device needs one before it has been copied, that pa
 """
 
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,8 @@ from tf_actor.protocol.tiers import group_in, key_in, owner_in
 
 _MOST_NAMES = 1024  # One `Save` looks at so many entries, and drops so many, which keeps a decision short.
 _MOST_WRITES = 256
-_MOST_SWEEPS = 4096
+_MOST_SWEEPS, _MOST_SWEPT_PAGES = 4096, 1 << 20  # A disk that is further behind loses the oldest.
+STUCK_SAVE_SECONDS = 60
 # Host memory is offered pages until this share of a pool is free or saved. The tasks that are sent while one `Save`
 # waits its turn and runs may take several chunks' worth.
 _SAVED_AHEAD, _CHUNKS_AHEAD = 1 / 8, 4
@@ -43,8 +45,10 @@ class Saving(ABC):
         self.sent: Save | None = None
         self._watched: dict[bytes, int] = {}
         """These are the entries that it writes, with their pages."""
-        self._put_back: list[_Offer] = []
-        """It holds an offer that was taken, and is still to be dealt with."""
+        self._put_back: deque[_Offer] = deque()
+        """These offers were taken, and are still to be dealt with."""
+        self.is_stuck_after = math.inf
+        """The `Save` in flight should have been answered by this time."""
 
     @abstractmethod
     def _offers(self) -> Iterator[_Offer]:
@@ -59,7 +63,7 @@ class Saving(ABC):
             del self._watched[name]
         return [Abandon(self.sent.ticket, reused)] if self.sent and reused else []
 
-    def next_save(self) -> list[Save]:
+    def next_save(self, now: float) -> list[Save]:
         if self.sent:
             return []
         tier = self.tier
@@ -72,23 +76,26 @@ class Saving(ABC):
         names, pages = [name for name, _ in chosen], [page for _, page in chosen]
         self.sent = Save(next(self._tickets), tier.name, dropped, names, pages, callers)
         self._watched = {name: page for name, page in chosen if page is not None}
+        self.is_stuck_after = now + STUCK_SAVE_SECONDS
         return [self.sent]
 
     def _has_more(self) -> bool:
         """A `Save` may be empty, so that its answer prompts the next."""
-        self._put_back = self._put_back or [*itertools.islice(self._offers(), 1)]
+        if not self._put_back:
+            self._put_back.extend(itertools.islice(self._offers(), 1))
         return bool(self._put_back)
 
     def _choose(self) -> tuple[list[tuple[bytes, int | None]], dict[bytes, str]]:
         tier, chosen, callers = self.tier, list[tuple[bytes, int | None]](), dict[bytes, str]()
-        offers, self._put_back = itertools.chain(self._put_back, self._offers()), []
-        for offer in itertools.islice(offers, _MOST_NAMES):
+        put_back = (self._put_back.popleft() for _ in range(len(self._put_back)))
+        for offer in itertools.islice(itertools.chain(put_back, self._offers()), _MOST_NAMES):
             name, size = offer.name, tier.entry_bytes[group_in(offer.name)]
             if tier.touch(name):
                 chosen.append((name, None))
+                callers[owner_in(name)] = offer.caller
             elif offer.is_wanted and size <= tier.limit and (page := self._page_of(name)) is not None:
                 if len(tier.writing) == _MOST_WRITES or not tier.make_room(size):
-                    self._put_back = [offer]
+                    self._put_back.appendleft(offer)
                     break
                 tier.add(name)
                 chosen.append((name, page))
@@ -97,11 +104,17 @@ class Saving(ABC):
 
     def note_answer(self, moved: Moved) -> None:
         assert self.sent
+        tier = self.tier
         for index, (name, page) in enumerate(zip(self.sent.entries, self.sent.pages, strict=True)):
             if page is not None and (index >= moved.entries or name in moved.skipped):
-                self.tier.drop(name)
-        self.tier.writing.clear()
-        self.sent, self._watched = None, {}
+                tier.drop(name)
+            elif name in moved.skipped and tier.has(name):  # Somebody has deleted it.
+                tier.drop(name)
+                self._put_back.append(_Offer(name, caller=self.sent.callers[owner_in(name)]))
+        tier.writing.clear()
+        if moved.trouble == "full":
+            tier.shed()
+        self.sent, self._watched, self.is_stuck_after = None, {}, math.inf
 
 
 class HostSaving(Saving):
@@ -139,7 +152,9 @@ class HostSaving(Saving):
 class DiskSaving(Saving):
     def __init__(self, tier: Tier, memory: Memory, tickets: Iterator[int]) -> None:
         super().__init__(tier, memory, tickets)
-        self._sweeps: deque[Iterator[_Offer]] = deque(maxlen=_MOST_SWEEPS)
+        self._sweeps: deque[tuple[int, Iterator[_Offer]]] = deque()
+        """Each comes with its number of pages."""
+        self._swept_pages = 0
 
     def note_cached(self, request: Request, pages: range) -> None:
         """Any of a reply's pages may be the last before a crash."""
@@ -158,7 +173,12 @@ class DiskSaving(Saving):
         ends = [self._memory.groups[0].tables[request].branch, request.generation.prompt_length, *ends]
         caller = request.generation.caller if request.generation.cache_scope else ""
         indexes = pages[::-1] if backwards else pages
-        self._sweeps.append(self._sweep(request.page_keys(pages), indexes, ends, request.owner, caller))
+        self._sweeps.append(
+            (len(pages), self._sweep(request.page_keys(pages), indexes, ends, request.owner, caller))
+        )
+        self._swept_pages += len(pages)
+        while len(self._sweeps) > _MOST_SWEEPS or self._swept_pages > _MOST_SWEPT_PAGES:
+            self._swept_pages -= self._sweeps.popleft()[0]
 
     def _sweep(
         self, keys: bytes, indexes: range, ends: Sequence[int], owner: bytes, caller: str
@@ -172,7 +192,7 @@ class DiskSaving(Saving):
 
     def _offers(self) -> Iterator[_Offer]:
         while self._sweeps:
-            if (offer := next(self._sweeps[0], None)) is None:
-                self._sweeps.popleft()
+            if (offer := next(self._sweeps[0][1], None)) is None:
+                self._swept_pages -= self._sweeps.popleft()[0]
             else:
                 yield offer

@@ -1,6 +1,6 @@
 """Rank 0's index of one tier, and what it has learnt of the tier's speed."""
 
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 
 from tf_actor.protocol.messages.to_admin import TierStats
 from tf_actor.protocol.messages.to_coordinator import Moved
@@ -9,6 +9,7 @@ from tf_actor.protocol.tiers import MAX_ENTRIES, Storage, TierName, entry_name, 
 _BYTES_A_SECOND: dict[TierName, float] = {"host": 8e9, "disk": 1.5e9}
 """A tier is taken to be this fast until it proves slower."""
 _ENTRY_OVERHEAD_BYTES = 32 * 1024  # Finding an entry takes about as long as reading so much.
+_SHED_SHARE = 0.05
 _TELLING_SECONDS = 0.1  # A moment's delay makes a shorter transfer many times as long.
 _HALF_LIFE_SECONDS = 30.0  # A tier that is too slow to be used would never show that it has recovered.
 
@@ -26,6 +27,8 @@ class Tier:
         )
         """The workers have yet to delete these."""
         self._bytes = sum(self.entry_bytes[group_in(name)] for name in self._entries)
+        self.reading: Counter[int] = Counter()
+        """Restores have asked for so many entries of each group, and not yet been answered."""
         self._slowdown, self._aged_at = 1.0, 0.0
         self.make_room(0)
 
@@ -53,6 +56,10 @@ class Tier:
             self.drop(oldest)
         return True
 
+    def shed(self) -> None:
+        """Its disk is full before its limit, so the oldest entries make room for newer ones."""
+        self.make_room(self.limit - int((1 - _SHED_SHARE) * self._bytes))
+
     def add(self, name: bytes) -> None:
         self._entries[name] = None
         self.writing.add(name)
@@ -71,6 +78,10 @@ class Tier:
     def read_seconds(self, group: int) -> float:
         """Return how long restoring one entry should take."""
         return self._slowdown * self._usual_seconds(group)
+
+    @property
+    def backlog_seconds(self) -> float:
+        return sum(count * self.read_seconds(group) for group, count in self.reading.items())
 
     def _usual_seconds(self, group: int) -> float:
         return (self.entry_bytes[group] + _ENTRY_OVERHEAD_BYTES) / _BYTES_A_SECOND[self.name]

@@ -1,5 +1,6 @@
 """The tiers together, as the rest of the scheduler sees them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -7,7 +8,7 @@ from tf_actor.actors.scheduler.chunks import Chunks
 from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.scheduler.tiers.restoring import Restoring
-from tf_actor.actors.scheduler.tiers.saving import DiskSaving, HostSaving, Saving
+from tf_actor.actors.scheduler.tiers.saving import STUCK_SAVE_SECONDS, DiskSaving, HostSaving, Saving
 from tf_actor.actors.scheduler.tiers.tier import Tier
 from tf_actor.protocol.messages.to_admin import TierStats
 from tf_actor.protocol.messages.to_coordinator import Moved
@@ -54,17 +55,22 @@ class Tiers:
         """Return the request that it concerns, if any, and a line for the log if something went wrong."""
         if saving := next((each for each in self._savings if each.sent and each.sent.ticket == ticket), None):
             saving.note_answer(moved)
-            return None, self._note_problem(saving.tier, "write to", moved)
+            return None, self._note_problem(saving.tier, "write to", moved.problem)
         if found := self._restoring.note_answer(ticket, moved):
-            return found[0], self._note_problem(found[1], "read from", moved)
+            return found[0], self._note_problem(found[1], "read from", moved.problem)
         return None, ""
 
-    def _note_problem(self, tier: Tier, action: str, moved: Moved) -> str:
-        self._failures[tier.name] += bool(moved.problem)
-        return (
-            moved.problem
-            and f"Cannot {action} the {tier.name} cache: {moved.problem}. Replies are not affected."
-        )
+    def _note_problem(self, tier: Tier, action: str, problem: str) -> str:
+        self._failures[tier.name] += bool(problem)
+        return problem and f"Cannot {action} the {tier.name} cache: {problem}. Replies are not affected."
+
+    def find_stuck_saves(self, now: float) -> Iterator[str]:
+        """Yield a line for the log about each, once."""
+        for saving in (each for each in self._savings if now > each.is_stuck_after):
+            saving.is_stuck_after = math.inf
+            yield self._note_problem(
+                saving.tier, "write to", f"a write has taken over {STUCK_SAVE_SECONDS} s"
+            )
 
     def restore(self, now: float, after_hit: Callable[[Request], None]) -> None:
         for tier in self.all.values():
@@ -76,9 +82,9 @@ class Tiers:
         restores, self._restoring.commands = self._restoring.commands, []
         return [*(order for saving in self._savings for order in saving.abandon_reused()), *restores]
 
-    def saves(self) -> list[SlotCommand]:
+    def saves(self, now: float) -> list[SlotCommand]:
         """These must follow the tasks that finish their pages."""
-        return [order for saving in self._savings for order in saving.next_save()]
+        return [order for saving in self._savings for order in saving.next_save(now)]
 
     @property
     def is_writing_to_disk(self) -> bool:

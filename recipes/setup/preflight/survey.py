@@ -21,6 +21,7 @@ from tf_actor.recipes.setup.devices import resolve_device
 from tf_actor.recipes.setup.fetching import pin_revision
 from tf_actor.recipes.setup.preflight import capacity
 from tf_actor.recipes.setup.preflight.access import check_access
+from tf_actor.recipes.setup.preflight.cache import check_cache
 from tf_actor.recipes.setup.preflight.facts import NodeFacts, Question, gather_facts
 from tf_actor.recipes.setup.preflight.findings import Finding
 from tf_actor.recipes.setup.preflight.link import check_link, head_address
@@ -51,7 +52,7 @@ def preflight(settings: Settings, free_memory: int | None = None) -> list[Findin
     check_node = partial(_check_node, settings, question, weights, tables)
     own_ranks, *their_ranks = _ranks_by_node(settings)
     here = gather_facts(question, psutil.virtual_memory().available if free_memory is None else free_memory)
-    findings += check_node("this machine", own_ranks, here)
+    findings += [*check_node("this machine", own_ranks, here), *check_cache(settings.cache, here.memory)]
     for node, ranks, answer in zip(others, their_ranks, answers, strict=False):
         try:
             facts = answer.result()

@@ -13,5 +13,5 @@ def test_only_what_every_rank_has_is_used():
 
 
 def test_a_transfer_gets_as_far_as_on_the_rank_that_got_least_far():
-    ranks = [Moved(5, 0.3, skipped=frozenset([b"a"])), Moved(2, 0.2), Moved(2, 0.1, "damaged", is_lost=True)]
-    assert common_transfer(ranks) == Moved(2, 0.3, "damaged", is_lost=True, skipped=frozenset([b"a"]))
+    ranks = [Moved(5, 0.3, skipped=frozenset([b"a"])), Moved(2, 0.2), Moved(2, 0.1, "lost", "damaged")]
+    assert common_transfer(ranks) == Moved(2, 0.3, "lost", "damaged", skipped=frozenset([b"a"]))

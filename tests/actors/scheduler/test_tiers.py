@@ -175,6 +175,27 @@ def test_requests_with_one_prefix_restore_it_once():
     assert world.scheduler.stats().tiers["disk"].restored_tokens == 992
 
 
+@each_state
+def test_a_prompt_that_shares_only_its_start_waits_for_little_of_a_long_restore(window):
+    world = make_world(tier("disk", pages_a_second=40, window=window), pages=140, window=window)
+    ask(world, "a", 4000)
+    restart(world)
+    long = send(world, "long", text("a", 4000), at=world.now)
+    short = send(world, "short", text("a", 40) + text("b", 30), at=world.now + 0.1)
+    world.run()
+    assert first_token_wait(short) < 0.5 < 3 < first_token_wait(long)
+
+
+def test_entries_that_were_deleted_are_written_again_when_they_are_next_used():
+    world = make_world(disk := tier("disk"))
+    ask(world, "a")
+    for name in list(disk.entries):
+        disk.drop(name)
+    ask(world, "a")
+    restart(world)
+    assert ask(world, "a").cached == 992
+
+
 def test_a_lost_entry_costs_what_follows_it_and_is_written_again():
     world = make_world(disk := tier("disk"))
     ask(world, "a")

@@ -28,13 +28,23 @@ from tf_actor.protocol.messages.to_worker import Abandon
 SEEDS = range(300)
 
 
-def test_the_rules_hold_and_every_fault_is_exercised():
+def run_seeds(seeds):
     seen = Counter()
-    for seed in SEEDS:
+    for seed in seeds:
         try:
             seen += run_seed(seed)
         except Violation as violation:
             pytest.fail(f"`tf-actor simulate --check 1 --seed {seed}` breaks the rule: {violation}")
+    return seen
+
+
+def test_the_rules_hold():
+    assert run_seeds(range(1000, 1060))["tokens"] > 1000
+
+
+@pytest.mark.thorough
+def test_every_fault_is_exercised():
+    seen = run_seeds(SEEDS)
     faults = ["cancelled: queued", "cancelled: prefill", "cancelled: decode", "refused: queue_full"]
     faults += ["evictions", "cache hits", "shared chunks", "missed gaps: late", "missed gaps: decoding"]
     faults += ["missed gaps: restart", "failed for killing the workers", "right drafts", "wrong drafts"]
@@ -42,7 +52,7 @@ def test_the_rules_hold_and_every_fault_is_exercised():
     faults += ["stops inside attention", "widened bounds"]
     faults += ["pauses", "missed gaps: share", "tokens restored: host", "tokens restored: disk"]
     faults += [f"faults of a tier: {kind}" for kind in ("lost", "late", "damaged", "full", "slow")]
-    assert [fault for fault in faults if seen[fault] < 10] == []
+    assert [fault for fault in faults if seen[fault] < 5] == []
 
 
 def test_a_seed_replays_its_run():

@@ -157,6 +157,7 @@ class Gpu(Executor):
         return torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source, non_blocking=True)
 
     def copy_aside(self, target: Tensor, source: Tensor) -> None:
+        torch.cuda.set_device(self.device)  # A new thread starts on GPU 0, and would take memory there.
         with torch.cuda.stream(self._aside):
             target.copy_(source)  # This waits for its own stream alone.
 
