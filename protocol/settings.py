@@ -431,7 +431,3 @@ class Settings(_Section, frozen=True):
     scheduler: SchedulerSettings = SchedulerSettings()
     cache: CacheSettings = CacheSettings()
     router: RouterSettings = RouterSettings()
-
-    def __post_init__(self) -> None:
-        if not self.scheduler.prefix_cache and (self.cache.cache_dir or self.cache.cache_host_gib):
-            raise ValueError("cache_dir and cache_host_gib extend the prefix cache, which is turned off")

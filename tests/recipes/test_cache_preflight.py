@@ -2,7 +2,7 @@
 
 import pytest
 
-from tf_actor.protocol.settings import CacheSettings
+from tf_actor.protocol.settings import CacheSettings, SchedulerSettings, Settings
 from tf_actor.recipes.setup.preflight.cache import check_cache
 
 
@@ -20,5 +20,12 @@ from tf_actor.recipes.setup.preflight.cache import check_cache
 def test_each_finding_names_its_cause(tmp_path, monkeypatch, settings, level, text):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
-    (finding,) = check_cache(CacheSettings(**settings), free_memory=2**30)
+    (finding,) = check_cache(Settings(cache=CacheSettings(**settings)), free_memory=2**30)
     assert finding.level == level and text in finding.text
+
+
+def test_tiers_without_the_prefix_cache_get_a_warning():
+    settings = Settings(
+        scheduler=SchedulerSettings(prefix_cache=False), cache=CacheSettings(cache_host_gib=1)
+    )
+    assert [finding.level for finding in check_cache(settings, free_memory=2**31)] == ["warning"]

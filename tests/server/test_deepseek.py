@@ -68,6 +68,7 @@ def test_a_prompt_that_waits_for_the_disk_holds_up_no_stream(single, folder):
     assert waiting.tokens() == undisturbed
 
 
+@pytest.mark.thorough
 def test_evicted_streams_go_on_with_the_same_bits(single):
     bodies = [seeded_reply(330, prompt=PROMPT[start : start + 601]) for start in range(3)]
     alone = [single.send(**body | {"cache_salt": "alone"}).tokens() for body in bodies]
@@ -98,6 +99,7 @@ def test_a_chat_makes_the_call_that_it_must(single):
     assert json.loads(call.function.arguments) in ({"loud": True}, {"loud": False})
 
 
+@pytest.mark.thorough
 class TestTwoNodes:
     @pytest.fixture(scope="class")
     @staticmethod

@@ -98,6 +98,7 @@ def test_several_prompts_go_where_the_longest_fits_and_equal_single_requests(rou
     assert streamed == expected
 
 
+@pytest.mark.thorough
 def test_killing_an_engine_loses_and_repeats_no_token(router):
     """Each request is sent twice, so that both engines hold some of each kind."""
     expected = [comparable(router.send(path, **body).events()) for path, body in STREAMS]

@@ -40,6 +40,7 @@ def pair(model):
         yield server
 
 
+@pytest.mark.thorough
 def test_two_ranks_give_the_bits_of_one(recording, pair):
     assert len(pair.workers()) == 2
     assert run_exact(pair, *LIGHT_LOAD, "--compare", recording)["identical"] >= 31

@@ -48,10 +48,10 @@ def test_cuda_memory_that_runs_out_names_what_to_lower(tiny_model):
 def test_the_cache_leaves_the_unused_share_of_memory_free(monkeypatch, unified, expected):
     from tf_actor.workers.kernels.cuda import executors
 
-    properties = SimpleNamespace(major=12, multi_processor_count=48, is_integrated=unified)
+    properties = SimpleNamespace(name="GPU", major=12, multi_processor_count=48, is_integrated=unified)
     answers = {"device_count": 1, "get_device_properties": properties, "mem_get_info": (60 * GIB, 80 * GIB)}
-    for name in ("set_device", "graph_pool_handle", *answers):
-        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: answers.get(name))
+    for name in ("set_device", "graph_pool_handle", "Stream", *answers):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name, **__: answers.get(name))
     for name in "_start_triton", "Launcher":
         monkeypatch.setattr(executors, name, lambda *_: None)
     monkeypatch.setattr(executors, "available_memory", lambda: 92 * GIB)

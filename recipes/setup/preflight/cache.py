@@ -5,12 +5,17 @@ import shutil
 from collections.abc import Iterator
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.settings import CacheSettings
+from tf_actor.protocol.settings import Settings
 from tf_actor.protocol.system.cache_folder import root_of
 from tf_actor.recipes.setup.preflight.findings import Finding, describe_size
 
 
-def check_cache(cache: CacheSettings, free_memory: int) -> Iterator[Finding]:
+def check_cache(settings: Settings, free_memory: int) -> Iterator[Finding]:
+    cache = settings.cache
+    if not settings.scheduler.prefix_cache and (cache.cache_dir or cache.cache_host_gib):
+        yield Finding(
+            "warning", "memory", "The prefix cache is off, so --cache-dir and --cache-host-gib do nothing."
+        )
     if (cache.cache_host_gib or 0) * 2**30 > free_memory:
         advice = f"--cache-host-gib is more than the {describe_size(free_memory)} that are free. Lower it."
         yield Finding("problem", "memory", advice)

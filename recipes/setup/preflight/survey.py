@@ -52,7 +52,7 @@ def preflight(settings: Settings, free_memory: int | None = None) -> list[Findin
     check_node = partial(_check_node, settings, question, weights, tables)
     own_ranks, *their_ranks = _ranks_by_node(settings)
     here = gather_facts(question, psutil.virtual_memory().available if free_memory is None else free_memory)
-    findings += [*check_node("this machine", own_ranks, here), *check_cache(settings.cache, here.memory)]
+    findings += [*check_node("this machine", own_ranks, here), *check_cache(settings, here.memory)]
     for node, ranks, answer in zip(others, their_ranks, answers, strict=False):
         try:
             facts = answer.result()

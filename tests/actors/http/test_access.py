@@ -4,7 +4,7 @@ import pytest
 
 from tests.actors.http.doorway import KEYS, bearer, doorway, read_until
 from tf_actor.actors.http import limits
-from tf_actor.protocol.keys import ApiKey, KeyAttributes
+from tf_actor.protocol.keys import ApiKey, KeyAttributes, cache_scope_of
 from tf_actor.protocol.messages.generation import AMONG_KEYS, AMONG_RELAYED_KEYS
 
 PAGE = "https://chat.example.com"
@@ -31,7 +31,7 @@ async def code_of(response):
 )
 async def test_a_key_names_its_tenant_in_either_header(headers):
     async with doorway(KEYS) as door:
-        assert await (await door.ask("/tenant", headers)).json() == ["bo", "bo"]
+        assert await (await door.ask("/tenant", headers)).json() == ["bo", cache_scope_of(KEYS["bo"])]
 
 
 async def test_priority_counts_among_keys_only_for_a_key_that_may():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.actors.router.rig import Engine, RelayEngine, routed
-from tf_actor.protocol.keys import ApiKey, KeyAttributes
+from tf_actor.protocol.keys import ApiKey, KeyAttributes, cache_scope_of
 from tf_actor.protocol.messages.relay import VIEWER_HEADER
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
@@ -100,7 +100,7 @@ async def test_tf_actor_is_told_the_key_and_the_end_user(share):
         await (await ask(router, "bo", named="José", stream=True)).read()
     expected = {
         "name": "bo",
-        "cache_scope": "" if share else "bo",
+        "cache_scope": "" if share else cache_scope_of(KEYS["bo"]),
         "user": "José",
         "separates_users": not share,
         "priority_level": 1,
