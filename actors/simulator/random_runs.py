@@ -55,9 +55,9 @@ def run_seed(seed: int) -> Counter[str]:
     world.read_seconds = world.grammar_seconds / 2
     paused = _add_traffic(world, machine, rng, bound)
 
-    _add_crashes(world, rng, bound)
+    has_crashes = _add_crashes(world, rng, bound)
     if tiers:
-        _add_returns(world, rng, bound)
+        _add_returns(world, rng, bound, may_crash=not has_crashes)
 
     states: dict[str, str] = {}
 
@@ -144,11 +144,11 @@ def _add_traffic(world: World, machine: Machine, rng: random.Random, bound: floa
     return paused
 
 
-def _add_returns(world: World, rng: random.Random, bound: float) -> None:
+def _add_returns(world: World, rng: random.Random, bound: float, *, may_crash: bool) -> None:
     """The longest prompts come again, often together, once others or a crash have pushed them off the device."""
     longest = sorted((each.generation for each in world.clients.values()), key=lambda each: -each.token_count)
     time = 100 * bound
-    if rng.random() < 0.3 and not world.poison:
+    if rng.random() < 0.3 and may_crash:
         world.at(time - world.restart_seconds, Crash())
     for index in range(10):
         time += rng.choice([0, 0, 1, 30]) * bound
@@ -159,7 +159,8 @@ def _add_returns(world: World, rng: random.Random, bound: float) -> None:
             world.at(time + bound * rng.choice([0.001, 0.1]), Cancel(f"return {index}"))
 
 
-def _add_crashes(world: World, rng: random.Random, bound: float) -> None:
+def _add_crashes(world: World, rng: random.Random, bound: float) -> bool:
+    """Return whether there are any. A third that has no cause might be blamed on a request that all three met."""
     world.restart_seconds = rng.uniform(0, 10 * bound)
     if (luck := rng.random()) < 0.2:
         for _ in range(rng.randint(1, 2)):
@@ -167,6 +168,7 @@ def _add_crashes(world: World, rng: random.Random, bound: float) -> None:
     elif luck < 0.3:
         victim = rng.choice(list(world.clients.values())).generation
         world.poison = victim.id, victim.prompt_length + rng.choice([-1, 0, 5])
+    return luck < 0.3
 
 
 def _generation(name: str, earlier: list[Generation], machine: Machine, rng: random.Random) -> Generation:

@@ -100,7 +100,7 @@ async def test_tf_actor_is_told_the_key_and_the_end_user(share):
         await (await ask(router, "bo", named="José", stream=True)).read()
     expected = {
         "name": "bo",
-        "cache_scope": "" if share else cache_scope_of(KEYS["bo"]),
+        "cache_scope": "" if share else cache_scope_of("bo"),
         "user": "José",
         "separates_users": not share,
         "priority_level": 1,
