@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 _FAREWELL_MS = 500
 
 Incoming = FromWorker | FromAgent | Result
-_SHARED_SECTIONS = ("model", "workers", "scheduler")
+_SHARED_SECTIONS = ("model", "workers", "scheduler", "cache")
 
 
 class Fleet:

@@ -10,8 +10,9 @@ import openai
 import pytest
 
 from tests.server.test_families import checkpoint
+from tests.server.test_joining import SECRET, waiting_server
 from tests.server.test_router import running_router
-from tests.support.server import planted, run_command, running_server, seeded_reply, wait_for
+from tests.support.server import planted, run_command, running_server, running_worker, seeded_reply, wait_for
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V41, write_deepseek
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 
@@ -218,6 +219,22 @@ def test_every_kind_of_state_comes_back(tmp_path, family, ranks):
             path.write_bytes(bytes(path.stat().st_size))
         restart_workers(server)
         assert ask(server) == (cold, 0)
+
+
+@pytest.mark.thorough
+def test_a_worker_that_joins_by_hand_keeps_its_own_part(tiny_model, tmp_path):
+    replies = []
+    for _ in range(2):
+        flags = "--cache-dir", tmp_path, "--max-gap-ms", 500, *SMALL
+        with (
+            waiting_server(tiny_model, *flags) as (server, rank_1),
+            running_worker(*rank_1, environment=SECRET),
+        ):
+            server.wait_until_ready()
+            replies.append(ask(server))
+            stop(server)
+    assert replies[1] == (replies[0][0], CACHED)
+    assert [len(list(tmp_path.glob(f"kv1-*/{rank}/*/00*"))) for rank in range(2)] == [22, 22]
 
 
 @pytest.mark.thorough
