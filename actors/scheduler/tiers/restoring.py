@@ -151,11 +151,9 @@ class Restoring:
 
     def _forget(self, request: Request, batch: _Batch, pages: range) -> None:
         """The entries after a lost one may be no better, and are written anew once they have been computed."""
-        for index in pages:
-            if batch.tier.has(
-                name := batch.tier.name_of(batch.group, request.page_key(index), request.owner)
-            ):
-                batch.tier.drop(name)
+        names = (batch.tier.name_of(batch.group, request.page_key(index), request.owner) for index in pages)
+        for name in filter(batch.tier.has, names):
+            batch.tier.drop(name)
 
     def _send(self, request: Request, plan: _Plan) -> bool:
         """Ask for more pages. Return whether there is something to wait for."""
@@ -187,13 +185,10 @@ class Restoring:
         return plan.window_from is not None
 
     def _send_batch(self, request: Request, plan: _Plan, tier: Tier) -> bool:
-        pool, pages = (
-            self._memory.groups[plan.group].pool,
-            self._memory.groups[plan.group].tables[request].pages,
-        )
-        count = min(
-            plan.choice.end - len(pages), _MOST_PAGES, -(-_BATCH_BYTES // tier.entry_bytes[plan.group])
-        )
+        group = self._memory.groups[plan.group]
+        pool, pages = group.pool, group.tables[request].pages
+        most = min(_MOST_PAGES, -(-_BATCH_BYTES // tier.entry_bytes[plan.group]))
+        count = min(most, plan.choice.end - len(pages))
         if self._host_saving:
             count = self._host_saving.room_for(plan.group, count)
         names = []
