@@ -21,10 +21,12 @@ _REMEMBERED = 64
 VERDICT = f"This request crashed the workers {_CONVICTING_STRIKES} times, so it is not run again."
 
 
+def _is_quarantined(request: Request) -> bool:
+    return request.suspicion.strikes >= _QUARANTINE_STRIKES
+
+
 def may_run_beside(request: Request, running: Iterable[Request]) -> bool:
-    return request.suspicion.strikes < _QUARANTINE_STRIKES or all(
-        other.suspicion.strikes < _QUARANTINE_STRIKES for other in running
-    )
+    return not _is_quarantined(request) or not any(map(_is_quarantined, running))
 
 
 def note_opening(request: Request, pipeline: Pipeline) -> None:
@@ -50,6 +52,13 @@ class Blame:
         They do not if nothing has succeeded since the last conviction: then any request may be killing them.
         """
         suspects = _suspects(running, pipeline)
+        # One that was cancelled or evicted may have left a task in flight, beside the next to be tried alone.
+        overlap = sum(map(_is_quarantined, suspects)) > 1
+        suspects = {
+            request: position
+            for request, position in suspects.items()
+            if request.state != "ended" and not (overlap and _is_quarantined(request))
+        }
         for request, position in suspects.items():
             request.suspicion.strikes += 1
             request.suspicion.until = max(request.suspicion.until, position)
@@ -70,8 +79,7 @@ def _suspects(running: Iterable[Request], pipeline: Pipeline) -> dict[Request, i
     suspects = {request: 1 for request in running if request.suspicion.first_task > pipeline.last_answered}
     for sent in pipeline.sent:
         for (request, _), rows in zip(sent.runs, sent.task.groups, strict=True):
-            if request.state != "ended":
-                suspects[request] = rows.start + rows.count
+            suspects[request] = rows.start + rows.count
     return suspects
 
 
