@@ -279,10 +279,8 @@ class Supervisor:
         async def reload() -> None:
             pages = refit_cache(first.machine, await self._load_weights(group, model))
             await group.send(Allocate(pages))
-            storage, machine = (
-                await wait_until_ready(group, self._settings),
-                replace(first.machine, pages=pages),
-            )
+            storage = await wait_until_ready(group, self._settings)
+            machine = replace(first.machine, pages=pages)
             await self._hand_over(group, replace(first, workers=group, machine=machine, storage=storage))
             log.info("The workers are back.")
 

@@ -110,10 +110,7 @@ class Load:
 
     def cached_tokens(self, demand: Demand) -> int:
         """These need no prefill. Some may need a restore."""
-        is_worth_it = (
-            self.capacity.restore_seconds
-            < self.capacity.row_seconds + demand.prompt_tokens / 2 * self.capacity.pair_seconds
-        )
+        is_worth_it = self.capacity.restore_seconds < self._token_seconds(demand, cached=0)
         return max(self._on_device.tokens_of(demand), self._stored.tokens_of(demand) if is_worth_it else 0)
 
     def start(self, demand: Demand, now: float) -> Flight:
@@ -166,14 +163,15 @@ class Load:
     def _prefill_share(self) -> float:
         return (self.capacity.prefill_share or 1.0) if self.streams else 1.0
 
+    def _token_seconds(self, demand: Demand, cached: int) -> float:
+        """Return the mean time to compute one of the tokens after those that are cached."""
+        return self.capacity.row_seconds + (demand.prompt_tokens + cached) / 2 * self.capacity.pair_seconds
+
     def _prefill_seconds(self, demand: Demand, cached: int) -> float:
-        tokens, capacity = demand.prompt_tokens, self.capacity
-        restoring = capacity.restore_seconds and capacity.restore_seconds * (
-            cached - self._on_device.tokens_of(demand)
-        )
-        return restoring + max(1, tokens - cached) * (
-            capacity.row_seconds + (tokens + cached) / 2 * capacity.pair_seconds
-        )
+        seconds = max(1, demand.prompt_tokens - cached) * self._token_seconds(demand, cached)
+        if self.capacity.restore_seconds:
+            seconds += self.capacity.restore_seconds * (cached - self._on_device.tokens_of(demand))
+        return seconds
 
     def _wait_for_room(self, demand: Demand, own_seconds: float) -> float:
         """If it would overfill the slots or the KV cache, that share of the work there must end first."""

@@ -5,8 +5,8 @@ prompts have yet to take are reserved, so a prefill never runs out by itself. On
 the pool empty.
 """
 
-import sys
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from tf_actor.actors.scheduler.backlogs import has_enough_long, has_one_like_it, would_find_no_seat
 from tf_actor.actors.scheduler.blame import may_run_beside
@@ -28,6 +28,13 @@ _RECHECK_SECONDS = 0.25
 _KEPT_SLOTS = 4  # A caller with a backlog leaves these free, so that a newcomer seldom costs an eviction.
 _ENOUGH_PROMPTS = 32  # So many fill any chunk, and more would only slow each decision.
 _CLAIMS_TRIED = 4
+
+
+class _Room(NamedTuple):
+    """So many pages are left once each running request has grown a little, and once it has reached its limit."""
+
+    now: int
+    lasting: int
 
 
 class Admission:
@@ -101,12 +108,12 @@ class Admission:
         long = [request for request in self.prefilling() if request.place.size == "long"]
         are_slots_scarce = len(self._free_slots) <= _KEPT_SLOTS or len(idle) >= _ENOUGH_PROMPTS
         holders, claims = Holders(self.running, self._memory), set[object]()
-        room, lasting_room = self._room(), self._room(growth_pages=sys.maxsize)
+        room = self._room()
         for request, uncached in self._candidates(long):
             pages = self._memory.pages_to_admit(request)
-            if pages > lasting_room and would_find_no_seat(request, uncached, self.running, self._seats):
+            if pages > room.lasting and would_find_no_seat(request, uncached, self.running, self._seats):
                 continue  # An early start would gain it little, and might cost a stream its pages.
-            slots_short, pages_short = _slots_needed(request, long) - len(self._free_slots), pages - room
+            slots_short, pages_short = _slots_needed(request, long) - len(self._free_slots), pages - room.now
             if pages_short > 0 and (request.run > 0 or now - request.arrived_at > _PATIENCE_SECONDS):
                 self._starving.protect(request)
             if not self._may_run(request, holders):
@@ -161,13 +168,13 @@ class Admission:
             while pages_short > 0 and self._memory.is_releasing:
                 self._memory.settle()
             slots_short -= 1
-            if slots_short <= 0 and self._memory.pages_to_admit(request) <= self._room():
+            if slots_short <= 0 and self._memory.pages_to_admit(request) <= self._room().now:
                 break
         return bool(victims) or (slots_short <= 0 and pages_short <= 0)
 
-    def _room(self, growth_pages: int = _GROWTH_PAGES) -> int:
-        """Return the pages that are left if each request grows by so many, or to its end."""
-        return self.spare_pages() - sum(min(growth_pages, self._growth(each)) for each in self.running)
+    def _room(self) -> _Room:
+        spare, growths = self.spare_pages(), list(map(self._growth, self.running))
+        return _Room(spare - sum(min(_GROWTH_PAGES, each) for each in growths), spare - sum(growths))
 
     def _growth(self, request: Request) -> int:
         held = max(self._memory.held_pages(request), pages_for(request.prefill_end))
