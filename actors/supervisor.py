@@ -227,7 +227,7 @@ class Supervisor:
         machine = size_cache(
             limits, self._settings.scheduler.streams, model, await self._load_weights(group, model)
         )
-        bits = self._settings.workers.device, self._wiring.device_kind, names.quantization, names.load_format
+        bits = self._settings.workers.device, self._wiring.device_kind, names.precision
         fingerprint = await asyncio.to_thread(
             output_fingerprint, model.folder, (bits, sampling), model.tables
         )

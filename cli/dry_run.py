@@ -22,6 +22,7 @@ from tf_actor.recipes.options import OPTIONS
 from tf_actor.recipes.pools import PoolPlan
 from tf_actor.recipes.setup.contents import files_in, refuse_other_formats
 from tf_actor.recipes.setup.engram import holds_tables
+from tf_actor.recipes.setup.fetching import chosen_context
 from tf_actor.recipes.setup.keys import refuse_open_server
 from tf_actor.recipes.setup.preflight.findings import describe_size
 from tf_actor.recipes.setup.shapes import PUBLISHED_BYTES, known_shape, rank_needs
@@ -79,7 +80,7 @@ def _describe_memory(settings: Settings) -> Iterator[str]:
         return
     spec, source = known
     needs = rank_needs(spec, settings)
-    context = settings.model.max_model_len or spec.context
+    context = chosen_context(model, spec)
     yield f"# Memory on GPUs, from {source}, with the KV of one sequence of {context:,} tokens:"
     for rank, need in enumerate(needs):
         weights, buffers, cache, total = map(

@@ -13,7 +13,8 @@ from msgspec import Meta, Struct
 from tf_actor.protocol.errors import OperatorError
 
 PolicyName = Literal["deadline", "interleave", "whole"]
-Quantization = Literal["int8"]
+Quantization = Literal["int8", "int4"]
+KvCacheDtype = Literal["auto", "fp8"]
 LoadFormat = Literal["auto", "dummy"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 
@@ -66,8 +67,14 @@ class ModelSettings(_Section, frozen=True):
     ] = None
     quantization: Annotated[
         Quantization | None,
-        Meta(description="Round the weights to 8 bits as they are loaded. By default, they stay as stored."),
+        Meta(
+            description="Round the weights to 8 or 4 bits as they are loaded. By default, they stay as stored."
+        ),
     ] = None
+    kv_cache_dtype: Annotated[
+        KvCacheDtype,
+        Meta(description="`fp8` rounds the KV cache to 8 bits, so twice the tokens fit. `auto` keeps 16."),
+    ] = "auto"
     engram: Annotated[
         _Text | None,
         Meta(
@@ -93,6 +100,11 @@ class ModelSettings(_Section, frozen=True):
     @property
     def is_dummy(self) -> bool:
         return self.load_format == "dummy"
+
+    @property
+    def precision(self) -> tuple[object, ...]:
+        """These settings change the bits that a checkpoint gives."""
+        return self.quantization, self.kv_cache_dtype, self.load_format
 
 
 class ServerSettings(_Section, frozen=True):

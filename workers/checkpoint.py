@@ -19,8 +19,12 @@ from tf_actor.workers.formats.registry import record_of
 log = logging.getLogger(__name__)
 
 _NAMED_TENSORS = 5
-# We compute the rotary tables, and we round neither activations nor the cache, so their scales are of no use.
-_NEEDLESS = r"\.(inv_freq|input_scale(_ub)?|(activation|[kv]|kv)_scale)$"
+# We compute the rotary tables, and round no activations as a checkpoint would. Only an FP8 cache reads its scales.
+_NEEDLESS = (
+    r"[._](inv_freq|input_(scale(_ub)?|global_scale|zero_point)|weight_shape)$"
+    r"|\.((activation|[qkv]|kv|prob|output)_scale|[qkv]_(bias|zero_point))$"
+)
+_PACKED = "trellis", "qweight", "weight_packed"
 
 
 class Naming(NamedTuple):
@@ -41,7 +45,7 @@ class Checkpoint:
         streamed: bool,
     ) -> None:
         self._files = TensorFiles(folder, naming.renames, on_progress, streamed)
-        self._records = [record_of(format) for format in formats.quantised]
+        self._formats, self._records = formats, [record_of(format) for format in formats.quantised]
         self._skipped = re.compile("|".join((_NEEDLESS, *naming.skipped)))
 
     def tied_layers(self, embedding: str, head: str) -> tuple[str, str]:
@@ -52,8 +56,10 @@ class Checkpoint:
         names = f"{embedding}.weight", f"{head}.weight"
         if names[0] not in self._files and names[1] in self._files:
             return head, head
+        if self.format_of(head) != Plain():
+            return embedding, head
         if names[1] not in self._files:
-            return embedding, embedding if self.format_of(head) == Plain() else head
+            return embedding, embedding
         table, matrix = map(self._files.read, names)
         return embedding, embedding if table.dtype == matrix.dtype and torch.equal(table, matrix) else head
 
@@ -80,14 +86,42 @@ class Checkpoint:
 
     def format_of(self, layer: str) -> Format:
         """Checkpoints mix formats, so each layer's own tensors choose among those that the config declares."""
-        return next((each.declared for each in self._records if each.holds(self._files, layer)), Plain())
+        holding = [record.declared for record in self._records if record.holds(self._files, layer)]
+        if len(holding) > 1 and (declared := self._formats.of(layer)) in holding:
+            return declared
+        return holding[0] if holding else Plain()
 
     def read_matrix(self, layer: str, outputs: int, inputs: int) -> AnyMatrix:
         """Read a linear layer's weight, which stays quantised if it is stored so."""
         format = self.format_of(layer)
-        if format == Plain() and f"{layer}.trellis" in self._files:
-            raise OperatorError(f"{layer} is stored in EXL3, which config.json does not declare.")
+        if format == Plain() and (packed := self._files.first_of(layer, *_PACKED)) in self._files:
+            raise OperatorError(f"{packed} is of a quantised format that config.json does not declare.")
         return record_of(format).read(self._files, layer, outputs, inputs)
 
-    def read_stacked_mxfp4(self, name: str, experts: int, outputs: int, inputs: int) -> Sequence[AnyMatrix]:
-        return mxfp4.read_stacked(self._files, name, experts, outputs, inputs)
+    def read_bias(self, layer: str, outputs: int) -> Tensor:
+        return record_of(self.format_of(layer)).read_bias(self._files, layer, outputs)
+
+    def read_cache_scales(self, attention: str, heads: int) -> Tensor:
+        """float32 [heads, 2]: what an FP8 cache's keys and values are multiplied by. It is 1 where none is stored."""
+        scales = torch.ones(heads, 2)
+        for column, side in enumerate("kv"):
+            endings = f"{side}_proj.{side}_scale", f"{side}_scale", "kv_scale", f"{side}_proj.output_scale"
+            if (name := self._files.first_of(attention, *endings)) in self._files:
+                stored = self._files.read(name).flatten().float()
+                if len(stored) not in (1, heads) or not (stored.isfinite() & (stored > 0)).all():
+                    raise OperatorError(
+                        f"{name} is not one positive scale, or one for each of {heads} heads."
+                    )
+                scales[:, column] = stored
+        return scales
+
+    def stacks_experts(self, name: str) -> bool:
+        """Whether one tensor of this name holds all the experts' matrices. `read_stacked` reads those."""
+        return name in self._files or f"{name}_blocks" in self._files
+
+    def read_stacked(self, name: str, experts: int, outputs: int, inputs: int) -> Sequence[AnyMatrix]:
+        """In any format but MXFP4, the inputs come before the outputs."""
+        if f"{name}_blocks" in self._files:
+            return mxfp4.read_stacked(self._files, name, experts, outputs, inputs)
+        layers = self._files.unstack(name, experts)
+        return [self.read_matrix(layer, outputs, inputs) for layer in layers]

@@ -34,25 +34,52 @@ class TensorFiles:
         self._folder, self._is_streamed, self._on_progress = folder, streamed, on_progress
         self._stored = _by_our_names(_locate_whole(folder), renames)
         self.unread = set(self._stored)
+        self._unstacked: dict[str, tuple[str, int]] = {}
         self._open_path: Path | None = None
         self._open_file: Any = None
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        return name in self._stored or name in self._unstacked
 
     def dtype_of(self, name: str) -> str | None:
         """Return its type as safetensors spells it, without reading it."""
+        name, _ = self._unstacked.get(name, (name, 0))
         return self._stored[name].entry.dtype if name in self._stored else None
+
+    def first_of(self, layer: str, *endings: str) -> str:
+        """Return the name of the first of these tensors that the layer has, or else of the last."""
+        names = [f"{layer}.{ending}" for ending in endings]
+        return next((name for name in names if name in self), names[-1])
 
     def read_checked(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
         return checked(name, self.read(name), shape, dtypes)
 
+    def unstack(self, name: str, experts: int) -> list[str]:
+        """Let a tensor of [experts, inputs, outputs] and its scales be read as layers, and return their names."""
+        if (shape := self._stored[name].entry.shape)[:-2] != (experts,):
+            raise OperatorError(f"{name} has shape {shape}, but config.json implies {experts} matrices.")
+        layers = [f"{name}.{expert}" for expert in range(experts)]
+        scales = {ending: f"{name}_{ending}" for ending in ("weight_scale", "weight_scale_2")}
+        for ending, stacked in ({"weight": name} | scales).items():
+            if stacked in self._stored:
+                self._unstacked |= {f"{layer}.{ending}": (stacked, at) for at, layer in enumerate(layers)}
+        return layers
+
     def read(self, name: str) -> Tensor:
+        if name in self._unstacked:
+            return self._stacked_expert(*self._unstacked[name])
         if name in self._stored:
             return self._open(name).get_tensor(self._stored[name].name)  # type: ignore[no-any-return]
         if (expert := self._fused_expert(name)) is None:
             raise OperatorError(f"The checkpoint in {self._folder} has no tensor {name}. Is a shard missing?")
         return expert
+
+    def _stacked_expert(self, name: str, expert: int) -> Tensor:
+        """One scale may serve all the experts."""
+        if len(self._stored[name].entry.shape) < 3:
+            return self.read(name)
+        matrix: Tensor = self._open(name).get_slice(self._stored[name].name)[expert]
+        return matrix.T
 
     def _fused_expert(self, name: str) -> Tensor | None:
         """transformers holds a layer's experts in two tensors, with gates above ups, and may save them so."""

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
-from tf_actor.protocol.families.formats import Exl3, Format, Mxfp4, Plain
+from tf_actor.protocol.families.formats import Exl3, Format, Grouped, Plain
 from tf_actor.protocol.families.spec import ModelSpec
-from tf_actor.workers.formats.exl3 import MOST_BITS
 from tf_actor.workers.formats.plain import AnyMatrix
 from tf_actor.workers.formats.registry import record_of
 from tf_actor.workers.noise import Noise
@@ -18,10 +17,10 @@ from tf_actor.workers.noise import Noise
 _LAYER = re.compile(r"(?:model\.(?:text_model\.)?)?layers\.(\d+)\.")
 _ADDS_TO_RESIDUAL = re.compile(r"\b(o_proj|down_proj|wo_b|w2|engram\.wkv|modality_projection)\b")
 _MAKES_KEYS = re.compile(r"\b(k_proj|k_norm|kv_norm)\b")
-_ROUTES = re.compile(r"\.(gate|router|weights_proj)$")
-_HEAD = re.compile(r"(^|_)head$|embed_tokens$")
+_NEVER_QUANTISED = re.compile(
+    r"(^|\.)(gate|router|weights_proj|embed(_tokens)?)$|\.(vision_model|connector)\."
+)
 _COMPRESSES = re.compile(r"\.compressor\.|\.indexer\.wk$")
-_ROUTED_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 _SHARP_KEYS = 3.0  # attention then picks a few keys; an even mean would send all rows to the same experts
 _SMALL_BIAS = 0.1
@@ -40,7 +39,7 @@ class RandomWeights:
     def read(self, name: str, *shape: int) -> Tensor:
         """Vectors are tiny, and models rearrange them on the host."""
         self._note_progress(name)
-        inputs = shape[1] if len(shape) == 3 else math.prod(shape[1:])  # experts are stored inputs first
+        inputs = math.prod(shape[1:])
         noise = self._noise if len(shape) > 1 else self._host_noise
         return noise.uniform(name, *shape, spread=_spread_of(name, inputs, self._spec))
 
@@ -52,29 +51,32 @@ class RandomWeights:
 
     def format_of(self, layer: str) -> Format:
         """Choose the format that published checkpoints give a layer of this name."""
-        spec, formats = self._spec, self._spec.formats
-        if _ROUTES.search(layer):
+        spec, format = self._spec, self._spec.formats.of(layer)
+        if _NEVER_QUANTISED.search(layer):
             return Plain()
-        if _ROUTED_EXPERT.search(layer):
-            format = formats.routed_experts
-        else:
-            format = formats.head if _HEAD.search(layer) else formats.layers
         if not isinstance(format, Exl3):
             return Plain() if _COMPRESSES.search(layer) else format
         is_narrow = isinstance(spec, DeepSeekSpec) and spec.indexer.width % format.output_unit
-        is_left_out = is_narrow and ".indexer." in layer and _COMPRESSES.search(layer)
-        return Plain() if is_left_out or format.bits > MOST_BITS else format
+        return Plain() if is_narrow and ".indexer." in layer and _COMPRESSES.search(layer) else format
 
     def read_matrix(self, layer: str, outputs: int, inputs: int) -> AnyMatrix:
         spread = _spread_of(layer, inputs, self._spec)
         return record_of(self.format_of(layer)).random(self._noise, layer, outputs, inputs, spread)
 
-    def read_stacked_mxfp4(self, name: str, experts: int, outputs: int, inputs: int) -> Sequence[AnyMatrix]:
-        random, spread = record_of(Mxfp4()).random, _spread_of(name, inputs, self._spec)
-        return [random(self._noise, f"{name}.{expert}", outputs, inputs, spread) for expert in range(experts)]
+    def read_bias(self, layer: str, outputs: int) -> Tensor:
+        return self.read(f"{layer}.bias", outputs)
+
+    def read_cache_scales(self, attention: str, heads: int) -> Tensor:
+        return torch.ones(heads, 2)
+
+    def stacks_experts(self, name: str) -> bool:
+        return not isinstance(self._spec.formats.of(name), Exl3 | Grouped)
+
+    def read_stacked(self, name: str, experts: int, outputs: int, inputs: int) -> Sequence[AnyMatrix]:
+        return [self.read_matrix(f"{name}.{expert}", outputs, inputs) for expert in range(experts)]
 
     def tied_layers(self, embedding: str, head: str) -> tuple[str, str]:
-        return embedding, embedding
+        return embedding, embedding if self.format_of(head) == Plain() else head
 
     def warn_of_unused(self) -> None:
         """No tensor is made unless it is read."""

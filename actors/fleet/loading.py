@@ -58,6 +58,7 @@ async def load_weights(
             store=find_store(first),
             draft_rows=limits.draft_rows,
             quantization=settings.model.quantization,
+            kv_cache_dtype=settings.model.kv_cache_dtype,
             tables_folder=model.tables.folder if model.tables else None,
             enforce_eager=settings.workers.enforce_eager,
             allow_inexact=settings.workers.allow_inexact,

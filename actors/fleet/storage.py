@@ -30,7 +30,7 @@ def describe_tiers(
         return TierSetup(CacheSettings(cache_host_gib=0))
     weights, workers = settings.model, settings.workers
     bits = (
-        (contents, msgspec.json.encode(model.spec), weights.quantization, weights.load_format),
+        (contents, msgspec.json.encode(model.spec), weights.precision),
         (workers.device, device_kind, workers.tp, workers.allow_inexact),
     )
     callers = {owner_of(scope): name for name, scope in scopes.items()}

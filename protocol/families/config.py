@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tf_actor.protocol.families.quantization import HARMLESS_KEYS, Quantization, refuse_foreign_formats
+from tf_actor.protocol.families.quantization.registry import Stated, known_keys, refuse_foreign_formats
 from tf_actor.protocol.families.spec import ModelSpec
 
 # These are for training, for bookkeeping, or for transformers' own `generate`.
@@ -24,7 +24,7 @@ _HARMLESS_KEY = re.compile(
 class Config(Struct, kw_only=True):
     """A subclass's fields are the keys that affect inference, with transformers' defaults."""
 
-    quantization_config: Quantization | None = None
+    quantization_config: Stated = None
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> ModelSpec:
@@ -33,11 +33,8 @@ class Config(Struct, kw_only=True):
         refuse_foreign_formats(config)
         config = cls.flatten(config)
         spec = msgspec.convert(config, cls).describe()
-        known = (*Quantization.__struct_fields__, *HARMLESS_KEYS)
-        nested = (
-            f"quantization_config.{key}"
-            for key in unknown_keys(config.get("quantization_config") or {}, known)
-        )
+        stated = config.get("quantization_config") or {}
+        nested = (f"quantization_config.{key}" for key in unknown_keys(stated, known_keys(stated)))
         return replace(spec, unknown_keys=(*unknown_keys(config, cls.__struct_fields__), *nested))
 
     @classmethod

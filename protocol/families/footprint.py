@@ -1,10 +1,10 @@
 """The memory that one rank needs on a GPU, worked out from the model's shape alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from tf_actor.protocol.families.formats import FLOAT, HALF, Format, Int8, Plain
+from tf_actor.protocol.families.formats import FLOAT, HALF, ROUNDED, Exl3, Plain
 from tf_actor.protocol.families.sharding import split_columns
 from tf_actor.protocol.families.spec import HELD_TILES, MAX_SCORED_ROWS, ModelSpec
 from tf_actor.protocol.families.state import pool_pages
@@ -57,37 +57,49 @@ class Share:
     def _weights(self) -> int:
         spec, is_whole = self._spec, self._settings.workers.tp == 1 and not self._settings.model.quantization
         embedding = spec.vocab_size * self._own(spec.hidden_size) * HALF
-        head = self._matrix(self._own(spec.vocab_size), spec.hidden_size, spec.formats.head)
+        head = self._matrix("lm_head", self._own(spec.vocab_size), spec.hidden_size)
         layers = sum(size for layer in range(spec.layers) for size in self._layer(layer))
-        return embedding + layers + (0 if spec.tied_embeddings and is_whole else head)
+        is_shared = spec.tied_embeddings and is_whole and spec.formats.of("lm_head") == Plain()
+        return embedding + layers + (0 if is_shared else head)
 
     def _layer(self, layer: int) -> Iterator[int]:
-        spec, hidden, dense = self._spec, self._spec.hidden_size, self._spec.formats.layers
-        yield self._matrix(self._queries + 2 * self._keys, hidden, dense)
-        yield self._matrix(self._own(hidden), spec.query_heads * spec.head_width, dense)
+        spec, hidden, name = self._spec, self._spec.hidden_size, f"{self._spec.root}.layers.{layer}"
+        for letter, outputs in zip("qkv", (self._queries, self._keys, self._keys), strict=True):
+            yield self._matrix(f"{name}.self_attn.{letter}_proj", outputs, hidden)
+        yield self._matrix(f"{name}.self_attn.o_proj", self._own(hidden), spec.query_heads * spec.head_width)
         if not (spec.experts and spec.has_experts(layer)):
-            yield self._mlp(spec.intermediate_size, dense)
+            yield self._mlp(f"{name}.mlp", spec.intermediate_size)
             return
         count, width = spec.experts.count, spec.experts.width
-        yield count * (hidden * HALF + self._mlp(width, spec.formats.routed_experts))
+        yield count * (hidden * HALF + self._mlp(f"{name}.mlp.experts.0", width))
         yield count * spec.experts.biased * (2 * self._own(width) + self._own(hidden)) * FLOAT
 
-    def _mlp(self, width: int, format: Format) -> int:
-        hidden = self._spec.hidden_size
-        gate_and_up = self._matrix(2 * self._own(width), hidden, format)
-        return gate_and_up + self._matrix(self._own(hidden), width, format)
+    def _mlp(
+        self, name: str, width: int, layers: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
+    ) -> int:
+        hidden, (gate, up, down) = self._spec.hidden_size, (f"{name}.{layer}" for layer in layers)
+        gate_and_up = sum(self._matrix(layer, self._own(width), hidden) for layer in (gate, up))
+        return gate_and_up + self._matrix(down, self._own(hidden), width)
 
-    def _matrix(self, outputs: int, inputs: int, format: Format) -> int:
-        is_rounded = format == Plain() and self._settings.model.quantization
-        return (Int8() if is_rounded else format).nbytes(outputs, inputs)
+    def _matrix(self, layer: str, outputs: int, inputs: int) -> int:
+        format = self._spec.formats.of(layer)
+        return (ROUNDED[self._settings.model.quantization] if format == Plain() else format).nbytes(
+            outputs, inputs
+        )
+
+    def _gated_apart(self, width: int) -> int:
+        """EXL3 multiplies by the gate and the up matrix apart, and rotates a copy of the inputs for each."""
+        is_apart = isinstance(self._spec.formats.layers, Exl3)
+        return 2 * (self._own(width) + self._spec.hidden_size) * is_apart
 
     def _buffers(self) -> int:
         spec, limits = self._spec, self._settings.scheduler
         row = 2 * spec.hidden_size + self._queries + 2 * self._keys + spec.query_heads * spec.head_width
         row += self._sums(spec.query_heads * spec.head_width)
         row += spec.intermediate_size + self._sums(spec.intermediate_size)
+        row += self._gated_apart(spec.intermediate_size)
         if experts := spec.experts:
-            pair = self._own_sums(experts.width) + experts.width
+            pair = self._own_sums(experts.width) + experts.width + self._gated_apart(experts.width)
             row += self._sums(experts.width) + experts.chosen * pair
         activations = limits.max_num_batched_tokens * row + limits.parked_rows * spec.hidden_size
         return activations * HALF + spec.head_width * self._context * FLOAT + self._sampling()
@@ -114,4 +126,5 @@ class Share:
 
     def _page_bytes(self) -> list[int]:
         """Return one size for each state group."""
-        return [len(group.layers) * PAGE_TOKENS * 2 * self._keys * HALF for group in self._spec.state_groups]
+        value = 1 if self._settings.model.kv_cache_dtype == "fp8" else HALF
+        return [len(group.layers) * PAGE_TOKENS * 2 * self._keys * value for group in self._spec.state_groups]

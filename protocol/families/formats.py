@@ -4,15 +4,29 @@ A matrix may be cut only at multiples of its format's `output_unit` and `input_u
 spans a cut. `workers/formats` has a record for each format, which reads it and makes up random values.
 """
 
+import re
+from functools import cache
+from typing import Literal
+
 from msgspec import Struct
+
+from tf_actor.protocol.settings import Quantization
 
 HALF, FLOAT = 2, 4
 """These are the bytes of a 16-bit and of a 32-bit value."""
 
-INT8_GROUP = 64
-MXFP4_GROUP = 32
+INT8_GROUP, INT4_GROUP = 64, 32
+MX_GROUP, NVFP4_GROUP = 32, 16
+LEAST_GROUP, GROUP_UNIT = 32, 64
+"""Where a checkpoint chooses how many inputs share a scale, the kernels take the first or a multiple of the second."""
 TRELLIS_BLOCK = 128
 """EXL3 rotates a matrix's inputs and outputs in blocks of this many, so ranks divide it only between them."""
+
+_NEVER_CUT = 1 << 60
+_HEADS = "lm_head", "head"
+
+Packing = Literal["compressed-tensors", "awq", "gptq", "gptq_v2"]
+Codebook = Literal["3inst", "mcg", "mul1"]
 
 
 class Plain(Struct, frozen=True, tag=True):
@@ -31,6 +45,36 @@ class Int8(Struct, frozen=True, tag=True):
         return outputs * (inputs + -(-inputs // INT8_GROUP) * FLOAT)
 
 
+class Int4(Struct, frozen=True, tag=True):
+    """`--quantization int4` makes this of a plain matrix."""
+
+    output_unit, input_unit = 1, INT4_GROUP
+
+    def nbytes(self, outputs: int, inputs: int) -> int:
+        return outputs * (inputs // 2 + -(-inputs // INT4_GROUP) * HALF + FLOAT)
+
+
+class Grouped(Struct, frozen=True, tag=True):
+    """A checkpoint's integers, with a scale and a zero point for each group of inputs."""
+
+    packing: Packing
+    bits: int
+    group: int | None
+    """Without one, all of an output's inputs are one group."""
+    symmetric: bool = True
+    reordered: bool = False
+    """Whether a group's inputs may lie anywhere, so that no cut would miss the groups."""
+    output_unit = 1
+
+    @property
+    def input_unit(self) -> int:
+        return _NEVER_CUT if self.reordered else self.group or LEAST_GROUP
+
+    def nbytes(self, outputs: int, inputs: int) -> int:
+        groups = -(-inputs // (self.group or inputs))
+        return outputs * (inputs * self.bits // 8 + groups * (HALF + (not self.symmetric)) + FLOAT)
+
+
 class Fp8(Struct, frozen=True, tag=True):
     block: tuple[int, int] | None = None
     """These outputs and inputs share a scale. Otherwise a whole output does, or the whole matrix."""
@@ -38,39 +82,74 @@ class Fp8(Struct, frozen=True, tag=True):
 
     @property
     def input_unit(self) -> int:
-        return self.block[1] if self.block else 32
+        return self.block[1] if self.block else LEAST_GROUP
 
     def nbytes(self, outputs: int, inputs: int) -> int:
         return outputs * (inputs + (-(-inputs // self.block[1]) if self.block else 1) * FLOAT)
 
 
 class Mxfp4(Struct, frozen=True, tag=True):
-    output_unit, input_unit = 1, MXFP4_GROUP
+    output_unit, input_unit = 1, MX_GROUP
 
     def nbytes(self, outputs: int, inputs: int) -> int:
-        return outputs * (inputs // 2 + inputs // MXFP4_GROUP)
+        return outputs * (inputs // 2 + inputs // MX_GROUP)
+
+
+class Nvfp4(Struct, frozen=True, tag=True):
+    output_unit, input_unit = 1, NVFP4_GROUP
+
+    def nbytes(self, outputs: int, inputs: int) -> int:
+        return outputs * (inputs // 2 + inputs // NVFP4_GROUP + FLOAT)
 
 
 class Exl3(Struct, frozen=True, tag=True):
+    """Its fields serve plans and random weights. Each stored matrix states its own."""
+
     bits: float
-    """This mean serves plans and random weights. Each stored matrix states its own."""
+    codebook: Codebook = "mul1"
     output_unit = input_unit = TRELLIS_BLOCK
 
     def nbytes(self, outputs: int, inputs: int) -> int:
+        outputs, inputs = whole_blocks(outputs), whole_blocks(inputs)
         return round(outputs * inputs * self.bits / 8) + (outputs + inputs) * HALF
 
 
-Format = Plain | Int8 | Fp8 | Mxfp4 | Exl3
+def whole_blocks(count: int) -> int:
+    """EXL3 pads each side of a matrix to this."""
+    return count + -count % TRELLIS_BLOCK
+
+
+Format = Plain | Int8 | Int4 | Grouped | Fp8 | Mxfp4 | Nvfp4 | Exl3
+
+MXFP8 = Fp8((1, MX_GROUP))
+ROUNDED: dict[Quantization | None, Format] = {None: Plain(), "int8": Int8(), "int4": Int4()}
+"""`--quantization` turns a plain matrix into these."""
+
+
+class Rule(Struct, frozen=True):
+    """The layers in whose names this regular expression is found have this format."""
+
+    pattern: str
+    format: Format
 
 
 class StoredFormats(Struct, frozen=True):
-    """The formats that a config declares. A matrix's own tensors tell which of them it has."""
+    """The formats that a config declares. They serve plans and random weights: a stored matrix tells its own."""
 
     layers: Format = Plain()
     routed_experts: Format = Plain()
     head: Format = Plain()
+    rules: tuple[Rule, ...] = ()
+    """The first that matches a layer overrides the three above."""
 
     @property
     def quantised(self) -> list[Format]:
-        declared = dict.fromkeys((self.layers, self.routed_experts, self.head))
-        return [format for format in declared if format != Plain()]
+        declared = self.layers, self.routed_experts, self.head, *(rule.format for rule in self.rules)
+        return [format for format in dict.fromkeys(declared) if format != Plain()]
+
+    def of(self, layer: str) -> Format:
+        usual = self.head if layer in _HEADS else self.routed_experts if ".experts." in layer else self.layers
+        return next((rule.format for rule in self.rules if _compiled(rule.pattern).search(layer)), usual)
+
+
+_compiled = cache(re.compile)  # a config may have more patterns than `re` itself remembers

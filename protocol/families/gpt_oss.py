@@ -11,7 +11,7 @@ from tf_actor.protocol.families.spec import Experts, ModelSpec
 
 
 class GptOss(Llama, kw_only=True):
-    quant_methods: ClassVar[tuple[str, ...]] = ("mxfp4",)
+    stacks_experts: ClassVar[bool] = True
     default_rope: ClassVar[Rope] = Rope(
         "yarn", factor=32, original_max_position_embeddings=4096, truncate=False
     )

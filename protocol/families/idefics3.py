@@ -38,7 +38,6 @@ class Idefics3(Config, kw_only=True):
     image_token_id: Annotated[int, Meta(ge=0)] = 128_257
     scale_factor: Count = 2
     tie_word_embeddings: bool = False
-    quantization_config: Any = None
 
     @classmethod
     def read(cls, config: dict[str, Any]) -> ModelSpec:
@@ -57,14 +56,14 @@ class Idefics3(Config, kw_only=True):
         decoder, vision = Llama.read(self._decoder_config()), self._vision()
         if vision.image_token >= decoder.vocab_size:
             raise ValueError(f"image_token_id is {vision.image_token}, which is outside the vocabulary")
-        return replace(decoder, vision=vision)
+        return replace(decoder, root="model.text_model", vision=vision)
 
     def _decoder_config(self) -> dict[str, Any]:
-        require("quantization_config", self.quantization_config, None)
         require("text_config.model_type", self.text_config.get("model_type"), "llama", None)
         for key in "use_resampler", "qk_layer_norms":
             require(f"text_config.{key}", self.text_config.get(key), None, False)
-        return self.text_config | {"architectures": None, "tie_word_embeddings": self.tie_word_embeddings}
+        outer = {key: getattr(self, key) for key in ("tie_word_embeddings", "quantization_config")}
+        return self.text_config | outer | {"architectures": None}
 
     def _vision(self) -> Vision:
         encoder = self.vision_config

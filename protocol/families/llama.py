@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.families.config import Config
 from tf_actor.protocol.families.fields import Amount, Count, Epsilon, LayerCount, require
-from tf_actor.protocol.families.quantization import describe_formats
+from tf_actor.protocol.families.quantization.registry import describe_formats
 from tf_actor.protocol.families.rope import Rope, YarnScaling, describe_scaling
 from tf_actor.protocol.families.spec import MAX_CONTEXT, MAX_VOCABULARY, ModelSpec
 
@@ -15,8 +15,9 @@ LayerTypes = list[Literal["full_attention", "sliding_attention"]]
 
 
 class Llama(Config, kw_only=True):
-    quant_methods: ClassVar[tuple[str, ...]] = "fp8", "fbgemm_fp8", "compressed-tensors"
     default_rope: ClassVar[Rope] = Rope()
+    stacks_experts: ClassVar[bool] = False
+    """The method `mxfp4` is only for such a family."""
 
     vocab_size: Annotated[int, Meta(ge=1, le=MAX_VOCABULARY)]
     hidden_size: Count
@@ -45,6 +46,8 @@ class Llama(Config, kw_only=True):
         require("is_causal", self.is_causal, True)
         require("hidden_act", self.hidden_act, "silu")
         require("mlp_bias", self.mlp_bias, False)
+        if (self.quantization_config or {}).get("quant_method") == "mxfp4" and not self.stacks_experts:
+            raise ValueError("quantization_config.quant_method = 'mxfp4' is not supported for this family")
         stated = (rope for rope in (self.rope_scaling, self.rope_parameters) if rope and rope != Rope())
         rope, context = next(stated, self.default_rope), self.max_position_embeddings
         if original := self.original_max_position_embeddings:  # transformers prefers it to the rope's own
@@ -68,7 +71,7 @@ class Llama(Config, kw_only=True):
             attention_bias=self.attention_bias,
             tied_embeddings=self.tie_word_embeddings,
             rope_scaling=scaling,
-            formats=describe_formats(self.quantization_config, self.quant_methods),
+            formats=describe_formats(self.quantization_config),
         )
 
     def _heads(self) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from tf_actor.protocol.families.footprint import Footprint, Share
 from tf_actor.protocol.families.gpt_oss import GptOss
 from tf_actor.protocol.families.idefics3 import Idefics3
 from tf_actor.protocol.families.llama import Llama, Mistral
-from tf_actor.protocol.families.quantization import refuse_foreign_formats
+from tf_actor.protocol.families.quantization.registry import Stated, describe_formats, with_modelopts_file
 from tf_actor.protocol.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from tf_actor.protocol.families.smollm3 import SmolLm3, SmolLm3Share, SmolLm3Spec
 from tf_actor.protocol.families.spec import ModelSpec
@@ -45,6 +45,7 @@ FAMILIES = {
     "smollm3": Family(SmolLm3, SmolLm3Spec, SmolLm3Share),
     "gpt_oss": Family(GptOss),
     "deepseek_v4": Family(DeepSeekV4, DeepSeekSpec, DeepSeekShare),
+    "deepseek_ref": Family(DeepSeekV4, DeepSeekSpec, DeepSeekShare),  # SGLang's name for V4
     "deepseek_v41": Family(DeepSeekV41, DeepSeekSpec, DeepSeekShare),
     "idefics3": Family(Idefics3),
 }
@@ -60,11 +61,15 @@ else:
 def read_model_spec(folder: Path) -> ModelSpec:
     """Older releases of ModelOpt describe their format only in a file beside it."""
     with _blaming(path := folder / "config.json"):
-        spec = describe(_read(path))
+        config = _read(path)
+        stated = msgspec.convert(config.get("quantization_config"), Stated)
     if (beside := folder / MODELOPT_CONFIG).exists():
         with _blaming(beside):
-            refuse_foreign_formats({"quantization_config": _read(beside).get("quantization")})
-    return spec
+            modelopts = msgspec.convert(_read(beside).get("quantization"), dict[str, Any])
+            describe_formats(with_modelopts_file(None, modelopts))  # so that a refusal names this file
+        config["quantization_config"] = with_modelopts_file(stated, modelopts)
+    with _blaming(path):
+        return describe(config)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -9,11 +9,12 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.formats import Int8, StoredFormats
+from tf_actor.protocol.families.formats import ROUNDED, StoredFormats
 from tf_actor.protocol.families.rope import RopeScaling
 from tf_actor.protocol.families.sharding import COLUMN_UNIT, HeadShares, split, split_grouped_heads
 from tf_actor.protocol.families.state import Paged, StateGroup, Windowed
 from tf_actor.protocol.families.table_source import TableSource
+from tf_actor.protocol.settings import Quantization
 
 MAX_VOCABULARY = 1 << 20
 MAX_CONTEXT = 1 << 24
@@ -109,6 +110,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
 
     family: str = ""
     """The config's `model_type`."""
+    root: str = "model"
+    """The names of the decoder's tensors start with this."""
     vocab_size: int
     context: int
     layers: int
@@ -145,6 +148,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
         return False
 
     @property
+    def has_own_pages(self) -> bool:
+        """Whether its cache holds something other than keys and values, which `--kv-cache-dtype` cannot round."""
+        return False
+
+    @property
     def depth_shares(self) -> tuple[float, ...]:
         """How much a longer context slows each layer, beside the one that it slows most. Empty means alike."""
         return ()
@@ -166,10 +174,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
     def column_unit(self) -> int:
         return math.lcm(COLUMN_UNIT, *(format.output_unit for format in self.formats.quantised))
 
-    def summed_parts(self, inputs: int, quantization: str | None) -> list[range]:
+    def summed_parts(self, inputs: int, quantization: Quantization | None) -> list[range]:
         """Cut the inputs of a product that ends a block into equal parts. No scale or rotation may span two."""
         units = (format.input_unit for format in self.formats.quantised)
-        unit = math.lcm(self.column_unit, *units, Int8.input_unit if quantization else 1)
+        unit = math.lcm(self.column_unit, *units, ROUNDED[quantization].input_unit)
         counts = (4, 2) if self.hidden_size >= _WIDE_MODEL else (2,)
         return split(inputs, next((count for count in counts if inputs % (count * unit) == 0), 1))
 

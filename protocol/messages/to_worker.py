@@ -11,7 +11,7 @@ from msgspec import Struct
 from tf_actor.protocol.families.registry import AnySpec
 from tf_actor.protocol.families.state import pool_pages
 from tf_actor.protocol.messages.generation import SampledToken, Sampling
-from tf_actor.protocol.settings import CONNECT_SECONDS, CacheSettings, LoadFormat, Quantization
+from tf_actor.protocol.settings import CONNECT_SECONDS, CacheSettings, KvCacheDtype, LoadFormat, Quantization
 from tf_actor.protocol.steps import ALL_BANDS, LAYER_STEPS, band_rows
 from tf_actor.protocol.system.originals import Stamps
 from tf_actor.protocol.tiers import TierName
@@ -73,6 +73,7 @@ class Load(Struct, frozen=True, tag=True):
     draft_rows: int = 0
     """The most drafted tokens in one round."""
     quantization: Quantization | None = None
+    kv_cache_dtype: KvCacheDtype = "auto"
     tables_folder: str | None = None
     """Where the tables that the model reads from the disk are, if not in `folder`."""
     enforce_eager: bool = False

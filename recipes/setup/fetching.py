@@ -71,6 +71,12 @@ def pin_revision(settings: ModelSettings) -> ModelSettings:
 
 
 def chosen_context(settings: ModelSettings, spec: ModelSpec) -> int:
+    """This also checks that the model's cache can be kept as the settings ask."""
+    if settings.kv_cache_dtype != "auto" and spec.has_own_pages:
+        raise OperatorError(
+            f"--kv-cache-dtype {settings.kv_cache_dtype} is not for {settings.model}, "
+            "whose cache holds compressed latents and not keys and values. Leave it out."
+        )
     if (settings.max_model_len or 0) > spec.context:
         raise OperatorError(
             f"--max-model-len {settings.max_model_len} is more than the {spec.context} tokens "

@@ -51,6 +51,8 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "quantization_config": {"quant_method": "mxfp4"},
     },
     "meta-llama/Llama-3.3-70B-Instruct": _LLAMA_70B,
+    "nvidia/Llama-3.3-70B-Instruct-NVFP4": _LLAMA_70B
+    | {"quantization_config": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}},
     "meta-llama/Llama-3.1-8B": _LLAMA_8B,
     "meta-llama/Llama-3.1-8B-Instruct": _LLAMA_8B,
     "Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": {
@@ -61,7 +63,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "candidate_source_layer_id": 20,
         "engram_layer_ids": [1, 14],
         "engram_num_embeddings": [384_006_168, 384_016_682],
-        "quantization_config": {"quant_method": "exl3", "avg_bits": 2.9, "head_bits": 6},
+        "quantization_config": {"quant_method": "exl3", "avg_bits": 2.9, "head_bits": 6, "codebook": "mul1"},
     },
 }
 """The sizes in some models' configs, where they are not the family's defaults. For plans and random weights."""

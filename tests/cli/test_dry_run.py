@@ -67,6 +67,7 @@ def test_a_manual_launch_lists_what_to_start_by_hand(plan):
     ("flags", "whole_gib", "verdict"),
     [
         (["--recipe", "pro6000x2"], 60.8, "fits"),
+        (["--recipe", "llama70b-spark"], 39.8, "fits"),
         (
             ["--model", "meta-llama/Llama-3.3-70B-Instruct", "--tp", "4", "--gpu-memory-gib", "79"],
             131.4,
@@ -110,7 +111,11 @@ def test_the_deepseek_pack_fits_two_sparks(capsys):
     ("config", "tokenizer", "named"),
     [
         ({"model_type": "mistral3"}, "tokenizer.json", "'mistral3' is not supported"),
-        ({"quantization_config": {"quant_algo": "NVFP4"}}, "tokenizer.json", "'NVFP4' is not supported"),
+        (
+            {"quantization_config": {"quant_algo": "W4A8_AWQ"}},
+            "tokenizer.json",
+            "'W4A8_AWQ' is not supported",
+        ),
         ({}, "tekken.json", "has only tekken.json"),
     ],
 )
@@ -130,3 +135,14 @@ def test_a_head_that_differs_from_its_tied_embedding_is_planned_for(capsys, tmp_
     )
     assert main(["up", "--dry-run", "--model", str(tmp_path)]) == 0
     assert f"rank 0: weights {planned} +" in capsys.readouterr().out
+
+
+def test_an_fp8_cache_is_planned_at_half_the_size(capsys):
+    for flags, size in ((), "40.0"), (("--kv-cache-dtype", "fp8"), "20.0"):
+        assert main(["up", "--dry-run", "--recipe", "llama70b-spark", *flags]) == 0
+        assert f"KV {size} GiB" in capsys.readouterr().out
+
+
+def test_a_cache_of_latents_cannot_be_fp8(capsys):
+    assert main(["up", "--dry-run", "--recipe", "spark2", "--kv-cache-dtype", "fp8"]) == 1
+    assert "--kv-cache-dtype fp8 is not for" in capsys.readouterr().err

@@ -25,13 +25,15 @@ from tf_actor.protocol.messages.to_worker import Load, Round, Rows, Slice
 from tf_actor.workers import peers, runner
 from tf_actor.workers.formats import exl3
 from tf_actor.workers.formats.fp8 import Fp8Format
+from tf_actor.workers.formats.grouped import GroupedFormat
 from tf_actor.workers.formats.mxfp4 import Mxfp4Format
+from tf_actor.workers.formats.nvfp4 import Nvfp4Format
 from tf_actor.workers.kernels.cuda.backend import CudaKernels
 from tf_actor.workers.kernels.cuda.executors import WARP_GROUP_GENERATIONS, Executor
 from tf_actor.workers.kernels.cuda.launching import variant_of
 
 _DRAFT_ROWS, _LAYERS_OF_EVERY_KIND = 32, 2
-_WEIGHTS = "weight", "words", "scales"
+_WEIGHTS = "weight", "words", "scales", "zeros"
 _ACTIVATIONS = (
     "x",
     "out",
@@ -125,11 +127,20 @@ def make_runner(model, gpu):
     )
     sizes = CONTEXT, SLOTS, CHUNK_ROWS, 4 * CHUNK_ROWS
     load = Load(
-        "", spec, *sizes, 0, draft_rows=_DRAFT_ROWS, quantization=model.quantization, load_format="dummy"
+        "",
+        spec,
+        *sizes,
+        0,
+        draft_rows=_DRAFT_ROWS,
+        quantization=model.quantization,
+        kv_cache_dtype=model.kv_cache_dtype,
+        load_format="dummy",
     )
     with (
         one_for_each_shape(Fp8Format, "random"),
         one_for_each_shape(Mxfp4Format, "random"),
+        one_for_each_shape(Nvfp4Format, "random"),
+        one_for_each_shape(GroupedFormat, "random"),
         one_for_each_shape(exl3, "random_trellis"),
     ):
         worker = runner.Runner(

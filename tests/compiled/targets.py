@@ -24,6 +24,7 @@ class Gpu(NamedTuple):
 GPUS = {
     "H100": Gpu(90, 132, 227 * 1024, 1.75e9, 3.35e12, 495e12, 10e-6, 300e9),
     "RTX PRO 6000": Gpu(120, 188, 99 * 1024, 2.6e9, 1.79e12, 252e12, 15e-6, 40e9),
+    "RTX 3090": Gpu(86, 82, 99 * 1024, 1.7e9, 936e9, 35.6e12, 15e-6, 20e9),
     "DGX Spark": Gpu(121, 48, 99 * 1024, 2.4e9, 273e9, 59e12, 30e-6, 20e9),
 }
 
@@ -33,6 +34,7 @@ class Model(NamedTuple):
     gpu: str
     ranks: int = 1
     quantization: str | None = None
+    kv_cache_dtype: str = "auto"
 
     @property
     def spec(self):
@@ -44,12 +46,26 @@ _SMOL = {"vocab_size": 49_152, "hidden_size": 960, "intermediate_size": 2560, "n
 _QWEN = {"model_type": "qwen3_moe", "vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 6144}
 _NARROW = {"vocab_size": 384, "hidden_size": 96, "intermediate_size": 128, "num_attention_heads": 2}
 _BLOCKS_OF_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+_LLAMA_8B = PUBLISHED["meta-llama/Llama-3.1-8B"]
+_QWEN_30B = _QWEN | {"num_attention_heads": 32, "head_dim": 128, "num_hidden_layers": 48}
+_GPTQ = {"quant_method": "gptq", "desc_act": True, "sym": False, "dynamic": {".*down_proj": {"bits": 8}}}
+_MIXED = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {
+        "a": {
+            "targets": ["re:.*down_proj", "re:.*o_proj"],
+            "weights": {"num_bits": 4, "group_size": 32, "symmetric": False},
+        },
+        "b": {"weights": {"num_bits": 4, "type": "float", "group_size": 16}},
+    },
+}
 
 DEEPSEEK = "DeepSeek-V4.1-Flash in EXL3"
 RECIPE_MODELS = {
-    "Llama-3.1-8B": Model(PUBLISHED["meta-llama/Llama-3.1-8B"], "H100"),
+    "Llama-3.1-8B": Model(_LLAMA_8B, "H100"),
     "Llama-3.3-70B": Model(_LLAMA, "H100", 4),
     "gpt-oss-120b": Model(PUBLISHED["openai/gpt-oss-120b"], "RTX PRO 6000", 2),
+    "Llama-3.3-70B in NVFP4": Model(PUBLISHED["nvidia/Llama-3.3-70B-Instruct-NVFP4"], "DGX Spark"),
     DEEPSEEK: Model(PUBLISHED["Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw"], "DGX Spark", 2),
 }
 MODELS = RECIPE_MODELS | {
@@ -66,9 +82,19 @@ MODELS = RECIPE_MODELS | {
         _LLAMA | {"quantization_config": {"quant_method": "fbgemm_fp8"}}, "H100", 2
     ),
     "Qwen3-30B-A3B in FP8": Model(
-        _QWEN | _BLOCKS_OF_FP8 | {"num_attention_heads": 32, "head_dim": 128, "num_hidden_layers": 48},
+        _QWEN_30B | _BLOCKS_OF_FP8,
         "H100",
         2,
+    ),
+    "Qwen3-30B-A3B in AWQ and NVFP4, with an FP8 cache": Model(
+        _QWEN_30B | {"quantization_config": _MIXED}, "H100", kv_cache_dtype="fp8"
+    ),
+    "Llama-3.1-8B in GPTQ, with an FP8 cache": Model(
+        _LLAMA_8B | {"quantization_config": _GPTQ}, "RTX 3090", kv_cache_dtype="fp8"
+    ),
+    "Llama-3.1-8B in int4": Model(_LLAMA_8B, "RTX PRO 6000", quantization="int4"),
+    "Llama-3.1-8B in EXL3": Model(
+        _LLAMA_8B | {"quantization_config": {"quant_method": "exl3", "bits": 4, "head_bits": 6}}, "RTX 3090"
     ),
 }
 SLOTS, CHUNK_ROWS, CONTEXT = 48, 2048, 131_072

@@ -12,7 +12,9 @@ from tests.compiled.report import Report, compile_model
 from tests.compiled.targets import DEEPSEEK, GPUS, MODELS, Gpu, Model
 from tests.support.interpreter import needs_triton
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec, engram_of
+from tf_actor.protocol.families.formats import Exl3
 from tf_actor.workers.formats.quantised import Encoding
+from tf_actor.workers.formats.trellis import HASHES
 
 pytestmark = [pytest.mark.timeout(900), needs_triton]
 
@@ -25,11 +27,10 @@ PAIRS = [
 # In a tile of 16 rows, as a round has, and for up to 64 rows of any larger one.
 INSTRUCTIONS_A_WEIGHT = {
     "bfloat16": (2, 4),
-    Encoding.INT8: (6, 12),
-    Encoding.FP8: (6, 12),
-    Encoding.MXFP4: (6, 12),
+    **dict.fromkeys(Encoding, (6, 12)),
     "EXL3": (8, 12.5),
     "EXL3 of over four bits": (8.5, 13),
+    "EXL3 in an older codebook": (10.5, 15.5),
 }
 SPILLED_BYTES = {"attend": 176, "attend_decoding": 48, "attend_latents": 96, "pick": 32, "find_floor": 16}
 
@@ -58,6 +59,8 @@ def products(compiled):
 
 def format_of(variant):
     if variant.name == "multiply_trellis":
+        if variant.constants["CODEBOOK"] != [*HASHES].index("mul1"):
+            return "EXL3 in an older codebook"
         return "EXL3 of over four bits" if variant.constants["IS_WIDE"] else "EXL3"
     return variant.constants["ENCODING"] or "bfloat16"
 
@@ -86,6 +89,7 @@ def test_no_product_or_attention_loop_spills(compiled):
 def test_little_is_spilled_outside_those_loops(compiled):
     for variant in compiled.report.variants:
         most = 288 if is_squeezed(variant) else SPILLED_BYTES.get(variant.name, 16 * variant.is_product)
+        most += 32 * (variant.name == "conclude" and compiled.gpu.capability < 90)
         assert variant.spilled_bytes <= most, variant
 
 
@@ -100,6 +104,10 @@ def test_launches_and_collectives_of_a_layer(compiled):
     spec, layers = compiled.model.spec, compiled.report.decode[1:-1]
     assert len(layers) == spec.layers
     most = 40 if isinstance(spec, DeepSeekSpec) else 18 if spec.experts else 13
+    # A reordered product copies its inputs first. In EXL3 each matrix is apart, and takes up to three launches.
+    most += 2 * bool(compiled.report.named("reorder")) + 12 * (
+        isinstance(spec.formats.layers, Exl3) and not spec.experts
+    )
     assert mean(layer.count for layer in layers) <= most
     tabled = engram.layers if (engram := engram_of(spec)) else ()
     for index, layer in enumerate(layers):

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.formats import MXFP8, Exl3, Fp8, Grouped, Nvfp4, Plain
 from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.families.spec import MAX_CONTEXT
 
@@ -48,14 +49,83 @@ def test_rope_theta_in_old_and_new_places(read, changes):
 
 def test_keys_that_are_not_read_are_noted(read):
     assert read(use_cache=True, bos_token_id=1, novel_scale=2.0, unset=None).unknown_keys == ("novel_scale",)
-    fp8 = {"quant_method": "fp8", "ignore": ["lm_head"], "sparsity_config": {"format": "dense"}, "novel": 1}
+    fp8 = {"quant_method": "fp8", "ignore": ["lm_head"], "novel": 1}
     assert read(quantization_config=fp8).unknown_keys == ("quantization_config.novel",)
 
 
-def test_a_format_that_only_modelopts_own_file_tells_of_is_refused(read, tmp_path):
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(OperatorError, match=r"hf_quant_config\.json: ModelOpt's .*NVFP4"):
+def test_modelopts_own_file_is_read_unless_another_quantiser_came_later(read, tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text('\ufeff{"quantization": {"quant_algo": "NVFP4"}}')
+    assert (
+        read().formats.layers
+        == read(quantization_config={"quant_method": "modelopt"}).formats.layers
+        == Nvfp4()
+    )
+    assert read(quantization_config={"quant_method": "exl3"}).formats.layers == Exl3(8, "3inst")
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4_AWQ"}}')
+    with pytest.raises(OperatorError, match=r"hf_quant_config\.json: ModelOpt's .*NVFP4_AWQ"):
         read()
+
+
+_FP4 = {"num_bits": 4, "type": "float", "group_size": 16}
+_GPTQ = Grouped("gptq", 4, 128)
+
+
+@pytest.mark.parametrize(
+    ("stated", "formats"),
+    [
+        (
+            {
+                "quant_algo": "NVFP4",
+                "exclude_modules": ["lm_head", "model.layers.1.mlp.gate", "*.layers.1.self_attn*"],
+            },
+            [Plain(), Nvfp4(), Nvfp4(), Plain()],
+        ),
+        (
+            {
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {
+                    "layers.1.mlp": {"quant_algo": "MXFP8"},
+                    "lm_head": {"quant_algo": "FP8"},
+                },
+            },
+            [Plain(), MXFP8, Plain(), Fp8()],
+        ),
+        (
+            {"quant_method": "compressed-tensors", "ignore": ["re:.*head"]}
+            | {
+                "config_groups": {
+                    "a": {"weights": _FP4},
+                    "b": {"weights": {"type": "float"}, "targets": ["re:.*attn"]},
+                }
+            },
+            [Fp8(), Nvfp4(), Nvfp4(), Plain()],
+        ),
+        (
+            {
+                "quant_method": "gptq",
+                "lm_head": True,
+                "dynamic": {r"-:.*\.10\.": {}, "+:.*gate": {"bits": 8}},
+            },
+            [_GPTQ, Grouped("gptq", 8, 128), Plain(), _GPTQ],
+        ),
+        (
+            {
+                "quant_method": "auto-round",
+                "extra_config": {"model.layers.1.self_attn.q_proj": {"bits": 16}, "lm_head": {"bits": 4}},
+            },
+            [Plain(), _GPTQ, _GPTQ, _GPTQ],
+        ),
+    ],
+)
+def test_each_layers_declared_format(read, stated, formats):
+    layers = (
+        "model.layers.1.self_attn.q_proj",
+        "model.layers.1.mlp.gate_proj",
+        "model.layers.10.mlp.up_proj",
+        "lm_head",
+    )
+    spec = read(quantization_config=stated)
+    assert [*map(spec.formats.of, layers)] == formats and not spec.unknown_keys
 
 
 @pytest.mark.parametrize("stated", [{"avg_bits": 2.9}, {"bits": 2.9}, {"bits": 3, "avg_bits": 2.9}])
@@ -119,31 +189,14 @@ def test_context_is_capped(read):
         ({"model_type": "qwen3_moe", "num_experts": 4, "num_key_value_heads": 3}, "num_experts_per_tok is 8"),
         ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "no_rope_layers names 2 layers"),
         ({"model_type": "smollm3", "no_rope_layer_interval": 0}, "no_rope_layer_interval"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' is not supported"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 48]}}, "blocks of 48"),
-        (
-            {"quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"}},
-            "pack-quantized",
-        ),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "'linear' is not supported"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"is_causal": False}, "is_causal"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "mistral3"}, "'mistral3' is not supported"),
-        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "ModelOpt.*NVFP4"),
-        ({"quantization_config": {"quant_algo": "FP8", "kv_cache_scheme": "FP8"}}, "ModelOpt.*FP8"),
-        (
-            {
-                "quantization_config": {
-                    "quant_method": "fp8",
-                    "quant_algo": "MIXED",
-                    "moe_quant_algo": "NVFP4",
-                }
-            },
-            "ModelOpt.*NVFP4",
-        ),
         ({"quantization": {"group_size": 64, "bits": 4}}, "MLX"),
         ({"compression_config": {"format": "float-quantized"}}, "compression_config"),
         ({"model_type": "deepseek_v4", "mlp_layer_types": ["moe", "hash_moe"]}, "hash_moe after moe"),
@@ -167,3 +220,46 @@ def test_unreadable_configs(tmp_path, content):
         (tmp_path / "config.json").write_bytes(content)
     with pytest.raises(OperatorError, match=r"config\.json"):
         read_model_spec(tmp_path)
+
+
+def _compressed(format="pack-quantized", targets=("Linear",), **weights):
+    groups = {"all": {"weights": weights, "targets": targets}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("stated", "named"),
+    [
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
+        ({"quant_algo": "W4A16_AWQ"}, "ModelOpt.*W4A16_AWQ"),
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "NVFP4_SVD"}}},
+            "NVFP4_SVD",
+        ),
+        ({"quant_method": "fp8", "moe_quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "group_size = 32"),
+        ({"quant_method": "modelopt"}, "names no quant_algo"),
+        ({"quant_method": "awq", "version": "GEMV"}, "version = 'gemv'"),
+        ({"quant_method": "awq", "bits": 8}, "bits = 8"),
+        ({"quant_method": "gptq", "bits": 3}, "bits = 3"),
+        ({"quant_method": "gptq", "bits": "4"}, "bits"),
+        ({"quant_method": "gptq", "group_size": 16}, "of 16 inputs"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),
+        ({"quant_method": "gptq", "pack_dtype": "int16"}, "pack_dtype"),
+        ({"quant_method": "gptq", "adapter": {"rank": 8}}, "adapter"),
+        ({"quant_method": "gptq", "dynamic": {"+:(": {}}}, r"pattern '\('"),
+        ({"quant_method": "auto-round", "extra_config": {"a": {"bits": 2}}}, "bits = 2"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round:mlx"}, "auto_round:mlx"),
+        ({"quant_method": "auto-round", "data_type": "mx_fp"}, "mx_fp"),
+        ({"quant_method": "exl3", "codebook": "novel"}, "'novel'"),
+        (_compressed("marlin-24"), "marlin-24"),
+        (_compressed(num_bits=6), "num_bits = 6"),
+        (_compressed(strategy="block"), "'block'"),
+        (_compressed(targets=["Embedding"]), "'Embedding'"),
+        (_compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (_compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+    ],
+)
+def test_a_variant_that_we_lack_is_refused_by_name(read, stated, named):
+    with pytest.raises(OperatorError, match=rf"config\.json: .*{named}"):
+        read(quantization_config=stated)

@@ -214,12 +214,12 @@ def test_shards_that_do_not_fit_their_index_are_not_fetched(hub, present, fault)
         (ONLY_SHARD, "README.md", r"holds no model\*\.safetensors"),
         ("config.json", "adapter_config.json", "is an adapter"),
         ("config.json", "model-Q4_K_M.gguf", "GGUF"),
-        ("README.md", "hf_quant_config.json", "ModelOpt's quantisation 'NVFP4'"),
+        ("README.md", "hf_quant_config.json", "ModelOpt's quantisation 'W4A8_AWQ'"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name_before_any_weights_come(hub, absent, instead, named):
     (hub.folder / absent).unlink(missing_ok=True)
-    (hub.folder / instead).write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    (hub.folder / instead).write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
     hub.publish(MODEL, hub.folder)
     for model in MODEL, str(hub.folder):
         with pytest.raises(OperatorError, match=named):

@@ -190,7 +190,9 @@ def test_a_secret_in_utf_16_is_not_taken_for_another_secret(tmp_path):
 
 
 def test_an_unknown_recipe_lists_the_shipped_ones():
-    assert "The shipped ones: llama70b-split, local, local-split" in complaint(load_recipe, "locale")
+    assert "The shipped ones: llama70b-spark, llama70b-split, local, local-split" in complaint(
+        load_recipe, "locale"
+    )
 
 
 def test_a_bad_value_is_blamed_on_where_it_came_from(settings_of):

@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.server import running_server
 from tf_actor.workers.selftest.checkpoints.deepseek import V4, write_deepseek
-from tf_actor.workers.selftest.checkpoints.families import as_mxfp4, write_family, write_quantised
+from tf_actor.workers.selftest.checkpoints.families import write_family
+from tf_actor.workers.selftest.checkpoints.formats import FORMATS
 
 PROMPT = [50 + at * at % 200 for at in range(700)]
 REQUESTS = [
@@ -33,10 +34,9 @@ def replies(server, together):
 def checkpoint(folder, family):
     if family == "deepseek_v4":
         return write_deepseek(folder, V4, "native")
-    model = write_family(folder / "source", family, num_hidden_layers=2)
     if family == "gpt_oss":
-        return write_quantised(model, folder / "mxfp4", {"quant_method": "mxfp4"}, as_mxfp4)
-    return model
+        return FORMATS["mxfp4"].write(folder / "source", folder / "stored", num_hidden_layers=2)
+    return write_family(folder, family, num_hidden_layers=2)
 
 
 @pytest.mark.parametrize(

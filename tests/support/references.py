@@ -8,8 +8,8 @@ def as_positions(prompt, reply):
     return [*prompt, *(sampled.token for sampled in reply[:-1])], dict(enumerate(reply, len(prompt) - 1))
 
 
-def assert_agrees(folder, prompt, reply, dtype, choices=None, **image_inputs):
-    comparison = Reference(folder, choices, **image_inputs).compare(*as_positions(prompt, reply), dtype)
+def assert_agrees(folder, prompt, reply, dtype, choices=None, **options):
+    comparison = Reference(folder, choices, **options).compare(*as_positions(prompt, reply), dtype)
     print(f"Logprobs differ by at most {comparison.largest_error:.4f}, of {comparison.bound:.4f} allowed.")
     assert comparison.problem is None
 

@@ -19,13 +19,9 @@ from tf_actor.workers.noise import Noise
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest.checkpoints import deepseek
-from tf_actor.workers.selftest.checkpoints.families import (
-    FAMILIES,
-    as_fp8,
-    as_mxfp4,
-    write_family,
-    write_quantised,
-)
+from tf_actor.workers.selftest.checkpoints.families import FAMILIES, write_family
+from tf_actor.workers.selftest.checkpoints.formats import write_quantised
+from tf_actor.workers.selftest.checkpoints.quantisers import as_fp8, as_mxfp4
 from tf_actor.workers.selftest.scripts import load_message
 
 CPU = torch.device("cpu")

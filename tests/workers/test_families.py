@@ -12,21 +12,19 @@ from tests.workers.kernels.harness import affordable
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.steps import BANDS, LAYER_STEPS
-from tf_actor.workers.selftest.checkpoints.families import (
-    FAMILIES,
-    FORMATS,
-    as_fp8,
-    write_family,
-    write_quantised,
-)
+from tf_actor.workers.selftest.checkpoints.families import FAMILIES, write_family
+from tf_actor.workers.selftest.checkpoints.formats import FORMATS, write_quantised
+from tf_actor.workers.selftest.checkpoints.quantisers import as_fp8
 from tf_actor.workers.selftest.choices import noting_choices
+from tf_actor.workers.selftest.reference import cache_scales, precision_of
 
 
 def checkpoints(kernels, folder, name):
     """Ours, and the reference's."""
-    family, config, quantise = FORMATS.get(name, (name, None, None))
-    source = write_family(folder / "source", family, num_hidden_layers=affordable(kernels, 4, 2))
-    return write_quantised(source, folder / "quantised", config, quantise) if quantise else source, source
+    source, layers = folder / "source", affordable(kernels, 4, 2)
+    if name in FORMATS:
+        return FORMATS[name].write(source, folder / "quantised", num_hidden_layers=layers), source
+    return write_family(source, name, num_hidden_layers=layers), source
 
 
 def in_slices(driver, groups):
@@ -40,13 +38,20 @@ def in_slices(driver, groups):
 @pytest.mark.parametrize("name", [*FAMILIES, *FORMATS])
 def test_logprobs_and_bits(kernels, tmp_path, name):
     """The prompt is longer than any window. It then runs again in sliced chunks, beside another."""
-    ours, source = checkpoints(kernels, tmp_path, name)
+    assert_logprobs_and_bits(
+        kernels, *checkpoints(kernels, tmp_path, name), FORMATS[name].settings if name in FORMATS else {}
+    )
+
+
+def assert_logprobs_and_bits(kernels, ours, source, settings):
     length, chunk, count = affordable(kernels, (560, 97, 6), (45, 30, 2))
     prompt = random.Random(0).choices(range(300), k=length)
-    driver = Driver(kernels, ours, slots=2, quantization="int8" if name == "int8" else None)
+    driver = Driver(kernels, ours, slots=2, **settings)
     with noting_choices(driver.runner, 0) as choices:
         reply = driver.generate(prompt, count)
-    assert_agrees(source, prompt, reply, kernels.activation_dtype, choices)
+    assert_agrees(
+        source, prompt, reply, precision_of(driver.runner), choices, cache_scales=cache_scales(driver.load)
+    )
 
     driver.open(1, prompt)
     driver.open(0, prompt[::-1])

@@ -16,7 +16,8 @@ from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.families.shards import INDEX, ONLY_SHARD, has_own_head
 from tf_actor.protocol.system.identity import checkpoint_fingerprint
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, V4, write_deepseek
-from tf_actor.workers.selftest.checkpoints.families import FORMATS, write_family, write_quantised
+from tf_actor.workers.selftest.checkpoints.families import write_family
+from tf_actor.workers.selftest.checkpoints.formats import FORMATS
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama, write_tokenizer
 from tf_actor.workers.selftest.checkpoints.vision import write_tiny_idefics3
 from tf_actor.workers.selftest.reference import UNROUNDED_BOUND
@@ -171,8 +172,7 @@ def test_tensors_that_are_not_used_are_a_warning(folder, expected, warnings):
 
 
 def test_the_scales_of_activations_are_no_warning(tmp_path, warnings):
-    family, config, quantise = FORMATS["fp8 by channel"]
-    folder = write_quantised(write_family(tmp_path / "a", family), tmp_path / "b", config, quantise)
+    folder = FORMATS["fp8 by channel"].write(tmp_path / "a", tmp_path / "b")
     plain, scale = reply(folder), {"model.layers.0.mlp.up_proj.input_scale": torch.ones(1)}
     rewrite(folder / ONLY_SHARD, lambda stored: stored | scale)
     assert (reply(folder), warnings()) == (plain, [])

@@ -11,7 +11,7 @@ from tests.support.driver import Driver
 from tests.support.references import as_positions
 from tests.workers.conftest import TRITON, cpu_kernels
 from tests.workers.kernels.harness import affordable
-from tf_actor.protocol.families.formats import Format, Int8, Plain
+from tf_actor.protocol.families.formats import ROUNDED, Format
 from tf_actor.protocol.families.registry import FAMILIES
 from tf_actor.protocol.messages.to_worker import ToWorker
 from tf_actor.workers.formats.registry import FORMATS
@@ -49,9 +49,11 @@ def after_norms(monkeypatch, kernels, change):
 
 def test_every_family_and_format_has_a_case(rig):
     specs = [load_message(case.checkpoint(rig.folder, Size())).spec for case in CASES.values()]
-    assert {spec.family for spec in specs} == set(FAMILIES) == set(MODELS)
+    assert {FAMILIES[spec.family] for spec in specs} == set(FAMILIES.values()) and set(FAMILIES) == set(
+        MODELS
+    )
     stored = {type(format) for spec in specs for format in spec.formats.quantised}
-    assert stored | {Plain, Int8} == set(FORMATS) == set(get_args(Format))
+    assert stored | {*map(type, ROUNDED.values())} == set(FORMATS) == set(get_args(Format))
 
 
 def test_every_familys_spec_reaches_a_worker_whole(rig):
@@ -61,7 +63,19 @@ def test_every_familys_spec_reaches_a_worker_whole(rig):
         assert msgpack.decode(msgpack.encode(load), type=ToWorker) == load
 
 
-@pytest.mark.parametrize("name", ["idefics3", "mxfp4", "deepseek_v41 in fp8 and fp4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "idefics3",
+        "mxfp4",
+        "int4",
+        "nvfp4 and fp8, mixed",
+        "gptq, reordered",
+        "exl3",
+        "fp8 cache",
+        "deepseek_v41 in fp8 and fp4",
+    ],
+)
 def test_sound_kernels_pass(rig, name):
     checks = check_values, bits.check_batches, bits.check_slices, bits.check_graphs
     outcomes = [check(rig, CASES[name]) for check in checks]

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from typing import get_args, get_type_hints
 
 import pytest
 import torch
@@ -26,7 +27,10 @@ def test_every_format_is_timed_on_values_of_a_real_size(kernels, monkeypatch):
     monkeypatch.setitem(vars(kernels), "linear", noting)
     stopwatch = Stopwatch(kernels)
     timings = {timing.name: timing for timing in time_kernels(stopwatch, TINY)}
-    assert {name.split()[0] for name in timings} == {"bf16", "int8", "FP8", "MXFP4", "EXL3", "attention"}
+    assert {name.split()[0] for name in timings} == {
+        *get_args(get_type_hints(Product)["format"]),
+        "attention",
+    }
     assert len(results) >= 2 * len(TINY.products) and all(0.5 < out.float().std() < 2 for out in results)
     assert timings["bf16 128 to 128, rows: 3"].bytes_read == 2 * 128 * 128
     assert timings["MXFP4 128 to 128, 2 of 3 experts, rows: 1"].bytes_read == 2 * 128 * (64 + 4)

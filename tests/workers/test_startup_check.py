@@ -108,14 +108,14 @@ def test_a_product_of_experts_is_named_with_its_shapes_and_value(kernels, tmp_pa
 @pytest.mark.cases_without_gpu(0)
 def test_one_of_deepseeks_own_kernels_is_named(kernels, tmp_path, monkeypatch):
     own = type(DeepSeekKernels.of(kernels))
-    gate = own.gate
+    expand = own.expand
 
-    def planted(self, gates, ups, limit, out):
-        gate(self, gates, ups, limit, out)
-        kernels.call(lambda: out.mul_(1 + (len(out) > 16) / 64))
+    def planted(self, update, mix, residuals):
+        expand(self, update, mix, residuals)
+        kernels.call(lambda: residuals.mul_(1 + (len(residuals) > 16) / 64))
 
-    monkeypatch.setattr(own, "gate", planted)
-    with pytest.raises(OperatorError, match=r"deepseek\.gate \(call 1 in layer 0\)"):
+    monkeypatch.setattr(own, "expand", planted)
+    with pytest.raises(OperatorError, match=r"deepseek\.expand \(call 1 in layer 0\)"):
         check_at_start(*started(kernels, WRITERS["deepseek_v41"](tmp_path)))
 
 

@@ -14,6 +14,7 @@ from tf_actor.workers.kernels.cpu.backend import CpuKernels
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4
+from tf_actor.workers.selftest.checkpoints.formats import FORMATS
 from tf_actor.workers.selftest.scripts import load_message
 
 LAYERS = 2
@@ -46,6 +47,11 @@ CONFIGS = {
     },
     "biased experts in mxfp4": _SHAPE
     | {"model_type": "gpt_oss", "num_local_experts": 4, "quantization_config": {"quant_method": "mxfp4"}},
+    "nvfp4": _SHAPE | {"model_type": "llama", "quantization_config": {"quant_algo": "NVFP4"}},
+    "awq": _SHAPE | {"model_type": "qwen2", "quantization_config": {"quant_method": "awq", "group_size": 64}},
+    "biased experts in exl3": _SHAPE
+    | {"model_type": "gpt_oss", "num_local_experts": 4, "intermediate_size": 512, "head_dim": 64}
+    | {"quantization_config": {"quant_method": "exl3", "bits": 2}},
     "exl3": SHORT_V4
     | _WIDE
     | {"num_attention_heads": 4, "quantization_config": {"quant_method": "exl3", "bits": 2, "head_bits": 2}},
@@ -86,14 +92,23 @@ def on_ranks(load, count):
 
 
 @pytest.mark.parametrize("parts", [2, 4])
-@pytest.mark.parametrize("name", [*CONFIGS, "int8"])
+@pytest.mark.parametrize("name", [*CONFIGS, "int8", "int4"])
 def test_bits_and_collectives(tmp_path, monkeypatch, name, parts):
     monkeypatch.setattr("tf_actor.protocol.families.spec._WIDE_MODEL", 0 if parts == 4 else 10**6)
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS.get(name, CONFIGS["biased"])))
-    quantization = "int8" if name == "int8" else None
+    quantization = None if name in CONFIGS else name
     load = load_message(
         tmp_path, context=32, slots=1, max_rows=32, load_format="dummy", quantization=quantization
     )
     alone = prefill(load, Peers())
     for count in 2, 3, 4:
         assert on_ranks(load, count) == ([alone] * count, 4 if parts % count else 2)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_stored_format_gives_the_same_bits_on_any_ranks(tmp_path, name):
+    folder = FORMATS[name].write(tmp_path / "source", tmp_path / "stored", num_hidden_layers=LAYERS)
+    load = load_message(folder, context=32, slots=1, max_rows=32, **FORMATS[name].settings)
+    alone = prefill(load, Peers())
+    for count in 2, 3:
+        assert on_ranks(load, count)[0] == [alone] * count

@@ -3,15 +3,17 @@
 from dataclasses import dataclass
 
 import torch
+from msgspec.structs import replace
+from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.formats import TRELLIS_BLOCK, Exl3
-from tf_actor.workers.checkpoint_files import TensorFiles, checked
+from tf_actor.protocol.families.formats import Codebook, Exl3, whole_blocks
+from tf_actor.workers.checkpoint_files import FLOATS, TensorFiles, checked
 from tf_actor.workers.formats.plain import PlainFormat
-from tf_actor.workers.formats.trellis import MULTIPLIER, TILE, Trellis
+from tf_actor.workers.formats.trellis import HASHES, TILE, Trellis
 from tf_actor.workers.noise import Noise, seed_of
 
-MOST_BITS = 8
+_MOST_BITS = 8
 _SHARES = 1 << 20
 
 
@@ -24,38 +26,44 @@ class Exl3Format(PlainFormat):
 
     def read(self, files: TensorFiles, layer: str, outputs: int, inputs: int) -> Trellis:
         """A matrix's bits are its own: they are told by its shape."""
-        _check_sides(layer, outputs, inputs)
-        if f"{layer}.bias" in files:
-            raise OperatorError(f"{layer} has a bias, which is not supported in EXL3.")
-        marker = files.read(f"{layer}.mul1").flatten().tolist() if f"{layer}.mul1" in files else []
-        if [value % 2**32 for value in marker] != [MULTIPLIER]:
-            raise OperatorError(f"{layer} does not use EXL3's mul1 codebook, the only one that is supported.")
+        wide, deep = whole_blocks(outputs), whole_blocks(inputs)
         tiles = files.read(name := f"{layer}.trellis")
-        checked(name, tiles, (inputs // TILE, outputs // TILE, *tiles.shape[-1:]), (torch.int16,))
-        if (bits := tiles.numel() * 16 / (outputs * inputs)) not in range(1, MOST_BITS + 1):
+        checked(name, tiles, (deep // TILE, wide // TILE, *tiles.shape[-1:]), (torch.int16,))
+        if (bits := tiles.numel() * 16 / (wide * deep)) not in range(1, _MOST_BITS + 1):
             raise OperatorError(
                 f"{name} has {bits:g} bits a weight. Whole numbers from 1 to 8 are supported."
             )
-        input_scales = files.read_checked(f"{layer}.suh", (inputs,), (torch.float16,))
-        return Trellis(tiles, input_scales, files.read_checked(f"{layer}.svh", (outputs,), (torch.float16,)))
+        input_scales = files.read_checked(f"{layer}.suh", (deep,), (torch.float16,))
+        output_scales = files.read_checked(f"{layer}.svh", (wide,), (torch.float16,))
+        return Trellis(tiles, input_scales, output_scales, self._codebook_of(files, layer), (outputs, inputs))
+
+    def _codebook_of(self, files: TensorFiles, layer: str) -> Codebook:
+        """A tensor with its name and its multiplier marks any but `3inst`."""
+        codebook = next((name for name in HASHES if f"{layer}.{name}" in files), self.declared.codebook)
+        marks = files.read(name).flatten().tolist() if (name := f"{layer}.{codebook}") in files else []
+        if codebook != "3inst" and [mark % 2**32 for mark in marks] != [HASHES[codebook][0]]:
+            raise OperatorError(
+                f"{layer} does not use EXL3's {codebook} codebook: {name} lacks its multiplier."
+            )
+        return codebook
+
+    def read_bias(self, files: TensorFiles, layer: str, outputs: int) -> Tensor:
+        return files.read_checked(f"{layer}.bias", (whole_blocks(outputs),), FLOATS)[:outputs]
 
     def random(self, noise: Noise, layer: str, outputs: int, inputs: int, spread: float) -> Trellis:
         """A matrix has whole bits, so each takes one of the two numbers beside the mean."""
-        _check_sides(layer, outputs, inputs)
-        bits = max(1, int(self.declared.bits + seed_of(layer) % _SHARES / _SHARES))
-        return random_trellis(noise, layer, outputs, inputs, spread, bits)
+        bits = min(max(1, int(self.declared.bits + seed_of(layer) % _SHARES / _SHARES)), _MOST_BITS)
+        return random_trellis(noise, layer, (outputs, inputs), spread, replace(self.declared, bits=bits))
 
 
-def random_trellis(noise: Noise, name: str, outputs: int, inputs: int, spread: float, bits: int) -> Trellis:
+def random_trellis(noise: Noise, name: str, shape: tuple[int, int], spread: float, format: Exl3) -> Trellis:
     """Any bits are a valid trellis, and the codebook's values have a size near 1."""
-    tiles = noise.octets(name, inputs // TILE, outputs // TILE, TILE * TILE * bits // 8).view(torch.int16)
+    outputs, inputs = map(whole_blocks, shape)
+    tiles = noise.octets(name, inputs // TILE, outputs // TILE, TILE * TILE * int(format.bits) // 8)
     return Trellis(
-        tiles,
+        tiles.view(torch.int16),
         noise.uniform(f"{name}.suh", inputs, spread=inputs**-0.5, dtype=torch.float16),
         noise.uniform(f"{name}.svh", outputs, spread=spread * inputs**0.5, dtype=torch.float16),
+        format.codebook,
+        shape,
     )
-
-
-def _check_sides(layer: str, outputs: int, inputs: int) -> None:
-    if outputs % TRELLIS_BLOCK or inputs % TRELLIS_BLOCK:
-        raise OperatorError(f"{layer} is {outputs} by {inputs}, which EXL3 pads. That is not supported.")

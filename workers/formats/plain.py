@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from tf_actor.protocol.families.formats import Format
@@ -25,9 +26,18 @@ class PlainFormat:
     def read(self, files: TensorFiles, layer: str, outputs: int, inputs: int) -> AnyMatrix:
         return files.read_checked(f"{layer}.weight", (outputs, inputs), FLOATS)
 
+    def read_bias(self, files: TensorFiles, layer: str, outputs: int) -> Tensor:
+        return files.read_checked(f"{layer}.bias", (outputs,), FLOATS)
+
     def random(self, noise: Noise, layer: str, outputs: int, inputs: int, spread: float) -> AnyMatrix:
         """Make up a matrix whose values have the standard deviation `spread`."""
         return noise.uniform(f"{layer}.weight", outputs, inputs, spread=spread)
+
+
+def random_scales(
+    noise: Noise, layer: str, shape: tuple[int, ...], mean: float, dtype: torch.dtype
+) -> Tensor:
+    return noise.uniform(f"{layer}.scale", *shape, spread=mean / 4, mean=mean, dtype=dtype)
 
 
 def cut_inputs(matrix: AnyMatrix, inputs: range) -> AnyMatrix:

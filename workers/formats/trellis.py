@@ -7,18 +7,27 @@ Its weight number `t` is the codebook's value for the 16 bits that end at bit `(
     t = 32 * (output % 8) + 8 * (input % 8 // 2) + 4 * (output // 8) + 2 * (input // 8) + input % 2
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from tf_actor.protocol.families.formats import TRELLIS_BLOCK, Codebook, whole_blocks
+
 TILE = 16
-MULTIPLIER = 0x83DCD12D
-"""The `mul1` codebook multiplies a state by this, and adds up the product's four bytes."""
+HASHES: dict[Codebook, tuple[int, int]] = {
+    "3inst": (89_226_354, 64_248_484),
+    "mcg": (0xCBAC1FED, 0),
+    "mul1": (0x83DCD12D, 0),
+}
+"""Each codebook multiplies a state by the first, and adds the second."""
+KEPT_BITS, FLIPPED_BITS = 0x8FFF_8FFF, 0x3B60_3B60
+"""The first two make a pair of float16 values of that hash with these, and add them."""
 STEP, LOWEST = 1774 / 2**18, -1329 / 2**7 + 1024 * 1774 / 2**18
-"""A weight is `LOWEST + STEP * sum`, rounded to float16. In float32, nothing is rounded before that."""
+"""`mul1` sums the hash's four bytes. Its weight is `LOWEST + STEP * sum`, rounded once, to float16."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +38,30 @@ class Trellis:
     """int16 [inputs / 16, outputs / 16, 16 * bits]."""
     input_scales: Tensor
     output_scales: Tensor
+    codebook: Codebook
+    shape: tuple[int, int]
+    """The outputs and inputs that count. The others only fill up whole blocks."""
+    skipped: int = 0
+    """So many outputs lie before those that count."""
+
+    @property
+    def kind(self) -> Hashable:
+        """Matrices of one kind can be stacked in one weight."""
+        return self.codebook, self.skipped
 
     def __getitem__(self, outputs: slice) -> "Trellis":
-        """A matrix may be cut only between its blocks, here and below."""
-        tiles = self.tiles[:, outputs.start // TILE : outputs.stop // TILE]
-        return replace(self, tiles=tiles, output_scales=self.output_scales[outputs])
+        """Any output needs all of its block."""
+        start, stop = self.skipped + outputs.start, self.skipped + outputs.stop
+        first, end = start - start % TRELLIS_BLOCK, whole_blocks(stop)
+        tiles, scales = self.tiles[:, first // TILE : end // TILE], self.output_scales[first:end]
+        shape = stop - start, self.shape[1]
+        return replace(self, tiles=tiles, output_scales=scales, shape=shape, skipped=start - first)
 
     def cut_inputs(self, inputs: range) -> "Trellis":
-        tiles = self.tiles[inputs.start // TILE : inputs.stop // TILE]
-        return replace(self, tiles=tiles, input_scales=self.input_scales[inputs.start : inputs.stop])
+        """They must start at a block."""
+        first, end = inputs.start, whole_blocks(inputs.stop)
+        tiles, scales = self.tiles[first // TILE : end // TILE], self.input_scales[first:end]
+        return replace(self, tiles=tiles, input_scales=scales, shape=(self.shape[0], len(inputs)))
 
 
 @dataclass(frozen=True)
@@ -52,24 +76,29 @@ class TrellisWeight:
     """float16 [matrices, inputs]."""
     output_scales: Tensor
     most_bits: int
+    codebook: Codebook
+    outputs: int
+    inputs: int
+    skipped: int
+    bias: Tensor | None
+    """float32, shaped like `output_scales`."""
 
     @property
-    def inputs(self) -> int:
-        return self.input_scales.shape[1]
-
-    @property
-    def outputs(self) -> int:
-        return self.output_scales.shape[1]
+    def padded_shape(self) -> tuple[int, int]:
+        return self.output_scales.shape[1], self.input_scales.shape[1]
 
     def split(self, parts: int) -> list["TrellisWeight"]:
         by_matrix = (each.chunk(parts) for each in (self.layout, self.input_scales, self.output_scales))
+        biases = [None] * parts if self.bias is None else self.bias.chunk(parts)
         return [
-            TrellisWeight(self.words, layout, inputs, outputs, self.most_bits)
-            for layout, inputs, outputs in zip(*by_matrix, strict=True)
+            replace(self, layout=layout, input_scales=inputs, output_scales=outputs, bias=bias)
+            for layout, inputs, outputs, bias in zip(*by_matrix, biases, strict=True)
         ]
 
 
-def pack_trellises(matrices: Sequence[Trellis], device: torch.device) -> TrellisWeight:
+def pack_trellises(
+    matrices: Sequence[Trellis], device: torch.device, biases: Sequence[Tensor] = ()
+) -> TrellisWeight:
     """Copies one at a time, so that a layer's experts are never in memory twice."""
     *starts, end = accumulate((matrix.tiles.numel() // 2 for matrix in matrices), initial=0)
     words = torch.empty(end, dtype=torch.int32, device=device)
@@ -78,17 +107,30 @@ def pack_trellises(matrices: Sequence[Trellis], device: torch.device) -> Trellis
             matrix.tiles
         )
     layout = [(start, matrix.tiles.shape[2] // TILE) for start, matrix in zip(starts, matrices, strict=True)]
+    first, bias = matrices[0], None
+    if biases:
+        padding = first.skipped, len(first.output_scales) - first.skipped - first.shape[0]
+        bias = torch.nn.functional.pad(torch.stack([*biases]), padding).to(device, torch.float32)
     return TrellisWeight(
         words,
         torch.tensor(layout).to(device),
         torch.stack([matrix.input_scales for matrix in matrices]).to(device),
         torch.stack([matrix.output_scales for matrix in matrices]).to(device),
         max(bits for _, bits in layout),
+        first.codebook,
+        *first.shape,
+        first.skipped,
+        bias,
     )
 
 
-def codebook() -> Tensor:
+@cache
+def values_of(codebook: Codebook) -> Tensor:
     """The float16 value of every state."""
-    products = torch.arange(1 << 16) * MULTIPLIER
-    sums = torch.stack([products >> shift & 255 for shift in range(0, 32, 8)]).sum(0)
-    return (sums * STEP + LOWEST).half()
+    multiplier, increment = HASHES[codebook]
+    hashes = torch.arange(1 << 16) * multiplier + increment
+    if codebook == "mul1":
+        sums = torch.stack([hashes >> shift & 255 for shift in range(0, 32, 8)]).sum(0)
+        return (sums * STEP + LOWEST).half()
+    pairs = (hashes & KEPT_BITS ^ FLIPPED_BITS).int().view(torch.float16)
+    return pairs[::2] + pairs[1::2]

@@ -104,10 +104,6 @@ class DeepSeekKernels(ABC):
         """This keeps the rules of `Kernels.route`."""
 
     @abstractmethod
-    def gate(self, gate: Tensor, up: Tensor, limit: float, out: Tensor) -> None:
-        """`silu(gate) * up`, with `gate` at most `limit`, and `up` within it."""
-
-    @abstractmethod
     def enter(
         self,
         residuals: Tensor,

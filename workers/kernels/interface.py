@@ -23,10 +23,15 @@ STACKED_ROW_UNIT = 32
 
 @dataclass(frozen=True)
 class Clamp:
-    """A clamped gate is `g * sigmoid(alpha * g) * (u + 1)`, with `g` at most `limit`, and `u` within it."""
+    """A clamped gate is `g * sigmoid(alpha * g) * (u + offset)`, with `g` at most `limit`, and `u` within it."""
 
     alpha: float
     limit: float
+    offset: float
+
+
+NO_CLAMP = Clamp(0, 0, 0)
+"""Kernels take this for a plain SwiGLU."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,12 @@ class Weight:
     """If it is quantised, how many inputs share a scale."""
     scales: Tensor | None = None
     """A back end may keep them in `packed` instead."""
+    zeros: Tensor | None = None
+    """The same holds for zero points."""
+    factors: Tensor | None = None
+    """float32: what each output's sum is multiplied by."""
+    order: Tensor | None = None
+    """As in `Quantised`."""
     encoding: Encoding | None = None
     experts: int = 1
     parts: int = 1
@@ -60,6 +71,8 @@ class Heads:
     queries: int
     keys: int
     width: int
+    is_fp8: bool = False
+    """Whether their keys and values are cached in E4M3, which saturates, and not in 16 bits."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,8 @@ class PagedCache:
     """They are in the back end's own layout."""
     table: Tensor
     """int32 [slots, pages of a sequence]."""
+    scales: Tensor | None = None
+    """FP8 needs these for the layer at hand. float32 [key heads, 2]: what a stored key and value are multiplied by."""
 
 
 @dataclass(frozen=True)
@@ -282,6 +297,10 @@ class Kernels(ABC):
         With `routing` the rows of `out` are pairs, and each takes its own expert's matrix.
         If `x` and `out` have a first axis of parts, each part is multiplied by its own matrix.
         """
+
+    @abstractmethod
+    def gate(self, gate: Tensor, up: Tensor, clamp: Clamp | None, out: Tensor) -> None:
+        """End two products that were made apart as a gated weight would."""
 
     @abstractmethod
     def add_parts(self, parts: Tensor, out: Tensor) -> None:

@@ -1,8 +1,8 @@
 """Turning a checkpoint's tensors into one rank's weights, and making the buffers between kernels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.formats import ROUNDED
 from tf_actor.protocol.families.sharding import split_columns
 from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.workers.checkpoint import Checkpoint, Naming
 from tf_actor.workers.dummy import RandomWeights
-from tf_actor.workers.formats.int8 import to_int8
 from tf_actor.workers.formats.plain import AnyMatrix, cut_inputs
-from tf_actor.workers.formats.quantised import Matrix, join_outputs, pad_rows
-from tf_actor.workers.formats.trellis import Trellis, pack_trellises
-from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, AnyWeight, Kernels, Weight
+from tf_actor.workers.kernels.interface import Clamp, Kernels, Weight
+from tf_actor.workers.models.packing import Packer, can_join
+from tf_actor.workers.models.products import Product
 from tf_actor.workers.peers import Peers
 
 ROW_PADDING = 16  # rows a power of two apart would share cache sets
@@ -54,6 +54,12 @@ class SharedBuffer:
     def part(self, name: str) -> Part:
         """This rank's part of a layer that writes to the buffer."""
         return Part(name, self.whole.shape[1], self.columns)
+
+    @cached_property
+    def room_for_two(self) -> Tensor:
+        """Room for two results like `mine`, which all layers share. It is made only if one needs it."""
+        rows, width = self.mine.shape
+        return self.mine.new_empty(rows, 2, width + ROW_PADDING)[..., :width].transpose(0, 1)
 
     def gather(self, rows: int) -> Tensor:
         whole = self.whole[:rows]
@@ -100,33 +106,28 @@ class Builder:
 
     def linear(
         self, parts: Sequence[Part], inputs: int, *, biased: bool = False, exact: bool = False
-    ) -> AnyWeight:
-        """Make one matrix from parts of one or more stored ones. `exact` exempts it from `--quantization`."""
-        stored = [self.matrix(part, inputs) for part in parts]
-        if len(stored) == 1 and not biased and (trellises := _trellises(stored)):
-            return pack_trellises(trellises, self.kernels.device)
-        matrices = _alike(stored, parts[0].name)
-        matrix = join_outputs(matrices) if len(matrices) > 1 else matrices[0]
-        bias = torch.cat([self._bias(part) for part in parts]) if biased else None
-        return self.kernels.pack(matrix if exact else self._as_served(matrix), bias)
+    ) -> Product:
+        """Put parts of one or more stored layers side by side. `exact` exempts them from `--quantization`."""
+        matrices = [self.matrix(part, inputs) for part in parts]
+        return self._packer(exact).side_by_side(matrices, self.biases(parts, biased))
 
-    def gated(self, gate: Part, up: Part, inputs: int) -> Weight:
-        gates, ups = _alike([self.matrix(part, inputs) for part in (gate, up)], gate.name)
-        return self.kernels.pack_gated(self._as_served(gates), self._as_served(ups))
+    def weight(self, parts: Sequence[Part], inputs: int, *, biased: bool = False) -> Weight:
+        """This is an exact `linear` that must be one `Weight`, for a caller that gives it an ending."""
+        if not can_join(matrices := [self.matrix(part, inputs) for part in parts]):
+            raise OperatorError(
+                f"{parts[0].name} cannot be in EXL3, or in another format than those beside it."
+            )
+        return self._packer(exact=True).joined(matrices, self.biases(parts, biased))
 
     def stacked(
-        self, stored: Sequence[AnyMatrix], parts: int = 1, biases: Sequence[Tensor] = ()
-    ) -> AnyWeight:
-        """For each part in turn, `stored` has a matrix for each expert."""
-        if not biases and (trellises := _trellises(stored)):
-            return pack_trellises(trellises, self.kernels.device)
-        matrices = _alike(stored, "an expert")
-        weight = self.kernels.pack(self._stacked(matrices), _stack([*biases]) if biases else None)
-        return replace(weight, outputs=matrices[0].shape[0], experts=len(matrices) // parts, parts=parts)
+        self, matrices: Sequence[AnyMatrix], parts: int = 1, biases: Sequence[Tensor] = ()
+    ) -> Product:
+        """For each part in turn, there is a matrix for each expert."""
+        return self._packer().stacked(matrices, parts, biases)
 
     def in_parts(
         self, matrices: Sequence[AnyMatrix], summed: Sequence[range], biases: Sequence[Tensor] = ()
-    ) -> AnyWeight:
+    ) -> Product:
         """Cut each expert's matrix into the parts that are summed. A bias goes with the first part."""
         cut = [cut_inputs(matrix, inputs) for inputs in summed for matrix in matrices]
         own_biases = [
@@ -134,30 +135,27 @@ class Builder:
         ]
         return self.stacked(cut, len(summed), own_biases)
 
-    def summed(self, parts: Sequence[Part], inputs: int, *, biased: bool = False) -> AnyWeight:
+    def summed(self, parts: Sequence[Part], inputs: int, *, biased: bool = False) -> Product:
         """This is `in_parts` of a stored layer for each expert."""
-        biases = [self._bias(part) for part in parts] if biased else []
-        return self.in_parts([self.matrix(part, inputs) for part in parts], parts[0].summed, biases)
+        matrices = [self.matrix(part, inputs) for part in parts]
+        return self.in_parts(matrices, parts[0].summed, self.biases(parts, biased))
 
-    def gated_experts(
+    def gated(
         self,
-        gates: Sequence[AnyMatrix],
-        ups: Sequence[AnyMatrix],
-        biases: tuple[Tensor, Tensor] | None = None,
-    ) -> Weight:
-        gates, ups = _alike(gates, "an expert"), _alike(ups, "an expert")
-        stacked_biases = (_stack([*biases[0]]), _stack([*biases[1]])) if biases else None
-        weight = self.kernels.pack_gated(self._stacked(gates), self._stacked(ups), stacked_biases)
-        return replace(weight, outputs=gates[0].shape[0], experts=len(gates))
+        matrices: Sequence[AnyMatrix],
+        out: SharedBuffer,
+        biases: Sequence[Tensor] = (),
+        clamp: Clamp | None = None,
+    ) -> Product:
+        """Make a SwiGLU that writes to `out`. Every expert's gate comes first, and then every expert's up matrix."""
+        gates, ups = matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
+        return self._packer().gated(gates, ups, biases, clamp, lambda: out.room_for_two)
 
-    def _stacked(self, matrices: Sequence[Matrix]) -> Matrix:
-        return self._as_served(join_outputs(matrices, _stack))
+    def biases(self, parts: Sequence[Part], biased: bool) -> list[Tensor]:
+        return [self.checkpoint.read_bias(part.name, part.outputs)[part.rows] for part in parts if biased]
 
-    def _as_served(self, matrix: Matrix) -> Matrix:
-        return to_int8(matrix) if self.load.quantization and isinstance(matrix, Tensor) else matrix
-
-    def _bias(self, part: Part) -> Tensor:
-        return self.checkpoint.read(f"{part.name}.bias", part.outputs)[part.rows]
+    def _packer(self, exact: bool = False) -> Packer:
+        return Packer(self.kernels, ROUNDED[None if exact else self.load.quantization])
 
     def end_layers(self, embedding: str, head: str) -> tuple[str, str]:
         """The stored layers that serve as the embedding and as the output head, which may be one."""
@@ -169,24 +167,3 @@ class Builder:
         spec = self.load.spec
         table = self.checkpoint.read(f"{name}.weight", spec.vocab_size, spec.hidden_size)
         return self.kernels.pack(table[:, columns.start : columns.stop])
-
-
-def _stack(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([pad_rows(tensor, STACKED_ROW_UNIT) for tensor in tensors])
-
-
-def _trellises(matrices: Sequence[AnyMatrix]) -> list[Trellis]:
-    """Return them if all are in EXL3, where each stays a matrix of its own."""
-    trellises = [matrix for matrix in matrices if isinstance(matrix, Trellis)]
-    return trellises if len(trellises) == len(matrices) else []
-
-
-def _alike(matrices: Sequence[AnyMatrix], name: str) -> Sequence[Matrix]:
-    """Check that they can be joined into one."""
-    joinable = [matrix for matrix in matrices if not isinstance(matrix, Trellis)]
-    kinds = {None if isinstance(matrix, Tensor) else matrix.encoding for matrix in joinable}
-    if len(kinds) > 1 or len(joinable) < len(matrices):
-        raise OperatorError(
-            f"Of {name} and the matrices beside it, only some are quantised, which is not supported."
-        )
-    return joinable

@@ -1,10 +1,13 @@
 """Parts that model families share."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from tf_actor.workers.kernels.interface import AnyWeight, Batch, Heads, PagedCache, Sight, Weight
+from tf_actor.workers.kernels.interface import Batch, Clamp, Heads, PagedCache, Sight
 from tf_actor.workers.models.builder import Builder, Part, whole
+from tf_actor.workers.models.products import Product
 from tf_actor.workers.models.rotary import rotary_table
 from tf_actor.workers.models.sums import Sums
 
@@ -20,7 +23,8 @@ class Workspace:
         ]
         self.query_columns, self.key_columns = shares[rank]
         queries, keys = len(self.query_columns), len(self.key_columns)
-        self.heads = Heads(queries // spec.head_width, keys // spec.head_width, spec.head_width)
+        is_fp8 = builder.load.kv_cache_dtype == "fp8"
+        self.heads = Heads(queries // spec.head_width, keys // spec.head_width, spec.head_width, is_fp8)
         self.rotary = rotary_table(spec, builder.load.context, builder.kernels.device)
         self.normed = builder.buffer(spec.hidden_size)
         self.qkv = builder.buffer(queries + 2 * keys)
@@ -65,18 +69,19 @@ class Attention:
         self._out = builder.summed([space.attention_sums.part(f"{prefix}.o_proj")], queries, biased=biased)
         self._head_gains = _head_gains(builder, space.heads, prefix) if spec.head_norms else None
         self._sight = Sight(window, _sinks(builder, space, prefix) if spec.sinks else None)
+        self._cache_scales = _cache_scales(builder, space, prefix) if space.heads.is_fp8 else None
 
     def __call__(self, cache: PagedCache, layer: int, batch: Batch) -> None:
         kernels, space, rows = self._kernels, self._space, batch.rows
         normed, qkv = space.normed[:rows], space.qkv[:rows]
         kernels.rms_norm(space.hidden.whole[:rows], self._gain, self._eps, normed)
-        kernels.linear(normed, self._qkv, qkv)
+        self._qkv(normed, qkv)
         if self._head_gains is not None:
             kernels.norm_heads(qkv, self._head_gains, self._eps)
-        attended = space.attended.mine[:rows]
+        attended, cache = space.attended.mine[:rows], PagedCache(cache.pages, cache.table, self._cache_scales)
         kernels.attention(qkv, space.heads, self._rotary, cache, layer, batch, attended, self._sight)
         sums = space.attention_sums
-        kernels.linear(sums.inputs(rows), self._out, sums.mine(rows))
+        self._out(sums.inputs(rows), sums.mine(rows))
         kernels.add_parts(sums.gather(rows), space.hidden.whole[:rows])
 
 
@@ -91,23 +96,45 @@ def _sinks(builder: Builder, space: Workspace, prefix: str) -> Tensor:
     return sinks[first : first + space.heads.queries].clone()
 
 
+def _cache_scales(builder: Builder, space: Workspace, prefix: str) -> Tensor:
+    first = space.key_columns.start // space.heads.width
+    scales = builder.checkpoint.read_cache_scales(prefix, builder.load.spec.key_heads)
+    return scales[first : first + space.heads.keys].to(builder.kernels.device, copy=True)
+
+
+def read_swiglu(
+    builder: Builder,
+    sums: Sums,
+    names: Sequence[str],
+    layers: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+    *,
+    biased: bool = False,
+    clamp: Clamp | None = None,
+) -> tuple[Product, Product]:
+    """Return the gated and the down product of an MLP, or of several experts. `sums` takes the results."""
+    activated, hidden = sums.source, builder.load.spec.hidden_size
+    parts = [activated.part(f"{name}.{layer}") for layer in layers[:2] for name in names]
+    matrices, biases = [builder.matrix(part, hidden) for part in parts], builder.biases(parts, biased)
+    gate_up = builder.gated(matrices, activated, biases, clamp)
+    downs = [sums.part(f"{name}.{layers[2]}") for name in names]
+    return gate_up, builder.summed(downs, activated.whole.shape[1], biased=biased)
+
+
 class GatedMlp:
     """Norm, SwiGLU, and the residual sum."""
 
     def __init__(self, builder: Builder, space: Workspace, norm: str, prefix: str) -> None:
         spec = builder.load.spec
-        gate, up = (space.activated.part(f"{prefix}.{name}") for name in ("gate_proj", "up_proj"))
         self._kernels, self._space, self._eps = builder.kernels, space, spec.norm_eps
         self._gain = builder.gain(norm)
-        self._gate_up = builder.gated(gate, up, spec.hidden_size)
-        self._down = builder.summed([space.mlp_sums.part(f"{prefix}.down_proj")], spec.intermediate_size)
+        self._gate_up, self._down = read_swiglu(builder, space.mlp_sums, [prefix])
 
     def __call__(self, batch: Batch) -> None:
         kernels, space, rows = self._kernels, self._space, batch.rows
         normed = space.normed[:rows]
         kernels.rms_norm(space.hidden.whole[:rows], self._gain, self._eps, normed)
-        kernels.linear(normed, self._gate_up, space.activated.mine[:rows])
-        kernels.linear(space.mlp_sums.inputs(rows), self._down, space.mlp_sums.mine(rows))
+        self._gate_up(normed, space.activated.mine[:rows])
+        self._down(space.mlp_sums.inputs(rows), space.mlp_sums.mine(rows))
         kernels.add_parts(space.mlp_sums.gather(rows), space.hidden.whole[:rows])
 
 
@@ -115,7 +142,7 @@ class ExpertMlp:
     """Norm, a SwiGLU in each of a row's experts, and their weighted sum added to the residual."""
 
     def __init__(
-        self, builder: Builder, space: Workspace, norm: str, router: str, gate_up: Weight, down: AnyWeight
+        self, builder: Builder, space: Workspace, norm: str, router: str, gate_up: Product, down: Product
     ) -> None:
         spec = builder.load.spec
         assert space.experts
@@ -130,9 +157,9 @@ class ExpertMlp:
         pairs, sums = rows * experts.spec.chosen, experts.sums
         normed, scores, outputs = space.normed[:rows], experts.scores[:rows], experts.outputs[:, :pairs]
         kernels.rms_norm(space.hidden.whole[:rows], self._gain, self._eps, normed)
-        kernels.linear(normed, self._router, scores)
+        self._router(normed, scores)
         routing = kernels.route(scores, experts.spec.chosen, batch, among_all=experts.spec.among_all)
-        kernels.linear(normed, self._gate_up, experts.activated.mine[:pairs], routing=routing)
-        kernels.linear(sums.inputs(pairs), self._down, outputs, routing=routing.of_pairs)
+        self._gate_up(normed, experts.activated.mine[:pairs], routing)
+        self._down(sums.inputs(pairs), outputs, routing.of_pairs)
         kernels.combine(outputs, routing, sums.mine(rows))
         kernels.add_parts(sums.gather(rows), space.hidden.whole[:rows])

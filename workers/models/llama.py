@@ -6,18 +6,16 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
-from tf_actor.workers.kernels.interface import AnyWeight, Batch, PagedCache
+from tf_actor.workers.kernels.interface import Batch, PagedCache
 from tf_actor.workers.models.base import Halves, Model
 from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.layers import Attention, GatedMlp, Workspace
+from tf_actor.workers.models.products import OneKernel, Product
 
 
 class Llama(Model):
-    root = "model"
-    """The names of its tensors start with this."""
-
     def __init__(self, builder: Builder) -> None:
-        spec, root = builder.load.spec, self.root
+        spec, root = builder.load.spec, builder.load.spec.root
         embedding, head = builder.end_layers(f"{root}.embed_tokens", "lm_head")
         self._kernels, self._eps = builder.kernels, spec.norm_eps
         self._space = space = Workspace(builder)
@@ -36,7 +34,7 @@ class Llama(Model):
             torch.empty(builder.load.slots + MAX_SCORED_ROWS, spec.vocab_size, device=self._kernels.device)
         )
         if head == embedding and builder.peers.size == 1 and not builder.load.quantization:
-            self._head: AnyWeight = self._embedding
+            self._head: Product = OneKernel(self._kernels, self._embedding)
         else:
             self._head = builder.linear([self._logits.part(head)], spec.hidden_size)
 
@@ -77,5 +75,5 @@ class Llama(Model):
         self._kernels.rms_norm(
             self._space.hidden.whole, self._final_gain, self._eps, normed, batch.sampled_rows
         )
-        self._kernels.linear(normed, self._head, self._logits.mine[:count])
+        self._head(normed, self._logits.mine[:count])
         return self._logits.gather(count)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tf_actor.workers.kernels.interface import Batch
 from tf_actor.workers.models.builder import Builder
-from tf_actor.workers.models.layers import ExpertMlp
+from tf_actor.workers.models.layers import ExpertMlp, read_swiglu
 from tf_actor.workers.models.llama import Llama
 
 
@@ -15,9 +15,4 @@ class Qwen3Moe(Llama):
             return super()._make_mlp(builder, index, norm, prefix)
 
         names = [f"{prefix}.experts.{expert}" for expert in range(experts.spec.count)]
-        gates, ups = (
-            [builder.matrix(experts.activated.part(f"{name}.{layer}"), spec.hidden_size) for name in names]
-            for layer in ("gate_proj", "up_proj")
-        )
-        down = builder.summed([experts.sums.part(f"{name}.down_proj") for name in names], experts.spec.width)
-        return ExpertMlp(builder, space, norm, f"{prefix}.gate", builder.gated_experts(gates, ups), down)
+        return ExpertMlp(builder, space, norm, f"{prefix}.gate", *read_swiglu(builder, experts.sums, names))

@@ -6,7 +6,6 @@ from tf_actor.workers.models.gpt_oss import GptOss
 from tf_actor.workers.models.llama import Llama
 from tf_actor.workers.models.qwen3_moe import Qwen3Moe
 from tf_actor.workers.models.smollm3 import SmolLm3
-from tf_actor.workers.models.vision import Idefics3
 
 MODELS: dict[str, type[Model]] = {
     "llama": Llama,
@@ -17,6 +16,7 @@ MODELS: dict[str, type[Model]] = {
     "smollm3": SmolLm3,
     "gpt_oss": GptOss,
     "deepseek_v4": DeepSeekModel,
+    "deepseek_ref": DeepSeekModel,
     "deepseek_v41": DeepSeekModel,
-    "idefics3": Idefics3,
+    "idefics3": Llama,
 }

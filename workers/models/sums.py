@@ -28,7 +28,7 @@ class Sums:
         """`source` holds the inputs."""
         spec, peers = builder.load.spec, builder.peers
         self._kernels, self._peers = builder.kernels, peers
-        self._source, self._width = source, spec.hidden_size
+        self.source, self._width = source, spec.hidden_size
         self._parts = parts = spec.summed_parts(source.whole.shape[1], builder.load.quantization)
         self._is_by_part = len(parts) % peers.size == 0 and source.shares == split(parts[-1].stop, peers.size)
         self._shares = split_columns(self._width, peers.size, spec.column_unit)
@@ -50,7 +50,7 @@ class Sums:
 
     def inputs(self, rows: int) -> Tensor:
         if not self._is_by_part:
-            self._source.gather(rows)
+            self.source.gather(rows)
         return self._inputs(rows)
 
     def mine(self, rows: int) -> Tensor:
@@ -68,13 +68,11 @@ class Sums:
 
     def room_for_pairs(self, builder: Builder) -> Tensor:
         """Make a buffer like `mine` for a product of experts, with a row for each of the inputs' pairs."""
-        pairs = len(self._source.whole)
+        pairs = len(self.source.whole)
         return torch.unflatten(builder.buffer(len(self.columns), len(self._own) * pairs), 0, (-1, pairs))
 
     def _make_inputs(self, rows: int) -> Tensor:
-        return in_parts(
-            (self._source.mine if self._is_by_part else self._source.whole)[:rows], len(self._own)
-        )
+        return in_parts((self.source.mine if self._is_by_part else self.source.whole)[:rows], len(self._own))
 
     def _make_views(self, rows: int) -> _Views:
         packed = torch.unflatten(self._results[: len(self._parts) * rows], 0, (-1, rows))

@@ -19,16 +19,11 @@ from tf_actor.protocol.pages import pages_for
 from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.kernels.interface import Batch, Heads, PagedCache, Sight, Weight
 from tf_actor.workers.models.builder import Builder, whole
-from tf_actor.workers.models.llama import Llama
 from tf_actor.workers.models.rotary import no_rotation
 
 _ROOT = "model.vision_model"
 _CHANNELS = 3
 _CACHED_LAYERS = 2  # the one that a stage closes, and the one that it opens
-
-
-class Idefics3(Llama):
-    root = "model.text_model"
 
 
 class ImageEncoder:
@@ -191,6 +186,4 @@ class _Connector:
 
 
 def _linear(builder: Builder, outputs: int, inputs: int, *names: str, biased: bool = True) -> Weight:
-    weight = builder.linear([whole(name, outputs) for name in names], inputs, biased=biased, exact=True)
-    assert isinstance(weight, Weight)  # No family with an encoder declares EXL3.
-    return weight
+    return builder.weight([whole(name, outputs) for name in names], inputs, biased=biased)

@@ -1,8 +1,8 @@
 """The checkpoints that the selftest runs: one of every family and of every stored format."""
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from tf_actor.protocol.families.formats import TRELLIS_BLOCK
-from tf_actor.protocol.settings import Quantization
-from tf_actor.workers.selftest.checkpoints import deepseek, families
+from tf_actor.workers.selftest.checkpoints import deepseek, families, formats
 from tf_actor.workers.selftest.checkpoints.tiny import TINY_LLAMA
 from tf_actor.workers.selftest.checkpoints.vision import write_tiny_idefics3
 
@@ -32,7 +31,8 @@ class Size:
 class Case:
     name: str
     write: Callable[[Path, Size], object]
-    quantization: Quantization | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """These are fields of `Load`."""
     recorded: str | None = None
     """If transformers lacks the family, this names the recorded outputs that are its reference."""
 
@@ -64,9 +64,7 @@ def _write_family(family: str, folder: Path, size: Size, **options: Any) -> None
 
 
 def _write_format(name: str, folder: Path, size: Size) -> None:
-    family, config, quantise = families.FORMATS[name]
-    source = families.write_family(folder / _REFERENCE, family, **_decoder_shape(size))
-    families.write_quantised(source, folder / _SERVED, config, quantise)
+    formats.FORMATS[name].write(folder / _REFERENCE, folder / _SERVED, **_decoder_shape(size))
 
 
 def _write_idefics3(folder: Path, size: Size) -> None:
@@ -92,10 +90,7 @@ _CASES = [
     Case("deepseek_v4", partial(_V4, "plain")),
     Case("idefics3", _write_idefics3),
     *(Case(name, partial(_write_family, name)) for name in families.FAMILIES),
-    *(
-        Case(name, partial(_write_format, name), "int8" if name == "int8" else None)
-        for name in families.FORMATS
-    ),
+    *(Case(name, partial(_write_format, name), sample.settings) for name, sample in formats.FORMATS.items()),
     Case("float16", partial(_write_family, "llama3", dtype=torch.float16)),
     Case("float32", partial(_write_family, "llama3", dtype=torch.float32)),
 ]

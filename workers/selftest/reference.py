@@ -13,14 +13,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from tf_actor.protocol.families.image_processing import read_image_processing
 from tf_actor.protocol.families.spec import Vision
 from tf_actor.protocol.messages.generation import SampledToken
+from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.workers.exactness.intercepting import Arguments, intercepting
 from tf_actor.workers.kernels.deepseek import Rounding
 from tf_actor.workers.kernels.interface import Kernels
+from tf_actor.workers.runner import Runner
 from tf_actor.workers.selftest.choices import Choices, Following
 
 _MARGINS = {torch.bfloat16: 3.0, torch.float32: 1 / 4}
@@ -28,6 +31,8 @@ _MARGINS = {torch.bfloat16: 3.0, torch.float32: 1 / 4}
 UNROUNDED_BOUND = 1e-3
 """This bounds the error of a model whose cache is float32 too."""
 
+CacheScales = Callable[[int, str], float]
+"""It gives the scale of a layer's keys (`k`) or values (`v`)."""
 Reply = Mapping[int, SampledToken]
 """The keys are the positions of the rows that drew the tokens."""
 
@@ -68,8 +73,16 @@ class Comparison:
 class Reference:
     """A checkpoint as transformers runs it, with our choices of experts if they are given."""
 
-    def __init__(self, folder: Path, choices: Choices | None = None, **image_inputs: Tensor) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        choices: Choices | None = None,
+        cache_scales: CacheScales | None = None,
+        **image_inputs: Tensor,
+    ) -> None:
+        """With `cache_scales` it rounds its keys and values to FP8."""
         self._folder, self._choices, self._image_inputs = folder, choices or {}, image_inputs
+        self._cache_scales = cache_scales
 
     def compare(self, tokens: Sequence[int], reply: Reply, dtype: torch.dtype) -> Comparison:
         """`dtype` is that of our activations."""
@@ -94,9 +107,44 @@ class Reference:
         first = min(reply)
         model = loader.from_pretrained(self._folder, dtype=dtype)
         inputs = {"logits_to_keep": len(tokens) - first, "use_cache": False, **self._image_inputs}
+        if self._cache_scales is not None:
+            inputs |= {"use_cache": True, "past_key_values": _rounding_cache(self._cache_scales)}
         with Following(self._choices) as following:
             logits = model(torch.tensor([tokens]), **inputs).logits[0]
         return dict(enumerate(logits.float().log_softmax(-1), first)), following
+
+
+def precision_of(runner: Runner) -> torch.dtype:
+    """Activations in bytes and a cache in FP8 stray about as far as bfloat16, since a value may round either way."""
+    is_rounded = runner.load.quantization == "int4" or runner.load.kv_cache_dtype == "fp8"
+    return torch.bfloat16 if is_rounded else runner.kernels.activation_dtype
+
+
+def cache_scales(load: Load) -> CacheScales | None:
+    if load.kv_cache_dtype != "fp8":
+        return None
+    stored = load_file(Path(load.folder, "model.safetensors"))
+    return lambda layer, side: float(
+        stored.get(f"model.layers.{layer}.self_attn.{side}_proj.{side}_scale", 1)
+    )
+
+
+def _rounding_cache(scales: CacheScales) -> Any:
+    from transformers import DynamicCache
+
+    def rounded(values: Tensor, scale: float) -> Tensor:
+        return ((values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale).to(
+            values.dtype
+        )
+
+    def round_and_update(keys: Tensor, values: Tensor, layer: int, *others: object, **named: object) -> Any:
+        return update(
+            rounded(keys, scales(layer, "k")), rounded(values, scales(layer, "v")), layer, *others, **named
+        )
+
+    cache = DynamicCache()
+    update, cache.update = cache.update, round_and_update
+    return cache
 
 
 def _pair_up(reply: Reply, reference: Mapping[int, Tensor]) -> list[Logprob]:

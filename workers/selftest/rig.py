@@ -45,7 +45,7 @@ class Rig:
 
     def start(self, case: Case, *, divided: bool = False) -> Runner:
         setup, folder = self._setup, case.checkpoint(self.folder, self._size)
-        load = load_for(folder, self.scale, device=setup.device, quantization=case.quantization)
+        load = load_for(folder, self.scale, device=setup.device, **case.settings)
         if not divided:
             return start_runner(self.kernels, load)
         load = replace(load, ranks=setup.ranks, store=setup.store, enforce_eager=setup.shares_gpu)

@@ -23,7 +23,7 @@ def check_values(rig: Rig, case: Case) -> Outcome:
     agreement = Agreement() if is_cpu else run_in_lockstep(rig.start(case), rig.cpu, rig.scale)
     if agreement.problem:
         return Outcome(case.name, "failed", agreement.problem)
-    load = scripts.load_for(case.checkpoint(rig.folder, Size()), FULL, quantization=case.quantization)
+    load = scripts.load_for(case.checkpoint(rig.folder, Size()), FULL, **case.settings)
     comparison = _against_reference(scripts.start_runner(rig.cpu, load), case)
     figures = {
         "logprob_error": comparison.largest_error,
@@ -48,8 +48,10 @@ def _against_reference(runner: Runner, case: Case) -> reference.Comparison:
     with noting_choices(runner, WATCHED) as choices:
         reply = _reply(runner)
     images = reference.image_inputs(folder, spec.vision, scripts.tile_of(spec.vision)) if spec.vision else {}
-    model = reference.Reference(reference_checkpoint(folder), choices, **images)
-    return model.compare(tokens, reply, runner.kernels.activation_dtype)
+    model = reference.Reference(
+        reference_checkpoint(folder), choices, reference.cache_scales(runner.load), **images
+    )
+    return model.compare(tokens, reply, reference.precision_of(runner))
 
 
 def _reply(runner: Runner) -> reference.Reply:

@@ -8,7 +8,7 @@ from tf_actor.workers.kernels.interface import Heads
 
 @dataclass(frozen=True)
 class Product:
-    format: Literal["bf16", "int8", "FP8", "MXFP4", "EXL3"]
+    format: Literal["bf16", "int8", "int4", "AWQ", "GPTQ8", "FP8", "MXFP4", "NVFP4", "EXL3"]
     inputs: int
     outputs: int
     experts: int = 1
@@ -35,7 +35,9 @@ REAL = Sizes(
         Product("bf16", 4096, 28_672),
         Product("bf16", 14_336, 4096),
         Product("int8", 4096, 28_672),
-        Product("FP8", 4096, 28_672),
+        *(Product(format, 4096, 28_672) for format in ("int4", "AWQ", "GPTQ8", "FP8", "NVFP4")),
+        Product("AWQ", 2048, 1536, experts=128, chosen=8),
+        Product("NVFP4", 2048, 1536, experts=128, chosen=8),
         Product("bf16", 2048, 1536, experts=128, chosen=8),
         Product("MXFP4", 2880, 2880, experts=128, chosen=4),
         Product("EXL3", 1280, 16_384),

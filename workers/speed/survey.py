@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from tf_actor.protocol.families.formats import Exl3, Format, Fp8, Int8, Mxfp4, Plain
+from tf_actor.protocol.families.formats import Exl3, Format, Fp8, Grouped, Int4, Int8, Mxfp4, Nvfp4, Plain
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import pages_for
 from tf_actor.workers.batches import BatchBuffers
@@ -23,6 +23,10 @@ HEADING = f"{'':52} {'ours':>13} {'PyTorch':>13} {'speed':>8} {'of peak':>8}"
 _FORMATS: dict[str, Format] = {
     "bf16": Plain(),
     "int8": Int8(),
+    "int4": Int4(),
+    "AWQ": Grouped("awq", 4, 128, symmetric=False),
+    "GPTQ8": Grouped("gptq", 8, 128),
+    "NVFP4": Nvfp4(),
     "FP8": Fp8((128, 128)),
     "MXFP4": Mxfp4(),
     "EXL3": Exl3(3),
@@ -35,6 +39,7 @@ def time_kernels(stopwatch: Stopwatch, sizes: Sizes) -> Iterator[Timing]:
         yield from time_product(stopwatch, product, sizes.rows)
     for rows, context in sizes.attention:
         yield time_attention(stopwatch, sizes.heads, rows, context)
+        yield time_attention(stopwatch, replace(sizes.heads, is_fp8=True), rows, context)
 
 
 def describe_timing(timing: Timing, bandwidth: Bandwidth) -> str:
@@ -83,7 +88,11 @@ def random_weight(kernels: Kernels, noise: Noise, product: Product) -> tuple[Any
         return weight, weight.words.nbytes // experts
     matrix = random("matrix", experts * outputs, inputs, spread)
     assert not isinstance(matrix, Trellis)
-    size = matrix.nbytes if isinstance(matrix, Tensor) else matrix.codes.nbytes + matrix.scales.nbytes
+    size = (
+        matrix.nbytes
+        if isinstance(matrix, Tensor)
+        else sum(each.nbytes for each in matrix.by_output.values())
+    )
     return replace(kernels.pack(matrix), outputs=outputs, experts=experts), size // experts
 
 
@@ -95,7 +104,9 @@ def time_attention(stopwatch: Stopwatch, heads: Heads, rows: int, context: int) 
     kernels, pages = stopwatch.kernels, pages_for(context)
     random = partial(Noise(kernels.device).uniform, spread=1, dtype=kernels.activation_dtype)
     table = torch.randperm(pages, dtype=torch.int32, generator=torch.Generator().manual_seed(0))
-    cache = PagedCache(kernels.make_pages(pages, 1, heads).normal_(), table[None].to(kernels.device))
+    held, scales = kernels.make_pages(pages, 1, heads), torch.ones(heads.keys, 2, device=kernels.device)
+    held = held.normal_() if held.is_floating_point() else held.random_(-120, 120)
+    cache = PagedCache(held, table[None].to(kernels.device), scales if heads.is_fp8 else None)
     batch = BatchBuffers(kernels, rows).describe([Rows(0, context - rows, rows, False)], sampling=False)
     qkv = random("qkv", rows, (heads.queries + 2 * heads.keys) * heads.width)
     rotary = random("rotary", context, heads.width).float()
@@ -103,10 +114,10 @@ def time_attention(stopwatch: Stopwatch, heads: Heads, rows: int, context: int) 
     queries = random("queries", 1, heads.queries, rows, heads.width)
     keys, values = (random(name, 1, heads.keys, context, heads.width) for name in ("keys", "values"))
     return stopwatch.compare(
-        f"attention to {context} keys, rows: {rows}",
+        f"attention to {context} {'FP8 ' * heads.is_fp8}keys, rows: {rows}",
         partial(kernels.attention, qkv, heads, rotary, cache, 0, batch, out),
         partial(
             scaled_dot_product_attention, queries, keys, values, is_causal=rows == context, enable_gqa=True
         ),
-        keys.nbytes + values.nbytes,
+        (keys.nbytes + values.nbytes) // (1 + heads.is_fp8),
     )

@@ -17,8 +17,8 @@ from tf_actor.protocol.families.deepseek.shape import (
     Indexer,
 )
 from tf_actor.protocol.families.fields import Amount, Count, Epsilon, ExpertCount, LayerCount, require
-from tf_actor.protocol.families.formats import Mxfp4, StoredFormats
-from tf_actor.protocol.families.quantization import describe_formats
+from tf_actor.protocol.families.formats import StoredFormats
+from tf_actor.protocol.families.quantization.registry import describe_formats
 from tf_actor.protocol.families.rope import Rope, YarnScaling, describe_scaling
 from tf_actor.protocol.families.spec import MAX_CONTEXT, MAX_VOCABULARY, Experts
 
@@ -121,13 +121,9 @@ class DeepSeekV4(Config, kw_only=True):
         )
 
     def _formats(self) -> StoredFormats:
+        """The type of the experts may be stated inside `quantization_config`, or beside it."""
         stated = self.quantization_config
-        formats = describe_formats(stated, ("fp8", "exl3"))
-        if stated is None or stated.quant_method != "fp8":
-            return formats
-        experts = stated.expert_dtype or self.expert_dtype
-        require("expert_dtype", experts, None, "fp8", "fp4")
-        return replace(formats, routed_experts=Mxfp4()) if experts == "fp4" else formats
+        return describe_formats(stated and {"expert_dtype": self.expert_dtype} | stated)
 
     def _check(self) -> None:
         fixed = {"num_key_value_heads": 1, "hc_mult": RESIDUALS, "n_shared_experts": 1, "gate_temp": 1}

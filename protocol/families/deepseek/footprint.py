@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from tf_actor.protocol.families.deepseek.shape import MIX_COLUMNS, RESIDUALS, SCORED_ROWS, DeepSeekSpec
 from tf_actor.protocol.families.footprint import Share
-from tf_actor.protocol.families.formats import FLOAT, HALF, Exl3
+from tf_actor.protocol.families.formats import FLOAT, HALF
 from tf_actor.protocol.settings import Settings
+
+_EXPERT = "w1", "w3", "w2"
 
 
 class DeepSeekShare(Share):
@@ -19,31 +21,35 @@ class DeepSeekShare(Share):
     def _weights(self) -> int:
         spec = self._spec
         ends = spec.vocab_size * self._own(spec.hidden_size) * HALF
-        ends += self._matrix(self._own(spec.vocab_size), spec.hidden_size, spec.formats.head)
+        ends += self._matrix("head", self._own(spec.vocab_size), spec.hidden_size)
         return ends + sum(size for layer in range(spec.layers) for size in self._layer(layer))
 
     def _layer(self, layer: int) -> Iterator[int]:
-        hidden, experts, formats = self._spec.hidden_size, self._experts, self._spec.formats
+        hidden, experts, name = self._spec.hidden_size, self._experts, f"layers.{layer}"
         yield (2 * 2 * MIX_COLUMNS * RESIDUALS + experts.count) * hidden * HALF  # two mixers and the router
-        expert = [(self._own(experts.width), hidden)] * 2 + [(self._own(hidden), experts.width)]
-        yield from (self._matrix(*sides, formats.layers) for sides in (*self._attention(layer), *expert))
-        yield from (experts.count * self._matrix(*sides, formats.routed_experts) for sides in expert)
+        yield from (self._matrix(f"{name}.attn.{own}", *sides) for own, *sides in self._attention(layer))
+        yield self._mlp(f"{name}.ffn.shared_experts", experts.width, _EXPERT)
+        yield experts.count * self._mlp(f"{name}.ffn.experts.0", experts.width, _EXPERT)
         if (engram := self._spec.engram) and layer in engram.layers:
             outputs = self._own((RESIDUALS + 1) * hidden)
-            yield self._matrix(outputs, engram.lookups * engram.width, formats.layers)
+            yield self._matrix(f"{name}.engram.wkv", outputs, engram.lookups * engram.width)
 
-    def _attention(self, layer: int) -> Iterator[tuple[int, int]]:
-        """The outputs and inputs of its matrices."""
+    def _attention(self, layer: int) -> Iterator[tuple[str, int, int]]:
+        """The names, outputs and inputs of its matrices."""
         spec, hidden, indexer = self._spec, self._spec.hidden_size, self._spec.indexer
         group_inputs = spec.query_heads * spec.head_width // spec.output_groups
-        yield from ((spec.query_rank, hidden), (self._queries, spec.query_rank), (spec.head_width, hidden))
-        yield from [(spec.output_rank, group_inputs)] * (self._queries // group_inputs)
-        yield self._own(hidden), spec.output_groups * spec.output_rank
+        yield from (("wq_a", spec.query_rank, hidden), ("wq_b", self._queries, spec.query_rank))
+        yield "wkv", spec.head_width, hidden
+        yield from [("wo_a", spec.output_rank, group_inputs)] * (self._queries // group_inputs)
+        yield "wo_b", self._own(hidden), spec.output_groups * spec.output_rank
         if layer in indexer.layers:
-            yield from ((indexer.heads * indexer.width, spec.query_rank), (indexer.heads, hidden))
+            yield "indexer.wq_b", indexer.heads * indexer.width, spec.query_rank
+            yield "indexer.weights_proj", indexer.heads, hidden
         if layer in spec.sources:
             width = spec.head_width + indexer.width * (layer in indexer.layers and not spec.is_v41)
-            yield from [(spec.pooled_groups(layer) * width, hidden)] * min(2, spec.ratios[layer])
+            yield from [("compressor.wkv", spec.pooled_groups(layer) * width, hidden)] * min(
+                2, spec.ratios[layer]
+            )
 
     def _buffers(self) -> int:
         spec, limits = self._spec, self._settings.scheduler
@@ -52,16 +58,14 @@ class DeepSeekShare(Share):
         attention = self._queries + spec.query_rank + spec.output_groups * spec.output_rank
         attention += indexer.heads * indexer.width + spec.head_width * (1 + 4 * FLOAT // HALF)
         width, chosen = self._experts.width, self._experts.chosen + 1  # and the shared one
-        pairs = chosen * (self._own_sums(width) + width + 2 * self._own(width))
+        pairs = chosen * (self._own_sums(width) + width + self._gated_apart(width))
         sums = self._sums(spec.output_groups * spec.output_rank) + self._sums(width)
         recalled = (
             residuals + spec.hidden_size + spec.engram.lookups * spec.engram.width if spec.engram else 0
         )
         row = carried + (spec.hidden_size + sums + attention + pairs + recalled) * HALF
-        # While an EXL3 product runs, it holds its inputs, rotated for the gate and for the up matrix.
-        passing = 2 * chosen * spec.hidden_size * HALF if isinstance(spec.formats.layers, Exl3) else 0
         tables = 2 * spec.rotary_width * self._context + SCORED_ROWS * spec.most_scored(self._context)
-        rows = limits.max_num_batched_tokens * (row + passing) + limits.parked_rows * carried
+        rows = limits.max_num_batched_tokens * row + limits.parked_rows * carried
         return rows + tables * FLOAT + self._sampling()
 
     def _page_bytes(self) -> list[int]:

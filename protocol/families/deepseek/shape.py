@@ -170,6 +170,10 @@ class DeepSeekSpec(ModelSpec, frozen=True, kw_only=True):
         return kept, recent
 
     @property
+    def has_own_pages(self) -> bool:
+        return True
+
+    @property
     def reads_inputs(self) -> bool:
         return self.engram is not None
 

@@ -35,7 +35,7 @@ from tf_actor.recipes.setup.weights import StoredWeights, is_folder_name, stored
 
 HUB_SECONDS = 8
 TABLES_SECONDS = 30  # two indexes of some megabytes each
-_INT8_SHARE = 8.5 / 16
+_ROUNDED_SHARES = {"int8": 8.5 / 16, "int4": 4.5 / 16}
 
 
 def preflight(settings: Settings, free_memory: int | None = None) -> list[Finding]:
@@ -161,10 +161,11 @@ def _check_tables(settings: Settings, about_model: list[Finding]) -> tuple[Table
 
 
 def rank_share(settings: Settings) -> float:
-    """Return the share of the files' size that one rank loads. A checkpoint that int8 rounds counts as 16 bits."""
+    """Return the share of the files' size that one rank loads. A checkpoint that is rounded counts as 16 bits."""
     model = settings.model
-    is_rounded = model.quantization and not model.is_dummy and not _is_quantised(model)
-    return (_INT8_SHARE if is_rounded else 1) / settings.workers.tp
+    if model.quantization and not model.is_dummy and not _is_quantised(model):
+        return _ROUNDED_SHARES[model.quantization] / settings.workers.tp
+    return 1 / settings.workers.tp
 
 
 def _is_quantised(model: ModelSettings) -> bool:

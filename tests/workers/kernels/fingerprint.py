@@ -35,7 +35,7 @@ def _matmul(kernels):
 
 
 def _attention(kernels):
-    for heads in (Heads(9, 3, 64), Heads(2, 2, 22)):
+    for heads in (Heads(9, 3, 64), Heads(2, 2, 22), Heads(2, 1, 48, is_fp8=True)):
         tasks = [[Rows(0, 0, 590, False)], [Rows(0, 590, 9, False)], [Rows(0, 599, 1, False)]]
         yield harness.Sequences(kernels, heads, [600]).attend(kernels, tasks)
 
@@ -59,6 +59,7 @@ def digests(kernels, names=CASES):
 
 def _cache_hits():
     members = [member for module in (attention, matmul, norm, sampling) for member in vars(module).values()]
+    members += map(matmul.multiplier, matmul.PRODUCTS.values())
     used = [member for member in members if isinstance(member, Kernel) and "compiled" in vars(member)]
     return [kernel.compiled.cache_hits for kernel in used]
 

@@ -97,6 +97,7 @@ class Sequences:
         self.heads, self.lengths, self.sight = heads, lengths, sight
         self.qkv = [activations(kernels, n, (heads.queries + 2 * heads.keys) * heads.width) for n in lengths]
         angles = torch.rand(max(lengths), heads.width // 2, dtype=torch.float64) * 7
+        self.scales = (torch.rand(heads.keys, 2) / 20 + 0.005).to(kernels.device) if heads.is_fp8 else None
         self.rotary = torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.device, torch.float32)
 
     def whole(self):
@@ -109,8 +110,9 @@ class Sequences:
         table = torch.full((len(needed), max(needed) + 256 // PAGE_TOKENS), order[-1], dtype=torch.int32)
         for slot, pages in enumerate(order[:-1].split(needed)):
             table[slot, : len(pages)] = pages
-        pages = kernels.make_pages(len(order), 2, self.heads).fill_(torch.nan)
-        return PagedCache(pages, table.to(kernels.device))
+        pages = kernels.make_pages(len(order), 2, self.heads)
+        pages.fill_(torch.nan if pages.is_floating_point() else 127)
+        return PagedCache(pages, table.to(kernels.device), self.scales)
 
     def attend(self, kernels, tasks, cache=None, layer=1):
         """Run the tasks in turn. Returns every slot's rows, joined in the order of slots."""

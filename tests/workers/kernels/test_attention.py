@@ -17,8 +17,10 @@ shapes = pytest.mark.parametrize(
         Heads(14, 2, 128),
         Heads(2, 1, 160),
         Heads(3, 1, 22),
+        Heads(4, 2, 22, is_fp8=True),
+        Heads(6, 2, 128, is_fp8=True),
     ],
-    ids=lambda heads: f"{heads.queries}-{heads.keys}-{heads.width}",
+    ids=lambda heads: f"{heads.queries}-{heads.keys}-{heads.width}{'-fp8' * heads.is_fp8}",
 )
 # A key that lies halfway between two 16-bit values may round either way.
 CACHE_ROUNDING = 1e-3
@@ -38,15 +40,20 @@ def _exact_sequence(qkv, sequences, cache_dtype):
         turned = torch.complex(*x.chunk(2, dim=-1)) * turn
         return torch.cat([turned.real, turned.imag], dim=-1)
 
-    def cached(x):
-        return x.to(cache_dtype).double().repeat_interleave(heads.queries // heads.keys, dim=0)
+    def cached(x, side):
+        if heads.is_fp8:
+            scales = sequences.scales[:, side, None, None].cpu()
+            x = (x.float() / scales).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scales
+        return (x if heads.is_fp8 else x.to(cache_dtype).double()).repeat_interleave(
+            heads.queries // heads.keys, dim=0
+        )
 
-    scores = rotated(queries) @ cached(rotated(keys)).mT / heads.width**0.5
+    scores = rotated(queries) @ cached(rotated(keys), 0).mT / heads.width**0.5
     sight, hidden = sequences.sight, torch.full((length, length), -torch.inf)
     scores += (0 if sight.length else hidden.triu(1)) + (hidden.tril(-sight.window) if sight.window else 0)
     sinks = torch.full([heads.queries], -torch.inf) if sight.sinks is None else sight.sinks.cpu()
     scores = torch.cat([scores, sinks[:, None, None].expand(-1, length, 1)], dim=-1)
-    return (scores.softmax(dim=-1)[..., :-1] @ cached(values)).transpose(0, 1).flatten(1)
+    return (scores.softmax(dim=-1)[..., :-1] @ cached(values, 1)).transpose(0, 1).flatten(1)
 
 
 def random_tasks(lengths, counts, seed):
@@ -86,12 +93,22 @@ def test_values_past_the_range_of_float16_stay_finite(kernels):
     assert sequences.attend(kernels, sequences.whole()).isfinite().all()
 
 
+def test_an_fp8_cache_rounds_each_value_as_torch_does(kernels):
+    """A lone key takes all the weight. The values are every code, every tie between two, and some beyond the range."""
+    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    sizes = torch.cat([codes, (codes[1:] + codes[:-1]) / 2, torch.tensor([1e-5, 480, 1e4])])
+    values, sequences = torch.cat([sizes, -sizes]), Sequences(kernels, Heads(4, 4, 128, is_fp8=True), [1])
+    sequences.scales[:], sequences.qkv[0][0, -512:] = 0.5, values / 2
+    expected = values.clamp(-448, 448).to(torch.float8_e4m3fn).float() / 2
+    assert torch.equal(sequences.attend(kernels, sequences.whole())[0].float().cpu(), expected)
+
+
 def _range_of(dtype):
     return torch.finfo(dtype).min, torch.finfo(dtype).max
 
 
 @shapes
-@pytest.mark.cases_without_gpu(1)
+@pytest.mark.cases_without_gpu(2)
 def test_bits_survive_chunks_batches_threads_and_scattered_pages(configurations, heads):
     sequences = Sequences(
         configurations[0], heads, affordable(configurations[0], [32, 256, 290, 800], [32, 545])

@@ -12,7 +12,10 @@ import pytest
 from llvmlite import binding, ir
 
 from tests.workers.kernels.fingerprint import digests
-from tf_actor.workers.kernels.cpu import simd, tile
+from tests.workers.kernels.harness import activations, assert_same_bits, linear
+from tests.workers.kernels.test_rows import stored_matrix
+from tf_actor.workers.formats.quantised import Encoding
+from tf_actor.workers.kernels.cpu import integers, matmul, simd, tile
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 from tf_actor.workers.kernels.cpu.compiler import KERNEL_SOURCES
 
@@ -41,7 +44,7 @@ def test_avx2_gives_the_native_bits(native):
 
 def test_a_second_process_compiles_nothing(native):
     second = fingerprint()
-    assert second["cache_hits"] == [1] * 7
+    assert second["cache_hits"] == [1] * 16
     assert second["digests"] == native
 
 
@@ -72,13 +75,13 @@ def test_a_damaged_cache_costs_only_time(native, tmp_path):
     assert again["digests"]["norm"] == native["norm"]
 
 
-def arm_assembly(emit, *parameters):
+def assembly_of(emit, *parameters, triple="aarch64-unknown-linux-gnu", cpu=""):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     try:
-        machine = binding.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(opt=2)
+        machine = binding.Target.from_triple(triple).create_target_machine(cpu, opt=2)
     except RuntimeError:
-        pytest.skip("this llvmlite cannot target aarch64")
+        pytest.skip(f"this llvmlite cannot target {triple}")
     function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), parameters), "probe")
     builder = ir.IRBuilder(function.append_basic_block())
     emit(builder, *function.args)
@@ -91,18 +94,49 @@ def arm_assembly(emit, *parameters):
 
 
 FLOATS, HALVES = simd.F32.as_pointer(), ir.IntType(16).as_pointer()
-LIBRARY_CALL = re.compile(r"^\s+(bl|blr)\s", re.MULTILINE)
+LIBRARY_CALL = re.compile(r"^\s+(blr|bl\s+(?!\.?L?tile_))", re.MULTILINE)
+OPERANDS = FLOATS, simd.I64, simd.I64, HALVES, simd.I64, simd.I64, FLOATS, simd.I64, simd.I1, HALVES, simd.I64
 
 
-@pytest.mark.parametrize("storage", ["bfloat16", "float16", "float32", "int8", "fp8", "fp4"])
-def test_the_tile_compiles_to_neon(monkeypatch, storage):
-    for name, value in {"_REGISTER_LANES": 4, "_REGISTERS": 32, "TILE_ROWS": 12}.items():
+def with_registers(monkeypatch, lanes):
+    for name, value in {"REGISTER_LANES": lanes, "_REGISTERS": 32, "TILE_ROWS": 12}.items():
         monkeypatch.setattr(tile, name, value)
-    whole = simd.I64
-    parameters = FLOATS, whole, whole, HALVES, whole, FLOATS, whole, simd.I1, HALVES, whole
-    assembly = arm_assembly(getattr(tile, f"product_{storage}"), *parameters)
+    monkeypatch.setattr(integers, "_LANES", lanes)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [each for each in dict.fromkeys([*matmul.PRODUCTS.values(), tile.UNSCALED_FP8]) if each != integers.INT4],
+    ids=lambda each: each.name,
+)
+def test_the_tile_compiles_to_neon(monkeypatch, product):
+    with_registers(monkeypatch, 4)
+    assembly = assembly_of(tile.define_product("tile", product.emit_pass, 12).function, *OPERANDS)
     assert len(re.findall(r"fmla\s+v\d+\.4s", assembly)) >= 8 * sum(range(1, 13))
     assert not LIBRARY_CALL.search(assembly)
+
+
+def test_int4_compiles_to_neon_and_avx512(monkeypatch):
+    emit = tile.define_product("tile", integers.INT4.emit_pass, 8).function
+    with_registers(monkeypatch, 16)
+    monkeypatch.setattr(integers, "_VECTOR_REGISTER", "v")
+    assembly = assembly_of(emit, *OPERANDS, triple="x86_64-unknown-linux-gnu", cpu="skylake-avx512")
+    assert len(re.findall(r"vpmaddubsw.*zmm", assembly)) == 16 * sum(range(1, 9))
+    with_registers(monkeypatch, 4)
+    monkeypatch.setattr(integers, "_VECTOR_REGISTER", "w")
+    assembly = assembly_of(emit, *OPERANDS)
+    assert re.search(r"[su]m(ul|la)l", assembly) and not LIBRARY_CALL.search(assembly)
+
+
+def test_int4_without_x86s_instructions_gives_the_same_bits(monkeypatch):
+    kernels, stored = CpuKernels(1), stored_matrix(83, 320, Encoding.INT4)[0]
+    x, weight = activations(kernels, 11, 320), kernels.pack(stored)
+    native = linear(kernels, x, weight)
+    monkeypatch.setattr(integers, "_LANES", 4)
+    monkeypatch.setitem(
+        matmul.PRODUCTS, Encoding.INT4, tile.define_product("portable_int4", integers.INT4.emit_pass, 2)
+    )
+    assert_same_bits(linear(kernels, x, weight), native)
 
 
 def test_masks_and_float16_need_no_library_on_arm():
@@ -112,6 +146,6 @@ def test_masks_and_float16_need_no_library_on_arm():
         builder.store(simd.load_half(builder, halves), source)
         simd._store_rounded(builder, halves, vector)
 
-    assembly = arm_assembly(emit, FLOATS, FLOATS, HALVES, simd.I64)
+    assembly = assembly_of(emit, FLOATS, FLOATS, HALVES, simd.I64)
     assert "fcvtn" in assembly
     assert not LIBRARY_CALL.search(assembly)

@@ -16,7 +16,7 @@ from tests.workers.kernels.harness import (
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels, Picks, Rounding, Shelf, Steering, Weighing
-from tf_actor.workers.kernels.interface import in_parts
+from tf_actor.workers.kernels.interface import Clamp, in_parts
 
 WIDTH, LENGTH = 64, 300
 POSITIONS = [0, 1, 3, 7, 31, 32, 95, 255, 299]
@@ -330,7 +330,7 @@ def test_experts_are_steered_gated_and_weighted(configurations, kernels, by_toke
                     own_scores, replace(steering, has_shared=shared), tokens, batch
                 )
             )
-            DeepSeekKernels.of(kernels).gate(own[:, :70], own[:, 70:], 1.5, out)
+            kernels.gate(own[:, :70], own[:, 70:], Clamp(1, 1.5, 0), out)
 
         with guarded(kernels, len(rows), 70) as out:
             kernels.run(calls)

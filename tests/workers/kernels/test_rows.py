@@ -1,9 +1,7 @@
 """The kernels that treat each row by itself: embed, rms_norm and linear."""
 
-import re
 from dataclasses import replace
 from enum import IntEnum
-from traceback import format_exception
 
 import pytest
 import torch
@@ -24,16 +22,16 @@ from tests.workers.kernels.harness import (
 )
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.formats import quantised
-from tf_actor.workers.formats.int8 import to_int8
 from tf_actor.workers.formats.plain import cut_inputs
 from tf_actor.workers.formats.quantised import Encoding, Quantised, join_outputs, pad_rows
+from tf_actor.workers.formats.rounding import to_int4, to_int8
 from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, in_parts
+from tf_actor.workers.selftest.checkpoints.quantisers import FP4_VALUES
 
 storages = pytest.mark.parametrize("storage", STORAGES, ids=str)
 matrix_storages = pytest.mark.parametrize(
     "storage", [*STORAGES, *Encoding], ids=lambda each: getattr(each, "name", str(each))
 )
-FP4_VALUES = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 endings = pytest.mark.parametrize("ending", ["plain", "biased", "added", "biased and added", "gated"])
 
 
@@ -82,14 +80,50 @@ def stored_matrix(outputs, inputs, storage):
         values = (torch.randn(outputs, inputs) * 50).to(torch.float8_e4m3fn)
         scales = torch.rand(outputs, -(-inputs // 128)) / 50 * inputs**-0.5
         stored = Quantised(values.view(torch.uint8), scales, 128, storage)
+    elif storage in (Encoding.UINT4, Encoding.UINT8, Encoding.INT4):
+        return _stored_integers(outputs, inputs, storage)
+    elif storage == Encoding.NVFP4:
+        nibbles, factors = torch.randint(16, (outputs, inputs)), torch.rand(outputs) / 500 * inputs**-0.5
+        codes = torch.randint(127, (outputs, inputs // 16), dtype=torch.uint8)
+        values, scales = FP4_VALUES[nibbles], codes.view(torch.float8_e4m3fn).double() * factors[:, None]
+        stored = Quantised(_paired(nibbles), codes, 16, storage, factors=factors)
     else:
         nibbles, exponents = (
             torch.randint(16, (outputs, inputs)),
             torch.randint(119, 122, (outputs, inputs // 32)),
         )
         values, scales = FP4_VALUES[nibbles], 2.0 ** (exponents - 127)
-        stored = Quantised((nibbles[:, ::2] + 16 * nibbles[:, 1::2]).byte(), exponents.byte(), 32, storage)
+        stored = Quantised(_paired(nibbles), exponents.byte(), 32, storage)
     return stored, values.double() * scales.double().repeat_interleave(stored.group, dim=1)[:, :inputs]
+
+
+def _paired(nibbles):
+    return (nibbles[:, ::2] + 16 * nibbles[:, 1::2]).byte()
+
+
+def _stored_integers(outputs, inputs, encoding):
+    """The size decides the group, the type of the scales and whether there are zero points, so that tests meet all."""
+    levels, is_own = 256 if encoding == Encoding.UINT8 else 16, encoding == Encoding.INT4
+    group = 32 if is_own else (32, 64, 128, 192)[outputs % 4]
+    shape = outputs, -(-inputs // group)
+    codes, zeros = torch.randint(levels, (outputs, inputs)), torch.randint(levels, shape).byte()
+    zeros = None if is_own or outputs % 5 == 0 else zeros
+    scales = (torch.randn(shape) / levels * inputs**-0.5).to(
+        torch.bfloat16 if is_own else STORAGES[outputs % 3]
+    )
+    groups = torch.arange(inputs) // group
+    values = (codes - (levels // 2 if zeros is None else zeros[:, groups])) * scales[:, groups].double()
+    return Quantised(_paired(codes) if levels == 16 else codes.byte(), scales, group, encoding, zeros), values
+
+
+def as_multiplied(x, storage):
+    """For our own int4, a CPU rounds each 32 inputs to 255 steps."""
+    if storage != Encoding.INT4 or x.dtype != torch.float32:
+        return x.cpu().double()
+    peaks = torch.cat(
+        [each.abs().amax(1, keepdim=True).expand_as(each) for each in x.split(32, dim=1)], dim=1
+    )
+    return (x.double() * (127 / peaks.double()).float()).round() * peaks / 127
 
 
 def test_every_fp8_and_fp4_code_has_its_value(kernels):
@@ -113,7 +147,10 @@ def test_int8_is_within_half_a_step_of_each_groups_own_range():
 
 class Product:
     def __init__(self, kernels, ending, storage, rows, outputs, inputs):
-        inputs += -inputs % 32 if storage == Encoding.MXFP4 else 0
+        inputs += -inputs % {Encoding.MXFP4: 32, Encoding.NVFP4: 16, Encoding.UINT4: 2, Encoding.INT4: 2}.get(
+            storage, 1
+        )
+        self._storage = storage
         self.x = activations(kernels, rows, inputs)
         self.first, self._first_values = stored_matrix(outputs, inputs, storage)
         self.up, self._up_values = (
@@ -128,7 +165,7 @@ class Product:
         return linear(kernels, self.x[rows], weight, None if self.onto is None else self.onto[rows])
 
     def exact(self):
-        x = self.x.cpu().double()
+        x = as_multiplied(self.x, self._storage)
         sums = x @ self._first_values.T
         if self.up is not None:
             return silu(sums) * (x @ self._up_values.T)
@@ -137,7 +174,7 @@ class Product:
 
 @matrix_storages
 @endings
-@pytest.mark.cases_without_gpu(7)
+@pytest.mark.cases_without_gpu(10)
 def test_linear_values(kernels, ending, storage):
     for shape in [
         (1, 1, 1),
@@ -186,12 +223,46 @@ def test_a_product_in_parts_adds_up_to_the_whole(configurations, kernels, storag
     assert_same_bits(computed(configurations[-1], [7]), whole[[7]])
 
 
-def test_linear_keeps_a_row_of_nan_to_itself(kernels):
-    product = Product(kernels, "plain", torch.bfloat16, 9, 40, 50)
+@pytest.mark.parametrize("storage", [torch.bfloat16, Encoding.INT4])
+def test_linear_keeps_a_row_of_nan_to_itself(kernels, storage):
+    product = Product(kernels, "plain", storage, 9, 40, 50)
     before = product.computed(kernels)
-    product.x[4] = torch.nan
+    product.x[4, 7] = torch.nan
     others = [0, 1, 2, 3, 5, 6, 7, 8]
     assert_same_bits(product.computed(kernels)[others], before[others])
+    assert product.computed(kernels)[4].isnan().all()
+
+
+def test_int4s_sums_hold_the_largest_codes_and_inputs(kernels):
+    x = torch.tensor([[1.0], [-1.0], [0.0]]).repeat(1, 64).to(kernels.device, kernels.activation_dtype)
+    stored = Quantised(
+        torch.tensor([[0], [255]]).repeat(1, 32).byte(), torch.ones(2, 2).bfloat16(), 32, Encoding.INT4
+    )
+    expected = torch.tensor([[-512.0, 448], [512, -448], [0, 0]]).double()
+    assert_close(kernels, linear(kernels, x, kernels.pack(stored)), expected)
+
+
+def test_int4_errs_less_than_q4_0_and_rounds_a_row_alike_in_any_matrix():
+    values = matrix(300, 160, torch.bfloat16) * torch.tensor([1e4] * 64 + [0.0] * 32 + [1e-9] * 64)
+    stored, groups = to_int4(values), values.float().view(300, 5, 32)
+    ours = (torch.stack([stored.codes % 16, stored.codes // 16], 2).view_as(groups) - 8.0) * stored.scales[
+        ..., None
+    ]
+    steps = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -8
+    theirs = (groups / steps).nan_to_num().round().clamp(-8, 7) * steps
+    our_errors, their_errors = ((each - groups).square().sum((0, 2)) for each in (ours, theirs))
+    assert (our_errors <= 0.95 * their_errors).all()
+    alone = to_int4(values[7:8, 96:])
+    assert torch.equal(alone.codes, stored.codes[7:8, 48:]) and torch.equal(
+        alone.scales, stored.scales[7:8, 3:]
+    )
+
+
+@pytest.mark.parametrize("storage", [Encoding.UINT4, Encoding.UINT8])
+def test_reordered_groups_give_the_bits_of_inputs_that_are_in_order(kernels, storage):
+    stored, x, order = stored_matrix(43, 320, storage)[0], activations(kernels, 19, 320), torch.randperm(320)
+    reordered = kernels.pack(replace(stored, order=order.int()[None]))
+    assert_same_bits(linear(kernels, x, reordered), linear(kernels, x[:, order], kernels.pack(stored)))
 
 
 def test_the_gate_holds_over_its_whole_range(kernels):
@@ -233,15 +304,13 @@ def test_layer_norm_head_norms_and_gelu(configurations):
 
 
 def test_an_encoding_that_a_back_end_lacks_is_not_taken_for_another(kernels, monkeypatch):
-    novel = IntEnum("Novel", {"INT4": 9}).INT4
+    novel = IntEnum("Novel", {"INT3": 9}).INT3
     stored = Quantised(torch.zeros(32, 64, dtype=torch.uint8), torch.ones(32, 1), 64, novel)
-    with pytest.raises(KeyError, match="INT4"):
+    with pytest.raises(KeyError, match="INT3"):
         kernels.pack(stored)
-    monkeypatch.setitem(quantised._CODES_PER_BYTE, novel, 1)
-    with pytest.raises(Exception) as raised:
-        linear(kernels, activations(kernels, 1, 64), kernels.pack(stored))
-    # Triton's compiler gives its reason at the end of a chain of causes.
-    assert re.search("no layout for the encoding|unknown encoding", "".join(format_exception(raised.value)))
+    monkeypatch.setitem(quantised.CODE_BITS, novel, 8)
+    with pytest.raises(ValueError, match="no layout for the encoding"):
+        kernels.pack(stored)
 
 
 @pytest.mark.parametrize("inputs", [48, 96])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,22 +18,25 @@ from tests.workers.kernels.harness import (
     guarded,
     rows_of_one_prompt,
 )
-from tests.workers.kernels.plain_trellis import inner_matrix, plain_matrix
 from tf_actor.workers.formats.trellis import Trellis, pack_trellises
 from tf_actor.workers.kernels.interface import in_parts
-from tf_actor.workers.selftest.checkpoints.deepseek import random_trellis
+from tf_actor.workers.selftest.checkpoints.trellis import inner_matrix, plain_matrix, random_trellis
 
 RECORDED = json.loads((Path(__file__).parents[1] / "recorded" / "exl3.json").read_text())
 
 
-def stored(bits, outputs=128, inputs=256):
-    return random_trellis(np.random.RandomState(bits), outputs, inputs, bits)
+def stored(bits, outputs=128, inputs=256, codebook="mul1"):
+    return random_trellis(np.random.RandomState(bits), outputs, inputs, bits, codebook=codebook)
 
 
-def packed(kernels, *matrices):
-    return pack_trellises(
-        [Trellis(each["trellis"], each["suh"], each["svh"]) for each in matrices], kernels.device
+def as_trellis(matrix, codebook="mul1"):
+    return Trellis(
+        matrix["trellis"], matrix["suh"], matrix["svh"], codebook, (len(matrix["svh"]), len(matrix["suh"]))
     )
+
+
+def packed(kernels, *matrices, codebook="mul1"):
+    return pack_trellises([as_trellis(each, codebook) for each in matrices], kernels.device)
 
 
 def product(kernels, x, weight):
@@ -101,7 +105,20 @@ def test_each_part_has_the_bits_of_its_own_product(configurations, kernels):
         assert_same_bits(out, torch.cat(apart, 1))
 
 
-def test_weights_are_exactly_the_codebooks_values(kernels):
+@pytest.mark.parametrize("kept", [slice(0, 200), slice(100, 140), slice(130, 384)], ids=str)
+def test_any_outputs_of_a_padded_matrix_have_the_bits_of_the_whole(configurations, kernels, kept):
+    matrix, x, bias = stored(3, 384, 640), activations(kernels, 3, 600), torch.randn(384)
+    padded = replace(as_trellis(matrix), shape=(384, 600))
+    whole = product(kernels, x, pack_trellises([padded], kernels.device, [bias]))
+    assert_close(kernels, whole, x.cpu().double() @ plain_matrix(matrix)[:, :600].T + bias)
+    for each in configurations:
+        assert_same_bits(
+            product(each, x, pack_trellises([padded[kept]], kernels.device, [bias[kept]])), whole[:, kept]
+        )
+
+
+@pytest.mark.parametrize("codebook", ["3inst", "mcg", "mul1"])
+def test_weights_are_exactly_the_codebooks_values(kernels, codebook):
     """The tolerance of a product would hide an error in a weight's last place."""
     matrix = stored(4, 128, 128) | {name: torch.ones(128).half() for name in ("suh", "svh")}
     hadamard = torch.tensor(
@@ -111,10 +128,10 @@ def test_weights_are_exactly_the_codebooks_values(kernels):
         hadamard[:16].to(kernels.device, kernels.activation_dtype),
         torch.empty(16, 128, device=kernels.device),
     )
-    weight = packed(kernels, matrix)
+    weight = packed(kernels, matrix, codebook=codebook)
     kernels.run(lambda: kernels.linear(x, weight, out))
     rotated_input = torch.tensor(128**0.5).to(
         torch.float32 if kernels.activation_dtype == torch.float32 else torch.half
     )
     decoded = out.cpu().double() @ hadamard / 128**0.5 / rotated_input
-    assert (decoded - inner_matrix(matrix["trellis"])[:16]).abs().max() < 1e-5
+    assert (decoded - inner_matrix(matrix["trellis"], codebook)[:16]).abs().max() < 1e-5

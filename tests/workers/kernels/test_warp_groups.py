@@ -26,8 +26,8 @@ def other(configurations):
     return CudaKernels(executor)
 
 
-@pytest.mark.parametrize("format", ["int8", "FP8", "MXFP4", "EXL3"])
-@pytest.mark.cases_without_gpu(4)
+@pytest.mark.parametrize("format", ["int8", "int4", "AWQ", "GPTQ8", "FP8", "MXFP4", "NVFP4", "EXL3"])
+@pytest.mark.cases_without_gpu(8)
 def test_a_packed_weight_gives_the_cpus_product(other, format):
     cpu, product, x = cpu_kernels(1), Product(format, 256, 128), activations(other, 3, 256)
     ours, theirs = (random_weight(each, Noise(torch.device("cpu")), product)[0] for each in (other, cpu))

@@ -1,7 +1,9 @@
 """Paged attention, with one arithmetic for prefill and decode.
 
 A head's part of a page is its keys as one panel [width, 32 tokens], then its values as panels
-[32 tokens, 32 dimensions], in float16. Each segment of keys gives a query a *partial*: weighted values,
+[32 tokens, 32 dimensions], in float16 or E4M3. A *line* is a row of a panel, in 16-bit words.
+
+Each segment of keys gives a query a *partial*: weighted values,
 their weights' sum, and the top score that the weights are relative to. Partials fold left to right, so
 one thread may fold them as it goes, or several threads at once, with `fold_segments` after them.
 """
@@ -22,12 +24,22 @@ from tf_actor.workers.kernels.cpu.simd import (
     larger,
     load,
     load_first,
+    power_of_two_below,
     splat,
     store,
+    store_byte,
     store_first,
     store_halves,
+    where_at_least,
 )
-from tf_actor.workers.kernels.cpu.tile import PANEL, TILE_ROWS, product_float16
+from tf_actor.workers.kernels.cpu.tile import (
+    FP8_FACTOR,
+    PANEL,
+    TILE_ROWS,
+    product_float16,
+    product_unscaled_fp8,
+)
+from tf_actor.workers.kernels.interface import Heads
 
 assert PAGE_TOKENS == PANEL
 
@@ -35,6 +47,7 @@ SEGMENT_TOKENS = 256
 """Segments lie at absolute positions."""
 
 _SCORES_STRIDE = SEGMENT_TOKENS + LANES  # rows a power of two apart would share cache sets
+_FP8_LINE, _FP8_MAX = PANEL // 2, 448.0
 
 
 def padded_width(width: int) -> int:
@@ -46,8 +59,8 @@ def partial_floats(width: int) -> int:
     return padded_width(width) + LANES
 
 
-def head_halves(width: int) -> int:
-    return (width + padded_width(width)) * PAGE_TOKENS
+def head_halves(heads: Heads) -> int:
+    return (heads.width + padded_width(heads.width)) * (_FP8_LINE if heads.is_fp8 else PANEL)
 
 
 _padded = helper(padded_width)
@@ -55,9 +68,48 @@ _padded = helper(padded_width)
 
 @helper
 def _product(
-    a: Any, a_stride: int, rows: int, panel: Any, depth: int, out: Any, stride: int, resume: bool, ahead: Any
+    line: int,
+    a: Any,
+    a_stride: int,
+    rows: int,
+    panel: Any,
+    depth: int,
+    out: Any,
+    stride: int,
+    resume: bool,
+    ahead: Any,
 ) -> None:
-    product_float16(a, a_stride, rows, panel, depth, out, stride, resume, ahead, 1)
+    if line == _FP8_LINE:
+        product_unscaled_fp8(a, a_stride, rows, panel, depth, 0, out, stride, resume, ahead, 1)
+    else:
+        product_float16(a, a_stride, rows, panel, depth, 0, out, stride, resume, ahead, 1)
+
+
+@helper
+def _round_to_fp8(source: Any, width: int, scale: float, rounded: Any) -> None:
+    """Leave each value's E4M3 code in a 16-bit word. Adding a large number rounds away the bits that it lacks."""
+    top = splat(_FP8_MAX)
+    for at in range(0, width, LANES):
+        values = load_first(source + at, width - at) / splat(scale)
+        values = larger(splat(-_FP8_MAX), where_at_least(values, top, top, values))
+        rounder = larger(power_of_two_below(values), splat(2.0**-6)) * splat(1.5 * 2**20)
+        store_halves(rounded + at, (values + rounder - rounder) * splat(1 / FP8_FACTOR))
+    for at in range(width):
+        rounded[at] = rounded[at] >> 8 & 0x80 | rounded[at] >> 7 & 0x7F
+
+
+@helper
+def _store_in_fp8(
+    key: Any, value: Any, width: int, scales: Any, rounded: Any, target: Any, token: int
+) -> None:
+    _round_to_fp8(key, width, scales[0], rounded)
+    for at in range(width):
+        store_byte(target, at * PANEL + token, rounded[at])
+    _round_to_fp8(value, width, scales[1], rounded)
+    for at in range(_padded(width)):
+        store_byte(
+            target, (width + at // PANEL * PANEL + token) * PANEL + at % PANEL, rounded[at] * (at < width)
+        )
 
 
 @helper
@@ -85,6 +137,8 @@ def store_keys_and_values(
     page_stride: int,
     table: Ints,
     table_stride: int,
+    scales: Floats,
+    is_fp8: int,
     slots: Ints,
     positions: Ints,
     blocks: Ints,
@@ -92,13 +146,16 @@ def store_keys_and_values(
 ) -> None:
     """An item is one block of rows for one head. `rounded` has a padded head's room for each item."""
     block, head = item // keys, item % keys
-    key = rounded + item * _padded(width)
+    key, line = rounded + item * _padded(width), _FP8_LINE if is_fp8 else PANEL
     for row in range(blocks[2 * block], blocks[2 * block] + blocks[2 * block + 1]):
         position = positions[row]
         page, token = table[slots[row] * table_stride + position // PAGE_TOKENS], position % PAGE_TOKENS
-        target = pages + (page * page_stride + head * (width + _padded(width)) * PAGE_TOKENS)
+        target = pages + (page * page_stride + head * (width + _padded(width)) * line)
         source = qkv + (row * qkv_stride + (queries + head) * width)
         _rotate(source, rotary + position * width, width, 1.0, scratch)
+        if is_fp8:
+            _store_in_fp8(scratch, source + keys * width, width, scales + 2 * head, key, target, token)
+            continue
         for at in range(0, _padded(width), LANES):
             store_halves(key + at, load_first(scratch + at, width - at))
             value = load_first(source + (keys * width + at), width - at)
@@ -131,15 +188,17 @@ def _weigh_values(
     weights: Any, rows: int, segment: Any, first: int, end: int, width: int, partials: Any, stride: int
 ) -> None:
     """Go on with the rows' sums over the segment's keys from `first` up to `end`."""
-    pages, page_stride, table, hidden = segment
+    pages, page_stride, table, line, hidden = segment
     while first < end:
         index, token = first // PAGE_TOKENS, first % PAGE_TOKENS
         depth = min(end - first, PAGE_TOKENS - token)
-        values = pages + (table[index] * page_stride + (width + token) * PANEL)
-        following = pages + (table[min(index + 1, (end - 1) // PAGE_TOKENS)] * page_stride + width * PANEL)
+        values = pages + (table[index] * page_stride + (width + token) * line)
+        following = pages + (table[min(index + 1, (end - 1) // PAGE_TOKENS)] * page_stride + width * line)
         for at in range(0, width, PANEL):
-            panel, ahead, sums = values + at * PANEL, following + at * PANEL, partials + at
-            _product(weights + first, _SCORES_STRIDE, rows, panel, depth, sums, stride, first > hidden, ahead)
+            panel, ahead, sums = values + at * line, following + at * line, partials + at
+            _product(
+                line, weights + first, _SCORES_STRIDE, rows, panel, depth, sums, stride, first > hidden, ahead
+            )
         first += depth
 
 
@@ -160,7 +219,7 @@ def _segment_partials(
 
     The segment's first `hidden` keys lie before the window, which all the queries then share.
     """
-    pages, page_stride, whole_table = head
+    pages, page_stride, whole_table, line = head
     table = whole_table + start // PAGE_TOKENS
     common = min(SEGMENT_TOKENS, int(limits[0]) - start)
     last_page = (min(SEGMENT_TOKENS, int(limits[rows - 1]) - start) - 1) // PAGE_TOKENS
@@ -170,16 +229,18 @@ def _segment_partials(
         ahead = pages + (
             table[index + 1] * page_stride
             if index < last_page
-            else table[first_page] * page_stride + width * PANEL
+            else table[first_page] * page_stride + width * line
         )
-        _product(queries, width, rows, panel, width, scores + index * PANEL, _SCORES_STRIDE, False, ahead)
+        _product(
+            line, queries, width, rows, panel, width, scores + index * PANEL, _SCORES_STRIDE, False, ahead
+        )
     for row in range(rows):
         visible = min(SEGMENT_TOKENS, int(limits[row]) - start)
         own_scores = scores + row * _SCORES_STRIDE
         for key in range(skipped, hidden):
             own_scores[key] = -INFINITY
         _to_weights(own_scores + skipped, visible - skipped, out + (row * stride + _padded(width)))
-    segment = (pages, page_stride, table, hidden)
+    segment = (pages, page_stride, table, line, hidden)
     _weigh_values(scores, rows, segment, hidden, common, width, out, stride)
     # A masked slot may hold anything, NaN included, so each row reads its last few values alone.
     for row in range(1, rows):
@@ -232,6 +293,8 @@ def attend(
     page_stride: int,
     table: Ints,
     table_stride: int,
+    scales: Floats,
+    is_fp8: int,
     slots: Ints,
     positions: Ints,
     blocks: Ints,
@@ -259,7 +322,8 @@ def attend(
     first_segment, end_segment = lowest + needed * share // shares, lowest + needed * (share + 1) // shares
     if count == 0 or first_segment == end_segment:
         return
-    size = _padded(width) + LANES
+    size, line = _padded(width) + LANES, _FP8_LINE if is_fp8 else PANEL
+    query_scale = (scales[2 * key_head] * FP8_FACTOR if is_fp8 else 1.0) / math.sqrt(width)
     scores = scratch
     partials = scores + TILE_ROWS * _SCORES_STRIDE
     states = partials + TILE_ROWS * size
@@ -268,12 +332,10 @@ def attend(
     for query in range(count):
         token = query // group
         source = qkv + ((first_row + token) * qkv_stride + (key_head * group + query % group) * width)
-        _rotate(
-            source, rotary + (position + token) * width, width, 1 / math.sqrt(width), rotated + query * width
-        )
+        _rotate(source, rotary + (position + token) * width, width, query_scale, rotated + query * width)
         limits[query] = length or position + token + 1
-    head_pages = pages + key_head * (width + _padded(width)) * PAGE_TOKENS
-    head = (head_pages, page_stride, table + slots[first_row] * table_stride)
+    head_pages = pages + key_head * (width + _padded(width)) * line
+    head = (head_pages, page_stride, table + slots[first_row] * table_stride, line)
     for segment in range(first_segment, end_segment):
         start = segment * SEGMENT_TOKENS
         first = 0 if length else max(0, start - position) * group
@@ -286,6 +348,8 @@ def attend(
             _segment_partials(tile, rows, limits + first, start, hidden, head, width, scores, partials, size)
             for query in range(first, first + rows):
                 partial = partials + (query - first) * size
+                for at in range(0, _padded(width) * is_fp8, LANES):
+                    store(partial + at, load(partial + at) * splat(scales[2 * key_head + 1] * FP8_FACTOR))
                 if splits:
                     index = (first_row + query // group) * queries + key_head * group + query % group
                     _fold(out + (index * segments + segment) * size, partial, width, True)

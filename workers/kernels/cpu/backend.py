@@ -6,18 +6,16 @@ import mmap
 import platform
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.families.formats import TRELLIS_BLOCK
 from tf_actor.protocol.pages import PAGE_TOKENS
-from tf_actor.workers.formats.quantised import Matrix, Quantised, join_outputs, pad_rows
-from tf_actor.workers.formats.trellis import TrellisWeight, codebook
-from tf_actor.workers.kernels.cpu import attention, experts, matmul, norm, panels, sampling, trellis
+from tf_actor.workers.formats.quantised import Matrix, join_outputs, pad_rows
+from tf_actor.workers.formats.trellis import TrellisWeight
+from tf_actor.workers.kernels.cpu import attention, experts, linear, matmul, norm, panels, sampling
 from tf_actor.workers.kernels.cpu.deepseek import CpuDeepSeekKernels
-from tf_actor.workers.kernels.cpu.recorder import MATMUL_BLOCK_ROWS, Recorder, bits, optional
+from tf_actor.workers.kernels.cpu.recorder import Recorder, bits, optional
 from tf_actor.workers.kernels.cpu.tile import PANEL
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.host import Host
@@ -75,10 +73,11 @@ class CpuKernels(Kernels):
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
         outputs, inputs = matrix.shape
-        padded_bias = None if bias is None else pad_rows(bias.float(), PANEL).clone()
-        group, encoding = (matrix.group, matrix.encoding) if isinstance(matrix, Quantised) else (0, None)
-        packed = self._keep(panels.as_panels(matrix))
-        return Weight(packed, outputs, inputs, padded_bias, group=group, encoding=encoding)
+        weight = Weight(self._keep(panels.as_panels(matrix)), outputs, inputs, _by_panels(bias))
+        if isinstance(matrix, Tensor):
+            return weight
+        factors, order = _by_panels(matrix.factors), matrix.order
+        return replace(weight, group=matrix.group, factors=factors, order=order, encoding=matrix.encoding)
 
     def pack_gated(self, gate: Matrix, up: Matrix, biases: tuple[Tensor, Tensor] | None = None) -> Weight:
         bias = panels.interleave_gated([*biases]) if biases else None
@@ -94,7 +93,7 @@ class CpuKernels(Kernels):
 
     def make_pages(self, pages: int, layers: int, heads: Heads) -> Tensor:
         halves = self.make_raw_pages(pages, self.page_bytes(layers, heads)).view(torch.float16)
-        layer_halves = heads.keys * attention.head_halves(heads.width)
+        layer_halves = heads.keys * attention.head_halves(heads)
         return halves[:, : layers * layer_halves].view(pages, layers, layer_halves)
 
     def make_raw_pages(self, pages: int, page_bytes: int) -> Tensor:
@@ -103,7 +102,7 @@ class CpuKernels(Kernels):
 
     def page_bytes(self, layers: int, heads: Heads) -> int:
         # An odd number of 4 KiB blocks, so that a head's pages spread over all cache sets.
-        blocks = math.ceil(2 * layers * heads.keys * attention.head_halves(heads.width) / 4096)
+        blocks = math.ceil(2 * layers * heads.keys * attention.head_halves(heads) / 4096)
         return (blocks | 1) * 4096
 
     def run(self, calls: Callable[[], None], replay_key: Hashable | None = None) -> None:
@@ -119,7 +118,7 @@ class CpuKernels(Kernels):
         self._recorder.call(function)
 
     def embed(self, table: Weight, tokens: Tensor, batch: Batch, out: Tensor) -> None:
-        source = table.packed, matmul.STORAGE[table.packed.dtype], table.inputs
+        source = table.packed, matmul.TABLE_STORAGE[table.packed.dtype], table.inputs
         places = *strided(tokens), *batch.places
         self._recorder.add(matmul.look_up, batch.rows, *source, *places, *strided(out))
 
@@ -138,63 +137,16 @@ class CpuKernels(Kernels):
     def linear(
         self, x: Tensor, weight: AnyWeight, out: Tensor, *, add: bool = False, routing: Routing | None = None
     ) -> None:
+        assert (x.shape[-1], out.shape[-1]) == (weight.inputs, weight.outputs)
         if isinstance(weight, TrellisWeight):
             assert not add
-            self._multiply_trellises(x, weight, out, routing)
-            return
-        parts, rows = weight.parts, out.shape[-2]
-        assert (count_parts(x), x.shape[-1], out.shape[-1]) == (parts, weight.inputs, weight.outputs)
-        assert not (add and weight.gated)
-        packed, clamp = weight.packed, weight.clamp or Clamp(0, 0)
-        blocks = len(routing.blocks) if routing else math.ceil(rows / MATMUL_BLOCK_ROWS)
-        panel_count = len(packed) // (parts * weight.experts)
-        if routing and routing.sources is not None:
-            x = self._spread(x, routing.sources)
-        self._recorder.add(
-            matmul.multiply,
-            parts * blocks * panel_count,
-            *(blocks * panel_count, *parted(x), rows, MATMUL_BLOCK_ROWS),
-            *optional(routing.blocks if routing else None),
-            *(packed, matmul.STORAGE[weight.encoding or packed.dtype], weight.experts, panel_count),
-            *(packed.nbytes // len(packed) // 2, weight.inputs, weight.group, *optional(weight.bias)),
-            *(_ending(weight, add), bits(clamp.alpha), bits(clamp.limit), *parted(out), weight.outputs),
-        )
+            linear.multiply_trellises(self._recorder, x, weight, out, routing)
+        else:
+            linear.multiply(self._recorder, x, weight, out, add, routing)
 
-    @cached_property
-    def _codebook(self) -> Tensor:
-        return codebook()
-
-    def _multiply_trellises(
-        self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: Routing | None
-    ) -> None:
-        assert (x.shape[-1], out.shape[-1]) == (weight.inputs, weight.outputs)
-        parts = zip(x, out, strict=True) if x.dim() == 3 else [(x, out)]
-        for (part, part_out), matrices in zip(parts, weight.split(count_parts(x)), strict=True):
-            self._multiply_trellis(part, matrices, part_out, routing)
-
-    def _multiply_trellis(
-        self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: Routing | None
-    ) -> None:
-        inputs, outputs = weight.inputs, weight.outputs
-        rotated = self._recorder.room(len(out) * inputs)
-        blocks = len(routing.blocks) if routing else math.ceil(len(out) / MATMUL_BLOCK_ROWS)
-        rows = len(out), MATMUL_BLOCK_ROWS, *optional(routing.blocks if routing else None)
-        sources = optional(routing.sources if routing else None)
-        before = *sources, *strided(x), weight.input_scales, inputs, True, rotated, inputs
-        product = rotated, inputs, weight.words, weight.layout, self._codebook, *strided(out), outputs
-        after = *optional(None), *strided(out), weight.output_scales, outputs, False, *strided(out)
-        self._recorder.add(trellis.rotate, blocks * (inputs // TRELLIS_BLOCK), *rows, *before)
-        self._recorder.add(trellis.multiply, blocks * (outputs // PANEL), *rows, *product)
-        self._recorder.add(trellis.rotate, blocks * (outputs // TRELLIS_BLOCK), *rows, *after)
-
-    def _spread(self, x: Tensor, sources: Tensor) -> Tensor:
-        """A copy of its row for each pair, since a tile's rows must be evenly spaced."""
-        _, part_stride, stride = parted(x)
-        assert part_stride == 0
-        pairs, width = len(sources), x.shape[-1]
-        room = self._recorder.room(pairs * width)
-        self._recorder.add(experts.spread, pairs, x, stride, width, sources, room)
-        return room[: pairs * width].view(pairs, width)
+    def gate(self, gate: Tensor, up: Tensor, clamp: Clamp | None, out: Tensor) -> None:
+        arguments = *strided(gate), *strided(up), *linear.gate_arguments(clamp), *strided(out), out.shape[1]
+        self._recorder.add(matmul.activate, len(out), *arguments)
 
     def add_parts(self, parts: Tensor, out: Tensor) -> None:
         self._recorder.add(
@@ -260,14 +212,13 @@ class CpuKernels(Kernels):
 def _attention_arguments(
     qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
 ) -> tuple[Tensor | int, ...]:
+    assert heads.is_fp8 == (cache.scales is not None)
     return (
         *(*strided(qkv), heads.queries, heads.keys, heads.width, rotary),
-        *(*strided(cache.pages[:, layer]), *strided(cache.table)),
+        *(*strided(cache.pages[:, layer]), *strided(cache.table), *optional(cache.scales)),
         *(*batch.places, batch.blocks),
     )
 
 
-def _ending(weight: Weight, add: bool) -> int:
-    if weight.gated:
-        return matmul.CLAMPED_GATE if weight.clamp else matmul.GATE
-    return matmul.GELU if weight.gelu else matmul.ADD if add else matmul.WRITE
+def _by_panels(values: Tensor | None) -> Tensor | None:
+    return None if values is None else pad_rows(values.float(), PANEL).clone()

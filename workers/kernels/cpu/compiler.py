@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from types import FunctionType
 from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 import numba
@@ -131,6 +132,13 @@ class Kernel:
             for parameter in parameters
         ]
         self.argument_count = len(self._types) - 2
+
+    @classmethod
+    def variant(cls, function: Callable[..., None], name: str, constants: dict[str, Any]) -> "Kernel":
+        """The function with other values for some global names. Numba's cache tells variants apart by `name`."""
+        copy = FunctionType(function.__code__, function.__globals__ | constants)
+        copy.__annotations__, copy.__qualname__ = function.__annotations__, f"{function.__name__}_{name}"
+        return cls(copy)
 
     @cached_property
     def compiled(self) -> Any:

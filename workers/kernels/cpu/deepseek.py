@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tf_actor.protocol.families.deepseek.shape import RESIDUALS
-from tf_actor.workers.kernels.cpu import connections, experts, indexer, latents, matmul, norm
+from tf_actor.workers.kernels.cpu import connections, experts, indexer, latents, norm
 from tf_actor.workers.kernels.cpu.recorder import Recorder, bits, optional
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels, Picks, Rounding, Shelf, Steering, Weighing
 from tf_actor.workers.kernels.interface import Batch, Routing, count_parts, parted, strided
@@ -20,9 +20,6 @@ class CpuDeepSeekKernels(DeepSeekKernels):
         counts = steering.chosen + shared, scores.shape[1] + shared
         rule = shared, bits(steering.scale), optional(steering.bias)[0], *optional(steering.by_token)
         return self._recorder.route(experts.steer, scores, *counts, *rule, *strided(tokens), *batch.places)
-
-    def gate(self, gate: Tensor, up: Tensor, limit: float, out: Tensor) -> None:
-        self._add(matmul.activate, len(out), *strided(gate), *strided(up), bits(limit), *_matrix(out))
 
     def enter(
         self,

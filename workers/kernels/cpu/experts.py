@@ -132,6 +132,47 @@ def arrange(
         next_place[expert] += 1
 
 
+@helper
+def block_of(block: int, rows: int, block_rows: int, blocks: Any, routed: int) -> tuple[int, int, int]:
+    """Return a block's first row, its end and its expert."""
+    first, end, expert = block * block_rows, min(rows, (block + 1) * block_rows), 0
+    if routed:
+        first = blocks[3 * block]
+        end = blocks[3 * block] + blocks[3 * block + 1]
+        expert = blocks[3 * block + 2]
+    return first, end, expert
+
+
+@Kernel
+def reorder(
+    item: int,
+    scratch: Floats,
+    block_count: int,
+    rows: int,
+    block_rows: int,
+    blocks: Ints,
+    routed: int,
+    sources: Ints,
+    gathering: int,
+    x: Floats,
+    x_part_stride: int,
+    x_stride: int,
+    orders: Ints,
+    experts: int,
+    width: int,
+    out: Floats,
+) -> None:
+    """Copy each row's inputs in the order that its matrix wants. An item is a part of a block."""
+    part = item // block_count
+    first, end, expert = block_of(item % block_count, rows, block_rows, blocks, routed)
+    order = orders + (part * experts + expert) * width
+    for row in range(first, end):
+        source = x + (part * x_part_stride + (sources[row] if gathering else row) * x_stride)
+        target = out + (part * rows + row) * width
+        for at in range(width):
+            target[at] = source[order[at]]
+
+
 @Kernel
 def spread(
     pair: int, scratch: Floats, x: Floats, x_stride: int, width: int, sources: Ints, out: Floats

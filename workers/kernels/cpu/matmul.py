@@ -1,11 +1,14 @@
 """The kernels that read weights, which `panels` has laid out."""
 
+from functools import cache
 from typing import Any
 
 import torch
 
 from tf_actor.workers.formats.quantised import Encoding
+from tf_actor.workers.kernels.cpu import integers, tile
 from tf_actor.workers.kernels.cpu.compiler import Floats, Halves, Ints, Kernel, helper
+from tf_actor.workers.kernels.cpu.experts import block_of
 from tf_actor.workers.kernels.cpu.simd import (
     LANES,
     Vector,
@@ -19,60 +22,27 @@ from tf_actor.workers.kernels.cpu.simd import (
     store_first,
     where_at_least,
 )
-from tf_actor.workers.kernels.cpu.tile import (
-    ONE_PASS_ROWS,
-    PANEL,
-    TILE_ROWS,
-    product_bfloat16,
-    product_float16,
-    product_float32,
-    product_fp4,
-    product_fp8,
-    product_int8,
-)
+from tf_actor.workers.kernels.cpu.tile import PANEL, Product
 
-_BFLOAT16, _FLOAT16, _FLOAT32 = range(-3, 0)
-_INT8, _FP8, _MXFP4 = Encoding.INT8.value, Encoding.FP8.value, Encoding.MXFP4.value
-STORAGE: dict[torch.dtype | Encoding, int] = {
-    torch.bfloat16: _BFLOAT16,
-    torch.float16: _FLOAT16,
-    torch.float32: _FLOAT32,
-    Encoding.INT8: _INT8,
-    Encoding.FP8: _FP8,
-    Encoding.MXFP4: _MXFP4,
+_BFLOAT16, _FLOAT16, _FLOAT32 = range(3)
+TABLE_STORAGE = {torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.float32: _FLOAT32}
+PRODUCTS: dict[torch.dtype | Encoding, Product] = {
+    torch.bfloat16: tile.BFLOAT16,
+    torch.float16: tile.FLOAT16,
+    torch.float32: tile.FLOAT32,
+    Encoding.INT8: tile.INT8,
+    Encoding.UINT8: tile.UINT8,
+    Encoding.UINT4: tile.UINT4,
+    Encoding.INT4: integers.INT4,
+    Encoding.FP8: tile.FP8,
+    Encoding.MXFP4: tile.FP4,
+    Encoding.NVFP4: tile.FP4,
 }
-"""A kernel cannot raise, so this lists only what `multiply` has a branch for."""
 
 WRITE, ADD, GELU, GATE, CLAMPED_GATE = range(5)
 """What becomes of a panel's sums."""
 
 _PREFETCH_HALVES = 4096
-
-
-@helper
-def _multiply_groups(
-    x: Any,
-    x_stride: int,
-    rows: int,
-    panel: Any,
-    storage: int,
-    depth: int,
-    group: int,
-    out: Any,
-    ahead: Any,
-    tiles: int,
-) -> None:
-    """Each group's sum is a chain of its own. They are scaled and added in order."""
-    scale_halves, row_halves = (PANEL, PANEL // 4) if storage == _MXFP4 else (2 * PANEL, PANEL // 2)
-    for first in range(0, depth, group):
-        codes, count = panel + scale_halves, min(group, depth - first)
-        if storage == _INT8:
-            product_int8(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, ahead, tiles)
-        elif storage == _MXFP4:
-            product_fp4(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, ahead, tiles)
-        else:
-            product_fp8(x + first, x_stride, rows, codes, count, out, PANEL, first > 0, ahead, tiles)
-        panel, ahead = codes + group * row_halves, ahead + (scale_halves + group * row_halves) // tiles
 
 
 @helper
@@ -95,25 +65,21 @@ def _gelu(x: Vector) -> Vector:
 
 
 @helper
-def _clamped(gate: Vector, up: Vector, limit: float) -> tuple[Vector, Vector]:
-    top = splat(limit)
-    return where_at_least(gate, top, top, gate), larger(splat(-limit), where_at_least(up, top, top, up))
+def _gate(gate: Vector, up: Vector, ending: int, clamp: tuple[float, float, float]) -> Vector:
+    if ending == GATE:
+        return _times_sigmoid(gate, gate) * up
+    alpha, top, offset = splat(clamp[0]), splat(clamp[1]), splat(clamp[2])
+    gate, up = (
+        where_at_least(gate, top, top, gate),
+        larger(splat(-clamp[1]), where_at_least(up, top, top, up)),
+    )
+    return _times_sigmoid(gate, gate * alpha) * (up + offset)
 
 
 @helper
-def _clamped_gate(gate: Vector, up: Vector, alpha: float, limit: float) -> Vector:
-    gate, up = _clamped(gate, up, limit)
-    return _times_sigmoid(gate, gate * splat(alpha)) * (up + splat(1.0))
-
-
-@helper
-def _finish_row(sums: Any, bias: Any, biased: int, ending: int, clamp: Any, out: Any, columns: int) -> None:
-    low, high = load(sums), load(sums + LANES)
-    if biased:
-        low, high = low + load(bias), high + load(bias + LANES)
+def _finish_row(low: Vector, high: Vector, ending: int, clamp: Any, out: Any, columns: int) -> None:
     if ending >= GATE:
-        gated = _times_sigmoid(low, low) * high if ending == GATE else _clamped_gate(low, high, *clamp)
-        store_first(out, gated, columns)
+        store_first(out, _gate(low, high, ending, clamp), columns)
         return
     if ending == ADD:
         low, high = load_first(out, columns) + low, load_first(out + LANES, columns - LANES) + high
@@ -123,8 +89,27 @@ def _finish_row(sums: Any, bias: Any, biased: int, ending: int, clamp: Any, out:
     store_first(out + LANES, high, columns - LANES)
 
 
-@Kernel
-def multiply(
+@helper
+def _unpack_clamp(alpha_bits: int, limit_bits: int, offset_bits: int) -> tuple[float, float, float]:
+    return float_from_bits(alpha_bits), float_from_bits(limit_bits), float_from_bits(offset_bits)
+
+
+# `multiplier` gives each of its kernels their own values of these.
+_product, _TILE_ROWS, _ONE_PASS_ROWS = tile.BFLOAT16.function, 0, 0
+
+
+@cache
+def multiplier(product: Product) -> Kernel:
+    """Each product has a kernel of its own, so that a server compiles only those that its model needs."""
+    constants = {
+        "_product": product.function,
+        "_TILE_ROWS": product.tile_rows,
+        "_ONE_PASS_ROWS": product.one_pass_rows,
+    }
+    return Kernel.variant(_multiply, product.name, constants)
+
+
+def _multiply(
     item: int,
     scratch: Floats,
     part_items: int,
@@ -136,50 +121,55 @@ def multiply(
     blocks: Ints,
     routed: int,
     weight: Halves,
-    storage: int,
     experts: int,
     panels: int,
     panel_halves: int,
     depth: int,
     group: int,
+    factors: Floats,
+    factored: int,
     bias: Floats,
     biased: int,
     ending: int,
     alpha_bits: int,
     limit_bits: int,
+    offset_bits: int,
     out: Floats,
     out_part_stride: int,
     out_stride: int,
     outputs: int,
 ) -> None:
     """An item is one block of rows times one panel. If `routed`, `blocks` names each block's rows and expert."""
-    part, block, index = item // part_items, item % part_items // panels, item % panels
+    part, index = item // part_items, item % panels
+    first, end, expert = block_of(item % part_items // panels, rows, block_rows, blocks, routed)
     column = index * (LANES if ending >= GATE else PANEL)
-    x, out, index = x + part * x_part_stride, out + part * out_part_stride, index + part * experts * panels
-    first, end = block * block_rows, min(rows, (block + 1) * block_rows)
-    if routed:
-        first, end = blocks[3 * block], blocks[3 * block] + blocks[3 * block + 1]
-        index += blocks[3 * block + 2] * panels
-    if column >= outputs:  # an expert's padding
+    if column >= outputs or first >= end:  # an expert's padding, or an empty block
         return
-    panel, clamp = weight + index * panel_halves, (float_from_bits(alpha_bits), float_from_bits(limit_bits))
-    tiles = -(-(end - first) // TILE_ROWS)
-    for row in range(first, end, TILE_ROWS):
-        count, source = min(TILE_ROWS, end - row), x + row * x_stride
+    x, out, index = (
+        x + part * x_part_stride,
+        out + part * out_part_stride,
+        index + (part * experts + expert) * panels,
+    )
+    panel, clamp = weight + index * panel_halves, _unpack_clamp(alpha_bits, limit_bits, offset_bits)
+    factors, bias = factors + index * PANEL, bias + index * PANEL
+    tiles = -(-(end - first) // _TILE_ROWS)
+    for row in range(first, end, _TILE_ROWS):
+        count = min(_TILE_ROWS, end - row)
         # One pass streams this panel from memory. Several find it cached, and each fetches a part of the next.
-        share = panel_halves * ((row - first) // TILE_ROWS) // tiles
-        ahead = panel + (_PREFETCH_HALVES if end - first <= ONE_PASS_ROWS else panel_halves + share)
-        if storage == _BFLOAT16:
-            product_bfloat16(source, x_stride, count, panel, depth, scratch, PANEL, False, ahead, tiles)
-        elif storage == _FLOAT16:
-            product_float16(source, x_stride, count, panel, depth, scratch, PANEL, False, ahead, tiles)
-        elif storage == _FLOAT32:
-            product_float32(source, x_stride, count, panel, depth, scratch, PANEL, False, ahead, tiles)
-        else:
-            _multiply_groups(source, x_stride, count, panel, storage, depth, group, scratch, ahead, tiles)
+        share = panel_halves * ((row - first) // _TILE_ROWS) // tiles
+        ahead = panel + (_PREFETCH_HALVES if end - first <= _ONE_PASS_ROWS else panel_halves + share)
+        _product(
+            x + row * x_stride, x_stride, count, panel, depth, group, scratch, PANEL, False, ahead, tiles
+        )
         for offset in range(count):
-            sums, target = scratch + offset * PANEL, out + ((row + offset) * out_stride + column)
-            _finish_row(sums, bias + index * PANEL, biased, ending, clamp, target, outputs - column)
+            low, high = load(scratch + offset * PANEL), load(scratch + (offset * PANEL + LANES))
+            if factored:
+                low, high = low * load(factors), high * load(factors + LANES)
+            if biased:
+                low, high = low + load(bias), high + load(bias + LANES)
+            _finish_row(
+                low, high, ending, clamp, out + ((row + offset) * out_stride + column), outputs - column
+            )
 
 
 @Kernel
@@ -208,18 +198,20 @@ def activate(
     gates_stride: int,
     ups: Floats,
     ups_stride: int,
+    ending: int,
+    alpha_bits: int,
     limit_bits: int,
+    offset_bits: int,
     out: Floats,
     out_stride: int,
     width: int,
 ) -> None:
     """The gate of two products that were made apart."""
+    clamp = _unpack_clamp(alpha_bits, limit_bits, offset_bits)
     for at in range(0, width, LANES):
         gate = load_first(gates + (row * gates_stride + at), width - at)
-        gate, up = _clamped(
-            gate, load_first(ups + (row * ups_stride + at), width - at), float_from_bits(limit_bits)
-        )
-        store_first(out + (row * out_stride + at), _times_sigmoid(gate, gate) * up, width - at)
+        up = load_first(ups + (row * ups_stride + at), width - at)
+        store_first(out + (row * out_stride + at), _gate(gate, up, ending, clamp), width - at)
 
 
 @Kernel

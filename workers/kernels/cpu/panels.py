@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from tf_actor.workers.formats.quantised import Encoding, Matrix, Quantised, pad_rows
+from tf_actor.workers.formats.quantised import (
+    CODE_BITS,
+    Encoding,
+    Matrix,
+    Quantised,
+    pad_columns,
+    pad_rows,
+    split_nibbles,
+)
+from tf_actor.workers.kernels.cpu.integers import STEP_INPUTS
 from tf_actor.workers.kernels.cpu.simd import LANES
 from tf_actor.workers.kernels.cpu.tile import FP4_FACTOR, FP8_FACTOR, PANEL
 
@@ -22,16 +31,28 @@ def as_panels(matrix: Matrix) -> Tensor:
 
 
 def _as_scaled_panels(matrix: Quantised) -> Tensor:
-    """Each group of a panel is its scales, then its codes."""
-    codes, scales = matrix.codes.view(torch.uint8), matrix.scales
-    if matrix.encoding == Encoding.MXFP4:
-        nibbles = as_panels(torch.stack([codes & 15, codes >> 4], dim=2).flatten(1))
-        codes = nibbles[:, :, 0] | nibbles[:, :, 1] << 4
-        scales = (torch.exp2(scales.float() - 127) * FP4_FACTOR).bfloat16()
-    elif matrix.encoding in (Encoding.INT8, Encoding.FP8):
-        codes = as_panels(torch.nn.functional.pad(codes, (0, -codes.shape[1] % matrix.group)))
-        scales = scales * FP8_FACTOR if matrix.encoding == Encoding.FP8 else scales
-    else:
-        raise ValueError(f"The CPU has no layout for the encoding {matrix.encoding!r}.")
-    scale_bytes = as_panels(scales).flatten(2).contiguous().view(torch.uint8)
-    return torch.cat([scale_bytes, codes.reshape(*scale_bytes.shape[:2], -1)], dim=2)
+    """Each group of a panel is its scales, its zero points if it has any, and its codes."""
+    headers = [as_panels(each).flatten(2).contiguous().view(torch.uint8) for each in _headers(matrix)]
+    return torch.cat([*headers, _codes(matrix).reshape(*headers[0].shape[:2], -1)], dim=2)
+
+
+def _headers(matrix: Quantised) -> list[Tensor]:
+    scales, encoding = matrix.scales, matrix.encoding
+    if encoding in (Encoding.MXFP4, Encoding.NVFP4):
+        floats = scales.view(torch.float8_e8m0fnu if encoding == Encoding.MXFP4 else torch.float8_e4m3fn)
+        return [(floats.float() * FP4_FACTOR).bfloat16()]
+    if encoding in (Encoding.UINT4, Encoding.UINT8):
+        middles = torch.full_like(scales, 1 << CODE_BITS[encoding] - 1, dtype=torch.uint8)
+        return [scales.float(), middles if matrix.zeros is None else matrix.zeros]
+    if encoding in (Encoding.INT4, Encoding.INT8, Encoding.FP8):
+        return [scales * FP8_FACTOR if encoding == Encoding.FP8 else scales]
+    raise ValueError(f"The CPU has no layout for the encoding {encoding!r}.")
+
+
+def _codes(matrix: Quantised) -> Tensor:
+    codes = matrix.codes.view(torch.uint8)
+    if CODE_BITS[matrix.encoding] == 8:
+        return as_panels(pad_columns(codes, matrix.group))
+    nibbles = as_panels(pad_columns(split_nibbles(codes), matrix.group))
+    paired = nibbles[:, :, 0] | nibbles[:, :, 1] << 4
+    return torch.unflatten(paired, 1, (-1, STEP_INPUTS)).mT if matrix.encoding == Encoding.INT4 else paired

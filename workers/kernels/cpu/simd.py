@@ -173,6 +173,20 @@ def _low_bits_as_exponent(builder: Builder, vector: Value) -> Value:
     return builder.bitcast(shifted, _FLOAT_LANES)
 
 
+@primitive(VECTOR(VECTOR))
+def power_of_two_below(builder: Builder, vector: Value) -> Value:
+    """The greatest that is at most a lane's magnitude."""
+    exponents = builder.and_(builder.bitcast(vector, _INT_LANES), _INT_LANES([0x7F80_0000] * LANES))
+    return builder.bitcast(exponents, _FLOAT_LANES)
+
+
+@primitive(types.void(HALVES, types.int64, types.int64))
+def store_byte(builder: Builder, pointer: Value, index: Value, value: Value) -> None:
+    octet = ir.IntType(8)
+    target = builder.gep(builder.bitcast(pointer, octet.as_pointer()), [index])
+    builder.store(builder.trunc(value, octet), target)
+
+
 @primitive(types.float32(types.int64))
 def float_from_bits(builder: Builder, bits: Value) -> Value:
     return builder.bitcast(builder.trunc(bits, I32), F32)

@@ -22,7 +22,7 @@ from tf_actor.workers.kernels.cpu.simd import I32, I64, Builder, Value, emit_cal
 SCRATCH_FLOATS = 4 * 1024 * 1024
 """Each thread has this much. Only what a kernel touches becomes resident."""
 
-_MAX_ARGUMENTS = 24
+_MAX_ARGUMENTS = 28
 _ADDRESS, _ITEMS, _ARGUMENTS = range(3)
 _OPERATION_WORDS = _ARGUMENTS + _MAX_ARGUMENTS
 _LINE_WORDS = 8  # each counter has a cache line of its own

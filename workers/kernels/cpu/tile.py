@@ -5,7 +5,9 @@ How many rows and lanes share the registers changes the speed, never the bits.
 """
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -50,11 +52,11 @@ def _registers() -> tuple[int, int]:
     raise OperatorError("The CPU back end needs AVX2 with FMA and F16C, or NEON. This processor has neither.")
 
 
-_REGISTER_LANES, _REGISTERS = _registers()
+REGISTER_LANES, _REGISTERS = _registers()
 TILE_ROWS = 3 * _REGISTERS // 8  # each has two sums, and those take three quarters of the registers
 
 
-def _load_bfloat16(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Value, Value]:
+def load_bfloat16(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Value, Value]:
     """Columns c and c + 16 share a 32-bit word, so one shift and one mask widen both."""
     words_type, floats_type = ir.VectorType(I32, lanes), ir.VectorType(F32, lanes)
     words = emit_load(builder, builder.gep(row, [I64(2 * column)]), words_type)
@@ -109,79 +111,188 @@ def _load_fp4(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Va
     return _widen_small_floats(builder, low, 5, 0x8E00), _widen_small_floats(builder, high, 5, 0x8E00)
 
 
+def _load_uint8(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Value, Value]:
+    low, high = (_load_bytes(builder, row, first, lanes) for first in (column, column + LANES))
+    return builder.uitofp(low, ir.VectorType(F32, lanes)), builder.uitofp(high, ir.VectorType(F32, lanes))
+
+
+def _load_uint4(builder: Builder, row: Value, column: int, lanes: int) -> tuple[Value, Value]:
+    """Columns c and c + 16 share a byte."""
+    words_type, floats_type = ir.VectorType(I32, lanes), ir.VectorType(F32, lanes)
+    words = builder.zext(_load_bytes(builder, row, column, lanes), words_type)
+    low, high = builder.and_(words, words_type([15] * lanes)), builder.lshr(words, words_type([4] * lanes))
+    return builder.sitofp(low, floats_type), builder.sitofp(high, floats_type)
+
+
 def _lanes_per_pass(rows: int) -> int:
     """The widest part of the panel whose sums stay in registers, beside its weights and one row's factor."""
     lanes = LANES
-    while 2 * (rows + 1) * (lanes // _REGISTER_LANES) >= _REGISTERS:
+    while 2 * (rows + 1) * (lanes // REGISTER_LANES) >= _REGISTERS:
         lanes //= 2
     return lanes
 
 
-ONE_PASS_ROWS = max(rows for rows in range(1, TILE_ROWS + 1) if _lanes_per_pass(rows) == LANES)
+class Operands(NamedTuple):
+    """These are the arguments of a product, `out[rows, 32] = a[rows, depth] @ panel[depth, 32]`.
 
-
-def _define_product(
-    load_row: RowLoader, row_halves: int, scaled: tuple[RowLoader, int] | None = None
-) -> Callable[..., Any]:
-    """Define `out[rows, 32] = a[rows, depth] @ panel[depth, 32]` for up to TILE_ROWS rows.
-
-    With `resume`, the chains go on from what `out` holds. Meanwhile it prefetches, from `ahead` on and at an even
-    pace, as much as the panel holds over `sharers`, so that calls which share a panel can share fetching the next.
-    `scaled` is the loader and size of a row of scales that precedes the panel. The chains then start from zero,
-    and `resume` adds their scaled sums to `out`.
+    It prefetches, from `ahead` on and at an even pace, as much as the panel holds over `sharers`. So calls which
+    share a panel can share fetching the next.
     """
-    whole = types.int64
 
-    @primitive(types.void(FLOATS, whole, whole, HALVES, whole, FLOATS, whole, types.boolean, HALVES, whole))
-    def product(
-        builder: Builder,
-        a: Value,
-        a_stride: Value,
-        rows: Value,
-        panel: Value,
-        depth: Value,
-        out: Value,
-        out_stride: Value,
-        resume: Value,
-        ahead: Value,
-        sharers: Value,
+    a: Value
+    a_stride: Value
+    rows: Value
+    panel: Value
+    depth: Value
+    group: Value
+    """If the weights have scales, so many inputs share one."""
+    out: Value
+    out_stride: Value
+    resume: Value
+    """If they have none, this makes the chains go on from what `out` holds."""
+    ahead: Value
+    sharers: Value
+
+
+PassEmitter = Callable[[Builder, Operands, int, range], None]
+"""It takes a number of rows, and the columns of each half of the panel that it is to compute."""
+
+
+class Product(NamedTuple):
+    name: str
+    emit_pass: PassEmitter
+    function: Callable[..., Any]
+    """Compiled code calls this with `Operands`."""
+    tile_rows: int
+    """It takes this many rows at most."""
+    one_pass_rows: int
+    """For more than these, it reads the panel several times."""
+
+
+_WHOLE = types.int64
+_SIGNATURE = types.void(
+    FLOATS, _WHOLE, _WHOLE, HALVES, _WHOLE, _WHOLE, FLOATS, _WHOLE, types.boolean, HALVES, _WHOLE
+)
+
+
+def define_product(name: str, emit_pass: PassEmitter, tile_rows: int) -> Product:
+    """Each number of rows has a function of its own. In one large one, LLVM would keep addresses on the stack."""
+
+    @primitive(_SIGNATURE)
+    def product(builder: Builder, *values: Value) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        for count in range(1, tile_rows + 1):
+            function = ir.Function(
+                builder.module, signature, builder.module.get_unique_name(f"{name}_{count}")
+            )
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+            inner, lanes = ir.IRBuilder(function.append_basic_block()), _lanes_per_pass(count)
+            for column in range(0, LANES, lanes):
+                emit_pass(inner, Operands(*function.args), count, range(column, column + lanes))
+            inner.ret_void()
+            with builder.if_then(builder.icmp_signed("==", Operands(*values).rows, I64(count))):
+                builder.call(function, values)
+
+    return Product(
+        name,
+        emit_pass,
+        product,
+        tile_rows,
+        max(rows for rows in range(1, tile_rows + 1) if _lanes_per_pass(rows) == LANES),
+    )
+
+
+@dataclass(frozen=True)
+class _Floats:
+    """Weights that are widened to float32.
+
+    If they have scales, each group is those, its zero points if it is `zeroed`, and its codes. Each group's sum is
+    then a chain of its own, and they are scaled and added in order.
+    """
+
+    load_row: RowLoader
+    row_halves: int
+    load_scales: RowLoader | None = None
+    scale_halves: int = 0
+    zeroed: bool = False
+
+    def define(self, name: str) -> Product:
+        return define_product(name, self._emit_pass, TILE_ROWS)
+
+    def _emit_pass(self, builder: Builder, given: Operands, count: int, columns: range) -> None:
+        vector = ir.VectorType(F32, len(columns))
+        targets = [
+            builder.gep(start, [I64(columns.start + half)])
+            for start in row_starts(builder, given.out, given.out_stride, count)
+            for half in (0, LANES)
+        ]
+        pace = builder.udiv(
+            builder.add(given.sharers, I64(self.row_halves * len(columns) // LANES - 1)), given.sharers
+        )
+        fetched = builder.mul(builder.mul(given.depth, pace), I64(columns.start // len(columns)))
+        given = given._replace(ahead=builder.gep(given.ahead, [fetched]))
+        if self.load_scales:
+            for target in targets:
+                emit_store(builder, target, vector(None))
+            self._emit_groups(builder, given, columns, targets, pace)
+            return
+        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in targets]
+        _emit_resume(builder, given.resume, sums, targets)
+        self._emit_chains(builder, given, columns, sums, pace)
+        for total, target in zip(sums, targets, strict=True):
+            emit_store(builder, target, builder.load(total))
+
+    def _emit_groups(
+        self, builder: Builder, given: Operands, columns: range, targets: list[Value], pace: Value
     ) -> None:
-        def emit_pass(count: int, column: int, lanes: int) -> None:
-            vector = ir.VectorType(F32, lanes)
-            targets = [
-                builder.gep(start, [I64(column + half)])
-                for start in _row_starts(builder, out, out_stride, count)
-                for half in (0, LANES)
+        assert self.load_scales
+        header_halves, place = self.scale_halves + self.zeroed * PANEL // 2, (columns.start, len(columns))
+        group_halves = builder.add(I64(header_halves), builder.mul(given.group, I64(self.row_halves)))
+        groups = builder.udiv(builder.add(given.depth, builder.sub(given.group, I64(1))), given.group)
+        with cgutils.for_range(builder, groups) as loop:
+            first, offset = builder.mul(loop.index, given.group), builder.mul(loop.index, group_halves)
+            header, left = builder.gep(given.panel, [offset]), builder.sub(given.depth, first)
+            own = given._replace(
+                a=builder.gep(given.a, [first]),
+                panel=builder.gep(header, [I64(header_halves)]),
+                depth=builder.select(builder.icmp_signed("<", left, given.group), left, given.group),
+                ahead=builder.gep(given.ahead, [builder.udiv(offset, given.sharers)]),
+            )
+            zeros = (
+                _load_uint8(builder, builder.gep(header, [I64(self.scale_halves)]), *place)
+                if self.zeroed
+                else ()
+            )
+            sums = [
+                cgutils.alloca_once_value(builder, ir.VectorType(F32, len(columns))(None)) for _ in targets
             ]
-            sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in targets]
-            if not scaled:
-                _emit_resume(builder, resume, sums, targets)
-            sources = _row_starts(builder, a, a_stride, count)
-            pace = builder.udiv(builder.add(sharers, I64(row_halves * lanes // LANES - 1)), sharers)
-            fetched = builder.gep(ahead, [builder.mul(builder.mul(depth, pace), I64(column // lanes))])
-            with cgutils.for_range(builder, depth) as loop:
-                offset = builder.mul(loop.index, I64(row_halves))
-                wanted = builder.gep(fetched, [builder.mul(loop.index, pace)])
-                _emit_prefetch(builder, wanted, once=count < TILE_ROWS and lanes == LANES)
-                columns = load_row(builder, builder.gep(panel, [offset]), column, lanes)
-                _emit_step(builder, [builder.gep(source, [loop.index]) for source in sources], columns, sums)
-            if scaled:
-                load_scales, scale_halves = scaled
-                scales = load_scales(builder, builder.gep(panel, [I64(-scale_halves)]), column, lanes)
-                _emit_scaling(builder, resume, scales * count, sums, targets)
-            for total, target in zip(sums, targets, strict=True):
-                emit_store(builder, target, builder.load(total))
+            self._emit_chains(builder, own, columns, sums, pace, zeros)
+            for scale, total, target in zip(cycle(self.load_scales(builder, header, *place)), sums, targets):
+                before = emit_load(builder, target, scale.type)
+                emit_store(builder, target, emit_fma(builder, builder.load(total), scale, before))
 
-        for count in range(1, TILE_ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", rows, I64(count))):
-                lanes = _lanes_per_pass(count)
-                for column in range(0, LANES, lanes):
-                    emit_pass(count, column, lanes)
-
-    return product
+    def _emit_chains(
+        self,
+        builder: Builder,
+        given: Operands,
+        columns: range,
+        sums: list[Value],
+        pace: Value,
+        zeros: tuple[Value, ...] = (),
+    ) -> None:
+        sources = row_starts(builder, given.a, given.a_stride, len(sums) // 2)
+        with cgutils.for_range(builder, given.depth) as loop:
+            wanted = builder.gep(given.ahead, [builder.mul(loop.index, pace)])
+            emit_prefetch(builder, wanted, once=len(sources) < TILE_ROWS and len(columns) == LANES)
+            row = builder.gep(given.panel, [builder.mul(loop.index, I64(self.row_halves))])
+            weights = self.load_row(builder, row, columns.start, len(columns))
+            if zeros:
+                weights = builder.fsub(weights[0], zeros[0]), builder.fsub(weights[1], zeros[1])
+            _emit_step(builder, [builder.gep(source, [loop.index]) for source in sources], weights, sums)
 
 
-def _row_starts(builder: Builder, first: Value, stride: Value, count: int) -> list[Value]:
+def row_starts(builder: Builder, first: Value, stride: Value, count: int) -> list[Value]:
     return [builder.gep(first, [builder.mul(stride, I64(row))]) for row in range(count)]
 
 
@@ -189,14 +300,6 @@ def _emit_resume(builder: Builder, resume: Value, sums: list[Value], targets: li
     with builder.if_then(resume):
         for total, target in zip(sums, targets, strict=True):
             builder.store(emit_load(builder, target, total.allocated_type), total)
-
-
-def _emit_scaling(
-    builder: Builder, resume: Value, scales: tuple[Value, ...], sums: list[Value], targets: list[Value]
-) -> None:
-    for scale, total, target in zip(scales, sums, targets, strict=True):
-        before = builder.select(resume, emit_load(builder, target, scale.type), scale.type(None))
-        builder.store(emit_fma(builder, builder.load(total), scale, before), total)
 
 
 def _emit_step(
@@ -208,7 +311,7 @@ def _emit_step(
             builder.store(emit_fma(builder, factor, half, builder.load(total)), total)
 
 
-def _emit_prefetch(builder: Builder, pointer: Value, once: bool) -> None:
+def emit_prefetch(builder: Builder, pointer: Value, once: bool) -> None:
     """On Zen, what is read once streams a little faster if it passes the L3 cache by.
 
     Other processors were not measured, and so keep the usual hint.
@@ -218,9 +321,15 @@ def _emit_prefetch(builder: Builder, pointer: Value, once: bool) -> None:
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, locality, data)
 
 
-product_bfloat16 = _define_product(_load_bfloat16, PANEL)
-product_float16 = _define_product(_load_float16, PANEL)
-product_float32 = _define_product(_load_float32, 2 * PANEL)
-product_int8 = _define_product(_load_int8, PANEL // 2, (_load_float32, 2 * PANEL))
-product_fp8 = _define_product(_load_fp8, PANEL // 2, (_load_float32, 2 * PANEL))
-product_fp4 = _define_product(_load_fp4, PANEL // 4, (_load_bfloat16, PANEL))
+_FLOAT_SCALES = _load_float32, 2 * PANEL
+BFLOAT16 = _Floats(load_bfloat16, PANEL).define("bfloat16")
+FLOAT16 = _Floats(_load_float16, PANEL).define("float16")
+FLOAT32 = _Floats(_load_float32, 2 * PANEL).define("float32")
+INT8 = _Floats(_load_int8, PANEL // 2, *_FLOAT_SCALES).define("int8")
+UINT8 = _Floats(_load_uint8, PANEL // 2, *_FLOAT_SCALES, zeroed=True).define("uint8")
+UINT4 = _Floats(_load_uint4, PANEL // 4, *_FLOAT_SCALES, zeroed=True).define("uint4")
+FP8 = _Floats(_load_fp8, PANEL // 2, *_FLOAT_SCALES).define("fp8")
+FP4 = _Floats(_load_fp4, PANEL // 4, load_bfloat16, PANEL).define("fp4")
+UNSCALED_FP8 = _Floats(_load_fp8, PANEL // 2).define("unscaled_fp8")
+
+product_float16, product_unscaled_fp8 = FLOAT16.function, UNSCALED_FP8.function

@@ -7,22 +7,12 @@ import numpy as np
 from tf_actor.protocol.families.formats import TRELLIS_BLOCK
 from tf_actor.workers.formats.trellis import TILE
 from tf_actor.workers.kernels.cpu.compiler import Floats, Halves, Ints, Kernel, Longs, helper
+from tf_actor.workers.kernels.cpu.experts import block_of
 from tf_actor.workers.kernels.cpu.simd import load_half
 from tf_actor.workers.kernels.cpu.tile import PANEL, TILE_ROWS, product_float16
 
 _NORMALISER = TRELLIS_BLOCK**-0.5
 _DECODED_INPUTS = 256  # a panel this deep stays in L1
-
-
-@helper
-def _block(block: int, rows: int, block_rows: int, blocks: Any, routed: int) -> tuple[int, int, int]:
-    """Return a block's first row, its end and its expert."""
-    first, end, expert = block * block_rows, min(rows, (block + 1) * block_rows), 0
-    if routed:
-        first = blocks[3 * block]
-        end = blocks[3 * block] + blocks[3 * block + 1]
-        expert = blocks[3 * block + 2]
-    return first, end, expert
 
 
 @helper
@@ -36,7 +26,7 @@ def _hadamard(values: Any) -> None:
 
 
 @Kernel
-def rotate(
+def rotate_inputs(
     item: int,
     scratch: Floats,
     rows: int,
@@ -47,26 +37,51 @@ def rotate(
     gathering: int,
     x: Floats,
     x_stride: int,
+    inputs: int,
     scales: Halves,
-    width: int,
-    scaled_first: int,
     out: Floats,
-    out_stride: int,
+    padded: int,
 ) -> None:
-    """An item is a block of rows and a block of columns."""
-    across = width // TRELLIS_BLOCK
-    first, end, expert = _block(item // across, rows, block_rows, blocks, routed)
-    column = item % across * TRELLIS_BLOCK
-    own_scales = scales + (expert * width + column)
+    """An item is a block of rows and a block of columns, here and below."""
+    first, end, expert = block_of(item // (padded // TRELLIS_BLOCK), rows, block_rows, blocks, routed)
+    column = item * TRELLIS_BLOCK % padded
+    own_scales = scales + (expert * padded + column)
     for row in range(first, end):
         source = x + ((sources[row] if gathering else row) * x_stride + column)
-        target = out + (row * out_stride + column)
+        target = out + (row * padded + column)
         for at in range(TRELLIS_BLOCK):
-            scratch[at] = source[at] * load_half(own_scales + at) if scaled_first else source[at]
+            scratch[at] = source[at] * load_half(own_scales + at) if column + at < inputs else np.float32(0)
         _hadamard(scratch)
         for at in range(TRELLIS_BLOCK):
-            value = scratch[at] * np.float32(_NORMALISER)
-            target[at] = value if scaled_first else value * load_half(own_scales + at)
+            target[at] = scratch[at] * np.float32(_NORMALISER)
+
+
+@Kernel
+def rotate_outputs(
+    item: int,
+    scratch: Floats,
+    rows: int,
+    block_rows: int,
+    blocks: Ints,
+    routed: int,
+    sums: Floats,
+    padded: int,
+    scales: Halves,
+    bias: Floats,
+    biased: int,
+    skipped: int,
+    out: Floats,
+    out_stride: int,
+    outputs: int,
+) -> None:
+    first, end, expert = block_of(item // (padded // TRELLIS_BLOCK), rows, block_rows, blocks, routed)
+    column = item * TRELLIS_BLOCK % padded
+    for row in range(first, end):
+        _hadamard(sums + (row * padded + column))
+        for at in range(max(column, skipped), min(column + TRELLIS_BLOCK, skipped + outputs)):
+            own = expert * padded + at
+            value = sums[row * padded + at] * np.float32(_NORMALISER) * load_half(scales + own)
+            out[row * out_stride + at - skipped] = value + bias[own] if biased else value
 
 
 @helper
@@ -95,11 +110,10 @@ def multiply(
     layout: Longs,
     codebook: Halves,
     out: Floats,
-    out_stride: int,
     outputs: int,
 ) -> None:
     """An item is a block of rows times a panel, which is decoded a part at a time."""
-    first, end, expert = _block(item // (outputs // PANEL), rows, block_rows, blocks, routed)
+    first, end, expert = block_of(item // (outputs // PANEL), rows, block_rows, blocks, routed)
     column, bits = item % (outputs // PANEL) * PANEL, layout[2 * expert + 1]
     for start in range(0, inputs if first < end else 0, _DECODED_INPUTS):
         depth = min(_DECODED_INPUTS, inputs - start)
@@ -109,6 +123,6 @@ def multiply(
                 tile_words = words + (layout[2 * expert] + tile * 8 * bits)
                 _decode_tile(tile_words, bits, codebook, panel + (down * PANEL + across))
         for row in range(first, end, TILE_ROWS):
-            source, sums = x + (row * inputs + start), out + (row * out_stride + column)
+            source, sums = x + (row * inputs + start), out + (row * outputs + column)
             count = min(TILE_ROWS, end - row)
-            product_float16(source, inputs, count, panel, depth, sums, out_stride, start > 0, panel, 1)
+            product_float16(source, inputs, count, panel, depth, 0, sums, outputs, start > 0, panel, 1)

@@ -1,6 +1,9 @@
 """Paged attention. Prefill and decode run the same loop, over the same steps of keys.
 
-A layer's part of a page is [key heads, 2, 32 tokens, width]: keys, then values. Each segment of keys gives a
+A layer's part of a page is [key heads, 2, 32 tokens, width]: keys, then values. With `scales` they are
+bytes in E4M3.
+
+Each segment of keys gives a
 query a *partial*: weighted values, their weights' sum, and the top score that the weights are relative to.
 Partials fold left to right: in `attend` as it goes, or in `fold_segments` once programs have shared them out.
 
@@ -27,7 +30,9 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _UNIT = tl.constexpr(SEGMENT_UNIT)
 _TOTALS = tl.constexpr(TOTALS_FLOATS)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that differences of it are never NaN
-_LARGEST_VALUE = tl.constexpr(65504.0)
+_LARGEST_VALUE, _LARGEST_FP8 = tl.constexpr(65504.0), tl.constexpr(448.0)
+_FP8_FACTOR = tl.constexpr(256.0)
+"""E4M3 is converted by moving its bits to or from a float16, which is too small by this."""
 
 
 def count_segments(tokens: int) -> int:
@@ -65,6 +70,27 @@ def _finite(values: tl.tensor) -> tl.tensor:
     return tl.where(values == values, tl.minimum(tl.maximum(values, -_LARGEST_VALUE), _LARGEST_VALUE), 0.0)
 
 
+@triton.jit
+def _to_fp8(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Adding a large number rounds away the bits that E4M3 lacks."""
+    values = tl.minimum(tl.maximum(tl.div_rn(values, scales), -_LARGEST_FP8), _LARGEST_FP8)
+    powers = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    rounder = tl.maximum(powers, 2.0**-6) * (1.5 * 2**20)
+    bits = ((values + rounder - rounder) * (1 / _FP8_FACTOR)).to(tl.float16).to(tl.int16, bitcast=True)
+    return (bits >> 8 & 0x80 | bits >> 7 & 0x7F).to(tl.int8)
+
+
+@triton.jit
+def _scales_of(scales: tl.tensor, key_head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return what the keys and the values that `_held` gives must be multiplied by."""
+    if scales is None:
+        of_keys, of_values = 1.0, 1.0
+    else:
+        of_keys = tl.load(scales + 2 * key_head) * _FP8_FACTOR
+        of_values = tl.load(scales + 2 * key_head + 1) * _FP8_FACTOR
+    return of_keys, of_values
+
+
 @triton.jit(do_not_specialize=["rows"])
 def store_keys_and_values(
     qkv: tl.tensor,
@@ -74,6 +100,7 @@ def store_keys_and_values(
     page_stride: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
+    scales: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     rows: tl.tensor,
@@ -95,14 +122,21 @@ def store_keys_and_values(
     keys = _rotated(sources, rotary + position * WIDTH, present, WIDTH, PADDED)
     values = tl.load(sources[:, None] + KEYS * WIDTH + at, mask=inside, other=0.0).to(tl.float32)
     targets = (pages + page * page_stride + (head * 2 * _PAGE + position % _PAGE) * WIDTH)[:, None] + at
-    tl.store(targets, _finite(keys).to(pages.dtype.element_ty), mask=inside)
-    tl.store(targets + _PAGE * WIDTH, _finite(values).to(pages.dtype.element_ty), mask=inside)
+    keys, values = _finite(keys), _finite(values)
+    if scales is not None:
+        own = scales + 2 * head[:, None]
+        keys, values = _to_fp8(keys, tl.load(own)), _to_fp8(values, tl.load(own + 1))
+    tl.store(targets, keys.to(pages.dtype.element_ty), mask=inside)
+    tl.store(targets + _PAGE * WIDTH, values.to(pages.dtype.element_ty), mask=inside)
 
 
 @triton.jit
 def _held(places: tl.tensor, is_held: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
     at = tl.arange(0, PADDED)[None, :]
-    return tl.load(places[:, None] + at, mask=is_held[:, None] & (at < WIDTH), other=0.0)
+    held = tl.load(places[:, None] + at, mask=is_held[:, None] & (at < WIDTH), other=0)
+    if held.dtype == tl.int8:  # sign extension takes a code's top bit to the float16's
+        held = (held.to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True).to(tl.float32).to(tl.bfloat16)
+    return held
 
 
 @triton.jit
@@ -168,9 +202,7 @@ def _take_in(
     """Add a step's values to a partial. A query that sees none is scaled by exactly one, and gains zero."""
     new_top = tl.maximum(top, tl.max(scores, axis=1))
     weights, kept = tl.exp2(scores - new_top[:, None]), _weight_of(top, new_top)
-    values = _weighted(
-        weights.to(places.dtype.element_ty), places, is_held, values * kept[:, None], WIDTH, WARP_GROUPS
-    )
+    values = _weighted(weights.to(tl.bfloat16), places, is_held, values * kept[:, None], WIDTH, WARP_GROUPS)
     return values, total * kept + tl.sum(weights, axis=1), new_top
 
 
@@ -224,6 +256,7 @@ def _partial_of(
     pages: tl.tensor,
     page_stride: tl.tensor,
     table: tl.tensor,
+    value_scale: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     WIDTH: tl.constexpr,
@@ -247,15 +280,20 @@ def _partial_of(
         values, total, top = _take_in(
             scores, places + _PAGE * WIDTH, is_held, values, total, top, WIDTH, WARP_GROUPS
         )
-    return values, total, top
+    return values * value_scale, total, top
 
 
 @triton.jit
 def _queries(
-    heads: tl.tensor, angles: tl.tensor, present: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
+    heads: tl.tensor,
+    angles: tl.tensor,
+    present: tl.tensor,
+    key_scale: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
 ) -> tl.tensor:
     """Scaled so that scores are in base 2."""
-    return (_rotated(heads, angles, present, WIDTH, PADDED) * (_LOG2_E / WIDTH**0.5)).to(
+    return (_rotated(heads, angles, present, WIDTH, PADDED) * (_LOG2_E / WIDTH**0.5 * key_scale)).to(
         heads.dtype.element_ty
     )
 
@@ -285,6 +323,7 @@ def attend(
     page_stride: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
+    scales: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     tiles: tl.tensor,
@@ -330,8 +369,9 @@ def attend(
     head, at = key_head * GROUP + pair % GROUP, tl.arange(0, PADDED)[None, :]
     sources, angles = qkv + row * qkv_stride + head * WIDTH, rotary + position.to(tl.int64) * WIDTH
     targets, inside = (out + row * out_stride + head * WIDTH)[:, None] + at, present[:, None] & (at < WIDTH)
+    key_scale, value_scale = _scales_of(scales, key_head)
     # Only what comes straight from a load does Triton leave in shared memory, where warp groups read it fastest.
-    tl.store(targets, _queries(sources, angles, present, WIDTH, PADDED), mask=inside)
+    tl.store(targets, _queries(sources, angles, present, key_scale, WIDTH, PADDED), mask=inside)
     tl.debug_barrier()
     queries = tl.load(targets, mask=inside, other=0.0)
     own = pages + key_head * (2 * _PAGE * WIDTH), page_stride, table + slot.to(tl.int64) * table_stride
@@ -344,7 +384,7 @@ def attend(
         segment = tl.where(segments > 0, last_segment - turn, first_segment + turn)
         start, stop = tl.maximum(_start_of(segment), lowest), tl.minimum(_start_of(segment + 1), end)
         partial = _partial_of(
-            queries, first_limit, limits, *own, start, stop, WIDTH, STEP, WARP_GROUPS, WINDOW
+            queries, first_limit, limits, *own, value_scale, start, stop, WIDTH, STEP, WARP_GROUPS, WINDOW
         )
         if segments > 0:
             _store_partial(
@@ -365,6 +405,7 @@ def attend_decoding(
     page_stride: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
+    scales: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     first_row: tl.tensor,
@@ -391,18 +432,19 @@ def attend_decoding(
     ends = tl.cumsum(tl.where(offsets < rows, counts, 0))
     key_head, pair = tl.program_id(0) % KEYS, tl.program_id(0) // KEYS * TILE + tl.arange(0, TILE)
     head, present = key_head * GROUP + pair, pair < GROUP
+    key_scale, value_scale = _scales_of(scales, key_head)
     for turn in range(tl.program_id(1), tl.max(ends), tl.num_programs(1)):
         offset, earlier = tl.sum((ends <= turn).to(tl.int32)), tl.max(tl.where(ends <= turn, ends, 0))
         row = (first_row + offset).to(tl.int64)
         position, slot = tl.load(positions + row), tl.load(slots + row)
         segment, limits = _segment_of(position) - (turn - earlier), tl.full((TILE,), position + 1, tl.int32)
         angles = rotary + (limits - 1).to(tl.int64) * WIDTH
-        queries = _queries(qkv + row * qkv_stride + head * WIDTH, angles, present, WIDTH, PADDED)
+        queries = _queries(qkv + row * qkv_stride + head * WIDTH, angles, present, key_scale, WIDTH, PADDED)
         own = pages + key_head * (2 * _PAGE * WIDTH), page_stride, table + slot.to(tl.int64) * table_stride
         start = tl.maximum(_start_of(segment), _first_key(position, WINDOW))
         stop = tl.minimum(_start_of(segment + 1), position + 1)
         partial = _partial_of(
-            queries, position + 1, limits, *own, start, stop, WIDTH, STEP, WARP_GROUPS, WINDOW
+            queries, position + 1, limits, *own, value_scale, start, stop, WIDTH, STEP, WARP_GROUPS, WINDOW
         )
         _store_partial(partials, (offset * QUERIES + head) * segments + segment, present, *partial)
 

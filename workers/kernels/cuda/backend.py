@@ -10,29 +10,26 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from tf_actor.protocol.families.formats import TRELLIS_BLOCK
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.workers.formats.quantised import Matrix, join_outputs
 from tf_actor.workers.formats.trellis import TrellisWeight
-from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, sampling, trellis
+from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, sampling
 from tf_actor.workers.kernels.cuda.attention_plan import (
     BLOCK_ROWS,
     attention_tiling,
     decoding_grid,
     plan_chunk,
 )
-from tf_actor.workers.kernels.cuda.codes import pack_codes, pack_scales, packed_shape
 from tf_actor.workers.kernels.cuda.deepseek import CudaDeepSeekKernels
-from tf_actor.workers.kernels.cuda.dispatch import COLUMN_STEP, Dispatcher, blocks_of, widths
+from tf_actor.workers.kernels.cuda.dispatch import COLUMN_STEP, Dispatcher, widths
 from tf_actor.workers.kernels.cuda.executors import Executor, Gpu
+from tf_actor.workers.kernels.cuda.linear import Linear, clamp_constants
 from tf_actor.workers.kernels.cuda.tiles import (
     ROW_CLASSES,
     cdiv,
     next_power_of_2,
-    tiling_for,
 )
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.interface import (
@@ -81,12 +78,7 @@ class CudaKernels(Kernels):
         self._launch, self._empty = dispatcher.launch, dispatcher.empty
         self._wanted_programs = dispatcher.wanted_programs
         self._has_warp_groups = executor.has_warp_groups
-        self._expert_tilings = (
-            matmul.WARP_GROUP_EXPERT_TILINGS if executor.has_warp_groups else matmul.EXPERT_TILINGS
-        )
-        self._tilings = matmul.WARP_GROUP_TILINGS if executor.has_warp_groups else matmul.WARP_TILINGS
-        self._run = 2 if executor.has_warp_groups else 4
-        """How many neighbouring inputs of an unpacked weight a thread gives the tensor cores."""
+        self._linear = Linear(executor, dispatcher)
         self.extensions = {DeepSeekKernels: CudaDeepSeekKernels(dispatcher)}
         self._no_picks = self._empty(1, dtype=torch.int32)
         self._recorded: dict[Hashable, Callable[[], None]] = {}
@@ -110,31 +102,23 @@ class CudaKernels(Kernels):
         return sorted({min(rows, most) for rows in sizes})
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None) -> Weight:
-        outputs, inputs = matrix.shape
-        bias = None if bias is None else self._keep(bias, torch.float32)
-        if isinstance(matrix, Tensor):
-            return Weight(self._keep(matrix, self.activation_dtype), outputs, inputs, bias)
-        codes = self._executor.lasting(packed_shape(matrix), torch.int32)
-        pack_codes(matrix, self._run, codes)
-        # A tile reads its scales unmasked, and their stride stays aligned.
-        padded = functional.pad(pack_scales(matrix, self.device), (0, -outputs % 16 + matmul.WIDEST_TILE))
-        scales = self._keep(padded, torch.int32)
-        return Weight(
-            codes, outputs, inputs, bias, group=matrix.group, scales=scales, encoding=matrix.encoding
-        )
+        return self._linear.pack(matrix, bias)
 
     def pack_gated(self, gate: Matrix, up: Matrix, biases: tuple[Tensor, Tensor] | None = None) -> Weight:
         weight = self.pack(join_outputs([gate, up], _in_turns), _in_turns([*biases]) if biases else None)
         return replace(weight, outputs=gate.shape[0], gated=True)
 
-    def _keep(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._executor.lasting(tensor.shape, dtype).copy_(tensor)
-
     def make_pages(self, pages: int, layers: int, heads: Heads) -> Tensor:
-        return self._empty(pages, layers, heads.keys, 2, PAGE_TOKENS, heads.width)
+        return self._empty(
+            pages, layers, heads.keys, 2, PAGE_TOKENS, heads.width, dtype=self._cache_dtype(heads)
+        )
 
     def page_bytes(self, layers: int, heads: Heads) -> int:
-        return layers * heads.keys * 2 * PAGE_TOKENS * heads.width * self.activation_dtype.itemsize
+        return layers * heads.keys * 2 * PAGE_TOKENS * heads.width * self._cache_dtype(heads).itemsize
+
+    def _cache_dtype(self, heads: Heads) -> torch.dtype:
+        """The kernels convert FP8 themselves, since Triton does so only from sm_89 on."""
+        return torch.int8 if heads.is_fp8 else self.activation_dtype
 
     def run(self, calls: Callable[[], None], replay_key: Hashable | None = None) -> None:
         if replay := self._recorded.get(replay_key):
@@ -180,68 +164,17 @@ class CudaKernels(Kernels):
     def linear(
         self, x: Tensor, weight: AnyWeight, out: Tensor, *, add: bool = False, routing: Routing | None = None
     ) -> None:
+        assert (x.shape[-1], out.shape[-1]) == (weight.inputs, weight.outputs)
         if isinstance(weight, TrellisWeight):
             assert not add
-            self._multiply_trellises(x, weight, out, routing)
-            return
-        parts, rows, clamp = weight.parts, out.shape[-2], weight.clamp or Clamp(0, 0)
-        assert (count_parts(x), x.shape[-1], out.shape[-1]) == (parts, weight.inputs, weight.outputs)
-        assert not (add and weight.gated)
-        columns = weight.outputs * (1 + weight.gated)
-        if routing:
-            tiling = self._expert_tilings[routing.block_rows]
+            self._linear.multiply_trellises(x, weight, out, routing)
         else:
-            tiling = tiling_for(rows, parts * columns, self._tilings, self._executor.processors)
-        blocks, *tables = blocks_of(rows, routing, tiling)
-        scales = (None, 0) if weight.scales is None else strided(weight.scales)
-        self._launch(
-            matmul.multiply,
-            (blocks * cdiv(columns, tiling.columns), parts),
-            *(*parted(x), rows, *tables, *strided(weight.packed), *scales, weight.bias, *parted(out)),
-            OUTPUTS=weight.outputs,
-            INPUTS=weight.inputs,
-            EXPERTS=weight.experts,
-            MATRIX_ROWS=weight.packed.shape[0] // (parts * weight.experts),
-            ENCODING=int(weight.encoding or 0),
-            GROUP=weight.group,
-            ENDING=_ending(weight, add),
-            ALPHA=clamp.alpha,
-            LIMIT=clamp.limit,
-            RUN=self._run,
-            **tiling.constants,
-        )
+            self._linear.multiply(x, weight, out, add, routing)
 
-    def _multiply_trellises(
-        self, x: Tensor, weight: TrellisWeight, out: Tensor, routing: Routing | None
-    ) -> None:
-        parts, rows, inputs, outputs = count_parts(x), out.shape[-2], weight.inputs, weight.outputs
-        assert (x.shape[-1], out.shape[-1]) == (inputs, outputs)
-        tiling = (
-            trellis.TILINGS[routing.block_rows]
-            if routing
-            else trellis.tiling_for(rows, self._has_warp_groups)
-        )
-        (count, blocks, sources), tiles = blocks_of(rows, routing, tiling), outputs // TRELLIS_BLOCK
-        shape = {"INPUTS": inputs, "EXPERTS": len(weight.layout) // parts, "RUN": self._run}
-        rotated = self._empty(parts, rows, inputs, dtype=torch.float16)
-        before = *parted(x), rows, blocks, sources, weight.input_scales, rotated
-        self._launch(
-            trellis.rotate_inputs, (count, inputs // TRELLIS_BLOCK, parts), *before, **shape, ROWS=tiling.rows
-        )
-
-        # A row's experts give programs enough, so their sums need no segments.
-        segment = inputs if routing else trellis.SEGMENT
-        is_split = count * tiles * parts < self._wanted_programs
-        splits = cdiv(inputs, segment) if is_split else 1
-        partials = self._empty(splits, parts, rows, outputs, dtype=torch.float32) if splits > 1 else None
-        after = weight.output_scales, *parted(out), outputs
-        product = rotated, rows, blocks, weight.words.view(torch.uint32), weight.layout, partials, *after
-        grid = count * tiles, parts, splits
-        shape |= {"SEGMENT": segment, "IS_WIDE": weight.most_bits > trellis.NARROW_BITS}
-        self._launch(trellis.multiply_trellis, grid, *product, **shape, **tiling.constants)
-        if splits > 1:
-            grid = tiles, parts, cdiv(rows, trellis.ROTATED_ROWS)
-            self._launch(trellis.add_segments, grid, partials, rows, *after, splits)
+    def gate(self, gate: Tensor, up: Tensor, clamp: Clamp | None, out: Tensor) -> None:
+        (rows, width), tensors = out.shape, (*strided(gate), *strided(up), *strided(out))
+        grid = rows, cdiv(width, COLUMN_STEP)
+        self._launch(matmul.activate, grid, *tensors, width, COLUMN_STEP, **clamp_constants(clamp))
 
     def add_parts(self, parts: Tensor, out: Tensor) -> None:
         count, rows, width = parts.shape
@@ -357,12 +290,6 @@ def make_executor(index: int, utilization: float | None) -> Executor:
     return Gpu(index, utilization)
 
 
-def _ending(weight: Weight, add: bool) -> int:
-    if weight.gated:
-        return int(matmul.GATE.value)
-    return int((matmul.GELU if weight.gelu else matmul.ADD if add else matmul.WRITE).value)
-
-
 def _in_turns(tensors: list[Tensor]) -> Tensor:
     """A row of each in turn."""
     return torch.stack(tensors, dim=1).flatten(0, 1)
@@ -375,7 +302,8 @@ def _blocks_from(batch: Batch, first: int) -> Tensor:
 def _attention_arguments(
     qkv: Tensor, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
 ) -> tuple[object, ...]:
-    return *strided(qkv), rotary, *strided(cache.pages[:, layer]), *strided(cache.table), *batch.places
+    pages = *strided(cache.pages[:, layer]), *strided(cache.table), cache.scales
+    return *strided(qkv), rotary, *pages, *batch.places
 
 
 def _shape(heads: Heads) -> dict[str, int]:

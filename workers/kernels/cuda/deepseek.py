@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.families.deepseek.shape import RESIDUALS
-from tf_actor.workers.kernels.cuda import connections, experts, indexer, latents, matmul
+from tf_actor.workers.kernels.cuda import connections, experts, indexer, latents
 from tf_actor.workers.kernels.cuda.dispatch import COLUMN_STEP, Dispatcher, widths
 from tf_actor.workers.kernels.cuda.tiles import cdiv, next_power_of_2
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels, Picks, Rounding, Shelf, Steering, Weighing
@@ -29,10 +29,6 @@ class CudaDeepSeekKernels(DeepSeekKernels):
         return self._dispatcher.route(
             experts.steer, scores, batch, *counts, *rule, *strided(tokens), *batch.places
         )
-
-    def gate(self, gate: Tensor, up: Tensor, limit: float, out: Tensor) -> None:
-        arguments = *strided(gate), *strided(up), float(limit), *strided(out)
-        self._launch(matmul.activate, (len(out),), *arguments, **widths(out.shape[1]))
 
     def enter(
         self,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tf_actor.workers.kernels.cuda import experts
 from tf_actor.workers.kernels.cuda.executors import Executor
-from tf_actor.workers.kernels.cuda.tiles import Tiling, cdiv, expert_block_rows, next_power_of_2
+from tf_actor.workers.kernels.cuda.tiles import cdiv, expert_block_rows, next_power_of_2
 from tf_actor.workers.kernels.interface import Batch, Routing, most_expert_blocks, strided
 
 COLUMN_STEP = 1024
@@ -45,11 +45,13 @@ class Dispatcher:
         return Routing(places, weights, blocks, block_rows, sources)
 
 
-def blocks_of(rows: int, routing: Routing | None, tiling: Tiling) -> tuple[int, Tensor | None, Tensor | None]:
+def blocks_of(
+    rows: int, routing: Routing | None, block_rows: int
+) -> tuple[int, Tensor | None, Tensor | None]:
     """How many blocks a product has, and `Routing`'s tables if it has them."""
     if routing:
         return routing.blocks.shape[0], routing.blocks, routing.sources
-    return cdiv(rows, tiling.rows), None, None
+    return cdiv(rows, block_rows), None, None
 
 
 @cache

@@ -21,6 +21,7 @@ WRITE, ADD, GELU, GATE = (tl.constexpr(ending) for ending in range(4))
 """What becomes of the sums. Gated weights alternate a gate row and its up row."""
 
 WIDEST_TILE = 128
+_REORDERED_ROWS = tl.constexpr(8)
 
 # `wgmma` needs 64 columns. With fewer, Triton would fall back to another instruction.
 WARP_GROUP_TILINGS: Tilings = (
@@ -49,15 +50,25 @@ def _times_sigmoid(x: tl.tensor, of: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _activated(sums: tl.tensor, ENDING: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+def _gate(
+    gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr
+) -> tl.tensor:
     """A `LIMIT` of 0 is a plain SwiGLU."""
+    if LIMIT > 0:
+        gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
+        result = _times_sigmoid(gate, gate * ALPHA) * (up + OFFSET)
+    else:
+        result = _times_sigmoid(gate, gate) * up
+    return result
+
+
+@triton.jit
+def _activated(
+    sums: tl.tensor, ENDING: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr
+) -> tl.tensor:
     if ENDING == GATE:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
-        if LIMIT > 0:
-            gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
-            result = _times_sigmoid(gate, gate * ALPHA) * (up + 1.0)
-        else:
-            result = _times_sigmoid(gate, gate) * up
+        result = _gate(gate, up, ALPHA, LIMIT, OFFSET)
     elif ENDING == GELU:
         result = _times_sigmoid(sums, 1.5957691216057308 * (sums + 0.044715 * sums * sums * sums))
     else:
@@ -94,6 +105,8 @@ def multiply(
     WEIGHT_STRIDE: tl.constexpr,
     scales: tl.tensor,
     scales_stride: tl.tensor,
+    zeros: tl.tensor,
+    factors: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     out_part_stride: tl.tensor,
@@ -107,12 +120,13 @@ def multiply(
     ENDING: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """The grid is (blocks * tiles, parts). `scales` is [words, weight rows], with a tile's worth of padding."""
+    """The grid is (blocks * tiles, parts). `scales` and `zeros` are [words, weight rows], with a tile of padding."""
     USED: tl.constexpr = 2 * OUTPUTS if ENDING == GATE else OUTPUTS
     block, tile = own_tile((USED + COLUMNS - 1) // COLUMNS)
     part, column = tl.program_id(1).to(tl.int64), tile * COLUMNS + tl.arange(0, COLUMNS)
@@ -122,25 +136,27 @@ def multiply(
     row = first + tl.arange(0, ROWS)
     source = row if sources is None else tl.load(sources + row, mask=row < end, other=0)
     matrix = (part * EXPERTS + expert) * MATRIX_ROWS
-    factors = x + part * x_part_stride + source.to(tl.int64) * x_stride
+    row_starts = x + part * x_part_stride + source.to(tl.int64) * x_stride
     weights = weight + matrix * WEIGHT_STRIDE
     is_used = tl.full((1, 1), 1, tl.int1) if USED % COLUMNS == 0 else (column < USED)[:, None]
 
     sums = tl.zeros((COLUMNS, ROWS), tl.float32)
     for step in range((INPUTS + DEPTH - 1) // DEPTH):
-        b = _inputs(factors, step * DEPTH, (row < end)[:, None], INPUTS, DEPTH)
+        b = _inputs(row_starts, step * DEPTH, (row < end)[:, None], INPUTS, DEPTH)
         if scales is None:
             a = _inputs(weights + column.to(tl.int64) * INPUTS, step * DEPTH, is_used, INPUTS, DEPTH)
         else:
-            place = weights, scales + matrix, scales_stride, tile * COLUMNS, step * DEPTH
-            a = unpacked(*place, USED, INPUTS, ENCODING, GROUP, COLUMNS, DEPTH, RUN)
+            place = scales_stride, matrix, tile * COLUMNS, step * DEPTH
+            a = unpacked(weights, scales, zeros, *place, USED, INPUTS, ENCODING, GROUP, COLUMNS, DEPTH, RUN)
         sums = tl.dot(a, tl.trans(b), sums)
 
     if scales is not None:
         sums *= HEADROOM
+    if factors is not None:
+        sums *= tl.load(factors + matrix + column, mask=column < USED, other=0.0)[:, None]
     if bias is not None:
         sums = _plus(sums, tl.load(bias + matrix + column, mask=column < USED, other=0.0)[:, None])
-    result = _activated(tl.trans(sums), ENDING, ALPHA, LIMIT)
+    result = _activated(tl.trans(sums), ENDING, ALPHA, LIMIT, OFFSET)
     output = tile * result.shape[1] + tl.arange(0, result.shape[1])
     targets = out + part * out_part_stride + row[:, None].to(tl.int64) * out_stride + output[None, :]
     inside = (row < end)[:, None] & (output < OUTPUTS)[None, :]
@@ -185,18 +201,46 @@ def activate(
     gates_stride: tl.tensor,
     ups: tl.tensor,
     ups_stride: tl.tensor,
-    limit: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    STEP: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
 ) -> None:
-    """The gate of two products that were made apart."""
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    gate = tl.minimum(tl.load(gates + row * gates_stride + column, mask=column < WIDTH).to(tl.float32), limit)
-    up = tl.minimum(tl.load(ups + row * ups_stride + column, mask=column < WIDTH).to(tl.float32), limit)
-    result = _times_sigmoid(gate, gate) * tl.maximum(up, -limit)
+    """The gate of two products that were made apart. The grid is (rows, steps of columns)."""
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
+    gate = tl.load(gates + row * gates_stride + column, mask=column < WIDTH).to(tl.float32)
+    up = tl.load(ups + row * ups_stride + column, mask=column < WIDTH).to(tl.float32)
+    result = _gate(gate, up, ALPHA, LIMIT, OFFSET)
     tl.store(out + row * out_stride + column, result.to(out.dtype.element_ty), mask=column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def reorder(
+    x: tl.tensor,
+    x_part_stride: tl.tensor,
+    x_stride: tl.tensor,
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    sources: tl.tensor,
+    orders: tl.tensor,
+    out: tl.tensor,
+    INPUTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Copy each row's inputs in the order that its matrix wants. The grid is (blocks, steps of columns, parts)."""
+    first, end, expert = block_of(tl.program_id(0), rows, blocks, ROWS)
+    column, part = tl.program_id(1) * STEP + tl.arange(0, STEP), tl.program_id(2).to(tl.int64)
+    order = tl.load(orders + (part * EXPERTS + expert) * INPUTS + column, mask=column < INPUTS, other=0)
+    for start in range(first, end, _REORDERED_ROWS):
+        row = start + tl.arange(0, _REORDERED_ROWS)[:, None]
+        source = row if sources is None else tl.load(sources + row, mask=row < end, other=0)
+        values = tl.load(x + part * x_part_stride + source.to(tl.int64) * x_stride + order, mask=row < end)
+        tl.store(out + (part * rows + row) * INPUTS + column, values, mask=(row < end) & (column < INPUTS))
 
 
 @triton.jit

@@ -28,7 +28,10 @@ BYTE_SUM = f"dp4a.u32.u32 $0, $1, 0x01010101, {BYTE_SUM_START};"
 
 _BLOCK, _NORMALISER = tl.constexpr(TRELLIS_BLOCK), tl.constexpr(TRELLIS_BLOCK**-0.5)
 _TILE, _ROTATED, _BYTE_SUM = map(tl.constexpr, (trellis.TILE, ROTATED_ROWS, BYTE_SUM))
-_MULTIPLIER, _STEP = tl.constexpr(trellis.MULTIPLIER), tl.constexpr(trellis.STEP)
+_STEP, _KEPT_BITS, _FLIPPED_BITS = map(tl.constexpr, (trellis.STEP, trellis.KEPT_BITS, trellis.FLIPPED_BITS))
+CODEBOOKS = [*trellis.HASHES]
+"""A kernel takes a codebook's place in this."""
+_HASHES, _MUL1 = tl.constexpr((*trellis.HASHES.values(),)), tl.constexpr(CODEBOOKS.index("mul1"))
 _OFFSET = tl.constexpr(trellis.LOWEST - 1024 * trellis.STEP)
 _RUNS = tl.constexpr(trellis.TILE**2 // 8)
 _HALF_MAX = tl.constexpr(65504.0)
@@ -72,12 +75,13 @@ def rotate_inputs(
     sources: tl.tensor,
     scales: tl.tensor,
     rotated: tl.tensor,
+    USED: tl.constexpr,
     INPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The grid is (blocks of rows, blocks of inputs, parts). `rotated` is [parts, rows, inputs]."""
+    """The grid is (blocks of rows, blocks of inputs, parts). `rotated` is [parts, rows, inputs], padded from `USED`."""
     first, end, expert = block_of(tl.program_id(0), rows, blocks, ROWS)
     column, part = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)[None, :], tl.program_id(2).to(tl.int64)
     scale = tl.load(scales + (part * EXPERTS + expert) * INPUTS + column).to(tl.float32)
@@ -85,7 +89,8 @@ def rotate_inputs(
         row = start + tl.arange(0, _ROTATED)[:, None]
         source = row if sources is None else tl.load(sources + row, mask=row < end, other=0)
         places = x + part * x_part_stride + source.to(tl.int64) * x_stride + column
-        values = _hadamard(tl.load(places, mask=row < end, other=0.0).to(tl.float32) * scale)
+        present = row < end if USED == INPUTS else (row < end) & (column < USED)
+        values = _hadamard(tl.load(places, mask=present, other=0.0).to(tl.float32) * scale)
         values = tl.minimum(tl.maximum(values, -_HALF_MAX), _HALF_MAX).to(tl.float16)
         values = _in_run_order(values) if RUN == 4 else values
         tl.store(rotated + (part * rows + row) * INPUTS + column, values, mask=row < end)
@@ -98,32 +103,50 @@ def _shifted(high: tl.tensor, low: tl.tensor, by: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _weight(state: tl.tensor) -> tl.tensor:
-    product = (state & 0xFFFF) * tl.full((), _MULTIPLIER, tl.uint32)
-    total = tl.inline_asm_elementwise(_BYTE_SUM, "=r,r", [product], tl.uint32, is_pure=True, pack=1)
-    return total.to(tl.uint16).to(tl.float16, bitcast=True)
+def _weight(state: tl.tensor, CODEBOOK: tl.constexpr) -> tl.tensor:
+    """For `mul1` this lacks the last step, which `_weights` takes for two at once."""
+    hashed = (state & 0xFFFF) * tl.full((), _HASHES[CODEBOOK][0], tl.uint32) + _HASHES[CODEBOOK][1]
+    if CODEBOOK == _MUL1:
+        total = tl.inline_asm_elementwise(_BYTE_SUM, "=r,r", [hashed], tl.uint32, is_pure=True, pack=1)
+        weight = total.to(tl.uint16).to(tl.float16, bitcast=True)
+    else:
+        pair = hashed & tl.full((), _KEPT_BITS, tl.uint32) ^ _FLIPPED_BITS
+        weight = pair.to(tl.uint16).to(tl.float16, bitcast=True)
+        weight += (pair >> 16).to(tl.uint16).to(tl.float16, bitcast=True)
+    return weight
 
 
 @triton.jit
-def _four_weights(high: tl.tensor, low: tl.tensor, bits: tl.tensor) -> tl.tensor:
+def _four_weights(high: tl.tensor, low: tl.tensor, bits: tl.tensor, CODEBOOK: tl.constexpr) -> tl.tensor:
     """Decode the four whose last state ends with `low`. Their axes are the input's parity and its half of the tile."""
-    evens = tl.join(_weight(_shifted(high, low, 3 * bits)), _weight(_shifted(high, low, bits)))
-    return tl.join(evens, tl.join(_weight(_shifted(high, low, 2 * bits)), _weight(low)))
+    evens = _weight(_shifted(high, low, 3 * bits), CODEBOOK), _weight(_shifted(high, low, bits), CODEBOOK)
+    odds = _weight(_shifted(high, low, 2 * bits), CODEBOOK), _weight(low, CODEBOOK)
+    return tl.join(tl.join(*evens), tl.join(*odds))
 
 
 @triton.jit
 def _weights(
-    high: tl.tensor, middle: tl.tensor, low: tl.tensor, shift: tl.tensor, bits: tl.tensor, RUN: tl.constexpr
+    high: tl.tensor,
+    middle: tl.tensor,
+    low: tl.tensor,
+    shift: tl.tensor,
+    bits: tl.tensor,
+    RUN: tl.constexpr,
+    CODEBOOK: tl.constexpr,
 ) -> tl.tensor:
     """[outputs, inputs], from the three words that hold each run of eight states."""
     ACROSS: tl.constexpr = _BLOCK // _TILE
     DOWN: tl.constexpr = low.shape[0] // (ACROSS * _RUNS)
     high, middle, low = high >> shift, _shifted(high, middle, shift), _shifted(middle, low, shift)
-    earlier = _four_weights(_shifted(high, middle, 4 * bits), _shifted(middle, low, 4 * bits), bits)
-    sums = tl.reshape(tl.join(earlier, _four_weights(middle, low, bits)), (DOWN, ACROSS, 8, 4, 2, 2, 2))
+    earlier = _four_weights(_shifted(high, middle, 4 * bits), _shifted(middle, low, 4 * bits), bits, CODEBOOK)
+    sums = tl.reshape(
+        tl.join(earlier, _four_weights(middle, low, bits, CODEBOOK)), (DOWN, ACROSS, 8, 4, 2, 2, 2)
+    )
     sums = tl.permute(sums, (1, 6, 2, 0, 3, 4, 5)) if RUN == 4 else tl.permute(sums, (1, 6, 2, 0, 4, 3, 5))
     sums = tl.reshape(sums, (ACROSS * _TILE, DOWN * _TILE))
-    return tl.fma(sums, tl.full(sums.shape, _STEP, tl.float16), tl.full(sums.shape, _OFFSET, tl.float16))
+    if CODEBOOK == _MUL1:
+        sums = tl.fma(sums, tl.full(sums.shape, _STEP, tl.float16), tl.full(sums.shape, _OFFSET, tl.float16))
+    return sums
 
 
 @triton.jit
@@ -133,12 +156,24 @@ def _finish(
     end: tl.tensor,
     tile: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
+    first: tl.tensor,
     out: tl.tensor,
     stride: tl.tensor,
+    SKIPPED: tl.constexpr,
+    KEPT: tl.constexpr,
 ) -> None:
+    """The matrix's scales and biases start at `first`. `out` takes `KEPT` outputs, after those that are `SKIPPED`."""
     column = tile * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-    values = _hadamard(sums) * tl.load(scales + column).to(tl.float32)
-    tl.store(out + row.to(tl.int64) * stride + column, values.to(out.dtype.element_ty), mask=row < end)
+    values = _hadamard(sums) * tl.load(scales + first + column).to(tl.float32)
+    if bias is not None:
+        values += tl.load(bias + first + column)
+    inside = row < end
+    if SKIPPED > 0 or KEPT // _BLOCK * _BLOCK < KEPT:
+        inside &= (column >= SKIPPED) & (column < SKIPPED + KEPT)
+    tl.store(
+        out + row.to(tl.int64) * stride + (column - SKIPPED), values.to(out.dtype.element_ty), mask=inside
+    )
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -150,15 +185,19 @@ def multiply_trellis(
     layout: tl.tensor,
     partials: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     out_part_stride: tl.tensor,
     out_stride: tl.tensor,
+    SKIPPED: tl.constexpr,
+    KEPT: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
     RUN: tl.constexpr,
     SEGMENT: tl.constexpr,
     IS_WIDE: tl.constexpr,
+    CODEBOOK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -185,12 +224,24 @@ def multiply_trellis(
         for step in range(start // DEPTH, tl.minimum(start + SEGMENT, INPUTS) // DEPTH):
             line = words + step * (DEPTH // _TILE * (OUTPUTS // _TILE)) * ring
             highs = tl.load(line + high) if IS_WIDE else tl.zeros(run.shape, tl.uint32)
-            weights = _weights(highs, tl.load(line + middle), tl.load(line + low), shift, bits, RUN)
+            weights = _weights(highs, tl.load(line + middle), tl.load(line + low), shift, bits, RUN, CODEBOOK)
             sums = tl.dot(weights, tl.trans(tl.load(factors + step * DEPTH, mask=row < end, other=0.0)), sums)
         total = sums if SEGMENT >= INPUTS else total + sums
     if partials is None:
-        own_scales, own_out = scales + matrix * OUTPUTS, out + part * out_part_stride
-        _finish(tl.trans(total), row, end, tile, own_scales, own_out, out_stride)
+        own_out = out + part * out_part_stride
+        _finish(
+            tl.trans(total),
+            row,
+            end,
+            tile,
+            scales,
+            bias,
+            matrix * OUTPUTS,
+            own_out,
+            out_stride,
+            SKIPPED,
+            KEPT,
+        )
     else:
         own = partials + ((tl.program_id(2) * tl.num_programs(1) + part) * rows + row) * OUTPUTS
         tl.store(own + tile * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.trans(total), mask=row < end)
@@ -201,9 +252,12 @@ def add_segments(
     partials: tl.tensor,
     rows: tl.tensor,
     scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     out_part_stride: tl.tensor,
     out_stride: tl.tensor,
+    SKIPPED: tl.constexpr,
+    KEPT: tl.constexpr,
     OUTPUTS: tl.constexpr,
     SEGMENTS: tl.constexpr,
 ) -> None:
@@ -214,4 +268,16 @@ def add_segments(
     for segment in tl.static_range(SEGMENTS):
         own = partials + ((segment * tl.num_programs(1) + part) * rows + row) * OUTPUTS + tile * _BLOCK
         total += tl.load(own + column, mask=row < rows, other=0.0)
-    _finish(total, row, rows, tile, scales + part * OUTPUTS, out + part * out_part_stride, out_stride)
+    _finish(
+        total,
+        row,
+        rows,
+        tile,
+        scales,
+        bias,
+        part * OUTPUTS,
+        out + part * out_part_stride,
+        out_stride,
+        SKIPPED,
+        KEPT,
+    )

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from tf_actor.protocol.families.formats import Exl3
 from tf_actor.workers.kernels.deepseek import Rounding
-from tf_actor.workers.kernels.interface import AnyWeight, Batch, PagedCache, in_parts
+from tf_actor.workers.kernels.interface import Batch, PagedCache, in_parts
 from tf_actor.workers.models.builder import Builder, Part, whole
 from tf_actor.workers.models.deepseek.compression import Picker, Shelver, Source
 from tf_actor.workers.models.deepseek.space import Space
+from tf_actor.workers.models.products import Product
 
 
 class LatentAttention:
@@ -48,11 +49,11 @@ class LatentAttention:
         if self._picker:
             self._picker(caches, batch)
         self._attend(caches, batch)
-        linear, space, rows = self._kernels.linear, self._space, batch.rows
+        space, rows = self._space, batch.rows
         groups, sums = len(space.groups), space.attention_sums
         attended, low_outputs = space.queries[:rows], space.low_outputs.mine[:rows]
-        linear(in_parts(attended, groups), self._low_outputs, in_parts(low_outputs, groups))
-        linear(sums.inputs(rows), self._out, sums.mine(rows))
+        self._low_outputs(in_parts(attended, groups), in_parts(low_outputs, groups))
+        self._out(sums.inputs(rows), sums.mine(rows))
         return sums.gather(rows)
 
     def _project(self, caches: Sequence[PagedCache], batch: Batch) -> None:
@@ -60,12 +61,12 @@ class LatentAttention:
         normed, low, queries, latent = (
             buffer[: batch.rows] for buffer in (space.normed, space.low_queries, space.queries, space.latent)
         )
-        kernels.linear(normed, self._low_queries, low)
+        self._low_queries(normed, low)
         kernels.rms_norm(low, self._query_gain, eps, low)
-        kernels.linear(low, self._queries, queries)
+        self._queries(low, queries)
         if self._head_gains is not None:
             kernels.norm_heads(queries, self._head_gains, eps)
-        kernels.linear(normed, self._latent, latent)
+        self._latent(normed, latent)
         kernels.rms_norm(latent, self._latent_gain, eps, latent)
         self._store_latent(latent, caches, batch)
 
@@ -78,7 +79,7 @@ class LatentAttention:
         space.own_kernels.attend(queries, rotary, self._sinks, recent, spec.window, entries, picks, batch)
 
 
-def _group_projection(builder: Builder, space: Space, name: str) -> AnyWeight:
+def _group_projection(builder: Builder, space: Space, name: str) -> Product:
     """Each of this rank's groups is a part. DeepSeek stores their matrices as one, and EXL3 stores each apart."""
     spec, groups, rank = builder.load.spec, space.spec.output_groups, space.spec.output_rank
     layers = [

@@ -45,12 +45,12 @@ class Compressor:
     def __call__(self, out: Tensor, caches: Sequence[PagedCache], batch: Batch) -> None:
         kernels, normed = self._kernels, self._space.normed[: batch.rows]
         if self._gates is None:
-            kernels.linear(normed, self._values, out)
+            self._values(normed, out)
         else:
             pending = self._space.pending[: batch.rows, : 2 * self._columns]
             shelf = self._space.pages.shelf(caches, *self._place)
-            kernels.linear(normed, self._values, pending[:, : self._columns])
-            kernels.linear(normed, self._gates, pending[:, self._columns :])
+            self._values(normed, pending[:, : self._columns])
+            self._gates(normed, pending[:, self._columns :])
             self._space.own_kernels.store(pending, shelf, batch)
             self._space.own_kernels.pool(shelf, self._bias, self._ratio, batch, out)
         kernels.rms_norm(out, self._gain, self._eps, out)
@@ -78,7 +78,7 @@ class Source:
         entries, keys = self._space.latent[: batch.rows], self._space.index.key[: batch.rows]
         self._entries(entries, caches, batch)
         if self._space.spec.is_v41:  # from the entries, before those are rotated
-            self._kernels.linear(entries, self._to_keys, keys)
+            self._to_keys(entries, keys)
             self._kernels.rms_norm(keys, self._key_gain, self._eps, keys)
             self._store_keys(keys, caches, batch)
         elif self._own_keys:
@@ -105,9 +105,9 @@ class Picker:
     def __call__(self, caches: Sequence[PagedCache], batch: Batch) -> None:
         kernels, space, index = self._space.own_kernels, self._space, self._space.index
         keys, queries = space.pages.shelf(caches, self._source, "keys"), index.queries[: batch.rows]
-        self._kernels.linear(space.low_queries[: batch.rows], self._queries, queries)
+        self._queries(space.low_queries[: batch.rows], queries)
         kernels.turn(queries, keys.width, space.rotary, batch, self._rounding)
-        self._kernels.linear(space.normed[: batch.rows], self._weights, index.weights[: batch.rows])
+        self._weights(space.normed[: batch.rows], index.weights[: batch.rows])
         for first in range(0, batch.rows, SCORED_ROWS):
             rows = slice(first, min(batch.rows, first + SCORED_ROWS))
             band = replace(batch, slots=batch.slots[rows], positions=batch.positions[rows])

@@ -65,7 +65,7 @@ class Recall:
 
     def __call__(self, batch: Batch) -> None:
         rows = batch.rows
-        self._kernels.linear(self._found.gather(rows), self._projection, self._out.mine[:rows])
+        self._projection(self._found.gather(rows), self._out.mine[:rows])
         self._space.own_kernels.recall(
             self._out.gather(rows), self._weights, self._eps, self._space.residuals[:rows]
         )

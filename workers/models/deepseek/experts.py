@@ -8,43 +8,27 @@ from torch import Tensor
 
 from tf_actor.protocol.families.formats import Exl3
 from tf_actor.workers.kernels.deepseek import Steering
-from tf_actor.workers.kernels.interface import Batch, Routing, in_parts
+from tf_actor.workers.kernels.interface import Batch, Clamp, Routing
 from tf_actor.workers.models.builder import Builder, whole
 from tf_actor.workers.models.deepseek.space import Space
-from tf_actor.workers.models.layers import ExpertWorkspace
-
-
-class ExpertSpace(ExpertWorkspace):
-    def __init__(self, builder: Builder) -> None:
-        super().__init__(builder, shared_experts=1)
-        self.gates_and_ups = in_parts(
-            builder.buffer(2 * len(self.activated.columns), len(self.activated.whole)), 2
-        )
+from tf_actor.workers.models.layers import ExpertWorkspace, read_swiglu
 
 
 class _SwiGlu:
-    """Gate and up are two parts of one product, since in EXL3 each rotates the input in its own way."""
-
-    def __init__(self, builder: Builder, space: Space, own: ExpertSpace, experts: Sequence[str]) -> None:
-        self._kernels, self._space, self._own = builder.kernels, space, own
-        layers = [own.activated.part(f"{expert}.{name}") for name in ("w1", "w3") for expert in experts]
-        hidden = builder.load.spec.hidden_size
-        self._gate_up = builder.stacked([builder.matrix(layer, hidden) for layer in layers], parts=2)
-        self._down = builder.summed([own.sums.part(f"{expert}.w2") for expert in experts], own.spec.width)
+    def __init__(self, builder: Builder, space: Space, own: ExpertWorkspace, experts: Sequence[str]) -> None:
+        self._own, clamp = own, Clamp(alpha=1, limit=space.spec.gate_limit, offset=0)
+        self._gate_up, self._down = read_swiglu(builder, own.sums, experts, ("w1", "w3", "w2"), clamp=clamp)
 
     def __call__(self, x: Tensor, out: Tensor, routing: Routing | None) -> None:
         own, count = self._own, out.shape[1]
-        gates, ups = both = own.gates_and_ups[:, :count]
-        self._kernels.linear(x.expand(2, *x.shape), self._gate_up, both, routing=routing)
-        self._space.own_kernels.gate(gates, ups, self._space.spec.gate_limit, own.activated.mine[:count])
-        of_pairs = routing.of_pairs if routing else None
-        self._kernels.linear(own.sums.inputs(count), self._down, out, routing=of_pairs)
+        self._gate_up(x, own.activated.mine[:count], routing)
+        self._down(own.sums.inputs(count), out, routing.of_pairs if routing else None)
 
 
 class Experts:
     """This goes from `Space.normed` to the parts of the block's output."""
 
-    def __init__(self, builder: Builder, space: Space, own: ExpertSpace, prefix: str, layer: int) -> None:
+    def __init__(self, builder: Builder, space: Space, own: ExpertWorkspace, prefix: str, layer: int) -> None:
         hidden, count = builder.load.spec.hidden_size, own.spec.count
         self._kernels, self._space, self._own = builder.kernels, space, own
         self._router = builder.linear([whole(f"{prefix}.gate", count)], hidden, exact=True)
@@ -64,7 +48,7 @@ class Experts:
         normed, update, scores = self._space.normed[:rows], own.sums.mine(rows), own.scores[:rows]
         if self._shared:
             self._shared(normed, update, None)
-        self._kernels.linear(normed, self._router, scores)
+        self._router(normed, scores)
         routing = self._space.own_kernels.route(scores, self._steering, tokens, batch)
         outputs = own.outputs[:, : routing.places.numel()]
         self._routed(normed, outputs, routing)
@@ -72,7 +56,7 @@ class Experts:
         return own.sums.gather(rows)
 
 
-def _steering(builder: Builder, space: Space, own: ExpertSpace, gate: str, layer: int) -> Steering:
+def _steering(builder: Builder, space: Space, own: ExpertWorkspace, gate: str, layer: int) -> Steering:
     count, chosen, scale = own.spec.count, own.spec.chosen, space.spec.routed_scale
     if layer >= space.spec.hashed_layers:
         return Steering(chosen, scale, bias=builder.floats(f"{gate}.bias", count))

@@ -16,9 +16,10 @@ from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.deepseek.attention import LatentAttention
 from tf_actor.workers.models.deepseek.connections import HEAD_PARTS, Mixer, Recall
 from tf_actor.workers.models.deepseek.engram.reader import Reader
-from tf_actor.workers.models.deepseek.experts import Experts, ExpertSpace
+from tf_actor.workers.models.deepseek.experts import Experts
 from tf_actor.workers.models.deepseek.naming import NAMING
 from tf_actor.workers.models.deepseek.space import Space
+from tf_actor.workers.models.layers import ExpertWorkspace
 
 
 class _Connection:
@@ -40,7 +41,7 @@ class _Connection:
 
 
 class _Layer:
-    def __init__(self, builder: Builder, space: Space, expert_space: ExpertSpace, index: int) -> None:
+    def __init__(self, builder: Builder, space: Space, expert_space: ExpertWorkspace, index: int) -> None:
         name = f"layers.{index}"
         self._attention = LatentAttention(builder, space, f"{name}.attn", index)
         self._experts = Experts(builder, space, expert_space, f"{name}.ffn", index)
@@ -66,7 +67,7 @@ class DeepSeekModel(Model):
         embedding, head = builder.end_layers("embed", "head")
         self._embedding = builder.embedding(embedding, self._embedded.columns)
         self._recalls = self._make_recalls(builder, space.spec.engram) if space.spec.engram else {}
-        expert_space = ExpertSpace(builder)
+        expert_space = ExpertWorkspace(builder, shared_experts=1)
         self._layers = [_Layer(builder, space, expert_space, index) for index in range(spec.layers)]
         self._final_mixer = (
             None if space.spec.is_v41 else Mixer(builder, space, "hc_head", space.expert_mix, HEAD_PARTS)
@@ -120,7 +121,7 @@ class DeepSeekModel(Model):
         space.own_kernels.enter(
             space.residuals[:rows], weighing, space.expert_mix, *norm, normed, batch.sampled_rows
         )
-        self._kernels.linear(normed, self._head, self._logits.mine[:count])
+        self._head(normed, self._logits.mine[:count])
         return self._logits.gather(count)
 
 

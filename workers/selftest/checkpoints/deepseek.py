@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tf_actor.workers.selftest.checkpoints.deepseek_tokenizer import write_deepseek_tokenizer
+from tf_actor.workers.selftest.checkpoints.trellis import random_trellis
 
 Config = dict[str, Any]
 
@@ -93,7 +94,6 @@ _FORMATS: dict[str, Config | None] = {
     },
     "exl3": {"quant_method": "exl3", "version": "1.4.2", "bits": 2.9, "head_bits": 6, "codebook": "mul1"},
 }
-MUL1 = 0x83DCD12D
 _UNQUANTISED_IN_NATIVE = ("head", "compressor.wkv", "compressor.wgate", "indexer.wk")
 
 
@@ -247,21 +247,3 @@ class _Tensors:
 
     def _rng(self, name: str) -> np.random.RandomState:
         return np.random.RandomState([self._seed, zlib.crc32(name.encode())])
-
-
-def random_trellis(
-    rng: np.random.RandomState, outputs: int, inputs: int, bits: int, size: float = 1.0
-) -> dict[str, Tensor]:
-    """Return an EXL3 matrix's tensors, by the ends of their names. A product is about `size` times its input."""
-
-    def scales(count: int, mean: float) -> Tensor:
-        return torch.from_numpy(rng.choice([-mean, mean], count) * rng.uniform(0.5, 1.5, count)).half()
-
-    return {
-        "trellis": torch.from_numpy(
-            rng.randint(-(2**15), 2**15, (inputs // 16, outputs // 16, 16 * bits), np.int16)
-        ),
-        "suh": scales(inputs, size / inputs**0.5),
-        "svh": scales(outputs, 1),
-        "mul1": torch.tensor(MUL1 - 2**32, dtype=torch.int32),
-    }

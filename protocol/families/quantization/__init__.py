@@ -1,0 +1,1 @@
+"""A config's `quantization_config`, as each quantiser writes it."""
