@@ -123,13 +123,15 @@ def unpack_auto_round(config, layer, stored):
     own = config | (config.get("extra_config") or {}).get(layer, {})
     words, outputs = stored["qweight"].shape
     module = qlinear_torch if own.get("packing_format") in GPTQ_FORMAT_NO_ZP else qlinear_torch_zp
-    linear = module.QuantLinear(
-        own["bits"], own["group_size"], inputs := words * 32 // own["bits"], outputs, False
+    inputs, padded = words * 32 // own["bits"], len(stored["scales"]) * own["group_size"]
+    linear = module.QuantLinear(own["bits"], own["group_size"], padded, outputs, False)
+    # It packs a short last group, but unpacks only whole ones.
+    linear.qweight[:words], linear.qzeros, linear.scales = (
+        stored["qweight"],
+        stored["qzeros"],
+        stored["scales"].float(),
     )
-    linear.g_idx = torch.arange(inputs) // own["group_size"]  # without it, a short last group fails
-    for name, tensor in stored.items():
-        setattr(linear, name, tensor.float() if name == "scales" else tensor)
-    return linear(torch.eye(inputs)).T
+    return linear(torch.eye(inputs, padded)).T
 
 
 def unpack_awq(config, layer, stored):

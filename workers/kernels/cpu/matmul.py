@@ -12,6 +12,7 @@ from tf_actor.workers.kernels.cpu.experts import block_of
 from tf_actor.workers.kernels.cpu.simd import (
     LANES,
     Vector,
+    as_halves,
     exp,
     float_from_bits,
     larger,
@@ -22,7 +23,8 @@ from tf_actor.workers.kernels.cpu.simd import (
     store_first,
     where_at_least,
 )
-from tf_actor.workers.kernels.cpu.tile import PANEL, Product
+from tf_actor.workers.kernels.cpu.team import SCRATCH_FLOATS
+from tf_actor.workers.kernels.cpu.tile import PANEL, Product, product_widened
 
 _BFLOAT16, _FLOAT16, _FLOAT32 = range(3)
 TABLE_STORAGE = {torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.float32: _FLOAT32}
@@ -43,6 +45,8 @@ WRITE, ADD, GELU, GATE, CLAMPED_GATE = range(5)
 """What becomes of a panel's sums."""
 
 _PREFETCH_HALVES = 4096
+_LEAST_WIDENED_TILES, _MOST_WIDENED_INPUTS = 4, SCRATCH_FLOATS // PANEL
+"""With so many tiles of rows, it pays to unpack a panel's codes once, into the thread's scratch."""
 
 
 @helper
@@ -95,18 +99,15 @@ def _unpack_clamp(alpha_bits: int, limit_bits: int, offset_bits: int) -> tuple[f
 
 
 # `multiplier` gives each of its kernels their own values of these.
-_product, _TILE_ROWS, _ONE_PASS_ROWS = tile.BFLOAT16.function, 0, 0
+_product, _widen, _WIDENS, _TILE_ROWS, _ONE_PASS_ROWS = tile.INT8.function, tile.INT8.function, False, 0, 0
 
 
 @cache
 def multiplier(product: Product) -> Kernel:
     """Each product has a kernel of its own, so that a server compiles only those that its model needs."""
-    constants = {
-        "_product": product.function,
-        "_TILE_ROWS": product.tile_rows,
-        "_ONE_PASS_ROWS": product.one_pass_rows,
-    }
-    return Kernel.variant(_multiply, product.name, constants)
+    functions = {"_product": product.function, "_widen": product.widen, "_WIDENS": bool(product.widen)}
+    rows = {"_TILE_ROWS": product.tile_rows, "_ONE_PASS_ROWS": product.one_pass_rows}
+    return Kernel.variant(_multiply, product.name, functions | rows)
 
 
 def _multiply(
@@ -153,14 +154,23 @@ def _multiply(
     panel, clamp = weight + index * panel_halves, _unpack_clamp(alpha_bits, limit_bits, offset_bits)
     factors, bias = factors + index * PANEL, bias + index * PANEL
     tiles = -(-(end - first) // _TILE_ROWS)
+    wide, is_widened = as_halves(scratch + _TILE_ROWS * PANEL), False
+    if _WIDENS:  # Numba drops this branch if it is false, and so never looks for `_widen`
+        is_widened = tiles >= _LEAST_WIDENED_TILES and depth <= _MOST_WIDENED_INPUTS
+        if is_widened:
+            _widen(panel, depth, group, wide)
     for row in range(first, end, _TILE_ROWS):
         count = min(_TILE_ROWS, end - row)
         # One pass streams this panel from memory. Several find it cached, and each fetches a part of the next.
         share = panel_halves * ((row - first) // _TILE_ROWS) // tiles
         ahead = panel + (_PREFETCH_HALVES if end - first <= _ONE_PASS_ROWS else panel_halves + share)
-        _product(
-            x + row * x_stride, x_stride, count, panel, depth, group, scratch, PANEL, False, ahead, tiles
-        )
+        source = x + row * x_stride
+        if _WIDENS and is_widened:
+            product_widened(
+                source, x_stride, count, wide, depth, group, scratch, PANEL, False, ahead, 2 * tiles
+            )
+        else:
+            _product(source, x_stride, count, panel, depth, group, scratch, PANEL, False, ahead, tiles)
         for offset in range(count):
             low, high = load(scratch + offset * PANEL), load(scratch + (offset * PANEL + LANES))
             if factored:

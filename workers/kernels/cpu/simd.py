@@ -97,6 +97,11 @@ def _register_operators() -> None:
 _register_operators()
 
 
+@primitive(HALVES(FLOATS))
+def as_halves(builder: Builder, pointer: Value) -> Value:
+    return builder.bitcast(pointer, ir.IntType(16).as_pointer())
+
+
 @primitive(VECTOR(types.float32))
 def splat(builder: Builder, scalar: Value) -> Value:
     return emit_splat(builder, scalar)

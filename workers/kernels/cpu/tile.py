@@ -167,12 +167,15 @@ class Product(NamedTuple):
     """It takes this many rows at most."""
     one_pass_rows: int
     """For more than these, it reads the panel several times."""
+    widen: Callable[..., Any] | None = None
+    """`widen(panel, depth, group, target)` copies a panel into the form of `WIDENED`, which gives the same bits."""
 
 
 _WHOLE = types.int64
 _SIGNATURE = types.void(
     FLOATS, _WHOLE, _WHOLE, HALVES, _WHOLE, _WHOLE, FLOATS, _WHOLE, types.boolean, HALVES, _WHOLE
 )
+_WIDENING = types.void(HALVES, _WHOLE, _WHOLE, HALVES)
 
 
 def define_product(name: str, emit_pass: PassEmitter, tile_rows: int) -> Product:
@@ -218,7 +221,51 @@ class _Floats:
     zeroed: bool = False
 
     def define(self, name: str) -> Product:
-        return define_product(name, self._emit_pass, TILE_ROWS)
+        def widen(builder: Builder, panel: Value, depth: Value, group: Value, target: Value) -> None:
+            self._emit_widening(builder, panel, depth, group, target)
+
+        product = define_product(name, self._emit_pass, TILE_ROWS)
+        return product._replace(widen=primitive(_WIDENING)(widen)) if self.load_scales else product
+
+    def _emit_widening(
+        self, builder: Builder, panel: Value, depth: Value, group: Value, target: Value
+    ) -> None:
+        """Every code, less its zero point, is exact in bfloat16."""
+        assert self.load_scales
+        words, header_halves = ir.VectorType(I32, LANES), self._header_halves
+        with cgutils.for_range(builder, _emit_count_groups(builder, depth, group)) as outer:
+            header = builder.gep(panel, [builder.mul(outer.index, self._group_halves(builder, group))])
+            wide = builder.gep(target, [builder.mul(outer.index, _WIDENED._group_halves(builder, group))])
+            for half, scales in enumerate(self.load_scales(builder, header, 0, LANES)):
+                emit_store(builder, builder.gep(wide, [I64(half * PANEL)]), scales)
+            zeros = self._load_zeros(builder, header, 0, LANES)
+            with cgutils.for_range(builder, group) as inner:
+                codes = builder.gep(header, [I64(header_halves)])
+                low, high = self._load_weights(builder, codes, inner.index, range(LANES), zeros)
+                low = builder.lshr(builder.bitcast(low, words), words([16] * LANES))
+                row = builder.add(I64(_WIDENED.scale_halves), builder.mul(inner.index, I64(PANEL)))
+                emit_store(builder, builder.gep(wide, [row]), builder.or_(low, builder.bitcast(high, words)))
+
+    @property
+    def _header_halves(self) -> int:
+        return self.scale_halves + self.zeroed * PANEL // 2
+
+    def _group_halves(self, builder: Builder, group: Value) -> Value:
+        return builder.add(I64(self._header_halves), builder.mul(group, I64(self.row_halves)))
+
+    def _load_zeros(self, builder: Builder, header: Value, column: int, lanes: int) -> tuple[Value, ...]:
+        return (
+            _load_uint8(builder, builder.gep(header, [I64(self.scale_halves)]), column, lanes)
+            if self.zeroed
+            else ()
+        )
+
+    def _load_weights(
+        self, builder: Builder, codes: Value, index: Value, columns: range, zeros: tuple[Value, ...]
+    ) -> tuple[Value, Value]:
+        row = builder.gep(codes, [builder.mul(index, I64(self.row_halves))])
+        low, high = self.load_row(builder, row, columns.start, len(columns))
+        return (builder.fsub(low, zeros[0]), builder.fsub(high, zeros[1])) if zeros else (low, high)
 
     def _emit_pass(self, builder: Builder, given: Operands, count: int, columns: range) -> None:
         vector = ir.VectorType(F32, len(columns))
@@ -247,27 +294,26 @@ class _Floats:
         self, builder: Builder, given: Operands, columns: range, targets: list[Value], pace: Value
     ) -> None:
         assert self.load_scales
-        header_halves, place = self.scale_halves + self.zeroed * PANEL // 2, (columns.start, len(columns))
-        group_halves = builder.add(I64(header_halves), builder.mul(given.group, I64(self.row_halves)))
-        groups = builder.udiv(builder.add(given.depth, builder.sub(given.group, I64(1))), given.group)
-        with cgutils.for_range(builder, groups) as loop:
+        place, group_halves = (columns.start, len(columns)), self._group_halves(builder, given.group)
+        share = builder.udiv(
+            builder.mul(group_halves, I64(len(columns))), builder.mul(given.sharers, I64(LANES))
+        )
+        with cgutils.for_range(builder, _emit_count_groups(builder, given.depth, given.group)) as loop:
             first, offset = builder.mul(loop.index, given.group), builder.mul(loop.index, group_halves)
             header, left = builder.gep(given.panel, [offset]), builder.sub(given.depth, first)
             own = given._replace(
                 a=builder.gep(given.a, [first]),
-                panel=builder.gep(header, [I64(header_halves)]),
+                panel=builder.gep(header, [I64(self._header_halves)]),
                 depth=builder.select(builder.icmp_signed("<", left, given.group), left, given.group),
-                ahead=builder.gep(given.ahead, [builder.udiv(offset, given.sharers)]),
-            )
-            zeros = (
-                _load_uint8(builder, builder.gep(header, [I64(self.scale_halves)]), *place)
-                if self.zeroed
-                else ()
+                ahead=builder.gep(given.ahead, [builder.mul(loop.index, share)]),
             )
             sums = [
                 cgutils.alloca_once_value(builder, ir.VectorType(F32, len(columns))(None)) for _ in targets
             ]
-            self._emit_chains(builder, own, columns, sums, pace, zeros)
+            builder.assume(builder.icmp_signed(">", own.depth, I64(0)))
+            self._emit_chains(builder, own, columns, sums, pace, self._load_zeros(builder, header, *place))
+            # Otherwise LLVM would carry the totals in registers that it does not have.
+            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
             for scale, total, target in zip(cycle(self.load_scales(builder, header, *place)), sums, targets):
                 before = emit_load(builder, target, scale.type)
                 emit_store(builder, target, emit_fma(builder, builder.load(total), scale, before))
@@ -285,11 +331,12 @@ class _Floats:
         with cgutils.for_range(builder, given.depth) as loop:
             wanted = builder.gep(given.ahead, [builder.mul(loop.index, pace)])
             emit_prefetch(builder, wanted, once=len(sources) < TILE_ROWS and len(columns) == LANES)
-            row = builder.gep(given.panel, [builder.mul(loop.index, I64(self.row_halves))])
-            weights = self.load_row(builder, row, columns.start, len(columns))
-            if zeros:
-                weights = builder.fsub(weights[0], zeros[0]), builder.fsub(weights[1], zeros[1])
+            weights = self._load_weights(builder, given.panel, loop.index, columns, zeros)
             _emit_step(builder, [builder.gep(source, [loop.index]) for source in sources], weights, sums)
+
+
+def _emit_count_groups(builder: Builder, depth: Value, group: Value) -> Value:
+    return builder.udiv(builder.add(depth, builder.sub(group, I64(1))), group)
 
 
 def row_starts(builder: Builder, first: Value, stride: Value, count: int) -> list[Value]:
@@ -331,5 +378,11 @@ UINT4 = _Floats(_load_uint4, PANEL // 4, *_FLOAT_SCALES, zeroed=True).define("ui
 FP8 = _Floats(_load_fp8, PANEL // 2, *_FLOAT_SCALES).define("fp8")
 FP4 = _Floats(_load_fp4, PANEL // 4, load_bfloat16, PANEL).define("fp4")
 UNSCALED_FP8 = _Floats(_load_fp8, PANEL // 2).define("unscaled_fp8")
+_WIDENED = _Floats(load_bfloat16, PANEL, *_FLOAT_SCALES)
+WIDENED = _WIDENED.define("widened")
 
-product_float16, product_unscaled_fp8 = FLOAT16.function, UNSCALED_FP8.function
+product_float16, product_unscaled_fp8, product_widened = (
+    FLOAT16.function,
+    UNSCALED_FP8.function,
+    WIDENED.function,
+)
