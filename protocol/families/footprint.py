@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from tf_actor.protocol.families.formats import FLOAT, HALF, ROUNDED, Exl3, Plain
+from tf_actor.protocol.families.formats import FLOAT, HALF, ROUNDED, Exl3, Plain, rounded_head
 from tf_actor.protocol.families.sharding import split_columns
 from tf_actor.protocol.families.spec import HELD_TILES, MAX_SCORED_ROWS, ModelSpec
 from tf_actor.protocol.families.state import pool_pages
@@ -57,10 +57,18 @@ class Share:
     def _weights(self) -> int:
         spec, is_whole = self._spec, self._settings.workers.tp == 1 and not self._settings.model.quantization
         embedding = spec.vocab_size * self._own(spec.hidden_size) * HALF
-        head = self._matrix("lm_head", self._own(spec.vocab_size), spec.hidden_size)
+        head = self._head("lm_head")
         layers = sum(size for layer in range(spec.layers) for size in self._layer(layer))
         is_shared = spec.tied_embeddings and is_whole and spec.formats.of("lm_head") == Plain()
         return embedding + layers + (0 if is_shared else head)
+
+    def _head(self, layer: str) -> int:
+        spec, settings = self._spec, self._settings
+        own = split_columns(spec.vocab_size, settings.workers.tp, spec.column_unit)[self._rank]
+        if (format := spec.formats.of(layer)) != Plain():
+            return format.nbytes(len(own), spec.hidden_size)
+        pieces = rounded_head(settings.model.quantization, spec.vocab_size, own)
+        return sum(format.nbytes(len(outputs), spec.hidden_size) for outputs, format in pieces)
 
     def _layer(self, layer: int) -> Iterator[int]:
         spec, hidden, name = self._spec, self._spec.hidden_size, f"{self._spec.root}.layers.{layer}"

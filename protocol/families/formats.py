@@ -126,6 +126,18 @@ ROUNDED: dict[Quantization | None, Format] = {None: Plain(), "int8": Int8(), "in
 """`--quantization` turns a plain matrix into these."""
 
 
+def rounded_head(
+    quantization: Quantization | None, vocabulary: int, own: range
+) -> list[tuple[range, Format]]:
+    """Say what becomes of these outputs of a plain head.
+
+    Tokenizers number the commonest tokens first. With those in int8, int4's head loses a third as much.
+    """
+    border = min(max(vocabulary // 16 * (quantization == "int4"), own.start), own.stop)
+    pieces = (range(own.start, border), Int8()), (range(border, own.stop), ROUNDED[quantization])
+    return [(outputs, format) for outputs, format in pieces if outputs]
+
+
 class Rule(Struct, frozen=True):
     """The layers in whose names this regular expression is found have this format."""
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.formats import ROUNDED
+from tf_actor.protocol.families.formats import ROUNDED, rounded_head
 from tf_actor.protocol.families.sharding import split_columns
 from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.workers.checkpoint import Checkpoint, Naming
@@ -18,7 +18,7 @@ from tf_actor.workers.dummy import RandomWeights
 from tf_actor.workers.formats.plain import AnyMatrix, cut_inputs
 from tf_actor.workers.kernels.interface import Clamp, Kernels, Weight
 from tf_actor.workers.models.packing import Packer, can_join
-from tf_actor.workers.models.products import Product
+from tf_actor.workers.models.products import Product, by_columns
 from tf_actor.workers.peers import Peers
 
 ROW_PADDING = 16  # rows a power of two apart would share cache sets
@@ -110,6 +110,18 @@ class Builder:
         """Put parts of one or more stored layers side by side. `exact` exempts them from `--quantization`."""
         matrices = [self.matrix(part, inputs) for part in parts]
         return self._packer(exact).side_by_side(matrices, self.biases(parts, biased))
+
+    def head(self, part: Part) -> Product:
+        spec, first = self.load.spec, part.kept.start
+        matrix = self.matrix(part, spec.hidden_size)
+        pieces = rounded_head(
+            self.load.quantization if isinstance(matrix, Tensor) else None, part.outputs, part.kept
+        )
+        products = [
+            Packer(self.kernels, format).side_by_side([matrix[rows.start - first : rows.stop - first]], ())
+            for rows, format in pieces
+        ]
+        return by_columns(products, [len(rows) for rows, _ in pieces])
 
     def weight(self, parts: Sequence[Part], inputs: int, *, biased: bool = False) -> Weight:
         """This is an exact `linear` that must be one `Weight`, for a caller that gives it an ending."""

@@ -36,7 +36,7 @@ class Llama(Model):
         if head == embedding and builder.peers.size == 1 and not builder.load.quantization:
             self._head: Product = OneKernel(self._kernels, self._embedding)
         else:
-            self._head = builder.linear([self._logits.part(head)], spec.hidden_size)
+            self._head = builder.head(self._logits.part(head))
 
     def _make_layer(
         self, builder: Builder, index: int, name: str

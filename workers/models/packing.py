@@ -16,7 +16,7 @@ from tf_actor.workers.formats.quantised import Matrix, Quantised, join_outputs, 
 from tf_actor.workers.formats.rounding import rounded
 from tf_actor.workers.formats.trellis import Trellis, pack_trellises
 from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, AnyWeight, Clamp, Kernels, Weight
-from tf_actor.workers.models.products import ByColumns, ByExperts, ByParts, GatedApart, OneKernel, Product
+from tf_actor.workers.models.products import ByExperts, ByParts, GatedApart, OneKernel, Product, by_columns
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,7 @@ class Packer:
         if can_join(matrices):
             return OneKernel(self.kernels, self.joined(matrices, biases))
         products = [self.stacked([matrix], 1, biases[at : at + 1]) for at, matrix in enumerate(matrices)]
-        return (
-            products[0] if len(products) == 1 else ByColumns(products, [each.shape[0] for each in matrices])
-        )
+        return by_columns(products, [each.shape[0] for each in matrices])
 
     def joined(self, matrices: Sequence[Matrix], biases: Sequence[Tensor]) -> Weight:
         matrix = join_outputs(matrices) if len(matrices) > 1 else matrices[0]

@@ -24,14 +24,12 @@ class OneKernel:
         self.kernels.linear(x, self.weight, out, routing=routing)
 
 
-@dataclass(frozen=True)
-class ByColumns:
-    products: Sequence[Product]
-    widths: list[int]
-
-    def __call__(self, x: Tensor, out: Tensor, routing: Routing | None = None) -> None:
-        for product, columns in zip(self.products, out.split_with_sizes(self.widths, dim=1), strict=True):
+def by_columns(products: Sequence[Product], widths: list[int]) -> Product:
+    def side_by_side(x: Tensor, out: Tensor, routing: Routing | None = None) -> None:
+        for product, columns in zip(products, out.split_with_sizes(widths, dim=1), strict=True):
             product(x, columns, routing)
+
+    return products[0] if len(products) == 1 else side_by_side
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class DeepSeekShare(Share):
     def _weights(self) -> int:
         spec = self._spec
         ends = spec.vocab_size * self._own(spec.hidden_size) * HALF
-        ends += self._matrix("head", self._own(spec.vocab_size), spec.hidden_size)
+        ends += self._head("head")
         return ends + sum(size for layer in range(spec.layers) for size in self._layer(layer))
 
     def _layer(self, layer: int) -> Iterator[int]:

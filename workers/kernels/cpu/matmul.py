@@ -44,7 +44,8 @@ PRODUCTS: dict[torch.dtype | Encoding, Product] = {
 WRITE, ADD, GELU, GATE, CLAMPED_GATE = range(5)
 """What becomes of a panel's sums."""
 
-_PREFETCH_HALVES = 4096
+_PREFETCH_INPUTS = 128
+"""A pass that streams from memory fetches so far ahead in the panel."""
 _LEAST_WIDENED_TILES, _MOST_WIDENED_INPUTS = 4, SCRATCH_FLOATS // PANEL
 """With so many tiles of rows, it pays to unpack a panel's codes once, into the thread's scratch."""
 
@@ -163,7 +164,11 @@ def _multiply(
         count = min(_TILE_ROWS, end - row)
         # One pass streams this panel from memory. Several find it cached, and each fetches a part of the next.
         share = panel_halves * ((row - first) // _TILE_ROWS) // tiles
-        ahead = panel + (_PREFETCH_HALVES if end - first <= _ONE_PASS_ROWS else panel_halves + share)
+        ahead = panel + (
+            panel_halves * _PREFETCH_INPUTS // depth
+            if end - first <= _ONE_PASS_ROWS
+            else panel_halves + share
+        )
         source = x + row * x_stride
         if _WIDENS and is_widened:
             product_widened(

@@ -75,7 +75,7 @@ class DeepSeekModel(Model):
         self._final_gain = builder.gain("norm")
         outputs = builder.load.slots + MAX_SCORED_ROWS
         self._logits = builder.shared(torch.empty(outputs, spec.vocab_size, device=kernels.device))
-        self._head = builder.linear([self._logits.part(head)], spec.hidden_size)
+        self._head = builder.head(self._logits.part(head))
 
     def _make_recalls(self, builder: Builder, engram: Engram) -> dict[int, Recall]:
         """Each rank reads its share of the lookups from its own disk."""

@@ -69,7 +69,10 @@ def as_int4(name: str, tensor: Tensor) -> Quantised | None:
         return None
     rounded = to_int4(tensor)
     codes = torch.stack([rounded.codes % 16, rounded.codes // 16], dim=2).flatten(1) - 8.0
-    return {name: tensor}, codes * _by_input(rounded.scales, 32, codes)
+    values = codes * _by_input(rounded.scales, 32, codes)
+    if name == "lm_head.weight" and (finer := as_int8(name, tensor[: len(tensor) // 16])):
+        values[: len(tensor) // 16] = finer[1]
+    return {name: tensor}, values
 
 
 def by_pattern(quantisers: dict[str, Quantiser | None]) -> Quantiser:
