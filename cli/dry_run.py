@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from tf_actor.protocol.families.deepseek.shape import engram_of
+from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.settings import ClusterSettings, ModelSettings, Settings
 from tf_actor.protocol.system.gpu_memory import usable_bytes
 from tf_actor.protocol.system.placement import (
@@ -20,7 +21,7 @@ from tf_actor.protocol.system.placement import (
 from tf_actor.recipes.loading import FORMAT_VERSION
 from tf_actor.recipes.options import OPTIONS
 from tf_actor.recipes.pools import PoolPlan
-from tf_actor.recipes.setup.contents import files_in, refuse_other_formats
+from tf_actor.recipes.setup.contents import files_in, refuse_other_formats, refuse_undeclared_quantisation
 from tf_actor.recipes.setup.engram import holds_tables
 from tf_actor.recipes.setup.fetching import chosen_context
 from tf_actor.recipes.setup.keys import refuse_open_server
@@ -75,6 +76,7 @@ def _describe_memory(settings: Settings) -> Iterator[str]:
     model = settings.model
     if is_folder_name(model.model) and not model.is_dummy and (folder := stored_folder(model.model)):
         refuse_other_formats(model.model, files_in(folder))
+        refuse_undeclared_quantisation(model.model, files_in(folder), read_model_spec(folder))
     if (known := known_shape(model)) is None:
         yield "# Memory is unknown until the model's config is here. `tf-actor doctor` fetches it."
         return

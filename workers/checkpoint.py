@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.formats import Format, Plain, StoredFormats
+from tf_actor.protocol.families.formats import Exl3, Format, Grouped, Plain, StoredFormats
 from tf_actor.workers.checkpoint_files import FLOATS, Renames, TensorFiles
-from tf_actor.workers.formats import mxfp4
+from tf_actor.workers.formats import exl3, mxfp4
 from tf_actor.workers.formats.plain import AnyMatrix
 from tf_actor.workers.formats.registry import record_of
 
@@ -25,6 +25,8 @@ _NEEDLESS = (
     r"|\.((activation|[qkv]|kv|prob|output)_scale|[qkv]_(bias|zero_point))$"
 )
 _PACKED = "trellis", "qweight", "weight_packed"
+_NOT_APPLIED = "pre_quant_scale", "svdquant_lora_a", "su", "sv"
+"""A layer with one of these tensors would compute something else without it."""
 
 
 class Naming(NamedTuple):
@@ -94,9 +96,22 @@ class Checkpoint:
     def read_matrix(self, layer: str, outputs: int, inputs: int) -> AnyMatrix:
         """Read a linear layer's weight, which stays quantised if it is stored so."""
         format = self.format_of(layer)
-        if format == Plain() and (packed := self._files.first_of(layer, *_PACKED)) in self._files:
-            raise OperatorError(f"{packed} is of a quantised format that config.json does not declare.")
+        lacking = (*_NOT_APPLIED, *(() if isinstance(format, Grouped) else ("weight_g_idx",)))
+        if (name := self._files.first_of(layer, *lacking)) in self._files:
+            raise OperatorError(f"{name} belongs to a kind of quantisation that is not supported.")
+        if format == Plain():
+            self._refuse_packed(layer, "is of a quantised format that config.json does not declare")
+            if isinstance(self._formats.layers, Exl3):
+                return exl3.read_unquantised(self._files, layer, outputs, inputs)
         return record_of(format).read(self._files, layer, outputs, inputs)
+
+    def read_embedding(self, layer: str, tokens: int, width: int) -> Tensor:
+        self._refuse_packed(layer, "is a quantised embedding, which is not supported")
+        return self.read(f"{layer}.weight", tokens, width)
+
+    def _refuse_packed(self, layer: str, fault: str) -> None:
+        if (name := self._files.first_of(layer, *_PACKED)) in self._files:
+            raise OperatorError(f"{name} {fault}.")
 
     def read_bias(self, layer: str, outputs: int) -> Tensor:
         return record_of(self.format_of(layer)).read_bias(self._files, layer, outputs)

@@ -63,6 +63,9 @@ class RandomWeights:
         spread = _spread_of(layer, inputs, self._spec)
         return record_of(self.format_of(layer)).random(self._noise, layer, outputs, inputs, spread)
 
+    def read_embedding(self, layer: str, tokens: int, width: int) -> Tensor:
+        return self.read(f"{layer}.weight", tokens, width)
+
     def read_bias(self, layer: str, outputs: int) -> Tensor:
         return self.read(f"{layer}.bias", outputs)
 

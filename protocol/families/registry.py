@@ -19,7 +19,12 @@ from tf_actor.protocol.families.footprint import Footprint, Share
 from tf_actor.protocol.families.gpt_oss import GptOss
 from tf_actor.protocol.families.idefics3 import Idefics3
 from tf_actor.protocol.families.llama import Llama, Mistral
-from tf_actor.protocol.families.quantization.registry import Stated, describe_formats, with_modelopts_file
+from tf_actor.protocol.families.quantization.registry import (
+    Stated,
+    describe_formats,
+    may_be_modelopts,
+    without_nulls,
+)
 from tf_actor.protocol.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from tf_actor.protocol.families.smollm3 import SmolLm3, SmolLm3Share, SmolLm3Spec
 from tf_actor.protocol.families.spec import ModelSpec
@@ -63,11 +68,14 @@ def read_model_spec(folder: Path) -> ModelSpec:
     with _blaming(path := folder / "config.json"):
         config = _read(path)
         stated = msgspec.convert(config.get("quantization_config"), Stated)
-    if (beside := folder / MODELOPT_CONFIG).exists():
+    if (beside := folder / MODELOPT_CONFIG).exists() and may_be_modelopts(stated):
         with _blaming(beside):
-            modelopts = msgspec.convert(_read(beside).get("quantization"), dict[str, Any])
-            describe_formats(with_modelopts_file(None, modelopts))  # so that a refusal names this file
-        config["quantization_config"] = with_modelopts_file(stated, modelopts)
+            whole = _read(beside)
+            own = {"quant_method": "modelopt"} | msgspec.convert(
+                whole.get("quantization", whole), dict[str, Any]
+            )
+            describe_formats(own)  # so that a refusal names this file
+        config["quantization_config"] = own | without_nulls(stated or {})
     with _blaming(path):
         return describe(config)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.shards import ANY_SHARD, INDEX
+from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.recipes.setup.hub import matching
 
 TOKENIZER = "tokenizer.json"
@@ -43,6 +44,15 @@ def check_contents(model: str, files: Collection[str]) -> None:
         raise OperatorError(f"{model} holds no {ANY_SHARD} file. Copy the weights there.")
     if TOKENIZER not in files:
         raise OperatorError(f"{model} has no {TOKENIZER}. Copy that of the model that it was made from.")
+
+
+def refuse_undeclared_quantisation(model: str, files: Collection[str], spec: ModelSpec) -> None:
+    """Early releases of AutoGPTQ and AutoAWQ wrote their settings only in a file of their own."""
+    if not spec.formats.quantised and (own := matching(files, ("quantize_config.json", "quant_config.json"))):
+        raise OperatorError(
+            f"{model} has its quantisation only in {own[0]}, which is not supported. "
+            "config.json needs a quantization_config with its quant_method, bits and group_size."
+        )
 
 
 def refuse_other_formats(model: str, files: Collection[str]) -> None:

@@ -20,7 +20,13 @@ from tf_actor.protocol.families.shards import (
 from tf_actor.protocol.families.spec import LocalModel, ModelSpec
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.protocol.system.identity import PROMPT_FILES
-from tf_actor.recipes.setup.contents import TOKENIZER, check_config_is_there, check_contents, files_in
+from tf_actor.recipes.setup.contents import (
+    TOKENIZER,
+    check_config_is_there,
+    check_contents,
+    files_in,
+    refuse_undeclared_quantisation,
+)
 from tf_actor.recipes.setup.hub import OnProgress, Snapshot, look_up, matching, may_be_needed
 from tf_actor.recipes.setup.hub_cache import files_listed_earlier
 
@@ -41,6 +47,7 @@ def describe_model(settings: ModelSettings) -> LocalModel:
         _tell_commit(snapshot)
     check_config_is_there(name, files)
     spec = read_model_spec(folder)
+    refuse_undeclared_quantisation(name, files, spec)
     check_contents(name, files)
     return LocalModel(folder, spec, chosen_context(settings, spec), commit)
 

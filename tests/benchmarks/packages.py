@@ -7,6 +7,7 @@ On two cores, set GPTQMODEL_CPU_WORKERS=2. `--record` instead keeps one small ma
 import argparse
 import base64
 import json
+import os
 import shutil
 from functools import partial
 from pathlib import Path
@@ -277,10 +278,13 @@ def record(name, root):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a part of the formats' names")
-    parser.add_argument("--folder", type=Path, default=Path(gettempdir(), "packed"))
-    parser.add_argument("--record", type=Path, help="a JSON file to update")
+    parser.add_argument(
+        "--folder", type=lambda name: Path(name).resolve(), default=Path(gettempdir(), "packed")
+    )
+    parser.add_argument("--record", type=lambda name: Path(name).resolve(), help="a JSON file to update")
     args = parser.parse_args()
     args.folder.mkdir(exist_ok=True)
+    os.chdir(args.folder)  # GPTQModel writes its logs where it runs
     for name in (each for each in PACKERS if args.only in each):
         if args.record:
             known = json.loads(args.record.read_text()) if args.record.exists() else {}

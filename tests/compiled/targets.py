@@ -48,7 +48,12 @@ _NARROW = {"vocab_size": 384, "hidden_size": 96, "intermediate_size": 128, "num_
 _BLOCKS_OF_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 _LLAMA_8B = PUBLISHED["meta-llama/Llama-3.1-8B"]
 _QWEN_30B = _QWEN | {"num_attention_heads": 32, "head_dim": 128, "num_hidden_layers": 48}
-_GPTQ = {"quant_method": "gptq", "desc_act": True, "sym": False, "dynamic": {".*down_proj": {"bits": 8}}}
+_GPTQ = {
+    "quant_method": "gptq",
+    "desc_act": True,
+    "sym": False,
+    "dynamic": {r".*experts\.1\.down_proj": {"bits": 8}},
+}
 _MIXED = {
     "quant_method": "compressed-tensors",
     "config_groups": {
@@ -89,12 +94,14 @@ MODELS = RECIPE_MODELS | {
     "Qwen3-30B-A3B in AWQ and NVFP4, with an FP8 cache": Model(
         _QWEN_30B | {"quantization_config": _MIXED}, "H100", kv_cache_dtype="fp8"
     ),
-    "Llama-3.1-8B in GPTQ, with an FP8 cache": Model(
-        _LLAMA_8B | {"quantization_config": _GPTQ}, "RTX 3090", kv_cache_dtype="fp8"
+    "Qwen3-30B-A3B in GPTQ, with an FP8 cache": Model(
+        _QWEN_30B | {"quantization_config": _GPTQ}, "RTX 3090", kv_cache_dtype="fp8"
     ),
     "Llama-3.1-8B in int4": Model(_LLAMA_8B, "RTX PRO 6000", quantization="int4"),
-    "Llama-3.1-8B in EXL3": Model(
-        _LLAMA_8B | {"quantization_config": {"quant_method": "exl3", "bits": 4, "head_bits": 6}}, "RTX 3090"
+    "gpt-oss-120b in EXL3": Model(
+        PUBLISHED["openai/gpt-oss-120b"]
+        | {"quantization_config": {"quant_method": "exl3", "bits": 4, "head_bits": 6}},
+        "DGX Spark",
     ),
 }
 SLOTS, CHUNK_ROWS, CONTEXT = 48, 2048, 131_072

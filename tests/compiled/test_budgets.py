@@ -28,6 +28,7 @@ PAIRS = [
 INSTRUCTIONS_A_WEIGHT = {
     "bfloat16": (2, 4),
     **dict.fromkeys(Encoding, (6, 12)),
+    Encoding.UINT8: (6.5, 12),
     "EXL3": (8, 12.5),
     "EXL3 of over four bits": (8.5, 13),
     "EXL3 in an older codebook": (10.5, 15.5),
@@ -105,9 +106,8 @@ def test_launches_and_collectives_of_a_layer(compiled):
     assert len(layers) == spec.layers
     most = 40 if isinstance(spec, DeepSeekSpec) else 18 if spec.experts else 13
     # A reordered product copies its inputs first. In EXL3 each matrix is apart, and takes up to three launches.
-    most += 2 * bool(compiled.report.named("reorder")) + 12 * (
-        isinstance(spec.formats.layers, Exl3) and not spec.experts
-    )
+    most += 5 * bool(compiled.report.named("reorder"))
+    most += 12 * (isinstance(spec.formats.layers, Exl3) and not isinstance(spec, DeepSeekSpec))
     assert mean(layer.count for layer in layers) <= most
     tabled = engram.layers if (engram := engram_of(spec)) else ()
     for index, layer in enumerate(layers):

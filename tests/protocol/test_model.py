@@ -64,6 +64,31 @@ def test_modelopts_own_file_is_read_unless_another_quantiser_came_later(read, tm
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4_AWQ"}}')
     with pytest.raises(OperatorError, match=r"hf_quant_config\.json: ModelOpt's .*NVFP4_AWQ"):
         read()
+    assert read(quantization_config={"quant_method": "exl3"}).formats.layers == Exl3(8, "3inst")
+    (tmp_path / "hf_quant_config.json").write_text('{"quant_algo": "FP8", "producer": {"name": "modelopt"}}')
+    assert read().formats.layers == Fp8() and not read().unknown_keys
+
+
+@pytest.mark.parametrize(
+    ("stated", "clean"),
+    [
+        (
+            {"quant_method": "modelopt_fp4", "quant_algo": "nvfp4", "quantized_layers": None},
+            {"quant_algo": "NVFP4"},
+        ),
+        ({"quant_method": "GPTQ", "desc_act": None, "sym": None, "format": None}, {"quant_method": "gptq"}),
+        (
+            {"quant_method": "intel/auto-round", "backend": "auto_round:gptq:exllamav2"},
+            {"quant_method": "gptq"},
+        ),
+        (
+            {"quant_method": "fp8", "ignore": ["*attn*"]},
+            {"quant_method": "fp8", "ignored_layers": ["*attn*"]},
+        ),
+    ],
+)
+def test_other_spellings_declare_the_same(read, stated, clean):
+    assert read(quantization_config=stated) == read(quantization_config=clean)
 
 
 _FP4 = {"num_bits": 4, "type": "float", "group_size": 16}
@@ -251,6 +276,12 @@ def _compressed(format="pack-quantized", targets=("Linear",), **weights):
         ({"quant_method": "auto-round", "extra_config": {"a": {"bits": 2}}}, "bits = 2"),
         ({"quant_method": "auto-round", "packing_format": "auto_round:mlx"}, "auto_round:mlx"),
         ({"quant_method": "auto-round", "data_type": "mx_fp"}, "mx_fp"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation = 'hadamard'"),
+        ({"quant_method": "auto-round", "spinquant_config": {"r4": True}}, "spinquant_config"),
+        ({"quant_method": "auto-round", "extra_config": {"model.embed_tokens": {"bits": 8}}}, "embedding"),
+        ({"quant_algo": "MIXED_PRECISION"}, "without quantized_layers"),
+        (_compressed(targets=["re:.*embed_tokens$"]), "embedding"),
+        (_compressed(num_bits=4, type="float", group_size=16, actorder="GROUP"), "actorder for floats"),
         ({"quant_method": "exl3", "codebook": "novel"}, "'novel'"),
         (_compressed("marlin-24"), "marlin-24"),
         (_compressed(num_bits=6), "num_bits = 6"),

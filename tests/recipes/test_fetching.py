@@ -214,6 +214,7 @@ def test_shards_that_do_not_fit_their_index_are_not_fetched(hub, present, fault)
         (ONLY_SHARD, "README.md", r"holds no model\*\.safetensors"),
         ("config.json", "adapter_config.json", "is an adapter"),
         ("config.json", "model-Q4_K_M.gguf", "GGUF"),
+        ("README.md", "quantize_config.json", "only in quantize_config.json"),
         ("README.md", "hf_quant_config.json", "ModelOpt's quantisation 'W4A8_AWQ'"),
     ],
 )

@@ -100,6 +100,22 @@ def test_a_zero_point_of_nought_in_gptqs_first_version(tmp_path):
     assert read(tmp_path, {"quant_method": "gptq"}, 8, 32).zeros.flatten().tolist() == zeros
 
 
+def test_codes_of_four_bits_that_are_stored_in_bytes_are_packed(tmp_path):
+    codes, scales = torch.randint(-8, 8, (8, 64), dtype=torch.int8), torch.rand(8, 2)
+    save_file({f"{LAYER}.weight": codes, f"{LAYER}.weight_scale": scales}, tmp_path / "model.safetensors")
+    kernels, matrix = cpu_kernels(2), read(tmp_path, compressed(num_bits=4, group_size=32), 8, 64)
+    assert matrix.codes.nbytes == 8 * 32
+    assert torch.equal(
+        linear(kernels, torch.eye(64), kernels.pack(matrix)).T, codes * scales.repeat_interleave(32, 1)
+    )
+
+
+def test_a_matrix_that_exllamav3_pads_but_leaves_in_16_bits(tmp_path):
+    padded = torch.randn(384, 128).half()
+    save_file({f"{LAYER}.weight": padded}, tmp_path / "model.safetensors")
+    assert torch.equal(read(tmp_path, {"quant_method": "exl3"}, 300, 96), padded[:300, :96])
+
+
 def each_expert_apart(quantise):
     """Store gpt-oss's experts as linear layers with biases, as most quantisers do."""
 
@@ -222,6 +238,15 @@ def changed(ending, change):
     return damage
 
 
+def adding(name):
+    def damage(folder):
+        save_file(
+            load_file(folder / "model.safetensors") | {name: torch.ones(96)}, folder / "model.safetensors"
+        )
+
+    return damage
+
+
 def declaring(stated):
     def damage(folder):
         config = json.loads((folder / "config.json").read_text())
@@ -231,6 +256,10 @@ def declaring(stated):
 
 
 DAMAGES = {
+    "k_proj.pre_quant_scale belongs to": ("fp8 by tensor", adding(f"{LAYER}.pre_quant_scale")),
+    "k_proj.weight_g_idx belongs to": ("nvfp4 and fp8, mixed", adding(f"{LAYER}.weight_g_idx")),
+    "k_proj.su belongs to": ("exl3", adding(f"{LAYER}.su")),
+    "embed_tokens.qweight is a quantised embedding": ("awq", adding("model.embed_tokens.qweight")),
     "k_proj.g_idx does not give each group 32 inputs": (
         "gptq, reordered",
         changed("g_idx", lambda groups: groups % 2),

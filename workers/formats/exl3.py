@@ -56,6 +56,13 @@ class Exl3Format(PlainFormat):
         return random_trellis(noise, layer, (outputs, inputs), spread, replace(self.declared, bits=bits))
 
 
+def read_unquantised(files: TensorFiles, layer: str, outputs: int, inputs: int) -> Tensor:
+    """exllamav3 may pad even a matrix that it leaves in 16 bits."""
+    matrix = files.read(name := f"{layer}.weight")
+    is_padded = matrix.shape == (whole_blocks(outputs), whole_blocks(inputs))
+    return checked(name, matrix[:outputs, :inputs] if is_padded else matrix, (outputs, inputs), FLOATS)
+
+
 def random_trellis(noise: Noise, name: str, shape: tuple[int, int], spread: float, format: Exl3) -> Trellis:
     """Any bits are a valid trellis, and the codebook's values have a size near 1."""
     outputs, inputs = map(whole_blocks, shape)

@@ -26,7 +26,6 @@ _ENCODINGS = {4: Encoding.UINT4, 8: Encoding.UINT8}
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 """The nibble of its word in which each of eight outputs lies."""
 _WORDS = (torch.int32,)
-_LOW_NIBBLES = 0x0F0F_0F0F
 
 
 class _Stored(NamedTuple):
@@ -103,14 +102,16 @@ class GroupedFormat(PlainFormat):
 
 
 def _read_compressed(files: TensorFiles, layer: str, outputs: int, inputs: int) -> _Stored:
-    """Without `weight_packed`, codes and zero points are signed bytes."""
+    """Without `weight_packed`, codes and zero points are signed bytes, even if they have four bits."""
     if (name := f"{layer}.weight_packed") in files:
         words = _read_matrix(files, name, _WORDS)
         bits = _bits_of(name, words.shape[1], inputs)
         codes = _octets(checked(name, words, (outputs, words.shape[1]), _WORDS))
     else:
-        bits, codes = 8, files.read_checked(f"{layer}.weight", (outputs, inputs), (torch.int8,))
-        codes = codes.view(torch.uint8) ^ 128
+        signed = files.read_checked(f"{layer}.weight", (outputs, inputs), (torch.int8,))
+        bits = 4 if inputs % 2 == 0 and signed.min() >= -8 and signed.max() < 8 else 8
+        codes = signed.view(torch.uint8) + (1 << bits - 1)
+        codes = pair_nibbles(codes) if bits == 4 else codes
     scales, zeros = _for_each_output(files.read(f"{layer}.weight_scale"), outputs), None
     if (name := f"{layer}.weight_zero_point") in files and files.dtype_of(name) == "I32":
         zeros = _codes_in(_read_matrix(files, name, _WORDS).T, bits)[:, :outputs].T
@@ -120,17 +121,21 @@ def _read_compressed(files: TensorFiles, layer: str, outputs: int, inputs: int) 
 
 
 def _read_awq(files: TensorFiles, layer: str, outputs: int, inputs: int) -> _Stored:
-    """Neighbouring inputs are paired while they are still in words, which is far quicker than code by code."""
     words = files.read_checked(f"{layer}.qweight", (inputs, outputs // 8), _WORDS)
-    pairs = [
-        words[::2] >> shift & _LOW_NIBBLES | (words[1::2] >> shift & _LOW_NIBBLES) << 4 for shift in (0, 4)
-    ]
-    by_nibble = torch.stack([_octets(each) for each in pairs], dim=2).flatten(1)
-    zeros = _codes_in(_read_matrix(files, f"{layer}.qzeros", _WORDS), 4)
-    codes, zeros = (
-        torch.unflatten(each.T, 0, (-1, 8))[:, _AWQ_PLACES].flatten(0, 1) for each in (by_nibble, zeros)
-    )
+    by_nibble = _transpose_nibbles([*torch.unflatten(words, 0, (-1, 8)).unbind(1)])
+    codes = _octets(torch.stack([by_nibble[place].T for place in _AWQ_PLACES], dim=1).flatten(0, 1))
+    zeros = _codes_in(_read_matrix(files, f"{layer}.qzeros", _WORDS), 4).T
+    zeros = torch.unflatten(zeros, 0, (-1, 8))[:, _AWQ_PLACES].flatten(0, 1)
     return _Stored(4, codes, _read_matrix(files, f"{layer}.scales", FLOATS).T, zeros, f"{layer}.g_idx")
+
+
+def _transpose_nibbles(words: list[Tensor]) -> list[Tensor]:
+    """Make nibble i of word j nibble j of word i. Swapping parts of words is far quicker than moving codes."""
+    for span, mask in (4, 0x0000_FFFF), (2, 0x00FF_00FF), (1, 0x0F0F_0F0F):
+        for at in (at for at in range(8) if not at & span):
+            change = (words[at] >> 4 * span ^ words[at + span]) & mask
+            words[at], words[at + span] = words[at] ^ change << 4 * span, words[at + span] ^ change
+    return words
 
 
 def _in_order_of_groups(matrix: Quantised, files: TensorFiles, name: str) -> Quantised:

@@ -101,7 +101,7 @@ class Builder:
         return self.floats(f"{name}.weight", self.load.spec.hidden_size)
 
     def matrix(self, part: Part, inputs: int) -> AnyMatrix:
-        """Only the rows kept are read from the disk."""
+        """Unless its format must be unpacked first, only the rows kept are read from the disk."""
         return self.checkpoint.read_matrix(part.name, part.outputs, inputs)[part.rows]
 
     def linear(
@@ -177,5 +177,5 @@ class Builder:
     def embedding(self, name: str, columns: range) -> Weight:
         """Keep these columns of every token's row."""
         spec = self.load.spec
-        table = self.checkpoint.read(f"{name}.weight", spec.vocab_size, spec.hidden_size)
+        table = self.checkpoint.read_embedding(name, spec.vocab_size, spec.hidden_size)
         return self.kernels.pack(table[:, columns.start : columns.stop])

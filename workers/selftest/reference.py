@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -106,10 +107,9 @@ class Reference:
         loader = AutoModelForImageTextToText if self._image_inputs else AutoModelForCausalLM
         first = min(reply)
         model = loader.from_pretrained(self._folder, dtype=dtype)
-        inputs = {"logits_to_keep": len(tokens) - first, "use_cache": False, **self._image_inputs}
-        if self._cache_scales is not None:
-            inputs |= {"use_cache": True, "past_key_values": _rounding_cache(self._cache_scales)}
-        with Following(self._choices) as following:
+        inputs = {"logits_to_keep": len(tokens) - first, **self._image_inputs}
+        inputs["use_cache"] = self._cache_scales is not None
+        with Following(self._choices) as following, _rounding_cache(self._cache_scales):
             logits = model(torch.tensor([tokens]), **inputs).logits[0]
         return dict(enumerate(logits.float().log_softmax(-1), first)), following
 
@@ -129,22 +129,23 @@ def cache_scales(load: Load) -> CacheScales | None:
     )
 
 
-def _rounding_cache(scales: CacheScales) -> Any:
+@contextmanager
+def _rounding_cache(scales: CacheScales | None) -> Iterator[None]:
     from transformers import DynamicCache
 
-    def rounded(values: Tensor, scale: float) -> Tensor:
-        return ((values.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale).to(
-            values.dtype
-        )
+    def rounded(values: Tensor, layer: int, side: str) -> Tensor:
+        assert scales
+        codes = (values.float() / scales(layer, side)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return (codes.float() * scales(layer, side)).to(values.dtype)
 
-    def round_and_update(keys: Tensor, values: Tensor, layer: int, *others: object, **named: object) -> Any:
-        return update(
-            rounded(keys, scales(layer, "k")), rounded(values, scales(layer, "v")), layer, *others, **named
-        )
+    def round_and_update(
+        cache: Any, keys: Tensor, values: Tensor, layer: int, *others: Any, **named: Any
+    ) -> Any:
+        return update(cache, rounded(keys, layer, "k"), rounded(values, layer, "v"), layer, *others, **named)
 
-    cache = DynamicCache()
-    update, cache.update = cache.update, round_and_update
-    return cache
+    update = DynamicCache.update
+    with mock.patch.object(DynamicCache, "update", round_and_update if scales else update):
+        yield
 
 
 def _pair_up(reply: Reply, reference: Mapping[int, Tensor]) -> list[Logprob]:

@@ -18,7 +18,7 @@ from tf_actor.protocol.families.deepseek.shape import (
 )
 from tf_actor.protocol.families.fields import Amount, Count, Epsilon, ExpertCount, LayerCount, require
 from tf_actor.protocol.families.formats import StoredFormats
-from tf_actor.protocol.families.quantization.registry import describe_formats
+from tf_actor.protocol.families.quantization.registry import describe_formats, without_nulls
 from tf_actor.protocol.families.rope import Rope, YarnScaling, describe_scaling
 from tf_actor.protocol.families.spec import MAX_CONTEXT, MAX_VOCABULARY, Experts
 
@@ -123,7 +123,7 @@ class DeepSeekV4(Config, kw_only=True):
     def _formats(self) -> StoredFormats:
         """The type of the experts may be stated inside `quantization_config`, or beside it."""
         stated = self.quantization_config
-        return describe_formats(stated and {"expert_dtype": self.expert_dtype} | stated)
+        return describe_formats(stated and {"expert_dtype": self.expert_dtype} | without_nulls(stated))
 
     def _check(self) -> None:
         fixed = {"num_key_value_heads": 1, "hc_mult": RESIDUALS, "n_shared_experts": 1, "gate_temp": 1}

@@ -37,12 +37,14 @@ class _Weights(Struct):
     actorder: str | bool | None = None
 
     def describe(self) -> Format:
-        require(f"{_KEY}'s type", self.type, "int", "float")
+        require(f"{_KEY}'s type", self.type.lower(), "int", "float")
         require(f"{_KEY}'s num_bits", self.num_bits, 4, 8)
-        if self.type == "int":
+        is_reordered = str(self.actorder).lower() in ("true", "group", "dynamic")
+        if self.type.lower() == "int":
             require(f"{_KEY}'s strategy for integers", self.strategy, None, "tensor", "channel", "group")
-            group, is_reordered = checked_group(self.group_size), self.actorder in (True, "group", "dynamic")
+            group = checked_group(self.group_size)
             return Grouped("compressed-tensors", self.num_bits, group, self.symmetric, is_reordered)
+        require(f"{_KEY}'s actorder for floats", self.actorder if is_reordered else None, None)
         require(f"{_KEY}'s symmetric for floats", self.symmetric, True)
         if self.num_bits == 4:
             require(f"{_KEY}'s group_size for FP4", self.group_size, NVFP4_GROUP, MX_GROUP)

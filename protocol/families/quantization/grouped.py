@@ -68,7 +68,9 @@ class _Integers(Method, kw_only=True):
     lm_head: bool = False
     pack_dtype: str = "int32"
     adapter: Any = None
+    rotation: Any = None
     rotation_config: Any = None
+    spinquant_config: Any = None
     modules_to_not_convert: list[str] | None = None
     dynamic: dict[str, _Override] | None = None
     """GPTQModel's patterns. Those that start with `-:` are left out."""
@@ -80,7 +82,7 @@ class _Integers(Method, kw_only=True):
 
     def describe(self) -> StoredFormats:
         require(f"{_KEY}.pack_dtype", self.pack_dtype, "int32")
-        for key in "adapter", "rotation_config":
+        for key in "adapter", "rotation", "rotation_config", "spinquant_config":
             require(f"{_KEY}.{key}", getattr(self, key), None, {})
         usual, extra = self._format(), self.extra_config or {}
         names = {name: self._format(own) for name, own in extra.items() if re.fullmatch(r"[\w.]+", name)}
@@ -132,6 +134,10 @@ class AutoRound(_Integers, kw_only=True):
     """Early releases name the packing here."""
 
     def packing(self) -> Packing:
-        stated = self.packing_format or self.backend
-        require("AutoRound's packing_format", stated, *_AUTO_ROUND_PACKINGS)
+        stated = self.packing_format or ":".join(self.backend.split(":")[:2])  # a kernel's name may follow
+        require(
+            f"AutoRound's {'packing_format' if self.packing_format else 'backend'}",
+            stated,
+            *_AUTO_ROUND_PACKINGS,
+        )
         return _AUTO_ROUND_PACKINGS[stated]

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tf_actor.protocol.families.fields import require
 from tf_actor.protocol.families.formats import (
@@ -12,7 +13,6 @@ from tf_actor.protocol.families.formats import (
     Fp8,
     Nvfp4,
     Plain,
-    Rule,
     StoredFormats,
 )
 from tf_actor.protocol.families.quantization.method import Method, left_plain, named
@@ -48,19 +48,24 @@ class ModelOpt(Method, kw_only=True):
     def describe(self) -> StoredFormats:
         if not (self.quant_algo or self.kv_cache_quant_algo or self.kv_cache_scheme):
             raise ValueError("ModelOpt's config names no quant_algo, here or in hf_quant_config.json")
-        return self.own_formats()
-
-    def own_formats(self) -> StoredFormats:
         usual = Plain() if self.quant_algo == _MIXED else _format(self.quant_algo, self.group_size)
         excluded = left_plain([*(self.ignore or ()), *(self.exclude_modules or ())])
-        return StoredFormats(usual, self.experts() or usual, usual, (*excluded, *self.layer_rules()))
+        formats = self.applied_to(StoredFormats(usual, usual, usual))
+        return replace(formats, rules=(*excluded, *formats.rules))
 
-    def experts(self) -> Format | None:
-        return _format(self.moe_quant_algo, self.group_size) if self.moe_quant_algo else None
-
-    def layer_rules(self) -> tuple[Rule, ...]:
-        schemes = self.quantized_layers.items()
-        return named({name: _format(each.quant_algo, each.group_size) for name, each in schemes})
+    def applied_to(self, formats: StoredFormats) -> StoredFormats:
+        """Give the experts, or the layers that it lists, their own formats."""
+        if self.quantized_layers:
+            own = {
+                name: _format(each.quant_algo, each.group_size)
+                for name, each in self.quantized_layers.items()
+            }
+            return replace(formats, rules=(*named(own), *formats.rules))
+        if self.moe_quant_algo:
+            return replace(formats, routed_experts=_format(self.moe_quant_algo, self.group_size))
+        if self.quant_algo == _MIXED:
+            raise ValueError(f"ModelOpt's {_MIXED} without quantized_layers is not supported")
+        return formats
 
 
 def _format(algorithm: str | None, group: int | None) -> Format:

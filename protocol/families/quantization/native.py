@@ -22,12 +22,14 @@ class Fp8Method(ModelOpt, kw_only=True):
         require("expert_dtype", self.expert_dtype, None, "fp8", "fp4")
         if self.weight_block_size:
             checked_group(self.weight_block_size[1])
-        usual, requantised = Fp8(self.weight_block_size), self.own_formats()
-        plain = left_plain([*(self.modules_to_not_convert or ()), *(self.ignored_layers or ())])
+        usual = Fp8(self.weight_block_size)
+        plain = [*(self.modules_to_not_convert or ()), *(self.ignored_layers or ())]
+        if self.quant_algo:
+            super().describe()  # refuses an algorithm that we lack
+        else:
+            plain += self.ignore or ()
         experts = Mxfp4() if self.expert_dtype == "fp4" else usual
-        if self.quantized_layers or not requantised.quantised:
-            return StoredFormats(usual, experts, rules=(*self.layer_rules(), *plain))
-        return StoredFormats(usual, requantised.routed_experts, rules=plain)
+        return self.applied_to(StoredFormats(usual, experts, rules=left_plain(plain)))
 
 
 class Mxfp4Method(Method, kw_only=True):

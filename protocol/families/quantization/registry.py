@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from tf_actor.protocol.families.fields import require
-from tf_actor.protocol.families.formats import StoredFormats
+from tf_actor.protocol.families.formats import Plain, StoredFormats
 from tf_actor.protocol.families.quantization.compressed_tensors import CompressedTensors
 from tf_actor.protocol.families.quantization.grouped import AutoRound, Awq, Gptq
 from tf_actor.protocol.families.quantization.method import Method
@@ -40,9 +40,18 @@ def describe_formats(stated: Stated) -> StoredFormats:
     if not stated:
         return StoredFormats()
     try:
-        return msgspec.convert(stated, _method_of(stated)).describe()
+        formats = msgspec.convert(without_nulls(stated), _method_of(stated)).describe()
     except msgspec.ValidationError as error:
         raise ValueError(f"quantization_config is not supported: {error}") from error
+    # A pattern that does not name the embedding, such as `.*`, is meant for linear layers.
+    naming = StoredFormats(rules=tuple(rule for rule in formats.rules if "embed" in rule.pattern))
+    if naming.of("model.embed_tokens") != Plain():
+        raise ValueError("quantization_config's quantised embedding is not supported")
+    return formats
+
+
+def without_nulls(stated: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in stated.items() if value is not None}
 
 
 def known_keys(stated: Stated) -> tuple[str, ...]:
@@ -50,14 +59,16 @@ def known_keys(stated: Stated) -> tuple[str, ...]:
     return "quant_method", "version", *method.__struct_fields__, *method.harmless
 
 
-def with_modelopts_file(stated: Stated, beside: dict[str, Any]) -> Stated:
-    """Add what ModelOpt's own file says, unless another quantiser has been at the checkpoint since."""
-    if stated and not issubclass(METHODS.get(str(stated.get("quant_method")), ModelOpt), ModelOpt):
-        return stated
-    return {"quant_method": "modelopt"} | beside | (stated or {})
+def may_be_modelopts(stated: Stated) -> bool:
+    """Otherwise ModelOpt's own file is left from the checkpoint that another quantiser started from."""
+    return _name_of(stated or {}) in (None, "modelopt", "fp8")
+
+
+def _name_of(stated: dict[str, Any]) -> str | None:
+    name = str(stated.get("quant_method") or ("modelopt" if "quant_algo" in stated else "")).lower()
+    return next((known for known in ("modelopt", "auto-round") if known in name), name or None)
 
 
 def _method_of(stated: dict[str, Any]) -> type[Method]:
-    name = stated.get("quant_method") or ("modelopt" if "quant_algo" in stated else None)
-    require("quantization_config.quant_method", name, *METHODS)
+    require("quantization_config.quant_method", name := _name_of(stated), *METHODS)
     return METHODS[str(name)]

@@ -15,7 +15,7 @@ from tests.workers.kernels.fingerprint import digests
 from tests.workers.kernels.harness import activations, assert_same_bits, linear
 from tests.workers.kernels.test_rows import stored_matrix
 from tf_actor.workers.formats.quantised import Encoding
-from tf_actor.workers.kernels.cpu import integers, matmul, simd, tile
+from tf_actor.workers.kernels.cpu import floats, integers, matmul, simd, tile
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 from tf_actor.workers.kernels.cpu.compiler import KERNEL_SOURCES
 
@@ -106,7 +106,11 @@ def with_registers(monkeypatch, lanes):
 
 @pytest.mark.parametrize(
     "product",
-    [each for each in dict.fromkeys([*matmul.PRODUCTS.values(), tile.UNSCALED_FP8]) if each != integers.INT4],
+    [
+        each
+        for each in dict.fromkeys([*matmul.PRODUCTS.values(), floats.UNSCALED_FP8])
+        if each != integers.INT4
+    ],
     ids=lambda each: each.name,
 )
 def test_the_tile_compiles_to_neon(monkeypatch, product):

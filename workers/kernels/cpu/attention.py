@@ -13,6 +13,7 @@ from typing import Any
 
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.workers.kernels.cpu.compiler import Floats, Halves, Ints, Kernel, helper
+from tf_actor.workers.kernels.cpu.floats import FP8_FACTOR, product_float16, product_unscaled_fp8
 from tf_actor.workers.kernels.cpu.simd import (
     INFINITY,
     LANES,
@@ -32,13 +33,7 @@ from tf_actor.workers.kernels.cpu.simd import (
     store_halves,
     where_at_least,
 )
-from tf_actor.workers.kernels.cpu.tile import (
-    FP8_FACTOR,
-    PANEL,
-    TILE_ROWS,
-    product_float16,
-    product_unscaled_fp8,
-)
+from tf_actor.workers.kernels.cpu.tile import PANEL, TILE_ROWS
 from tf_actor.workers.kernels.interface import Heads
 
 assert PAGE_TOKENS == PANEL

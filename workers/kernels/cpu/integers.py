@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 
 from tf_actor.protocol.families.formats import INT4_GROUP
-from tf_actor.workers.kernels.cpu import tile
+from tf_actor.workers.kernels.cpu import floats, tile
 from tf_actor.workers.kernels.cpu.compiler import (
     CPU_FEATURES,
     FLOATS,
@@ -175,7 +175,7 @@ def _emit_group(
                 own[at] = _emit_pinned(
                     builder, builder.add(own[at], _emit_pair_products(builder, each, inputs))
                 )
-    scales = [each for column in columns for each in tile.load_bfloat16(builder, weights, column, _LANES)]
+    scales = [each for column in columns for each in floats.load_bfloat16(builder, weights, column, _LANES)]
     for group, own in zip(groups, sums, strict=True):
         row_scale = emit_splat(builder, builder.load(builder.gep(group, [I64(_SCALE_AT)])), _LANES)
         for halves, scale in zip(own, scales, strict=True):

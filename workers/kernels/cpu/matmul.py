@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from tf_actor.workers.formats.quantised import Encoding
-from tf_actor.workers.kernels.cpu import integers, tile
+from tf_actor.workers.kernels.cpu import floats, integers
 from tf_actor.workers.kernels.cpu.compiler import Floats, Halves, Ints, Kernel, helper
 from tf_actor.workers.kernels.cpu.experts import block_of
+from tf_actor.workers.kernels.cpu.floats import product_widened
 from tf_actor.workers.kernels.cpu.simd import (
     LANES,
     Vector,
@@ -24,21 +25,21 @@ from tf_actor.workers.kernels.cpu.simd import (
     where_at_least,
 )
 from tf_actor.workers.kernels.cpu.team import SCRATCH_FLOATS
-from tf_actor.workers.kernels.cpu.tile import PANEL, Product, product_widened
+from tf_actor.workers.kernels.cpu.tile import PANEL, Product
 
 _BFLOAT16, _FLOAT16, _FLOAT32 = range(3)
 TABLE_STORAGE = {torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.float32: _FLOAT32}
 PRODUCTS: dict[torch.dtype | Encoding, Product] = {
-    torch.bfloat16: tile.BFLOAT16,
-    torch.float16: tile.FLOAT16,
-    torch.float32: tile.FLOAT32,
-    Encoding.INT8: tile.INT8,
-    Encoding.UINT8: tile.UINT8,
-    Encoding.UINT4: tile.UINT4,
+    torch.bfloat16: floats.BFLOAT16,
+    torch.float16: floats.FLOAT16,
+    torch.float32: floats.FLOAT32,
+    Encoding.INT8: floats.INT8,
+    Encoding.UINT8: floats.UINT8,
+    Encoding.UINT4: floats.UINT4,
     Encoding.INT4: integers.INT4,
-    Encoding.FP8: tile.FP8,
-    Encoding.MXFP4: tile.FP4,
-    Encoding.NVFP4: tile.FP4,
+    Encoding.FP8: floats.FP8,
+    Encoding.MXFP4: floats.FP4,
+    Encoding.NVFP4: floats.FP4,
 }
 
 WRITE, ADD, GELU, GATE, CLAMPED_GATE = range(5)
@@ -100,7 +101,13 @@ def _unpack_clamp(alpha_bits: int, limit_bits: int, offset_bits: int) -> tuple[f
 
 
 # `multiplier` gives each of its kernels their own values of these.
-_product, _widen, _WIDENS, _TILE_ROWS, _ONE_PASS_ROWS = tile.INT8.function, tile.INT8.function, False, 0, 0
+_product, _widen, _WIDENS, _TILE_ROWS, _ONE_PASS_ROWS = (
+    floats.INT8.function,
+    floats.INT8.function,
+    False,
+    0,
+    0,
+)
 
 
 @cache

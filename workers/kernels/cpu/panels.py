@@ -1,4 +1,4 @@
-"""Laying weights out in panels of 32 output columns, in the order that `tile` reads them."""
+"""Laying weights out in panels of 32 output columns, in the order that their products read them."""
 
 import torch
 from torch import Tensor
@@ -12,9 +12,10 @@ from tf_actor.workers.formats.quantised import (
     pad_rows,
     split_nibbles,
 )
+from tf_actor.workers.kernels.cpu.floats import FP4_FACTOR, FP8_FACTOR
 from tf_actor.workers.kernels.cpu.integers import STEP_INPUTS
 from tf_actor.workers.kernels.cpu.simd import LANES
-from tf_actor.workers.kernels.cpu.tile import FP4_FACTOR, FP8_FACTOR, PANEL
+from tf_actor.workers.kernels.cpu.tile import PANEL
 
 
 def interleave_gated(gate_and_up: list[Tensor]) -> Tensor:

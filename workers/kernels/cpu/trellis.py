@@ -8,8 +8,9 @@ from tf_actor.protocol.families.formats import TRELLIS_BLOCK
 from tf_actor.workers.formats.trellis import TILE
 from tf_actor.workers.kernels.cpu.compiler import Floats, Halves, Ints, Kernel, Longs, helper
 from tf_actor.workers.kernels.cpu.experts import block_of
+from tf_actor.workers.kernels.cpu.floats import product_float16
 from tf_actor.workers.kernels.cpu.simd import load_half
-from tf_actor.workers.kernels.cpu.tile import PANEL, TILE_ROWS, product_float16
+from tf_actor.workers.kernels.cpu.tile import PANEL, TILE_ROWS
 
 _NORMALISER = TRELLIS_BLOCK**-0.5
 _DECODED_INPUTS = 256  # a panel this deep stays in L1

@@ -81,14 +81,9 @@ def _to_fp8(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scales_of(scales: tl.tensor, key_head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return what the keys and the values that `_held` gives must be multiplied by."""
-    if scales is None:
-        of_keys, of_values = 1.0, 1.0
-    else:
-        of_keys = tl.load(scales + 2 * key_head) * _FP8_FACTOR
-        of_values = tl.load(scales + 2 * key_head + 1) * _FP8_FACTOR
-    return of_keys, of_values
+def _scale_of(scales: tl.tensor, SIDE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+    """Return what the keys (0) or values (1) that `_held` gives this program must be multiplied by."""
+    return 1.0 if scales is None else tl.load(scales + tl.program_id(0) % KEYS * 2 + SIDE) * _FP8_FACTOR
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -135,7 +130,7 @@ def _held(places: tl.tensor, is_held: tl.tensor, WIDTH: tl.constexpr, PADDED: tl
     at = tl.arange(0, PADDED)[None, :]
     held = tl.load(places[:, None] + at, mask=is_held[:, None] & (at < WIDTH), other=0)
     if held.dtype == tl.int8:  # sign extension takes a code's top bit to the float16's
-        held = (held.to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True).to(tl.float32).to(tl.bfloat16)
+        held = (held.to(tl.int16) << 7 & ~0x4000).to(tl.float16, bitcast=True)
     return held
 
 
@@ -202,7 +197,14 @@ def _take_in(
     """Add a step's values to a partial. A query that sees none is scaled by exactly one, and gains zero."""
     new_top = tl.maximum(top, tl.max(scores, axis=1))
     weights, kept = tl.exp2(scores - new_top[:, None]), _weight_of(top, new_top)
-    values = _weighted(weights.to(tl.bfloat16), places, is_held, values * kept[:, None], WIDTH, WARP_GROUPS)
+    values = _weighted(
+        weights.to(tl.float16 if places.dtype.element_ty == tl.int8 else tl.bfloat16),
+        places,
+        is_held,
+        values * kept[:, None],
+        WIDTH,
+        WARP_GROUPS,
+    )
     return values, total * kept + tl.sum(weights, axis=1), new_top
 
 
@@ -256,7 +258,6 @@ def _partial_of(
     pages: tl.tensor,
     page_stride: tl.tensor,
     table: tl.tensor,
-    value_scale: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     WIDTH: tl.constexpr,
@@ -280,7 +281,7 @@ def _partial_of(
         values, total, top = _take_in(
             scores, places + _PAGE * WIDTH, is_held, values, total, top, WIDTH, WARP_GROUPS
         )
-    return values * value_scale, total, top
+    return values, total, top
 
 
 @triton.jit
@@ -288,14 +289,16 @@ def _queries(
     heads: tl.tensor,
     angles: tl.tensor,
     present: tl.tensor,
-    key_scale: tl.tensor,
+    scales: tl.tensor,
+    KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> tl.tensor:
-    """Scaled so that scores are in base 2."""
-    return (_rotated(heads, angles, present, WIDTH, PADDED) * (_LOG2_E / WIDTH**0.5 * key_scale)).to(
-        heads.dtype.element_ty
+    """Scaled so that scores are in base 2. An FP8 cache is multiplied in float16, which its bits are nearer to."""
+    queries = _rotated(heads, angles, present, WIDTH, PADDED) * (
+        _LOG2_E / WIDTH**0.5 * _scale_of(scales, 0, KEYS)
     )
+    return queries.to(tl.bfloat16) if scales is None else _finite(queries).to(tl.float16)
 
 
 @triton.jit
@@ -369,11 +372,12 @@ def attend(
     head, at = key_head * GROUP + pair % GROUP, tl.arange(0, PADDED)[None, :]
     sources, angles = qkv + row * qkv_stride + head * WIDTH, rotary + position.to(tl.int64) * WIDTH
     targets, inside = (out + row * out_stride + head * WIDTH)[:, None] + at, present[:, None] & (at < WIDTH)
-    key_scale, value_scale = _scales_of(scales, key_head)
     # Only what comes straight from a load does Triton leave in shared memory, where warp groups read it fastest.
-    tl.store(targets, _queries(sources, angles, present, key_scale, WIDTH, PADDED), mask=inside)
+    queries = _queries(sources, angles, present, scales, KEYS, WIDTH, PADDED)
+    kept = targets.to(tl.pointer_type(queries.dtype))
+    tl.store(kept, queries, mask=inside)
     tl.debug_barrier()
-    queries = tl.load(targets, mask=inside, other=0.0)
+    queries = tl.load(kept, mask=inside, other=0.0)
     own = pages + key_head * (2 * _PAGE * WIDTH), page_stride, table + slot.to(tl.int64) * table_stride
 
     values, total, top = _no_partial(TILE, PADDED)
@@ -383,9 +387,10 @@ def attend(
     ):
         segment = tl.where(segments > 0, last_segment - turn, first_segment + turn)
         start, stop = tl.maximum(_start_of(segment), lowest), tl.minimum(_start_of(segment + 1), end)
-        partial = _partial_of(
-            queries, first_limit, limits, *own, value_scale, start, stop, WIDTH, STEP, WARP_GROUPS, WINDOW
+        weighted, weights, score = _partial_of(
+            queries, first_limit, limits, *own, start, stop, WIDTH, STEP, WARP_GROUPS, WINDOW
         )
+        partial = weighted * _scale_of(scales, 1, KEYS), weights, score
         if segments > 0:
             _store_partial(
                 partials, ((row - band_row) * QUERIES + head) * segments + segment, present, *partial
@@ -432,20 +437,22 @@ def attend_decoding(
     ends = tl.cumsum(tl.where(offsets < rows, counts, 0))
     key_head, pair = tl.program_id(0) % KEYS, tl.program_id(0) // KEYS * TILE + tl.arange(0, TILE)
     head, present = key_head * GROUP + pair, pair < GROUP
-    key_scale, value_scale = _scales_of(scales, key_head)
     for turn in range(tl.program_id(1), tl.max(ends), tl.num_programs(1)):
         offset, earlier = tl.sum((ends <= turn).to(tl.int32)), tl.max(tl.where(ends <= turn, ends, 0))
         row = (first_row + offset).to(tl.int64)
         position, slot = tl.load(positions + row), tl.load(slots + row)
         segment, limits = _segment_of(position) - (turn - earlier), tl.full((TILE,), position + 1, tl.int32)
         angles = rotary + (limits - 1).to(tl.int64) * WIDTH
-        queries = _queries(qkv + row * qkv_stride + head * WIDTH, angles, present, key_scale, WIDTH, PADDED)
+        queries = _queries(
+            qkv + row * qkv_stride + head * WIDTH, angles, present, scales, KEYS, WIDTH, PADDED
+        )
         own = pages + key_head * (2 * _PAGE * WIDTH), page_stride, table + slot.to(tl.int64) * table_stride
         start = tl.maximum(_start_of(segment), _first_key(position, WINDOW))
         stop = tl.minimum(_start_of(segment + 1), position + 1)
-        partial = _partial_of(
-            queries, position + 1, limits, *own, value_scale, start, stop, WIDTH, STEP, WARP_GROUPS, WINDOW
+        weighted, weights, score = _partial_of(
+            queries, position + 1, limits, *own, start, stop, WIDTH, STEP, WARP_GROUPS, WINDOW
         )
+        partial = weighted * _scale_of(scales, 1, KEYS), weights, score
         _store_partial(partials, (offset * QUERIES + head) * segments + segment, present, *partial)
 
 

@@ -16,6 +16,7 @@ from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, cdiv, tiling_for
 from tf_actor.workers.kernels.interface import NO_CLAMP, Clamp, Routing, Weight, count_parts, parted, strided
 
 _REORDERING_STEP = 256
+_ROTATING_REGISTERS = 64  # left to itself, the assembler spills to stay under a lower limit
 
 
 class Linear:
@@ -106,7 +107,12 @@ class Linear:
         rotated = self._empty(parts, rows, inputs, dtype=torch.float16)
         before = *parted(x), rows, blocks, sources, weight.input_scales, rotated, weight.inputs
         self._launch(
-            trellis.rotate_inputs, (count, inputs // TRELLIS_BLOCK, parts), *before, **shape, ROWS=tiling.rows
+            trellis.rotate_inputs,
+            (count, inputs // TRELLIS_BLOCK, parts),
+            *before,
+            **shape,
+            ROWS=tiling.rows,
+            maxnreg=_ROTATING_REGISTERS,
         )
 
         # A row's experts give programs enough, so their sums need no segments.
