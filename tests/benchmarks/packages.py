@@ -23,7 +23,7 @@ from tests.support.driver import Driver
 from tests.support.references import as_positions
 from tf_actor.workers.kernels.cpu.backend import CpuKernels
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_model
-from tf_actor.workers.selftest.reference import Reference, cache_scales, precision_of
+from tf_actor.workers.selftest.reference import Reference, cache_scales
 
 TEXT = topics["class"]
 
@@ -247,9 +247,9 @@ def compare(name, root):
     for cache in ("auto", "fp8") if any("k_scale" in stored for stored in layers.values()) else ("auto",):
         driver = Driver(CpuKernels(2), folder, kv_cache_dtype=cache)
         reference = Reference(unpacked, cache_scales=cache_scales(driver.load))
-        found = reference.compare(
-            *as_positions(prompt, driver.generate(prompt, 30)), precision_of(driver.runner)
-        )
+        # In a deep model, one value that rounds the other way in FP8 leads to many.
+        dtype = torch.bfloat16 if cache == "fp8" else torch.float32
+        found = reference.compare(*as_positions(prompt, driver.generate(prompt, 30)), dtype)
         verdict = found.problem or f"within {found.largest_error:.4f}, of {found.bound:.4f} allowed"
         print(
             f"* {name}, cache {cache}: {len(layers)} matrices, logprobs {verdict}",

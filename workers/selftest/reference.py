@@ -115,9 +115,8 @@ class Reference:
 
 
 def precision_of(runner: Runner) -> torch.dtype:
-    """Activations in bytes and a cache in FP8 stray about as far as bfloat16, since a value may round either way."""
-    is_rounded = runner.load.quantization == "int4" or runner.load.kv_cache_dtype == "fp8"
-    return torch.bfloat16 if is_rounded else runner.kernels.activation_dtype
+    """The activations that a CPU rounds to bytes for int4 stray about as far as bfloat16 does."""
+    return torch.bfloat16 if runner.load.quantization == "int4" else runner.kernels.activation_dtype
 
 
 def cache_scales(load: Load) -> CacheScales | None:
