@@ -131,9 +131,9 @@ def rounded_head(
 ) -> list[tuple[range, Format]]:
     """Say what becomes of these outputs of a plain head.
 
-    Tokenizers number the commonest tokens first. With those in int8, int4's head loses a third as much.
+    Tokenizers number the commonest tokens first. With those in int8, int4's head loses far less.
     """
-    border = min(max(vocabulary // 16 * (quantization == "int4"), own.start), own.stop)
+    border = min(max(vocabulary // 8 * (quantization == "int4"), own.start), own.stop)
     pieces = (range(own.start, border), Int8()), (range(border, own.stop), ROUNDED[quantization])
     return [(outputs, format) for outputs, format in pieces if outputs]
 

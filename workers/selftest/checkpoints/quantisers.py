@@ -70,8 +70,8 @@ def as_int4(name: str, tensor: Tensor) -> Quantised | None:
     rounded = to_int4(tensor)
     codes = torch.stack([rounded.codes % 16, rounded.codes // 16], dim=2).flatten(1) - 8.0
     values = codes * _by_input(rounded.scales, 32, codes)
-    if name == "lm_head.weight" and (finer := as_int8(name, tensor[: len(tensor) // 16])):
-        values[: len(tensor) // 16] = finer[1]
+    if name == "lm_head.weight" and (finer := as_int8(name, tensor[: len(tensor) // 8])):
+        values[: len(tensor) // 8] = finer[1]
     return {name: tensor}, values
 
 
