@@ -56,5 +56,5 @@ def test_a_rated_bandwidth_counts_only_if_it_is_near_what_was_measured(rated, sh
 def test_the_benchmark_runs_to_its_end_in_the_interpreter():
     command, environment = (sys.executable, "-m", "tests.benchmarks.gpu_speed"), {"TRITON_INTERPRET": "1"}
     printed = subprocess.check_output(command, env=os.environ | environment, cwd=ROOT, text=True)
-    assert printed.count(", rows: ") == len(TINY.products) * len(TINY.rows) + len(TINY.attention)
+    assert printed.count(", rows: ") == len(TINY.products) * len(TINY.rows) + 2 * len(TINY.attention)
     assert printed.count("tokens/s") == 3

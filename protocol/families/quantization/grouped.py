@@ -47,16 +47,8 @@ class _Integers(Method, kw_only=True):
         *("damp_percent", "static_groups", "true_sequential", "act_group_aware", "cache_block_outputs"),
         *("model_name_or_path", "model_file_base_name", "model_seqlen", "tokenizer", "dataset", "batch_size"),
         *("block_name_to_quantize", "modules_in_block_to_quantize", "module_name_preceding_first_block"),
-        *(
-            "iters",
-            "lr",
-            "minmax_lr",
-            "nsamples",
-            "seqlen",
-            "amp",
-            "gradient_accumulate_steps",
-            "scale_dtype",
-        ),
+        *("iters", "lr", "minmax_lr", "nsamples", "seqlen", "amp"),
+        *("gradient_accumulate_steps", "scale_dtype"),
         *("enable_minmax_tuning", "enable_quanted_input", "low_gpu_mem_usage", "to_quant_block_names"),
     )
 
