@@ -8,7 +8,6 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from tf_actor.protocol.families.deepseek.shape import engram_of
-from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.settings import ClusterSettings, ModelSettings, Settings
 from tf_actor.protocol.system.gpu_memory import usable_bytes
 from tf_actor.protocol.system.placement import (
@@ -74,13 +73,14 @@ def _describe_pool(pool: PoolPlan, shared: Settings) -> Iterator[str]:
 def _describe_memory(settings: Settings) -> Iterator[str]:
     """Raises OperatorError for a model that cannot be served, as far as this machine's files tell."""
     model = settings.model
-    if is_folder_name(model.model) and not model.is_dummy and (folder := stored_folder(model.model)):
-        refuse_other_formats(model.model, files_in(folder))
-        refuse_undeclared_quantisation(model.model, files_in(folder), read_model_spec(folder))
+    is_own = is_folder_name(model.model) and not model.is_dummy
+    files = files_in(folder) if is_own and (folder := stored_folder(model.model)) else []
+    refuse_other_formats(model.model, files)
     if (known := known_shape(model)) is None:
         yield "# Memory is unknown until the model's config is here. `tf-actor doctor` fetches it."
         return
     spec, source = known
+    refuse_undeclared_quantisation(model.model, files, spec)
     needs = rank_needs(spec, settings)
     context = chosen_context(model, spec)
     yield f"# Memory on GPUs, from {source}, with the KV of one sequence of {context:,} tokens:"

@@ -114,6 +114,10 @@ class Exl3(Struct, frozen=True, tag=True):
         return round(outputs * inputs * self.bits / 8) + (outputs + inputs) * HALF
 
 
+def is_group_size(inputs: int) -> bool:
+    return inputs == LEAST_GROUP or (inputs > 0 and inputs % GROUP_UNIT == 0)
+
+
 def whole_blocks(count: int) -> int:
     """EXL3 pads each side of a matrix to this."""
     return count + -count % TRELLIS_BLOCK

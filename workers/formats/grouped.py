@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.formats import GROUP_UNIT, LEAST_GROUP, Grouped
+from tf_actor.protocol.families.formats import Grouped, is_group_size
 from tf_actor.workers.checkpoint_files import FLOATS, TensorFiles, checked
 from tf_actor.workers.formats.plain import PlainFormat, random_scales
 from tf_actor.workers.formats.quantised import Encoding, Quantised, one_group, pair_nibbles, split_nibbles
@@ -69,7 +69,7 @@ class GroupedFormat(PlainFormat):
         if count == 1:
             return one_group(inputs)
         for group in self.declared.group, inputs // max(1, count):
-            if group and -(-inputs // group) == count and (group == LEAST_GROUP or group % GROUP_UNIT == 0):
+            if group and -(-inputs // group) == count and is_group_size(group):
                 return group
         raise OperatorError(
             f"{layer} has {count} groups for {inputs} inputs, which config.json does not declare."

@@ -59,11 +59,9 @@ def to_int4(matrix: Tensor) -> Quantised:
         codes = (shares * peak_code).round_().clamp_(-8, 7)
         weighted = importance * codes
         overlap, size = _sum_in_pairs(weighted * shares), _sum_in_pairs(weighted * codes).clamp(min=_TINY)
-        is_better = overlap * overlap / size > fits
-        fits, steps = (
-            (overlap * overlap / size).where(is_better, fits),
-            (overlap / size).where(is_better, steps),
-        )
+        fit = overlap * overlap / size
+        is_better = fit > fits
+        fits, steps = fit.where(is_better, fits), (overlap / size).where(is_better, steps)
     scales = (steps * peaks).bfloat16()
     codes = (values / scales.float().where(scales != 0, 1)).round_().clamp_(-8, 7).add_(8).byte()
     paired = pair_nibbles(codes.permute(1, 2, 0).flatten(1))

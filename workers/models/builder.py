@@ -160,8 +160,7 @@ class Builder:
         clamp: Clamp | None = None,
     ) -> Product:
         """Make a SwiGLU that writes to `out`. Every expert's gate comes first, and then every expert's up matrix."""
-        gates, ups = matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
-        return self._packer().gated(gates, ups, biases, clamp, lambda: out.room_for_two)
+        return self._packer().gated(matrices, biases, clamp, lambda: out.room_for_two)
 
     def biases(self, parts: Sequence[Part], biased: bool) -> list[Tensor]:
         return [self.checkpoint.read_bias(part.name, part.outputs)[part.rows] for part in parts if biased]

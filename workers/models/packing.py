@@ -49,16 +49,16 @@ class Packer:
 
     def gated(
         self,
-        gates: Sequence[AnyMatrix],
-        ups: Sequence[AnyMatrix],
+        matrices: Sequence[AnyMatrix],
         biases: Sequence[Tensor],
         clamp: Clamp | None,
         room: Callable[[], Tensor],
     ) -> Product:
-        """Each expert has a gate and an up matrix, and the gates' biases come first. `room` is `GatedApart`'s."""
+        """Every expert's gate comes first, and then every expert's up matrix. `room` is `GatedApart`'s."""
+        gates, ups = matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
         pairs = [pair for pair in zip(gates, ups, strict=True) if can_join(pair)]
         if len(pairs) < len(gates) or not _of_one_kind(gates):
-            return GatedApart(self.kernels, self.stacked([*gates, *ups], 2, biases), clamp, room())
+            return GatedApart(self.kernels, self.stacked(matrices, 2, biases), clamp, room())
         gate, up = (self._stacked_matrix([pair[side] for pair in pairs]) for side in (0, 1))
         both = (_stack(biases[: len(gates)]), _stack(biases[len(gates) :])) if biases else None
         weight = replace(self.kernels.pack_gated(gate, up, both), clamp=clamp)

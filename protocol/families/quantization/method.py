@@ -6,7 +6,15 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from tf_actor.protocol.families.formats import GROUP_UNIT, LEAST_GROUP, Format, Plain, Rule, StoredFormats
+from tf_actor.protocol.families.formats import (
+    GROUP_UNIT,
+    LEAST_GROUP,
+    Format,
+    Plain,
+    Rule,
+    StoredFormats,
+    is_group_size,
+)
 
 
 class Method(Struct, kw_only=True):
@@ -43,7 +51,7 @@ def checked_group(inputs: int | None) -> int | None:
     """Quantisers write -1 for one group of all inputs."""
     if inputs is None or inputs == -1:
         return None
-    if inputs != LEAST_GROUP and (inputs < 1 or inputs % GROUP_UNIT):
+    if not is_group_size(inputs):
         raise ValueError(
             f"quantization_config's groups or blocks of {inputs} inputs are not supported; "
             f"{LEAST_GROUP} and multiples of {GROUP_UNIT} are"

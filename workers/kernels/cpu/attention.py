@@ -3,9 +3,9 @@
 A head's part of a page is its keys as one panel [width, 32 tokens], then its values as panels
 [32 tokens, 32 dimensions], in float16 or E4M3. A *line* is a row of a panel, in 16-bit words.
 
-Each segment of keys gives a query a *partial*: weighted values,
-their weights' sum, and the top score that the weights are relative to. Partials fold left to right, so
-one thread may fold them as it goes, or several threads at once, with `fold_segments` after them.
+Each segment of keys gives a query a *partial*: weighted values, their weights' sum, and the top score that the
+weights are relative to. Partials fold left to right, so one thread may fold them as it goes, or several threads
+at once, with `fold_segments` after them.
 """
 
 import math

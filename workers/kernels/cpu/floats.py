@@ -29,8 +29,9 @@ from tf_actor.workers.kernels.cpu.tile import (
     PANEL,
     TILE_ROWS,
     Operands,
-    Product,
+    TileProduct,
     define_product,
+    emit_count_groups,
     emit_prefetch,
     row_starts,
 )
@@ -125,7 +126,7 @@ class _Floats:
     scale_halves: int = 0
     zeroed: bool = False
 
-    def define(self, name: str) -> Product:
+    def define(self, name: str) -> TileProduct:
         def widen(builder: Builder, panel: Value, depth: Value, group: Value, target: Value) -> None:
             self._emit_widening(builder, panel, depth, group, target)
 
@@ -138,7 +139,7 @@ class _Floats:
         """Every code, less its zero point, is exact in bfloat16."""
         assert self.load_scales
         words, header_halves = ir.VectorType(I32, LANES), self._header_halves
-        with cgutils.for_range(builder, _emit_count_groups(builder, depth, group)) as outer:
+        with cgutils.for_range(builder, emit_count_groups(builder, depth, group)) as outer:
             header = builder.gep(panel, [builder.mul(outer.index, self._group_halves(builder, group))])
             wide = builder.gep(target, [builder.mul(outer.index, _WIDENED._group_halves(builder, group))])
             for half, scales in enumerate(self.load_scales(builder, header, 0, LANES)):
@@ -203,7 +204,7 @@ class _Floats:
         share = builder.udiv(
             builder.mul(group_halves, I64(len(columns))), builder.mul(given.sharers, I64(LANES))
         )
-        with cgutils.for_range(builder, _emit_count_groups(builder, given.depth, given.group)) as loop:
+        with cgutils.for_range(builder, emit_count_groups(builder, given.depth, given.group)) as loop:
             first, offset = builder.mul(loop.index, given.group), builder.mul(loop.index, group_halves)
             header, left = builder.gep(given.panel, [offset]), builder.sub(given.depth, first)
             own = given._replace(
@@ -238,10 +239,6 @@ class _Floats:
             emit_prefetch(builder, wanted, once=len(sources) < TILE_ROWS and len(columns) == LANES)
             weights = self._load_weights(builder, given.panel, loop.index, columns, zeros)
             _emit_step(builder, [builder.gep(source, [loop.index]) for source in sources], weights, sums)
-
-
-def _emit_count_groups(builder: Builder, depth: Value, group: Value) -> Value:
-    return builder.udiv(builder.add(depth, builder.sub(group, I64(1))), group)
 
 
 def _emit_resume(builder: Builder, resume: Value, sums: list[Value], targets: list[Value]) -> None:

@@ -190,7 +190,7 @@ def _emit_pass(builder: Builder, given: Operands, count: int, span: range) -> No
     ]
     totals = [cgutils.alloca_once_value(builder, vector(None)) for _ in targets]
     sources = tile.row_starts(builder, given.a, given.a_stride, count)
-    group_count = builder.udiv(builder.add(given.depth, I64(INT4_GROUP - 1)), I64(INT4_GROUP))
+    group_count = tile.emit_count_groups(builder, given.depth, I64(INT4_GROUP))
     share = builder.udiv(I64(_GROUP_HALVES // passes), given.sharers)
     fetched = builder.gep(
         given.ahead, [builder.mul(builder.mul(group_count, share), I64(span.start // len(span)))]

@@ -25,11 +25,11 @@ from tf_actor.workers.kernels.cpu.simd import (
     where_at_least,
 )
 from tf_actor.workers.kernels.cpu.team import SCRATCH_FLOATS
-from tf_actor.workers.kernels.cpu.tile import PANEL, Product
+from tf_actor.workers.kernels.cpu.tile import PANEL, TileProduct
 
 _BFLOAT16, _FLOAT16, _FLOAT32 = range(3)
 TABLE_STORAGE = {torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.float32: _FLOAT32}
-PRODUCTS: dict[torch.dtype | Encoding, Product] = {
+PRODUCTS: dict[torch.dtype | Encoding, TileProduct] = {
     torch.bfloat16: floats.BFLOAT16,
     torch.float16: floats.FLOAT16,
     torch.float32: floats.FLOAT32,
@@ -111,7 +111,7 @@ _product, _widen, _WIDENS, _TILE_ROWS, _ONE_PASS_ROWS = (
 
 
 @cache
-def multiplier(product: Product) -> Kernel:
+def multiplier(product: TileProduct) -> Kernel:
     """Each product has a kernel of its own, so that a server compiles only those that its model needs."""
     functions = {"_product": product.function, "_widen": product.widen, "_WIDENS": bool(product.widen)}
     rows = {"_TILE_ROWS": product.tile_rows, "_ONE_PASS_ROWS": product.one_pass_rows}

@@ -75,7 +75,7 @@ PassEmitter = Callable[[Builder, Operands, int, range], None]
 """It takes a number of rows, and the columns of each half of the panel that it is to compute."""
 
 
-class Product(NamedTuple):
+class TileProduct(NamedTuple):
     name: str
     emit_pass: PassEmitter
     function: Callable[..., Any]
@@ -94,7 +94,7 @@ _SIGNATURE = types.void(
 )
 
 
-def define_product(name: str, emit_pass: PassEmitter, tile_rows: int) -> Product:
+def define_product(name: str, emit_pass: PassEmitter, tile_rows: int) -> TileProduct:
     """Each number of rows has a function of its own. In one large one, LLVM would keep addresses on the stack."""
 
     @primitive(_SIGNATURE)
@@ -113,13 +113,17 @@ def define_product(name: str, emit_pass: PassEmitter, tile_rows: int) -> Product
             with builder.if_then(builder.icmp_signed("==", Operands(*values).rows, I64(count))):
                 builder.call(function, values)
 
-    return Product(
+    return TileProduct(
         name,
         emit_pass,
         product,
         tile_rows,
         max(rows for rows in range(1, tile_rows + 1) if _lanes_per_pass(rows) == LANES),
     )
+
+
+def emit_count_groups(builder: Builder, depth: Value, group: Value) -> Value:
+    return builder.udiv(builder.add(depth, builder.sub(group, I64(1))), group)
 
 
 def row_starts(builder: Builder, first: Value, stride: Value, count: int) -> list[Value]:

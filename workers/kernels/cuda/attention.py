@@ -3,9 +3,9 @@
 A layer's part of a page is [key heads, 2, 32 tokens, width]: keys, then values. With `scales` they are
 bytes in E4M3.
 
-Each segment of keys gives a
-query a *partial*: weighted values, their weights' sum, and the top score that the weights are relative to.
-Partials fold left to right: in `attend` as it goes, or in `fold_segments` once programs have shared them out.
+Each segment of keys gives a query a *partial*: weighted values, their weights' sum, and the top score that the
+weights are relative to. Partials fold left to right: in `attend` as it goes, or in `fold_segments` once programs
+have shared them out.
 
 Segments lie at absolute positions, and each is one unit longer than the last. So a short context still spreads over
 many programs, while a long one has few partials to store and fold.
