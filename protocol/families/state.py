@@ -12,6 +12,8 @@ from tf_actor.protocol.pages import pages_for
 
 _PAGES_PAST_A_WINDOW = 3  # These hold its ragged ends, and the rows of rounds in flight.
 _RESTORED_WINDOWS = 2  # Each tier restores one at a time, beside the window that its request has.
+_PASSING_STATES = 4  # A chunk under way, and a restore from each tier, hold one more than their slot's.
+_SNAPSHOT_SHARE = 8  # Cached snapshots take one byte for every so many of the first group's.
 
 
 class Paged(Struct, frozen=True, tag=True):
@@ -37,7 +39,27 @@ class Windowed(Struct, frozen=True, tag=True):
         return min(pages, held + pages // self.spacing) + _RESTORED_WINDOWS * (pages_for(self.window) + 1)
 
 
-StateGroup = Paged | Windowed
+class Recurrent(Struct, frozen=True, tag=True):
+    """Layers that fold a whole sequence into a state of fixed size. One page holds one state, of all the layers.
+
+    The page table has an entry for every 32 positions, like any other, but neighbours may name the same page.
+    A run of rows starts from the state in the entry of the position before it, or from zeros. It writes the state
+    to a row's own entry after its last certain row, and wherever its next row's entry names another page. A page
+    that is left behind in that way is a *snapshot*, and a cache hit can end only at one.
+
+    Guessed rows write nothing. The slot's next task runs those that were accepted first, as certain rows.
+    """
+
+    layers: tuple[int, ...]
+    weight: int
+    """So many of the first group's pages take as much memory as one of these."""
+
+    def pool_pages(self, pages: int, slots: int, chunk_rows: int) -> int:
+        """Each slot is sure of one page, so admission need not count them. Those not in use hold snapshots too."""
+        return slots + _PASSING_STATES + pages // (_SNAPSHOT_SHARE * max(1, self.weight))
+
+
+StateGroup = Paged | Windowed | Recurrent
 
 
 def pool_pages(groups: Sequence[StateGroup], pages: int, slots: int, chunk_rows: int) -> list[int]:

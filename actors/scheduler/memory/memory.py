@@ -21,6 +21,7 @@ def _make_group(declared: StateGroup, size: int) -> PagedGroup:
             return PagedGroup(size)
         case Windowed():
             return WindowedGroup(size, declared)
+    raise NotImplementedError(declared)
 
 
 class Memory:
