@@ -26,7 +26,7 @@ from tf_actor.protocol.families.quantization.registry import (
     without_nulls,
 )
 from tf_actor.protocol.families.qwen import Qwen2, Qwen3, Qwen3Moe
-from tf_actor.protocol.families.smollm3 import SmolLm3, SmolLm3Share, SmolLm3Spec
+from tf_actor.protocol.families.smollm3 import SmolLm3, SmolLm3Spec
 from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.settings import Settings
 
@@ -47,7 +47,7 @@ FAMILIES = {
     "qwen2": Family(Qwen2),
     "qwen3": Family(Qwen3),
     "qwen3_moe": Family(Qwen3Moe),
-    "smollm3": Family(SmolLm3, SmolLm3Spec, SmolLm3Share),
+    "smollm3": Family(SmolLm3, SmolLm3Spec),
     "gpt_oss": Family(GptOss),
     "deepseek_v4": Family(DeepSeekV4, DeepSeekSpec, DeepSeekShare),
     "deepseek_ref": Family(DeepSeekV4, DeepSeekSpec, DeepSeekShare),  # SGLang's name for V4

@@ -5,8 +5,6 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from tf_actor.protocol.families.fields import Amount, Count, LayerCount
-from tf_actor.protocol.families.footprint import Share
-from tf_actor.protocol.families.formats import FLOAT
 from tf_actor.protocol.families.llama import LayerTypes, Llama, with_window
 from tf_actor.protocol.families.spec import MAX_VOCABULARY, ModelSpec
 
@@ -50,9 +48,3 @@ class SmolLm3(Llama, kw_only=True):
         if len(rotates) < count:
             raise ValueError(f"no_rope_layers names {len(rotates)} layers, but there are {count}")
         return tuple(layer for layer in range(count) if not rotates[layer])
-
-
-class SmolLm3Share(Share):
-    def _buffers(self) -> int:
-        """The unrotated layers share a second rotary table."""
-        return super()._buffers() + self._spec.head_width * self._context * FLOAT

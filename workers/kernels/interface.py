@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -30,8 +30,13 @@ class Clamp:
     offset: float
 
 
-NO_CLAMP = Clamp(0, 0, 0)
-"""Kernels take this for a plain SwiGLU."""
+Gating = Clamp | Literal["silu", "gelu"]
+"""How a gate and its up value become one. GELU is in the tanh form."""
+
+
+def clamp_of(gating: Gating) -> Clamp:
+    """Kernels take zeros where there is no clamp."""
+    return gating if isinstance(gating, Clamp) else Clamp(0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Weight:
     inputs: int
     bias: Tensor | None = None
     gated: bool = False
-    """Whether it holds two matrices, and its product is `silu(gate) * up`."""
+    """Whether it holds two matrices, whose products `gating` makes one."""
     group: int = 0
     """If it is quantised, how many inputs share a scale."""
     scales: Tensor | None = None
@@ -58,7 +63,7 @@ class Weight:
     experts: int = 1
     parts: int = 1
     """For each part in turn, it holds a matrix of `outputs` rows for each expert."""
-    clamp: Clamp | None = None
+    gating: Gating = "silu"
     gelu: bool = False
     """Whether its product goes through GELU, in the tanh form."""
 
@@ -97,6 +102,12 @@ class Sight:
     """float32 [query heads]: a score that takes its share of the weight, and has no value."""
     length: int = 0
     """If this is set, it sees all of the slot's first so many positions, which `store_keys` has stored."""
+    borrows: bool = False
+    """Whether an earlier layer has stored the keys and values, so that the rows hold only queries."""
+
+    @property
+    def stores(self) -> bool:
+        return not (self.length or self.borrows)
 
 
 CAUSAL = Sight()
@@ -239,7 +250,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def pack_gated(self, gate: Matrix, up: Matrix, biases: tuple[Tensor, Tensor] | None = None) -> Weight:
-        """Take over the two matrices of a SwiGLU."""
+        """Take over the two matrices of a gated product."""
 
     @abstractmethod
     def make_pages(self, pages: int, layers: int, heads: Heads) -> Tensor:
@@ -299,7 +310,7 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def gate(self, gate: Tensor, up: Tensor, clamp: Clamp | None, out: Tensor) -> None:
+    def gate(self, gate: Tensor, up: Tensor, gating: Gating, out: Tensor) -> None:
         """End two products that were made apart as a gated weight would."""
 
     @abstractmethod
@@ -319,7 +330,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def store_keys(
-        self, qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
+        self, qkv: Tensor, heads: Heads, rotary: Tensor | None, cache: PagedCache, layer: int, batch: Batch
     ) -> None:
         """Rotate the rows' keys, and store them with their values."""
 
@@ -328,16 +339,17 @@ class Kernels(ABC):
         self,
         qkv: Tensor,
         heads: Heads,
-        rotary: Tensor,
+        rotary: Tensor | None,
         cache: PagedCache,
         layer: int,
         batch: Batch,
         out: Tensor,
         sight: Sight = CAUSAL,
     ) -> None:
-        """`store_keys`, unless `sight` has a length, then attend to what the cache holds.
+        """`store_keys`, if `sight` stores, then attend to what the cache holds.
 
-        `rotary` is float32 [positions, head width]: cosines, then sines. `layer` counts within the group.
+        `rotary` is float32 [positions, head width]: cosines, then sines. Without it nothing is rotated.
+        `layer` counts within the group.
         """
 
     @abstractmethod

@@ -16,7 +16,7 @@ from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.workers.checkpoint import Checkpoint, Naming
 from tf_actor.workers.dummy import RandomWeights
 from tf_actor.workers.formats.plain import AnyMatrix, cut_inputs
-from tf_actor.workers.kernels.interface import Clamp, Kernels, Weight
+from tf_actor.workers.kernels.interface import Gating, Kernels, Weight
 from tf_actor.workers.models.packing import Packer, can_join
 from tf_actor.workers.models.products import Product, by_columns
 from tf_actor.workers.peers import Peers
@@ -157,10 +157,10 @@ class Builder:
         matrices: Sequence[AnyMatrix],
         out: SharedBuffer,
         biases: Sequence[Tensor] = (),
-        clamp: Clamp | None = None,
+        gating: Gating = "silu",
     ) -> Product:
-        """Make a SwiGLU that writes to `out`. Every expert's gate comes first, and then every expert's up matrix."""
-        return self._packer().gated(matrices, biases, clamp, lambda: out.room_for_two)
+        """The product writes to `out`. Every expert's gate comes first, and then every expert's up matrix."""
+        return self._packer().gated(matrices, biases, gating, lambda: out.room_for_two)
 
     def biases(self, parts: Sequence[Part], biased: bool) -> list[Tensor]:
         return [self.checkpoint.read_bias(part.name, part.outputs)[part.rows] for part in parts if biased]

@@ -24,7 +24,7 @@ class GptOss(Llama):
             )
         else:
             names = [f"{name}.{expert}" for expert in range(experts.spec.count)]
-            products = read_swiglu(builder, experts.sums, names, biased=True, clamp=clamp)
+            products = read_swiglu(builder, experts.sums, names, biased=True, gating=clamp)
         return ExpertMlp(builder, self._space, norm, f"{prefix}.router", *products)
 
 

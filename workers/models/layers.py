@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tf_actor.workers.kernels.interface import Batch, Clamp, Heads, PagedCache, Sight
+from tf_actor.workers.kernels.interface import Batch, Gating, Heads, PagedCache, Sight
 from tf_actor.workers.models.builder import Builder, Part, whole
 from tf_actor.workers.models.products import Product
 from tf_actor.workers.models.rotary import rotary_table
@@ -53,7 +53,7 @@ class Attention:
     """Norm, grouped-query attention with rotary positions, and the residual sum."""
 
     def __init__(
-        self, builder: Builder, space: Workspace, norm: str, prefix: str, window: int, rotary: Tensor
+        self, builder: Builder, space: Workspace, norm: str, prefix: str, window: int, rotary: Tensor | None
     ) -> None:
         spec = builder.load.spec
         queries, keys = spec.query_heads * spec.head_width, spec.key_heads * spec.head_width
@@ -109,13 +109,16 @@ def read_swiglu(
     layers: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
     *,
     biased: bool = False,
-    clamp: Clamp | None = None,
+    gating: Gating = "silu",
 ) -> tuple[Product, Product]:
-    """Return the gated and the down product of an MLP, or of several experts. `sums` takes the results."""
+    """Return the gated and the down product of an MLP, or of several experts. `sums` takes the results.
+
+    Experts go by the names that they have apart, such as `experts.0`, even if the checkpoint has them fused.
+    """
     activated, hidden = sums.source, builder.load.spec.hidden_size
     parts = [activated.part(f"{name}.{layer}") for layer in layers[:2] for name in names]
     matrices, biases = [builder.matrix(part, hidden) for part in parts], builder.biases(parts, biased)
-    gate_up = builder.gated(matrices, activated, biases, clamp)
+    gate_up = builder.gated(matrices, activated, biases, gating)
     downs = [sums.part(f"{name}.{layers[2]}") for name in names]
     return gate_up, builder.summed(downs, activated.whole.shape[1], biased=biased)
 

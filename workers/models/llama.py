@@ -47,8 +47,8 @@ class Llama(Model):
         attention = Attention(builder, self._space, *names, window, self._rotary_of(builder, index))
         return attention, self._make_mlp(builder, index, f"{name}.post_attention_layernorm", f"{name}.mlp")
 
-    def _rotary_of(self, builder: Builder, index: int) -> Tensor:
-        """Return the table of cosines and sines that this layer rotates by."""
+    def _rotary_of(self, builder: Builder, index: int) -> Tensor | None:
+        """Return the table of cosines and sines that this layer rotates by, if it does."""
         return self._space.rotary
 
     def _make_mlp(self, builder: Builder, index: int, norm: str, prefix: str) -> Callable[[Batch], None]:

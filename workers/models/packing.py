@@ -15,7 +15,7 @@ from tf_actor.workers.formats.plain import AnyMatrix
 from tf_actor.workers.formats.quantised import Matrix, Quantised, join_outputs, pad_rows
 from tf_actor.workers.formats.rounding import rounded
 from tf_actor.workers.formats.trellis import Trellis, pack_trellises
-from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, AnyWeight, Clamp, Kernels, Weight
+from tf_actor.workers.kernels.interface import STACKED_ROW_UNIT, AnyWeight, Gating, Kernels, Weight
 from tf_actor.workers.models.products import ByExperts, ByParts, GatedApart, OneKernel, Product, by_columns
 
 
@@ -51,17 +51,17 @@ class Packer:
         self,
         matrices: Sequence[AnyMatrix],
         biases: Sequence[Tensor],
-        clamp: Clamp | None,
+        gating: Gating,
         room: Callable[[], Tensor],
     ) -> Product:
         """Every expert's gate comes first, and then every expert's up matrix. `room` is `GatedApart`'s."""
         gates, ups = matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
         pairs = [pair for pair in zip(gates, ups, strict=True) if can_join(pair)]
         if len(pairs) < len(gates) or not _of_one_kind(gates):
-            return GatedApart(self.kernels, self.stacked(matrices, 2, biases), clamp, room())
+            return GatedApart(self.kernels, self.stacked(matrices, 2, biases), gating, room())
         gate, up = (self._stacked_matrix([pair[side] for pair in pairs]) for side in (0, 1))
         both = (_stack(biases[: len(gates)]), _stack(biases[len(gates) :])) if biases else None
-        weight = replace(self.kernels.pack_gated(gate, up, both), clamp=clamp)
+        weight = replace(self.kernels.pack_gated(gate, up, both), gating=gating)
         return OneKernel(self.kernels, replace(weight, outputs=gates[0].shape[0], experts=len(gates)))
 
     def _by_experts(self, matrices: Sequence[AnyMatrix], biases: Sequence[Tensor]) -> Product:

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tf_actor.workers.kernels.interface import AnyWeight, Clamp, Kernels, Routing
+from tf_actor.workers.kernels.interface import AnyWeight, Gating, Kernels, Routing
 
 
 class Product(Protocol):
@@ -70,11 +70,11 @@ class GatedApart:
 
     kernels: Kernels
     product: Product
-    clamp: Clamp | None
+    gating: Gating
     room: Tensor
     """[2, rows, outputs]."""
 
     def __call__(self, x: Tensor, out: Tensor, routing: Routing | None = None) -> None:
         gates, ups = both = self.room[:, : len(out)]
         self.product(x.expand(2, *x.shape), both, routing)
-        self.kernels.gate(gates, ups, self.clamp, out)
+        self.kernels.gate(gates, ups, self.gating, out)

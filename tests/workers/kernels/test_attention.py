@@ -16,6 +16,8 @@ shapes = pytest.mark.parametrize(
         Heads(2, 2, 80),
         Heads(14, 2, 128),
         Heads(2, 1, 160),
+        Heads(4, 2, 256),
+        Heads(8, 1, 512),
         Heads(3, 1, 22),
         Heads(4, 2, 22, is_fp8=True),
         Heads(6, 2, 128, is_fp8=True),
@@ -85,6 +87,26 @@ def test_one_towering_score_takes_all_the_weight(kernels, peak):
     qkv[:, :16], qkv[peak, 16:32] = 8, 100
     out = sequences.attend(kernels, sequences.whole())
     assert_close(kernels, out[peak:], qkv[peak, 32:].double().expand(600 - peak, 16), CACHE_ROUNDING)
+
+
+@pytest.mark.parametrize("heads", [Heads(4, 1, 512), Heads(3, 1, 256, is_fp8=True), Heads(4, 2, 22)], ids=str)
+@pytest.mark.cases_without_gpu(1)
+def test_no_table_rotates_nothing(kernels, heads):
+    sequences = Sequences(kernels, heads, affordable(kernels, [1, 300], [1, 35]))
+    sequences.rotary[:, : heads.width // 2], sequences.rotary[:, heads.width // 2 :] = 1, 0
+    unturned = sequences.attend(kernels, sequences.whole())
+    sequences.rotary = None
+    assert_same_bits(sequences.attend(kernels, random_tasks(sequences.lengths, [1, 33], 0)), unturned)
+
+
+def test_a_layer_that_borrows_keys_needs_only_queries(kernels):
+    sequences = Sequences(kernels, Heads(4, 2, 16), [40], Sight(window=9))
+    cache = sequences.empty_cache(kernels)
+    own = sequences.attend(kernels, sequences.whole(), cache)
+    sequences.qkv[0], sequences.sight = sequences.qkv[0][:, :64], Sight(window=9, borrows=True)
+    assert_same_bits(
+        sequences.attend(kernels, [[Rows(0, 0, 39, False)], [Rows(0, 39, 1, False)]], cache), own
+    )
 
 
 def test_values_past_the_range_of_float16_stay_finite(kernels):

@@ -32,7 +32,7 @@ class Mixture:
     def computed(self, kernels, rows=slice(None), among_all=False):
         x, scores = self.x[rows], self.scores[rows].to(kernels.device)
         weight = kernels.pack_gated(self.gate, self.up, self.biases)
-        weight = replace(weight, outputs=OUTPUTS, experts=EXPERTS, clamp=Clamp(1.702, 1.5, 1))
+        weight = replace(weight, outputs=OUTPUTS, experts=EXPERTS, gating=Clamp(1.702, 1.5, 1))
         batch = rows_of_one_prompt(kernels, len(x))
 
         def calls():

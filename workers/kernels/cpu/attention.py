@@ -108,7 +108,11 @@ def _store_in_fp8(
 
 
 @helper
-def _rotate(source: Any, angles: Any, width: int, scale: float, target: Any) -> None:
+def _rotate(source: Any, angles: Any, rotates: int, width: int, scale: float, target: Any) -> None:
+    if not rotates:
+        for at in range(0, width, LANES):
+            store_first(target + at, load_first(source + at, width - at) * splat(scale), width - at)
+        return
     half = width // 2
     for at in range(0, half, LANES):
         count = half - at
@@ -128,6 +132,7 @@ def store_keys_and_values(
     keys: int,
     width: int,
     rotary: Floats,
+    rotates: int,
     pages: Halves,
     page_stride: int,
     table: Ints,
@@ -147,7 +152,7 @@ def store_keys_and_values(
         page, token = table[slots[row] * table_stride + position // PAGE_TOKENS], position % PAGE_TOKENS
         target = pages + (page * page_stride + head * (width + _padded(width)) * line)
         source = qkv + (row * qkv_stride + (queries + head) * width)
-        _rotate(source, rotary + position * width, width, 1.0, scratch)
+        _rotate(source, rotary + position * width, rotates, width, 1.0, scratch)
         if is_fp8:
             _store_in_fp8(scratch, source + keys * width, width, scales + 2 * head, key, target, token)
             continue
@@ -284,6 +289,7 @@ def attend(
     keys: int,
     width: int,
     rotary: Floats,
+    rotates: int,
     pages: Halves,
     page_stride: int,
     table: Ints,
@@ -327,7 +333,8 @@ def attend(
     for query in range(count):
         token = query // group
         source = qkv + ((first_row + token) * qkv_stride + (key_head * group + query % group) * width)
-        _rotate(source, rotary + (position + token) * width, width, query_scale, rotated + query * width)
+        angles = rotary + (position + token) * width
+        _rotate(source, angles, rotates, width, query_scale, rotated + query * width)
         limits[query] = length or position + token + 1
     head_pages = pages + key_head * (width + _padded(width)) * line
     head = (head_pages, page_stride, table + slots[first_row] * table_stride, line)

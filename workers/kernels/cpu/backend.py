@@ -23,8 +23,8 @@ from tf_actor.workers.kernels.interface import (
     CAUSAL,
     AnyWeight,
     Batch,
-    Clamp,
     Draws,
+    Gating,
     Heads,
     Kernels,
     PagedCache,
@@ -144,8 +144,8 @@ class CpuKernels(Kernels):
         else:
             linear.multiply(self._recorder, x, weight, out, add, routing)
 
-    def gate(self, gate: Tensor, up: Tensor, clamp: Clamp | None, out: Tensor) -> None:
-        arguments = *strided(gate), *strided(up), *linear.gate_arguments(clamp), *strided(out), out.shape[1]
+    def gate(self, gate: Tensor, up: Tensor, gating: Gating, out: Tensor) -> None:
+        arguments = *strided(gate), *strided(up), *linear.gate_arguments(gating), *strided(out), out.shape[1]
         self._recorder.add(matmul.activate, len(out), *arguments)
 
     def add_parts(self, parts: Tensor, out: Tensor) -> None:
@@ -164,7 +164,7 @@ class CpuKernels(Kernels):
         )
 
     def store_keys(
-        self, qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
+        self, qkv: Tensor, heads: Heads, rotary: Tensor | None, cache: PagedCache, layer: int, batch: Batch
     ) -> None:
         items = len(batch.blocks) * heads.keys
         shared = _attention_arguments(qkv, heads, rotary, cache, layer, batch)
@@ -175,14 +175,14 @@ class CpuKernels(Kernels):
         self,
         qkv: Tensor,
         heads: Heads,
-        rotary: Tensor,
+        rotary: Tensor | None,
         cache: PagedCache,
         layer: int,
         batch: Batch,
         out: Tensor,
         sight: Sight = CAUSAL,
     ) -> None:
-        if not sight.length:
+        if sight.stores:
             self.store_keys(qkv, heads, rotary, cache, layer, batch)
         shared = _attention_arguments(qkv, heads, rotary, cache, layer, batch)
         add, blocks, sinks = self._recorder.add, len(batch.blocks), optional(sight.sinks)
@@ -210,11 +210,11 @@ class CpuKernels(Kernels):
 
 
 def _attention_arguments(
-    qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
+    qkv: Tensor, heads: Heads, rotary: Tensor | None, cache: PagedCache, layer: int, batch: Batch
 ) -> tuple[Tensor | int, ...]:
     assert heads.is_fp8 == (cache.scales is not None)
     return (
-        *(*strided(qkv), heads.queries, heads.keys, heads.width, rotary),
+        *(*strided(qkv), heads.queries, heads.keys, heads.width, *optional(rotary)),
         *(*strided(cache.pages[:, layer]), *strided(cache.table), *optional(cache.scales)),
         *(*batch.places, batch.blocks),
     )

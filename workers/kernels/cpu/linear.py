@@ -10,9 +10,10 @@ from tf_actor.workers.formats.trellis import TrellisWeight, values_of
 from tf_actor.workers.kernels.cpu import experts, integers, matmul, trellis
 from tf_actor.workers.kernels.cpu.recorder import MATMUL_BLOCK_ROWS, Recorder, bits, optional
 from tf_actor.workers.kernels.cpu.tile import PANEL
-from tf_actor.workers.kernels.interface import NO_CLAMP, Clamp, Routing, Weight, count_parts, parted, strided
+from tf_actor.workers.kernels.interface import Gating, Routing, Weight, clamp_of, count_parts, parted, strided
 
 _Arguments = tuple[Tensor | int, ...]
+_GATE_ENDINGS: dict[Gating, int] = {"silu": matmul.GATE, "gelu": matmul.GELU_GATE}
 
 
 def multiply(
@@ -30,13 +31,13 @@ def multiply(
         *(blocks * panels, *parted(inputs), *blocking),
         *(packed, weight.experts, panels, packed.nbytes // len(packed) // 2, weight.inputs, weight.group),
         *(*optional(weight.factors), *optional(weight.bias)),
-        *(gate_arguments(weight.clamp) if weight.gated else (ending, 0, 0, 0)),
+        *(gate_arguments(weight.gating) if weight.gated else (ending, 0, 0, 0)),
         *(*parted(out), weight.outputs),
     )
 
 
-def gate_arguments(clamp: Clamp | None) -> _Arguments:
-    ending, clamp = matmul.CLAMPED_GATE if clamp else matmul.GATE, clamp or NO_CLAMP
+def gate_arguments(gating: Gating) -> _Arguments:
+    ending, clamp = _GATE_ENDINGS.get(gating, matmul.CLAMPED_GATE), clamp_of(gating)
     return ending, bits(clamp.alpha), bits(clamp.limit), bits(clamp.offset)
 
 

@@ -42,7 +42,7 @@ PRODUCTS: dict[torch.dtype | Encoding, TileProduct] = {
     Encoding.NVFP4: floats.FP4,
 }
 
-WRITE, ADD, GELU, GATE, CLAMPED_GATE = range(5)
+WRITE, ADD, GELU, GATE, GELU_GATE, CLAMPED_GATE = range(6)
 """What becomes of a panel's sums."""
 
 _PREFETCH_INPUTS = 128
@@ -74,6 +74,8 @@ def _gelu(x: Vector) -> Vector:
 def _gate(gate: Vector, up: Vector, ending: int, clamp: tuple[float, float, float]) -> Vector:
     if ending == GATE:
         return _times_sigmoid(gate, gate) * up
+    if ending == GELU_GATE:
+        return _gelu(gate) * up
     alpha, top, offset = splat(clamp[0]), splat(clamp[1]), splat(clamp[2])
     gate, up = (
         where_at_least(gate, top, top, gate),

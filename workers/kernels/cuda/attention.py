@@ -1,7 +1,4 @@
-"""Paged attention. Prefill and decode run the same loop, over the same steps of keys.
-
-A layer's part of a page is [key heads, 2, 32 tokens, width]: keys, then values. With `scales` they are
-bytes in E4M3.
+"""Paged attention. Prefill and decode run the same loop, over the same steps of keys, which `storing` lays out.
 
 Each segment of keys gives a query a *partial*: weighted values, their weights' sum, and the top score that the
 weights are relative to. Partials fold left to right: in `attend` as it goes, or in `fold_segments` once programs
@@ -17,6 +14,7 @@ import triton
 import triton.language as tl
 
 from tf_actor.protocol.pages import PAGE_TOKENS
+from tf_actor.workers.kernels.cuda.storing import FP8_FACTOR, finite, rotated
 
 SEGMENT_UNIT = 128
 """The first segment has two of these, the next three, and so on. Every step's length divides it."""
@@ -30,9 +28,6 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _UNIT = tl.constexpr(SEGMENT_UNIT)
 _TOTALS = tl.constexpr(TOTALS_FLOATS)
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that differences of it are never NaN
-_LARGEST_VALUE, _LARGEST_FP8 = tl.constexpr(65504.0), tl.constexpr(448.0)
-_FP8_FACTOR = tl.constexpr(256.0)
-"""E4M3 is converted by moving its bits to or from a float16, which is too small by this."""
 
 
 def count_segments(tokens: int) -> int:
@@ -50,79 +45,9 @@ def _start_of(segment: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rotated(
-    heads: tl.tensor, angles: tl.tensor, present: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
-) -> tl.tensor:
-    """`heads` and `angles` point to a head and its row of the rotary table, for each row of the result."""
-    HALF: tl.constexpr = WIDTH // 2
-    at = tl.arange(0, PADDED)[None, :]
-    inside = present[:, None] & (at < WIDTH)
-    own = tl.load(heads[:, None] + at, mask=inside, other=0.0).to(tl.float32)
-    partner = tl.load(heads[:, None] + (at + HALF) % WIDTH, mask=inside, other=0.0).to(tl.float32)
-    cosine = tl.load(angles[:, None] + at % HALF, mask=inside, other=0.0)
-    sine = tl.load(angles[:, None] + HALF + at % HALF, mask=inside, other=0.0)
-    return own * cosine + tl.where(at < HALF, -partner, partner) * sine
-
-
-@triton.jit
-def _finite(values: tl.tensor) -> tl.tensor:
-    """A tile multiplies later rows' values by a weight of zero, which must give zero."""
-    return tl.where(values == values, tl.minimum(tl.maximum(values, -_LARGEST_VALUE), _LARGEST_VALUE), 0.0)
-
-
-@triton.jit
-def _to_fp8(values: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Adding a large number rounds away the bits that E4M3 lacks."""
-    values = tl.minimum(tl.maximum(tl.div_rn(values, scales), -_LARGEST_FP8), _LARGEST_FP8)
-    powers = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    rounder = tl.maximum(powers, 2.0**-6) * (1.5 * 2**20)
-    bits = ((values + rounder - rounder) * (1 / _FP8_FACTOR)).to(tl.float16).to(tl.int16, bitcast=True)
-    return (bits >> 8 & 0x80 | bits >> 7 & 0x7F).to(tl.int8)
-
-
-@triton.jit
 def _scale_of(scales: tl.tensor, SIDE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
     """Return what the keys (0) or values (1) that `_held` gives this program must be multiplied by."""
-    return 1.0 if scales is None else tl.load(scales + tl.program_id(0) % KEYS * 2 + SIDE) * _FP8_FACTOR
-
-
-@triton.jit(do_not_specialize=["rows"])
-def store_keys_and_values(
-    qkv: tl.tensor,
-    qkv_stride: tl.tensor,
-    rotary: tl.tensor,
-    pages: tl.tensor,
-    page_stride: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.tensor,
-    scales: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    rows: tl.tensor,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """A program takes a tile of (row, key head) pairs."""
-    pair = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    row, head, present = (pair // KEYS).to(tl.int64), pair % KEYS, pair < rows * KEYS
-    position = tl.load(positions + row, mask=present, other=0).to(tl.int64)
-    slot = tl.load(slots + row, mask=present, other=0).to(tl.int64)
-    page = tl.load(table + slot * table_stride + position // _PAGE, mask=present, other=0).to(tl.int64)
-    at = tl.arange(0, PADDED)[None, :]
-    inside = present[:, None] & (at < WIDTH)
-    sources = qkv + row * qkv_stride + (QUERIES + head) * WIDTH
-    keys = _rotated(sources, rotary + position * WIDTH, present, WIDTH, PADDED)
-    values = tl.load(sources[:, None] + KEYS * WIDTH + at, mask=inside, other=0.0).to(tl.float32)
-    targets = (pages + page * page_stride + (head * 2 * _PAGE + position % _PAGE) * WIDTH)[:, None] + at
-    keys, values = _finite(keys), _finite(values)
-    if scales is not None:
-        own = scales + 2 * head[:, None]
-        keys, values = _to_fp8(keys, tl.load(own)), _to_fp8(values, tl.load(own + 1))
-    tl.store(targets, keys.to(pages.dtype.element_ty), mask=inside)
-    tl.store(targets + _PAGE * WIDTH, values.to(pages.dtype.element_ty), mask=inside)
+    return 1.0 if scales is None else tl.load(scales + tl.program_id(0) % KEYS * 2 + SIDE) * FP8_FACTOR
 
 
 @triton.jit
@@ -287,7 +212,8 @@ def _partial_of(
 @triton.jit
 def _queries(
     heads: tl.tensor,
-    angles: tl.tensor,
+    rotary: tl.tensor,
+    positions: tl.tensor,
     present: tl.tensor,
     scales: tl.tensor,
     KEYS: tl.constexpr,
@@ -295,10 +221,10 @@ def _queries(
     PADDED: tl.constexpr,
 ) -> tl.tensor:
     """Scaled so that scores are in base 2. An FP8 cache is multiplied in float16, which its bits are nearer to."""
-    queries = _rotated(heads, angles, present, WIDTH, PADDED) * (
+    queries = rotated(heads, rotary, positions, present, WIDTH, PADDED) * (
         _LOG2_E / WIDTH**0.5 * _scale_of(scales, 0, KEYS)
     )
-    return queries.to(tl.bfloat16) if scales is None else _finite(queries).to(tl.float16)
+    return queries.to(tl.bfloat16) if scales is None else finite(queries).to(tl.float16)
 
 
 @triton.jit
@@ -370,10 +296,10 @@ def attend(
         return
     present, row = pair < count * GROUP, (first_row + pair // GROUP).to(tl.int64)
     head, at = key_head * GROUP + pair % GROUP, tl.arange(0, PADDED)[None, :]
-    sources, angles = qkv + row * qkv_stride + head * WIDTH, rotary + position.to(tl.int64) * WIDTH
+    sources = qkv + row * qkv_stride + head * WIDTH
     targets, inside = (out + row * out_stride + head * WIDTH)[:, None] + at, present[:, None] & (at < WIDTH)
     # Only what comes straight from a load does Triton leave in shared memory, where warp groups read it fastest.
-    queries = _queries(sources, angles, present, scales, KEYS, WIDTH, PADDED)
+    queries = _queries(sources, rotary, position, present, scales, KEYS, WIDTH, PADDED)
     kept = targets.to(tl.pointer_type(queries.dtype))
     tl.store(kept, queries, mask=inside)
     tl.debug_barrier()
@@ -442,10 +368,8 @@ def attend_decoding(
         row = (first_row + offset).to(tl.int64)
         position, slot = tl.load(positions + row), tl.load(slots + row)
         segment, limits = _segment_of(position) - (turn - earlier), tl.full((TILE,), position + 1, tl.int32)
-        angles = rotary + (limits - 1).to(tl.int64) * WIDTH
-        queries = _queries(
-            qkv + row * qkv_stride + head * WIDTH, angles, present, scales, KEYS, WIDTH, PADDED
-        )
+        sources = qkv + row * qkv_stride + head * WIDTH
+        queries = _queries(sources, rotary, limits - 1, present, scales, KEYS, WIDTH, PADDED)
         own = pages + key_head * (2 * _PAGE * WIDTH), page_stride, table + slot.to(tl.int64) * table_stride
         start = tl.maximum(_start_of(segment), _first_key(position, WINDOW))
         stop = tl.minimum(_start_of(segment + 1), position + 1)

@@ -15,7 +15,7 @@ from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.system.process import is_interpreting
 from tf_actor.workers.formats.quantised import Matrix, join_outputs
 from tf_actor.workers.formats.trellis import TrellisWeight
-from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, sampling
+from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, sampling, storing
 from tf_actor.workers.kernels.cuda.attention_plan import (
     BLOCK_ROWS,
     attention_tiling,
@@ -25,7 +25,7 @@ from tf_actor.workers.kernels.cuda.attention_plan import (
 from tf_actor.workers.kernels.cuda.deepseek import CudaDeepSeekKernels
 from tf_actor.workers.kernels.cuda.dispatch import COLUMN_STEP, Dispatcher, widths
 from tf_actor.workers.kernels.cuda.executors import Executor, Gpu
-from tf_actor.workers.kernels.cuda.linear import Linear, clamp_constants
+from tf_actor.workers.kernels.cuda.linear import Linear, gate_constants
 from tf_actor.workers.kernels.cuda.tiles import (
     ROW_CLASSES,
     cdiv,
@@ -36,8 +36,8 @@ from tf_actor.workers.kernels.interface import (
     CAUSAL,
     AnyWeight,
     Batch,
-    Clamp,
     Draws,
+    Gating,
     Heads,
     Kernels,
     PagedCache,
@@ -171,10 +171,10 @@ class CudaKernels(Kernels):
         else:
             self._linear.multiply(x, weight, out, add, routing)
 
-    def gate(self, gate: Tensor, up: Tensor, clamp: Clamp | None, out: Tensor) -> None:
+    def gate(self, gate: Tensor, up: Tensor, gating: Gating, out: Tensor) -> None:
         (rows, width), tensors = out.shape, (*strided(gate), *strided(up), *strided(out))
         grid = rows, cdiv(width, COLUMN_STEP)
-        self._launch(matmul.activate, grid, *tensors, width, COLUMN_STEP, **clamp_constants(clamp))
+        self._launch(matmul.activate, grid, *tensors, width, COLUMN_STEP, **gate_constants(gating))
 
     def add_parts(self, parts: Tensor, out: Tensor) -> None:
         count, rows, width = parts.shape
@@ -191,19 +191,19 @@ class CudaKernels(Kernels):
         self._launch(experts.combine, grid, *tensors, chosen, add, width, COLUMN_STEP)
 
     def store_keys(
-        self, qkv: Tensor, heads: Heads, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
+        self, qkv: Tensor, heads: Heads, rotary: Tensor | None, cache: PagedCache, layer: int, batch: Batch
     ) -> None:
         self._store_keys(_attention_arguments(qkv, rotary, cache, layer, batch), heads, batch.rows)
 
     def _store_keys(self, shared: tuple[object, ...], heads: Heads, rows: int) -> None:
         grid = (cdiv(rows * heads.keys, _STORE_TILE),)
-        self._launch(attention.store_keys_and_values, grid, *shared, rows, **_shape(heads), TILE=_STORE_TILE)
+        self._launch(storing.store_keys_and_values, grid, *shared, rows, **_shape(heads), TILE=_STORE_TILE)
 
     def attention(
         self,
         qkv: Tensor,
         heads: Heads,
-        rotary: Tensor,
+        rotary: Tensor | None,
         cache: PagedCache,
         layer: int,
         batch: Batch,
@@ -211,7 +211,7 @@ class CudaKernels(Kernels):
         sight: Sight = CAUSAL,
     ) -> None:
         shared = _attention_arguments(qkv, rotary, cache, layer, batch)
-        if not sight.length:
+        if sight.stores:
             self._store_keys(shared, heads, batch.rows)
         segments = attention.count_segments(cache.table.shape[1] * PAGE_TOKENS)
         floats = heads.queries * (widths(heads.width)["PADDED"] + attention.TOTALS_FLOATS)
@@ -300,7 +300,7 @@ def _blocks_from(batch: Batch, first: int) -> Tensor:
 
 
 def _attention_arguments(
-    qkv: Tensor, rotary: Tensor, cache: PagedCache, layer: int, batch: Batch
+    qkv: Tensor, rotary: Tensor | None, cache: PagedCache, layer: int, batch: Batch
 ) -> tuple[object, ...]:
     pages = *strided(cache.pages[:, layer]), *strided(cache.table), cache.scales
     return *strided(qkv), rotary, *pages, *batch.places

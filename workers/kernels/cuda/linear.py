@@ -13,7 +13,7 @@ from tf_actor.workers.kernels.cuda import codes, matmul, trellis
 from tf_actor.workers.kernels.cuda.dispatch import Dispatcher, blocks_of
 from tf_actor.workers.kernels.cuda.executors import Executor
 from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, cdiv, tiling_for
-from tf_actor.workers.kernels.interface import NO_CLAMP, Clamp, Routing, Weight, count_parts, parted, strided
+from tf_actor.workers.kernels.interface import Gating, Routing, Weight, clamp_of, count_parts, parted, strided
 
 _REORDERING_STEP = 256
 _ROTATING_REGISTERS = 64  # left to itself, the assembler spills to stay under a lower limit
@@ -78,7 +78,7 @@ class Linear:
             GROUP=weight.group,
             ENDING=_ending(weight, add),
             RUN=self._run,
-            **clamp_constants(weight.clamp),
+            **gate_constants(weight.gating),
             **tiling.constants,
         )
 
@@ -130,9 +130,10 @@ class Linear:
             self._launch(trellis.add_segments, grid, partials, rows, *after, splits)
 
 
-def clamp_constants(clamp: Clamp | None) -> dict[str, float]:
-    clamp = clamp or NO_CLAMP
-    return {"ALPHA": float(clamp.alpha), "LIMIT": float(clamp.limit), "OFFSET": float(clamp.offset)}
+def gate_constants(gating: Gating) -> dict[str, float]:
+    clamp = clamp_of(gating)
+    limits = {"ALPHA": float(clamp.alpha), "LIMIT": float(clamp.limit), "OFFSET": float(clamp.offset)}
+    return limits | {"BY_GELU": gating == "gelu"}
 
 
 def _ending(weight: Weight, add: bool) -> int:

@@ -50,11 +50,24 @@ def _times_sigmoid(x: tl.tensor, of: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    """(1 + tanh(y)) / 2 is the sigmoid of 2y."""
+    return _times_sigmoid(x, 1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit
 def _gate(
-    gate: tl.tensor, up: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr
+    gate: tl.tensor,
+    up: tl.tensor,
+    BY_GELU: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
 ) -> tl.tensor:
-    """A `LIMIT` of 0 is a plain SwiGLU."""
-    if LIMIT > 0:
+    """A `LIMIT` of 0 means no clamp."""
+    if BY_GELU:
+        result = _gelu(gate) * up
+    elif LIMIT > 0:
         gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
         result = _times_sigmoid(gate, gate * ALPHA) * (up + OFFSET)
     else:
@@ -64,13 +77,18 @@ def _gate(
 
 @triton.jit
 def _activated(
-    sums: tl.tensor, ENDING: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, OFFSET: tl.constexpr
+    sums: tl.tensor,
+    ENDING: tl.constexpr,
+    BY_GELU: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    OFFSET: tl.constexpr,
 ) -> tl.tensor:
     if ENDING == GATE:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
-        result = _gate(gate, up, ALPHA, LIMIT, OFFSET)
+        result = _gate(gate, up, BY_GELU, ALPHA, LIMIT, OFFSET)
     elif ENDING == GELU:
-        result = _times_sigmoid(sums, 1.5957691216057308 * (sums + 0.044715 * sums * sums * sums))
+        result = _gelu(sums)
     else:
         result = sums
     return result
@@ -118,6 +136,7 @@ def multiply(
     ENCODING: tl.constexpr,
     GROUP: tl.constexpr,
     ENDING: tl.constexpr,
+    BY_GELU: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     OFFSET: tl.constexpr,
@@ -156,7 +175,7 @@ def multiply(
         sums *= tl.load(factors + matrix + column, mask=column < USED, other=0.0)[:, None]
     if bias is not None:
         sums = _plus(sums, tl.load(bias + matrix + column, mask=column < USED, other=0.0)[:, None])
-    result = _activated(tl.trans(sums), ENDING, ALPHA, LIMIT, OFFSET)
+    result = _activated(tl.trans(sums), ENDING, BY_GELU, ALPHA, LIMIT, OFFSET)
     output = tile * result.shape[1] + tl.arange(0, result.shape[1])
     targets = out + part * out_part_stride + row[:, None].to(tl.int64) * out_stride + output[None, :]
     inside = (row < end)[:, None] & (output < OUTPUTS)[None, :]
@@ -205,6 +224,7 @@ def activate(
     out_stride: tl.tensor,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
+    BY_GELU: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     OFFSET: tl.constexpr,
@@ -213,7 +233,7 @@ def activate(
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
     gate = tl.load(gates + row * gates_stride + column, mask=column < WIDTH).to(tl.float32)
     up = tl.load(ups + row * ups_stride + column, mask=column < WIDTH).to(tl.float32)
-    result = _gate(gate, up, ALPHA, LIMIT, OFFSET)
+    result = _gate(gate, up, BY_GELU, ALPHA, LIMIT, OFFSET)
     tl.store(out + row * out_stride + column, result.to(out.dtype.element_ty), mask=column < WIDTH)
 
 

@@ -17,7 +17,7 @@ from tf_actor.workers.models.layers import ExpertWorkspace, read_swiglu
 class _SwiGlu:
     def __init__(self, builder: Builder, space: Space, own: ExpertWorkspace, experts: Sequence[str]) -> None:
         self._own, clamp = own, Clamp(alpha=1, limit=space.spec.gate_limit, offset=0)
-        self._gate_up, self._down = read_swiglu(builder, own.sums, experts, ("w1", "w3", "w2"), clamp=clamp)
+        self._gate_up, self._down = read_swiglu(builder, own.sums, experts, ("w1", "w3", "w2"), gating=clamp)
 
     def __call__(self, x: Tensor, out: Tensor, routing: Routing | None) -> None:
         own, count = self._own, out.shape[1]
