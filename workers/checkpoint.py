@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.formats import Exl3, Format, Grouped, Plain, StoredFormats
+from tf_actor.protocol.families.formats import (
+    DECODER_ROOTS,
+    NESTED_ROOT,
+    Exl3,
+    Format,
+    Grouped,
+    Plain,
+    StoredFormats,
+)
 from tf_actor.workers.checkpoint_files import FLOATS, Renames, TensorFiles
 from tf_actor.workers.formats import exl3, mxfp4
 from tf_actor.workers.formats.plain import AnyMatrix
@@ -35,6 +43,13 @@ class Naming(NamedTuple):
     renames: Renames = ()
     skipped: tuple[str, ...] = ()
     """The model leaves the tensors that match these patterns unread on purpose."""
+
+
+def nested_naming(*skipped: str, renames: Renames = ()) -> Naming:
+    """Find a decoder under `NESTED_ROOT`, whether it was saved inside a larger model or by itself."""
+    roots = "|".join(map(re.escape, DECODER_ROOTS))
+    decoder = rf"^({roots})\.(?=layers\.|embed_tokens|norm\.|per_layer_)", f"{NESTED_ROOT}."
+    return Naming((decoder, (r"^language_model\.(?=lm_head\.)", ""), *renames), skipped)
 
 
 class Checkpoint:
@@ -95,6 +110,11 @@ class Checkpoint:
 
     def read_matrix(self, layer: str, outputs: int, inputs: int) -> AnyMatrix:
         """Read a linear layer's weight, which stays quantised if it is stored so."""
+        if fused := self._files.fused_expert(layer):
+            whole, half = fused
+            if half is None:
+                return self.read_matrix(whole, outputs, inputs)
+            return self.read_matrix(whole, 2 * outputs, inputs)[half * outputs : (half + 1) * outputs]
         format = self.format_of(layer)
         lacking = (*_NOT_APPLIED, *(() if isinstance(format, Grouped) else ("weight_g_idx",)))
         if (name := self._files.first_of(layer, *lacking)) in self._files:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,8 +22,28 @@ _PROGRESS_STEPS = 500
 # What PEFT, DistributedDataParallel, torch.compile, FSDP and activation checkpointing add to names.
 _WRAPPERS = re.compile(r"^(module\.)?(base_model\.model\.)?|_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
 _ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save)\.")
-_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.weight")
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
 _HALVES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
+_STACKED_ENDINGS = {
+    "weight": "",
+    "weight_scale": "_weight_scale",
+    "weight_scale_2": "_weight_scale_2",
+    "weight_scale_inv": "_scale_inv",
+}
+"""A layer's tensors, and what is added to the name of a stack for each."""
+
+
+class _Member(NamedTuple):
+    """One expert's share of a tensor that holds all the experts."""
+
+    stack: str
+    ending: str
+    expert: int
+    is_transposed: bool
+
+    @property
+    def tensor(self) -> str:
+        return self.stack + self.ending
 
 
 class TensorFiles:
@@ -34,7 +54,8 @@ class TensorFiles:
         self._folder, self._is_streamed, self._on_progress = folder, streamed, on_progress
         self._stored = _by_our_names(_locate_whole(folder), renames)
         self.unread = set(self._stored)
-        self._unstacked: dict[str, tuple[str, int]] = {}
+        self._unstacked: dict[str, _Member] = {}
+        self._open_stack: dict[str, Tensor] = {}
         self._open_path: Path | None = None
         self._open_file: Any = None
 
@@ -43,7 +64,7 @@ class TensorFiles:
 
     def dtype_of(self, name: str) -> str | None:
         """Return its type as safetensors spells it, without reading it."""
-        name, _ = self._unstacked.get(name, (name, 0))
+        name = self._unstacked[name].tensor if name in self._unstacked else name
         return self._stored[name].entry.dtype if name in self._stored else None
 
     def first_of(self, layer: str, *endings: str) -> str:
@@ -58,40 +79,48 @@ class TensorFiles:
         """Let a tensor of [experts, inputs, outputs] and its scales be read as layers, and return their names."""
         if (shape := self._stored[name].entry.shape)[:-2] != (experts,):
             raise OperatorError(f"{name} has shape {shape}, but config.json implies {experts} matrices.")
-        layers = [f"{name}.{expert}" for expert in range(experts)]
-        scales = {ending: f"{name}_{ending}" for ending in ("weight_scale", "weight_scale_2")}
-        for ending, stacked in ({"weight": name} | scales).items():
-            if stacked in self._stored:
-                self._unstacked |= {f"{layer}.{ending}": (stacked, at) for at, layer in enumerate(layers)}
-        return layers
+        return [self._member_layer(name, expert, is_transposed=True) for expert in range(experts)]
 
-    def read(self, name: str) -> Tensor:
-        if name in self._unstacked:
-            return self._stacked_expert(*self._unstacked[name])
-        if name in self._stored:
-            return self._open(name).get_tensor(self._stored[name].name)  # type: ignore[no-any-return]
-        if (expert := self._fused_expert(name)) is None:
-            raise OperatorError(f"The checkpoint in {self._folder} has no tensor {name}. Is a shard missing?")
-        return expert
+    def fused_expert(self, layer: str) -> tuple[str, int | None] | None:
+        """transformers holds a layer's experts in two tensors, with gates above ups, and may save them so.
 
-    def _stacked_expert(self, name: str, expert: int) -> Tensor:
-        """One scale may serve all the experts."""
-        if len(self._stored[name].entry.shape) < 3:
-            return self.read(name)
-        matrix: Tensor = self._open(name).get_slice(self._stored[name].name)[expert]
-        return matrix.T
-
-    def _fused_expert(self, name: str) -> Tensor | None:
-        """transformers holds a layer's experts in two tensors, with gates above ups, and may save them so."""
-        if not (parts := _EXPERT.fullmatch(name)):
+        If this layer is stored so, return the one to read instead, and which half of its outputs is meant.
+        """
+        if not (parts := _EXPERT.fullmatch(layer)):
             return None
         expert, half = int(parts[2]), _HALVES.get(parts[3])
         fused = f"{parts[1]}.{'down_proj' if half is None else 'gate_up_proj'}"
         shape = self._stored[fused].entry.shape if fused in self._stored else ()
         if len(shape) != 3 or expert >= shape[0]:
             return None
-        matrix: Tensor = self._open(fused).get_slice(self._stored[fused].name)[expert]
-        return matrix if half is None else matrix.tensor_split(2)[half]
+        return self._member_layer(fused, expert, is_transposed=False), half
+
+    def _member_layer(self, stack: str, expert: int, is_transposed: bool) -> str:
+        layer = f"{stack}.{expert}"
+        for own, ending in _STACKED_ENDINGS.items():
+            if stack + ending in self._stored:
+                self._unstacked[f"{layer}.{own}"] = _Member(stack, ending, expert, is_transposed)
+        return layer
+
+    def read(self, name: str) -> Tensor:
+        if name in self._unstacked:
+            return self._read_member(self._unstacked[name])
+        if name not in self._stored:
+            raise OperatorError(f"The checkpoint in {self._folder} has no tensor {name}. Is a shard missing?")
+        return self._open(name).get_tensor(self._stored[name].name)  # type: ignore[no-any-return]
+
+    def _read_member(self, member: _Member) -> Tensor:
+        """A stack is kept until the next, since safetensors reads all of a streamed tensor for each slice of it."""
+        if member.tensor not in self._open_stack:
+            kept = {name: each for name, each in self._open_stack.items() if name.startswith(member.stack)}
+            self._open_stack = kept | {member.tensor: self.read(member.tensor)}
+        stacked = self._open_stack[member.tensor]
+        if (
+            stacked.shape[:1] != self._stored[member.stack].entry.shape[:1]
+        ):  # one scale may serve all the experts
+            return stacked
+        own = stacked[member.expert]
+        return own.t() if member.is_transposed and own.dim() == 2 else own
 
     def _open(self, name: str) -> Any:
         self._note_reading(name)

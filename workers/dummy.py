@@ -14,11 +14,13 @@ from tf_actor.workers.formats.plain import AnyMatrix
 from tf_actor.workers.formats.registry import record_of
 from tf_actor.workers.noise import Noise
 
-_LAYER = re.compile(r"(?:model\.(?:text_model\.)?)?layers\.(\d+)\.")
-_ADDS_TO_RESIDUAL = re.compile(r"\b(o_proj|down_proj|wo_b|w2|engram\.wkv|modality_projection)\b")
+_LAYER = re.compile(r"(?:model\.(?:\w+_model\.)?)?layers\.(\d+)\.")
+_ADDS_TO_RESIDUAL = re.compile(
+    r"\b(o_proj|linear_attn\.out_proj|down_proj|wo_b|w2|engram\.wkv|modality_projection)\b"
+)
 _MAKES_KEYS = re.compile(r"\b(k_proj|k_norm|kv_norm)\b")
 _NEVER_QUANTISED = re.compile(
-    r"(^|\.)(gate|router|weights_proj|embed(_tokens)?)$|\.(vision_model|connector)\."
+    r"(^|\.)(gate|router(\.proj)?|shared_expert_gate|weights_proj|embed(_tokens)?)$|\.(vision_model|visual|connector)\."
 )
 _COMPRESSES = re.compile(r"\.compressor\.|\.indexer\.wk$")
 

@@ -2,13 +2,19 @@
 
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tf_actor.protocol.families.quantization.registry import Stated, known_keys, refuse_foreign_formats
+from tf_actor.protocol.families.formats import NESTED_ROOT
+from tf_actor.protocol.families.quantization.registry import (
+    Stated,
+    known_keys,
+    refuse_foreign_formats,
+    without_nulls,
+)
 from tf_actor.protocol.families.spec import ModelSpec
 
 # These are for training, for bookkeeping, or for transformers' own `generate`.
@@ -46,9 +52,34 @@ class Config(Struct, kw_only=True):
         raise NotImplementedError
 
 
-def require_architecture(config: dict[str, Any], ending: str) -> None:
+class Nested(Config, kw_only=True):
+    """A larger model, whose `text_config` describes its decoder. A subclass declares the other keys."""
+
+    decoder: ClassVar[type[Config]]
+
+    text_config: dict[str, Any]
+    tie_word_embeddings: bool | None = None
+
+    @classmethod
+    def read(cls, config: dict[str, Any]) -> ModelSpec:
+        require_architecture(config, "ForConditionalGeneration", "ForCausalLM")
+        refuse_foreign_formats(config)
+        spec = msgspec.convert(config, cls).describe()
+        return replace(spec, unknown_keys=(*unknown_keys(config, cls.__struct_fields__), *spec.unknown_keys))
+
+    def describe(self) -> ModelSpec:
+        outer = {
+            "tie_word_embeddings": self.tie_word_embeddings,
+            "quantization_config": self.quantization_config,
+        }
+        spec = self.decoder.read(self.text_config | without_nulls(outer) | {"architectures": None})
+        unknown = (f"text_config.{key}" if key in self.text_config else key for key in spec.unknown_keys)
+        return replace(spec, root=NESTED_ROOT, unknown_keys=tuple(unknown))
+
+
+def require_architecture(config: dict[str, Any], *endings: str) -> None:
     for name in msgspec.convert(config.get("architectures") or [], list[str]):
-        if not name.endswith(ending):
+        if not name.endswith(endings):
             raise ValueError(f"the architecture {name!r} is not supported: it does not generate text")
 
 

@@ -22,6 +22,10 @@ LEAST_GROUP, GROUP_UNIT = 32, 64
 TRELLIS_BLOCK = 128
 """EXL3 rotates a matrix's inputs and outputs in blocks of this many, so ranks divide it only between them."""
 
+NESTED_ROOT = "model.language_model"
+DECODER_ROOTS = NESTED_ROOT, "language_model.model", "model"
+"""A decoder inside a larger model has the first name. Tools that save it by itself, and vLLM, use the others."""
+
 _NEVER_CUT = 1 << 60
 _HEADS = "lm_head", "head"
 
@@ -165,7 +169,10 @@ class StoredFormats(Struct, frozen=True):
 
     def of(self, layer: str) -> Format:
         usual = self.head if layer in _HEADS else self.routed_experts if ".experts." in layer else self.layers
-        return next((rule.format for rule in self.rules if _compiled(rule.pattern).search(layer)), usual)
+        own = layer.removeprefix(NESTED_ROOT)
+        names = [layer] if own == layer else [root + own for root in DECODER_ROOTS]
+        matching = (rule for rule in self.rules if any(map(_compiled(rule.pattern).search, names)))
+        return next((rule.format for rule in matching), usual)
 
 
 _compiled = cache(re.compile)  # a config may have more patterns than `re` itself remembers

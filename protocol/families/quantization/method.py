@@ -31,7 +31,7 @@ def named(formats: Mapping[str, Format]) -> tuple[Rule, ...]:
     """A name stands for a module and all within it. It may lack its first parts, and `*` is any text."""
     names: dict[Format, list[str]] = {}
     for name, format in formats.items():
-        names.setdefault(format, []).append(".*".join(map(re.escape, re.split(r"\*+", name))))
+        names.setdefault(format, []).append(".*".join(map(re.escape, re.split(r"\*+", name.rstrip(".")))))
     return tuple(Rule(rf"(^|\.)({'|'.join(each)})($|\.)", format) for format, each in names.items())
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from tf_actor.protocol.families.fields import require
-from tf_actor.protocol.families.formats import Plain, StoredFormats
+from tf_actor.protocol.families.formats import NESTED_ROOT, Plain, StoredFormats
 from tf_actor.protocol.families.quantization.compressed_tensors import CompressedTensors
 from tf_actor.protocol.families.quantization.grouped import AutoRound, Awq, Gptq
 from tf_actor.protocol.families.quantization.method import Method
@@ -45,7 +45,7 @@ def describe_formats(stated: Stated) -> StoredFormats:
         raise ValueError(f"quantization_config is not supported: {error}") from error
     # A pattern that does not name the embedding, such as `.*`, is meant for linear layers.
     naming = StoredFormats(rules=tuple(rule for rule in formats.rules if "embed" in rule.pattern))
-    if naming.of("model.embed_tokens") != Plain():
+    if naming.of(f"{NESTED_ROOT}.embed_tokens") != Plain():
         raise ValueError("quantization_config's quantised embedding is not supported")
     return formats
 
