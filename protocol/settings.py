@@ -48,6 +48,7 @@ class _Section(Struct, frozen=True, forbid_unknown_fields=True):
 
 CONNECT_SECONDS = 40
 DEFAULT_MAX_TOKENS = 65_536
+DEFAULT_IMAGE_TOKENS = 2048
 
 
 class ModelSettings(_Section, frozen=True):
@@ -96,6 +97,15 @@ class ModelSettings(_Section, frozen=True):
     default_max_tokens: Annotated[
         _Count, Meta(description="The most tokens in a reply whose request sets no limit.")
     ] = DEFAULT_MAX_TOKENS
+    max_image_tokens: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=16_384,
+            description="A model that sees images at their own resolution gets larger ones scaled down to this. "
+            "With 0, any model reads only text, and its image encoder is not loaded.",
+        ),
+    ] = DEFAULT_IMAGE_TOKENS
 
     @property
     def is_dummy(self) -> bool:
@@ -104,7 +114,7 @@ class ModelSettings(_Section, frozen=True):
     @property
     def precision(self) -> tuple[object, ...]:
         """These settings change the bits that a checkpoint gives."""
-        return self.quantization, self.kv_cache_dtype, self.load_format
+        return self.quantization, self.kv_cache_dtype, self.load_format, self.max_image_tokens
 
 
 class ServerSettings(_Section, frozen=True):

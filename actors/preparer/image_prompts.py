@@ -65,6 +65,8 @@ class ImagePrompt:
 
 
 class ImagePrompts:
+    template_class: type[ChatTemplate] = TemplateOfParts
+
     def __init__(self, folder: Path, vision: Vision, tokenizer: Any) -> None:
         self._vision, self._tokenizer = vision, tokenizer
         self._processing = read_image_processing(folder, vision)

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from tf_actor.protocol.families.config import Config, require_architecture, unknown_keys
 from tf_actor.protocol.families.fields import Count, require
 from tf_actor.protocol.families.llama import Llama
-from tf_actor.protocol.families.spec import ModelSpec, Vision
+from tf_actor.protocol.families.spec import ModelSpec
+from tf_actor.protocol.families.vision.tiled import TiledVision
 
 _MAX_LAYERS = 256
 _MAX_TILE_SIZE = 2048
@@ -65,7 +66,7 @@ class Idefics3(Config, kw_only=True):
         outer = {key: getattr(self, key) for key in ("tie_word_embeddings", "quantization_config")}
         return self.text_config | outer | {"architectures": None}
 
-    def _vision(self) -> Vision:
+    def _vision(self) -> TiledVision:
         encoder = self.vision_config
         require("vision_config.num_channels", encoder.num_channels, 3)
         require("vision_config.hidden_act", encoder.hidden_act, "gelu_pytorch_tanh")
@@ -74,7 +75,7 @@ class Idefics3(Config, kw_only=True):
         side = encoder.image_size // encoder.patch_size
         if side % self.scale_factor or not side:
             raise ValueError(f"scale_factor does not divide the {side} patches along an image's side")
-        return Vision(
+        return TiledVision(
             layers=encoder.num_hidden_layers,
             hidden_size=encoder.hidden_size,
             intermediate_size=encoder.intermediate_size,

@@ -8,13 +8,11 @@ from msgspec import Meta, Struct
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.fields import Amount, require
-from tf_actor.protocol.families.spec import Vision
-
-_LONGEST_EDGE = 4096
+from tf_actor.protocol.families.vision.tiled import LONGEST_EDGE, TiledVision
 
 
 class _Edge(Struct, frozen=True):
-    longest_edge: Annotated[int, Meta(ge=1, le=_LONGEST_EDGE)]
+    longest_edge: Annotated[int, Meta(ge=1, le=LONGEST_EDGE)]
 
 
 class ImageProcessing(Struct, frozen=True, kw_only=True):
@@ -33,7 +31,7 @@ class ImageProcessing(Struct, frozen=True, kw_only=True):
     image_std: tuple[Amount, Amount, Amount] = (0.5, 0.5, 0.5)
 
 
-def read_image_processing(folder: Path, vision: Vision) -> ImageProcessing:
+def read_image_processing(folder: Path, vision: TiledVision) -> ImageProcessing:
     """Newer checkpoints keep it inside the whole processor's config."""
     try:
         whole = _read(folder / "processor_config.json")
@@ -44,7 +42,7 @@ def read_image_processing(folder: Path, vision: Vision) -> ImageProcessing:
         for key in "do_resize", "do_rescale", "do_normalize":
             require(key, getattr(processing, key), True)
         require("max_image_size", processing.max_image_size.longest_edge, vision.tile_size)
-        require("image_seq_len", whole.get("image_seq_len"), None, vision.tile_tokens)
+        require("image_seq_len", whole.get("image_seq_len"), None, vision.most_tokens)
     except (OSError, ValueError, msgspec.MsgspecError) as error:
         raise OperatorError(f"The image processor in {folder}: {error}.") from error
     return processing

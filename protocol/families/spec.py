@@ -1,12 +1,11 @@
 """A model's shape, without torch. Families differ in this data far more than in their code."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.formats import ROUNDED, StoredFormats
@@ -14,7 +13,8 @@ from tf_actor.protocol.families.rope import RopeScaling
 from tf_actor.protocol.families.sharding import COLUMN_UNIT, HeadShares, split, split_grouped_heads
 from tf_actor.protocol.families.state import Paged, StateGroup, Windowed
 from tf_actor.protocol.families.table_source import TableSource
-from tf_actor.protocol.settings import Quantization
+from tf_actor.protocol.families.vision.kinds import Vision as Vision
+from tf_actor.protocol.settings import ModelSettings, Quantization
 
 MAX_VOCABULARY = 1 << 20
 MAX_CONTEXT = 1 << 24
@@ -41,68 +41,6 @@ class Experts(Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.chosen > self.count:
             raise ValueError(f"num_experts_per_tok is {self.chosen}, but there are only {self.count} experts")
-
-
-class Vision(Struct, frozen=True):
-    """An image encoder. It turns a square tile of pixels into `tile_tokens` embeddings.
-
-    That takes `layers + 1` *stages*. A *step* takes one line of patches through one stage.
-    """
-
-    layers: int
-    hidden_size: int
-    intermediate_size: int
-    heads: int
-    tile_size: int
-    patch_size: int
-    merged: int
-    """A token is made of a square of patches with this side."""
-    norm_eps: float
-    image_token: int
-
-    @property
-    def side(self) -> int:
-        return self.tile_size // self.patch_size
-
-    @property
-    def patches(self) -> int:
-        return self.side**2
-
-    @property
-    def tile_tokens(self) -> int:
-        return self.patches // self.merged**2
-
-    @property
-    def tile_bytes(self) -> int:
-        return 3 * self.tile_size**2
-
-    @property
-    def steps(self) -> int:
-        return (self.layers + 1) * self.side
-
-    def steps_for(self, tokens: int) -> int:
-        """The scheduler knows an encoder only by this and the two methods below, and a tile by its tokens."""
-        return self.steps
-
-    def work(self, tokens: int, first_step: int, end_step: int) -> tuple[int, ...]:
-        """The amounts that these steps' time is made of. The first stage has no attention, so it counts apart."""
-        stages = (end_step - 1) // self.side - first_step // self.side + 1
-        first_steps = max(0, min(end_step, self.side) - first_step)
-        return 1, stages, first_steps, end_step - first_step - first_steps
-
-    def probes(self) -> list[tuple[int, int, int, bytes]]:
-        """The tokens, first step, end step and pixels of the runs that are timed at start-up."""
-        side, half = self.side, -(-self.side // 2)
-        spans = [(0, 1), (0, side), (side, side + 1), (side, side + half), (side - 1, side + 1)]
-        return [
-            (self.tile_tokens, first, end, b"" if first else bytes(self.tile_bytes)) for first, end in spans
-        ]
-
-    def stages(self, first_step: int, end_step: int) -> Iterator[tuple[int, range]]:
-        """Yield each stage that these steps touch, with its lines."""
-        for stage in range(first_step // self.side, -(-end_step // self.side)):
-            start = stage * self.side
-            yield stage, range(max(first_step - start, 0), min(end_step - start, self.side))
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
@@ -141,6 +79,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
     @classmethod
     def extending(cls, spec: "ModelSpec", **own_fields: Any) -> Self:
         return cls(**asdict(spec), **own_fields)
+
+    def as_served(self, settings: ModelSettings) -> Self:
+        """Limit the size of its images, or leave out its encoder."""
+        tokens = settings.max_image_tokens
+        return replace(self, vision=self.vision.limited_to(tokens) if self.vision and tokens else None)
 
     @property
     def reads_inputs(self) -> bool:

@@ -68,19 +68,35 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
 
 
+class Grid(Struct, frozen=True, array_like=True):
+    """Where a tile's tokens stand in their prompt. They run line by line."""
+
+    position: int
+    length: int
+    columns: int
+
+
 class Tile(Struct, frozen=True, tag=True):
-    """A square of an image. Its encoding takes the place of some tokens' embeddings."""
+    """An image, or a part that is encoded by itself. Its encoding takes the place of some tokens' embeddings."""
 
     position: int
     length: int
     digest: bytes
-    """It is a hash of the pixels."""
+    """It is a hash of the pixels and their shape."""
     pixels: bytes
-    """Red, green and blue bytes, line by line."""
+    """Red, green and blue bytes, in the order that the encoder takes them."""
+    columns: int = 1
+    """So many of its tokens make a line."""
+    place: int = 0
+    """Its first token has this index in its slot's room. The tiles from one at 0 up to the next fit there together."""
 
     @property
     def end(self) -> int:
         return self.position + self.length
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.position, self.length, self.columns)
 
 
 def page_marks(tiles: Iterable[Tile]) -> dict[int, bytes]:
@@ -115,6 +131,10 @@ class Generation(Struct, frozen=True):
     priority_level: PriorityLevel = AMONG_RELAYED_KEYS
     cache_scope: str = ""
     """Its entries on the disk are filed under this, so that one key's can be cleared."""
+    message_starts: tuple[int, ...] = ()
+    """Later prompts are likely to leave this one at these positions, which are in order."""
+    rewritten_from: int | None = None
+    """Once its user speaks again, the template writes the prompt otherwise from about here on."""
 
     @property
     def token_count(self) -> int:

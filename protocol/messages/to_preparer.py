@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.messages.generation import AMONG_RELAYED_KEYS, PriorityLevel
 from tf_actor.protocol.settings import DEFAULT_MAX_TOKENS, LoadFormat
 
@@ -29,6 +29,8 @@ class ServedModel(Struct, frozen=True):
     sampling_defaults: dict[str, int | float] = {}
     """They fill the fields that a request leaves out."""
     default_max_tokens: int = DEFAULT_MAX_TOKENS
+    keeps_snapshots: bool = False
+    """Whether its cache hits end only at chosen places, so that prompts should name good ones."""
 
 
 class BodyPart(Struct, frozen=True, tag=True):

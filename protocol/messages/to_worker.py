@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from tf_actor.protocol.families.registry import AnySpec
 from tf_actor.protocol.families.state import pool_pages
-from tf_actor.protocol.messages.generation import SampledToken, Sampling
+from tf_actor.protocol.families.vision.kinds import Vision
+from tf_actor.protocol.messages.generation import Grid, SampledToken, Sampling, Tile
 from tf_actor.protocol.settings import CONNECT_SECONDS, CacheSettings, KvCacheDtype, LoadFormat, Quantization
 from tf_actor.protocol.steps import ALL_BANDS, LAYER_STEPS, band_rows
 from tf_actor.protocol.system.originals import Stamps
@@ -109,6 +110,8 @@ class Open(Struct, frozen=True, tag=True):
     tokens: bytes
     prompt_length: int
     sampling: Sampling
+    grids: tuple[Grid, ...] = ()
+    """These are its tiles', in order."""
 
 
 class Discard(Struct, frozen=True, tag=True):
@@ -265,7 +268,14 @@ class Encode(_Task, frozen=True):
     first_step: int
     end_step: int
     pixels: bytes = b""
-    """They come with the first step."""
+    """These are the tile's that the encoder declares for these steps."""
+    columns: int = 1
+
+    @classmethod
+    def of(cls, id: int, slot: int, tile: Tile, vision: Vision, steps: range, **others: Any) -> "Encode":
+        rows, span = Rows(slot, tile.position, tile.length, sample=False), (steps.start, steps.stop)
+        sent = vision.pixels_for(tile.length, *span)
+        return cls(id, rows, tile.place, *span, tile.pixels[sent.start : sent.stop], tile.columns, **others)
 
     @property
     def groups(self) -> list[Rows]:

@@ -1,6 +1,6 @@
 """Each slot's encoded tiles, from their encoding until its chunks have read them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
@@ -22,6 +22,11 @@ class Tiles:
         self._positions: dict[int, dict[int, int]] = {}
         """For each slot and place, this says where the tile stands in its prompt."""
 
+    @property
+    def nbytes(self) -> int:
+        """No upload is larger."""
+        return self._vision.bytes_of(self._vision.most_tokens)
+
     def warm_up(self) -> None:
         """Run the first, a middle and the last stage, at each size that takes another variant of a kernel."""
         vision, side = self._vision, self._vision.side
@@ -40,6 +45,14 @@ class Tiles:
         self._encoder.run(task.first_step, task.end_step, self._tokens[task.rows.slot, task.place])
         if task.end_step == self._vision.steps:
             self._positions.setdefault(task.rows.slot, {})[task.place] = task.rows.start
+
+    def are_among(self, groups: Iterable[Rows]) -> bool:
+        """Whether any of these rows belongs to a tile."""
+        return any(
+            position < rows.start + rows.count and rows.start < position + self._vision.tile_tokens
+            for rows in groups
+            for position in self._positions.get(rows.slot, {}).values()
+        )
 
     def embed(self, rows: Rows, hidden: Tensor) -> None:
         """Overwrite the embeddings of those rows that belong to a tile. This names kernels."""

@@ -41,7 +41,8 @@ class ImageEncoder:
     def run(self, first_step: int, end_step: int, out: Tensor) -> None:
         """The last stage writes the tile's tokens to `out`."""
         side = self._vision.side
-        for stage, lines in self._vision.stages(first_step, end_step):
+        for stage, patches in self._vision.stages(self._vision.most_tokens, first_step, end_step):
+            lines = range(patches.start // side, patches.stop // side)
             rows = Rows(0, lines.start * side, len(lines) * side, sample=False)
             batch = self._batches.describe([rows], sampling=False)
             self._kernels.run(partial(self._run_stage, stage, lines, batch, out))
