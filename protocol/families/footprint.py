@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from tf_actor.protocol.families.formats import FLOAT, HALF, ROUNDED, Exl3, Plain, rounded_head
 from tf_actor.protocol.families.sharding import split_columns
-from tf_actor.protocol.families.spec import HELD_TILES, MAX_SCORED_ROWS, ModelSpec
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS, ModelSpec
 from tf_actor.protocol.families.state import pool_pages
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import Settings
@@ -43,13 +43,9 @@ class Share:
         """The weights and buffers of the image encoder, which every rank holds whole."""
         if (vision := self._spec.vision) is None:
             return 0, 0
-        width, inner, patch = vision.hidden_size, vision.intermediate_size, 3 * vision.patch_size**2
-        ends = patch + vision.patches + vision.merged**2 * self._spec.hidden_size
-        weights = width * (vision.layers * (4 * width + 2 * inner) + ends)
-        # A patch's hidden state, scratch, qkv, two layers of keys and values, and place in a square.
-        under_way = vision.patches * (10 * width + inner + patch)
-        held = self._settings.scheduler.slots * HELD_TILES * vision.tile_tokens * self._spec.hidden_size
-        return weights * HALF, (under_way + held) * HALF
+        outputs = self._spec.hidden_size
+        held = self._settings.scheduler.slots * vision.held_tokens * outputs
+        return vision.weight_count(outputs) * HALF, (vision.buffer_count() + held) * HALF
 
     def _own(self, columns: int) -> int:
         return len(split_columns(columns, self._settings.workers.tp, self._spec.column_unit)[self._rank])

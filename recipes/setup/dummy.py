@@ -6,15 +6,13 @@ from pathlib import Path
 import msgspec
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.spec import LocalModel, ModelSpec, Vision
+from tf_actor.protocol.families.spec import LocalModel, ModelSpec
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.protocol.system.identity import PROMPT_FILES, files_matching
 from tf_actor.recipes.setup.byte_tokenizer import byte_tokenizer_files
 from tf_actor.recipes.setup.fetching import chosen_context
 from tf_actor.recipes.setup.shapes import PUBLISHED, fetch_shape
 from tf_actor.recipes.setup.weights import stored_folder
-
-_TILES_ALONG_AN_IMAGE, _LONGEST_EDGE = 4, 4096
 
 
 def describe_dummy(settings: ModelSettings, runtime_dir: Path) -> LocalModel:
@@ -40,7 +38,7 @@ def _files(settings: ModelSettings, spec: ModelSpec) -> dict[str, bytes]:
         files = {name: files[name] for name in files if "token" not in name and "template" not in name}
         files |= byte_tokenizer_files(spec)
     if spec.vision and not files.keys() & {"preprocessor_config.json", "processor_config.json"}:
-        files["preprocessor_config.json"] = _image_processor(spec.vision)
+        files["preprocessor_config.json"] = msgspec.json.encode(spec.vision.default_processor())
     return files
 
 
@@ -52,10 +50,3 @@ def _files_here(settings: ModelSettings) -> dict[str, bytes]:
         return {path.name: path.read_bytes() for path in paths}
     except OSError as error:
         raise OperatorError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
-
-def _image_processor(vision: Vision) -> bytes:
-    whole = min(_TILES_ALONG_AN_IMAGE * vision.tile_size, _LONGEST_EDGE)
-    return msgspec.json.encode(
-        {"size": {"longest_edge": whole}, "max_image_size": {"longest_edge": vision.tile_size}}
-    )
