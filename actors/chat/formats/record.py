@@ -2,13 +2,13 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 from tf_actor.actors.chat.grammars.terms import ReplySpec
 from tf_actor.actors.chat.parsing.parser import MessageParser, TextParser
-from tf_actor.actors.chat.request import Conversation, Json
+from tf_actor.actors.chat.request import Conversation, Json, Tool
 from tf_actor.protocol.messages.from_preparer import THINK_TAGS, Markup, Reasoning
 from tf_actor.protocol.messages.generation import ThoughtBudget
 
@@ -65,6 +65,8 @@ class ChatFormat:
     """The tokens that end a reply, where those are not what the template puts after an answer."""
 
     parser: Callable[[Markup], TextParser | MessageParser]
+    argument_types: Callable[[Sequence[Tool]], dict[str, dict[str, tuple[str, ...]]]] = lambda tools: {}
+    """It fills `Markup.argument_types`, for a parser of calls that do not show their values' types."""
     grammar: Callable[[ReplySpec], list[str]]
     """It writes the rules of a reply that must follow a schema or call a tool, `start` among them."""
 

@@ -240,10 +240,9 @@ def test_any_split_gives_the_same_parts():
         text = rng.choice(OPENINGS) + "".join(rng.choices(FRAGMENTS, k=rng.randint(0, 12)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, len(text))))
         markup = rng.choice(MARKUPS)
-        seen.update((markup, kind) for kind in check_any_split(markup, text, cuts))
-    assert seen >= {
-        *product([HERMES, LLAMA, MISTRAL, HARMONY, DEEPSEEK], ["reasoning", "content", "call", "arguments"])
-    }
+        seen.update((markup.format, kind) for kind in check_any_split(markup, text, cuts))
+    formats = [each.format for each in (HERMES, LLAMA, MISTRAL, HARMONY, DEEPSEEK)]
+    assert seen >= {*product(formats, ["reasoning", "content", "call", "arguments"])}
 
 
 def test_text_and_arguments_are_not_held_back():
