@@ -19,7 +19,6 @@ from tf_actor.actors.http.errors import ApiError, PromptTooLongError, unsupporte
 from tf_actor.actors.preparer.image_prompts import (
     ImagePrompt,
     ImagePrompts,
-    TemplateOfParts,
     processors_template,
 )
 from tf_actor.protocol.errors import OperatorError
@@ -59,7 +58,7 @@ class PromptTokenizer:
     def _jinja(self, folder: Path) -> ChatTemplate | None:
         if self._images:
             self._tokenizer.chat_template = processors_template(folder) or self._tokenizer.chat_template
-        template_class = TemplateOfParts if self._images else ChatTemplate
+        template_class = self._images.template_class if self._images else ChatTemplate
         return template_class(self._tokenizer) if self._tokenizer.chat_template else None
 
     @property

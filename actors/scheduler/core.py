@@ -269,8 +269,9 @@ class Scheduler:
         for request in self._admission.admit(now):
             self._withheld.pop(request, None)  # This run will draw it again.
             generation = request.generation
+            grids = tuple(tile.grid for tile in generation.tiles)
             opening = Open(
-                request.slot, request.packed_tokens(), generation.prompt_length, generation.sampling
+                request.slot, request.packed_tokens(), generation.prompt_length, generation.sampling, grids
             )
             self._out.to_workers += [opening, *self._waits.open(request)]
             self._speculation.open(request)

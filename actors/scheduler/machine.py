@@ -6,8 +6,8 @@ from functools import cached_property
 from itertools import accumulate
 
 from tf_actor.actors.scheduler.cost import Amounts, Work
-from tf_actor.protocol.families.spec import Vision
 from tf_actor.protocol.families.state import Paged, StateGroup, pool_pages
+from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.settings import SchedulerSettings
 from tf_actor.protocol.steps import LAYER_STEPS, stretches

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tf_actor.actors.scheduler.callers import KEY, LEVELS, Chain
-from tf_actor.protocol.families.spec import HELD_TILES
 from tf_actor.protocol.messages.generation import Generation, page_marks
 from tf_actor.protocol.messages.to_admin import MissCause, RequestState, RequestStatus
 from tf_actor.protocol.messages.to_worker import Need, Prepare, Rows
@@ -227,7 +226,8 @@ class Request:
     @property
     def longest_chunk(self) -> int:
         """A slot must hold all the tiles that a chunk reads, and all its inputs."""
-        unheld = self._position_of_tile(self._first_unread_tile + HELD_TILES)
+        later = self.generation.tiles[self._first_unread_tile + 1 :]
+        unheld = next((tile.position for tile in later if tile.place == 0), self.prefill_end)
         return min(unheld, self.readiness.read_until) - self.planned
 
     def _position_of_tile(self, index: int) -> int:

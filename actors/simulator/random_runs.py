@@ -16,8 +16,9 @@ from tf_actor.actors.simulator.floods import run_flood
 from tf_actor.actors.simulator.storage import SimulatedTier
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
-from tf_actor.protocol.families.spec import Vision
 from tf_actor.protocol.families.state import Paged, Windowed
+from tf_actor.protocol.families.vision.kinds import Vision
+from tf_actor.protocol.families.vision.tiled import TiledVision
 from tf_actor.protocol.messages.generation import AMONG_KEYS, AMONG_RELAYED_KEYS, Generation, Sampling, Tile
 from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
 from tf_actor.protocol.messages.to_gateway import Refused
@@ -30,7 +31,7 @@ from tf_actor.protocol.tiers import TierName
 _POLICIES: list[PolicyName] = ["deadline", "deadline", "deadline", "interleave", "whole"]
 _BOUNDS: list[GapSetting] = [20, 50, 100, 400, "auto", "auto"]
 _SEEDS_TO_A_FLOOD = 4
-_VISION = Vision(3, 8, 8, 1, tile_size=6, patch_size=1, merged=2, norm_eps=0, image_token=0)
+_VISION = TiledVision(3, 8, 8, 1, tile_size=6, patch_size=1, merged=2, norm_eps=0, image_token=0)
 
 
 def run_seed(seed: int) -> Counter[str]:
@@ -46,7 +47,7 @@ def run_seed(seed: int) -> Counter[str]:
     if seed % 3 == 2 and not vision:
         shares = tuple(1 / (1 + at % 3) for at in range(layers))
         machine = replace(machine, reads_inputs=True, depth_shares=shares)
-    memory = Contents(layers, groups, window, _VISION.steps)
+    memory = Contents(layers, groups, window, _VISION.steps_for(_VISION.most_tokens))
     bound = 0.1 if settings.max_gap_ms == "auto" else settings.max_gap_ms / 1000
     tiers = _tiers(seed, groups, bound)
     world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed, tiers)
@@ -205,7 +206,7 @@ def _generation(name: str, earlier: list[Generation], machine: Machine, rng: ran
 
 def _tiles(prompt: list[int], vision: Vision, rng: random.Random) -> tuple[Tile, ...]:
     """Prompts that share tokens have tiles in the same places, and now and then with other pixels."""
-    length = vision.tile_tokens
+    length = vision.most_tokens
     starts = [at for at in range(1, len(prompt) - length, length + 2) if prompt[at] % 3 == 0]
     pictures = [bytes([prompt[at], rng.random() < 0.1]) for at in starts]
     return tuple(Tile(at, length, pixels, pixels) for at, pixels in zip(starts, pictures, strict=True))
