@@ -108,8 +108,8 @@ def _predict(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from tf_actor.actors.simulator.contents import Violation
     from tf_actor.actors.simulator.random_runs import run_seed
+    from tf_actor.actors.simulator.violations import Violation
     from tf_actor.cli.bench.output import print_lines, print_table
 
     seen: Counter[str] = Counter()

@@ -112,6 +112,7 @@ def size_cache(limits: SchedulerSettings, contexts: int, model: LocalModel, that
         spec.reads_inputs,
         spec.depth_shares,
         spec.experts.chosen / spec.experts.count if spec.experts else 0.0,
+        limits.slots,
     )
 
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tf_actor.actors.scheduler.cost import WEIGHT_TERMS, Amounts, CostModel, Costs, Work
 from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.protocol.families.state import Recurrent
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import (
     Discard,
@@ -90,18 +91,31 @@ class Calibration:
 
     def commands(self) -> Iterator[SlotCommand]:
         """The probes share their pages: what they compute is never read."""
-        pages = [[index % size for index in range(pages_for(self._depth))] for size in self._pool_pages]
-        for slot in range(self._streams):
-            # Like rows would all go to the same few experts.
-            tokens = random.Random(slot).choices(range(self._machine.vocabulary), k=self._depth)
-            yield Open(slot, pack_tokens(tokens), self._depth, Sampling())
+        yield from map(self._opening, range(self._streams))
         tables = [
-            PageRun(slot, group, 0, run) for slot in range(self._streams) for group, run in enumerate(pages)
+            PageRun(slot, group, 0, self._table(slot, group))
+            for slot in range(self._streams)
+            for group in range(len(self._pool_pages))
         ]
         for index, (task, _) in enumerate(self._probes):
             yield replace(task, id=index) if index else replace(task, new_pages=tables)
             if isinstance(task, Slice) and task.end_layer < self._machine.layers:
                 yield Discard(0)
+            elif task.groups[
+                0
+            ].draft:  # The workers would take the next probe's position for a verdict on it.
+                yield self._opening(0)
+
+    def _opening(self, slot: int) -> Open:
+        """Like rows would all go to the same few experts."""
+        tokens = random.Random(slot).choices(range(self._machine.vocabulary), k=self._depth)
+        return Open(slot, pack_tokens(tokens), self._depth, Sampling())
+
+    def _table(self, slot: int, group: int) -> list[int]:
+        """A recurrent state stays in one page, as it does between snapshots."""
+        size, entries = self._pool_pages[group], range(pages_for(self._depth))
+        is_recurrent = isinstance(self._machine.state_groups[group], Recurrent)
+        return [(slot if is_recurrent else index) % size for index in entries]
 
     def fit(self, seconds: Mapping[int, float]) -> Costs:
         """`seconds` is by task id."""

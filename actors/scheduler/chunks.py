@@ -7,6 +7,7 @@ from functools import partial
 
 from tf_actor.actors.scheduler.cost import Costs
 from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.packing import Cycle, best_packed
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
@@ -76,17 +77,21 @@ class Chunks:
         return total - self.seconds([chunk.members[request]], range(chunk.next_step)) if chunk else total
 
     def best(
-        self, ranked: Sequence[Request], limits: ChunkLimits, discard: Callable[[Request], None]
+        self,
+        ranked: Sequence[Request],
+        limits: ChunkLimits,
+        memory: Memory,
+        discard: Callable[[Request], None],
     ) -> Chunk:
         """Return the chunk that the first prompt needs next. If it cannot be parked, another goes instead."""
         others_with_room = (other for other in ranked if other in self.parked or other.place.size == "short")
         for request in (ranked[0], *others_with_room):
             first = self._leader_of(request, ranked)
             if first in self.parked and self._has_outgrown(self.parked[first], limits):
-                for member in list(self.parked[first].members):
+                for member in [each for each in self.parked[first].members if memory.can_undo(each.planned)]:
                     discard(member)
             others = (other for other in ranked if other is not first)
-            if chunk := self.parked.get(first) or self._propose(first, others, limits):
+            if chunk := self.parked.get(first) or self._propose(first, others, limits, memory):
                 return chunk
         raise AssertionError("with nothing parked, any chunk has room")
 
@@ -106,8 +111,12 @@ class Chunks:
         deepest = max(chunk.members, key=lambda request: request.planned)
         return longest > limits.longest_step_seconds and longest > self._shortest_step(deepest)
 
-    def _propose(self, first: Request, others: Iterable[Request], limits: ChunkLimits) -> Chunk | None:
+    def _propose(
+        self, first: Request, others: Iterable[Request], limits: ChunkLimits, memory: Memory
+    ) -> Chunk | None:
         """Make a chunk for `first` and those of `others` that fit whole, or None if it could not be parked."""
+        if not memory.has_room_for([first]):
+            return None
         chunk = Chunk({first: self._first_rows(first, limits)})
         room = self._settings.parked_rows - sum(
             each.members[held].count for held, each in self.parked.items()
@@ -122,6 +131,8 @@ class Chunks:
             if rows.count > min(room - chunk.rows, self._row_cap(other)) or other in self.parked:
                 break
             if self._layer_seconds([*chunk.members.values(), rows]) > layer_limit:
+                break
+            if not memory.has_room_for([*chunk.members, other]):
                 break
             if not self._is_computed_by(other, [*chunk.members, *self.parked]):
                 chunk.members[other] = rows
@@ -198,6 +209,23 @@ class Chunks:
             del chunk.members[request]
             chunk.next_step = past_empty_steps(chunk, chunk.next_step)
         return chunk is not None
+
+
+def fit_for_parking(chunk: Chunk, memory: Memory) -> Chunk:
+    """Rows that could not be dropped again must be few, since the bound may tighten while they are parked.
+
+    So they stop at the end of their page. Others stop at the end of one too, if the next chunk must start there.
+    """
+    if chunk.next_step:
+        return chunk
+    members = dict(chunk.members)
+    for request, rows in chunk.members.items():
+        end = rows.start + rows.count
+        if rows.count > PAGE_TOKENS and not memory.can_undo(rows.start):
+            members[request] = next_rows(request, -rows.start % PAGE_TOKENS)
+        elif rows.count > PAGE_TOKENS and not (rows.sample or memory.can_undo(end)):
+            members[request] = next_rows(request, rows.count - end % PAGE_TOKENS)
+    return Chunk(members)
 
 
 def largest(most: int, seconds_of: Callable[[int], float], limit: float) -> int:

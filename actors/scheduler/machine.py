@@ -29,6 +29,8 @@ class Machine:
     depth_shares: tuple[float, ...] = ()
     expert_share: float = 0.0
     """One row is routed to this share of a layer's experts, if it has any."""
+    slots: int = 0
+    """The workers made room for so many, before the number of streams was chosen."""
 
     @cached_property
     def depth_before(self) -> list[float]:
@@ -73,4 +75,4 @@ class Machine:
 
     def pool_pages(self, settings: SchedulerSettings) -> list[int]:
         rows = settings.parked_rows + settings.max_num_batched_tokens
-        return pool_pages(self.state_groups, self.pages, settings.slots, rows)
+        return pool_pages(self.state_groups, self.pages, max(self.slots, settings.slots), rows)

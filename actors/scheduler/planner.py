@@ -8,7 +8,7 @@ with the first prompt's chunk, it is due that much sooner.
 import math
 from collections.abc import Callable, Sequence
 
-from tf_actor.actors.scheduler.chunks import Chunk, Chunks
+from tf_actor.actors.scheduler.chunks import Chunk, Chunks, fit_for_parking
 from tf_actor.actors.scheduler.jobs.decoding import Decoding
 from tf_actor.actors.scheduler.jobs.encoding import ImageEncoding
 from tf_actor.actors.scheduler.jobs.prefill import Prefill
@@ -34,7 +34,7 @@ class Planner:
         discard: Callable[[Request], None],
     ) -> None:
         self._policy, self._chunks, self._riding, self._discard = policy, chunks, riding, discard
-        self._decoding, self._encoding = decoding, encoding
+        self._decoding, self._encoding, self._memory = decoding, encoding, decoding.memory
         self.queue = JobQueue()
         for job in filter(None, (decoding, encoding)):
             self.queue.push(job)
@@ -52,11 +52,12 @@ class Planner:
             self.queue.rerank({self._decoding: _NOW if streams else BLOCKED})
             return 0.0
         limits = self._policy.chunk_limits(streams)
-        chunk = self._chunks.best([job.request for job in ranked], limits, self._discard)
+        chunk = self._chunks.best([job.request for job in ranked], limits, self._memory, self._discard)
         if self._encoding and self._encoding.take_up(chunk):
             return self._rank_encoding(self._encoding, streams)
         ranked[0].chunk = chunk
         if streams is None:
+            ranked[0].chunk = fit_for_parking(chunk, self._memory)
             self._policy.fit_bound(None)
             return self._policy.slice_seconds(None)
         return self._rank_round(ranked[0], streams, now)
@@ -77,6 +78,7 @@ class Planner:
         if chunk is None or self._decoding.ride:
             self.queue.rerank({self._decoding: _OVERDUE})
             return 0.0
+        chunk = fit_for_parking(chunk, self._memory)
         groups, step = chunk.members.values(), self._chunks.next_step_seconds(chunk)
         saving, longest_step = self._riding.saving(groups, streams), self._chunks.longest_step(groups)
         self._policy.fit_bound(streams, streams.round_seconds - saving, longest_step)

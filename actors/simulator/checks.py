@@ -5,7 +5,8 @@ from collections import Counter
 from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.memory.pool import GONE
-from tf_actor.actors.simulator.contents import Contents, require, solo_run, solo_scores
+from tf_actor.actors.simulator.contents import Contents, solo_run, solo_scores
+from tf_actor.actors.simulator.violations import require
 from tf_actor.actors.simulator.world import World
 from tf_actor.protocol.messages.to_gateway import Finished
 from tf_actor.protocol.settings import SchedulerSettings

@@ -7,6 +7,8 @@ real device.
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tf_actor.actors.simulator.states import States
+from tf_actor.actors.simulator.violations import require
 from tf_actor.protocol.families.spec import HELD_TILES, MAX_SCORED_ROWS
 from tf_actor.protocol.messages.generation import Generation, SampledToken
 from tf_actor.protocol.messages.to_worker import (
@@ -25,15 +27,6 @@ from tf_actor.protocol.steps import LAYER_STEPS, Stretch, stretches
 VOCABULARY = 50
 
 Drawn = tuple[tuple[SampledToken, ...], ...]
-
-
-class Violation(AssertionError):
-    """The scheduler broke one of its rules."""
-
-
-def require(condition: object, rule: str) -> None:
-    if not condition:
-        raise Violation(rule)
 
 
 def _cell(before: int, token: int, halves: int) -> int:
@@ -106,14 +99,20 @@ class Blank:
 
 
 class Contents(Blank):
-    def __init__(self, layers: int, groups: int, window: int = 0, encoding_steps: int = 0) -> None:
+    def __init__(
+        self, layers: int, groups: int, window: int = 0, encoding_steps: int = 0, recurrent: bool = False
+    ) -> None:
+        """The groups after the first have the window, if there is one. But the last may be recurrent."""
         super().__init__(layers)
         self._encoding_steps = encoding_steps
-        self._groups, self._window = groups, window
+        self._groups, self._window, self._recurrent = groups, window, recurrent
         self.wipe()
 
     def wipe(self) -> None:
         self._pages = [defaultdict[int, list[int]](lambda: [-1] * PAGE_TOKENS) for _ in range(self._groups)]
+        self._states = States(self.layers)
+        if self._recurrent:
+            self._pages[-1] = self._states.pages
         self._tables: dict[tuple[int, int], dict[int, int]] = {}
         self._tokens: dict[int, list[int]] = {}
         self._seeds: dict[int, int] = {}
@@ -129,6 +128,7 @@ class Contents(Blank):
             return
         require(command.slot not in self.parked, "a slot is reused only once its parked rows are released")
         self._tokens[command.slot] = list(unpack_tokens(command.tokens))
+        self._states.open(command.slot)
         self._seeds[command.slot] = command.sampling.seed
         self._tiles[command.slot] = {}
 
@@ -170,7 +170,10 @@ class Contents(Blank):
             require(rows.start < len(self._tokens[rows.slot]), "a draft follows a token that is known")
             self._tokens[rows.slot][rows.start + 1 :] = rows.draft
         for stretch in stretches(steps):
-            read = [self._attend(group, rows, stretch) for group in range(len(self._pages))]
+            read = [self._attend(group, rows, stretch) for group in range(self._groups - self._recurrent)]
+            if self._recurrent:
+                table = self._tables.get((rows.slot, self._groups - 1), {})
+                read.append(self._states.advance(rows, stretch, table, read[0]))
         if steps.stop < self.layers * LAYER_STEPS:
             self.parked[rows.slot] = rows
             return ()

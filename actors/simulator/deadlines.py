@@ -8,7 +8,7 @@ import itertools
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
 
-from tf_actor.actors.simulator.contents import require
+from tf_actor.actors.simulator.violations import require
 from tf_actor.actors.simulator.world import Client, Ran, World
 from tf_actor.protocol.messages.to_worker import Round
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.actors.simulator.contents import require
+from tf_actor.actors.simulator.violations import require
 from tf_actor.actors.simulator.world import World
 from tf_actor.protocol.messages.generation import AMONG_KEYS
 from tf_actor.protocol.messages.to_worker import streams_in

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from tf_actor.actors.scheduler.machine import Machine
-from tf_actor.actors.simulator.contents import require
 from tf_actor.actors.simulator.fairness import SeatWatch
 from tf_actor.actors.simulator.timing import Timing
+from tf_actor.actors.simulator.violations import require
 from tf_actor.actors.simulator.world import Client, World, make_generation
 from tf_actor.protocol.messages.to_coordinator import Pause
 from tf_actor.protocol.messages.to_worker import Slice, streams_in

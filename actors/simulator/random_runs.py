@@ -16,7 +16,7 @@ from tf_actor.actors.simulator.floods import run_flood
 from tf_actor.actors.simulator.storage import SimulatedTier
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
-from tf_actor.protocol.families.state import Paged, Windowed
+from tf_actor.protocol.families.state import Paged, Recurrent, StateGroup, Windowed
 from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.families.vision.tiled import TiledVision
 from tf_actor.protocol.messages.generation import AMONG_KEYS, AMONG_RELAYED_KEYS, Generation, Sampling, Tile
@@ -42,12 +42,14 @@ def run_seed(seed: int) -> Counter[str]:
     layers, groups = rng.choice([6, 12, 20]), rng.choice([1, 1, 2])
     window = (0, 2, 33, 100)[seed % 4] if groups > 1 else 0
     vision = _VISION if seed % 5 == 4 else None
-    state = (Paged(), Windowed((), window) if window else Paged())[:groups]
+    state: tuple[StateGroup, ...] = (Paged(), Windowed((), window) if window else Paged())[:groups]
+    if is_recurrent := seed % 7 < 3:
+        state, groups = (*state, Recurrent((), weight=1 + seed % 2 * 5)), groups + 1
     machine = Machine(layers, pages, min(512, pages * PAGE_TOKENS), state, vision)
     if seed % 3 == 2 and not vision:
         shares = tuple(1 / (1 + at % 3) for at in range(layers))
         machine = replace(machine, reads_inputs=True, depth_shares=shares)
-    memory = Contents(layers, groups, window, _VISION.steps_for(_VISION.most_tokens))
+    memory = Contents(layers, groups, window, _VISION.steps_for(_VISION.most_tokens), is_recurrent)
     bound = 0.1 if settings.max_gap_ms == "auto" else settings.max_gap_ms / 1000
     tiers = _tiers(seed, groups, bound)
     world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed, tiers)
@@ -102,7 +104,7 @@ def _tiers(seed: int, groups: int, bound: float) -> list[SimulatedTier]:
         SimulatedTier(
             name,
             limit=rng.choice([3, 20, 1000, 1000]),
-            entry_bytes=(1, 2)[:groups],
+            entry_bytes=(1, 2, 3)[:groups],
             bytes_a_second=rng.choice([1, 100, 100, 1000]) / bound,
             fault_rate=rng.choice([0, 0.2, 0.5]),
         )
@@ -185,7 +187,7 @@ def _generation(name: str, earlier: list[Generation], machine: Machine, rng: ran
     max_tokens = rng.choice([1, 2, 10, 40, 90, 150])
     if rng.random() < 0.95:
         prompt = prompt[: machine.context - max_tokens]
-    return make_generation(
+    generation = make_generation(
         name,
         prompt,
         max_tokens,
@@ -202,6 +204,8 @@ def _generation(name: str, earlier: list[Generation], machine: Machine, rng: ran
         salt=rng.choice([b"", b"", b"", b"salt"]),
         tiles=_tiles(prompt, machine.vision, rng) if machine.vision else (),
     )
+    starts = tuple(at for at, token in enumerate(prompt) if token == 1)
+    return structs.replace(generation, message_starts=starts)
 
 
 def _tiles(prompt: list[int], vision: Vision, rng: random.Random) -> tuple[Tile, ...]:
@@ -222,6 +226,7 @@ def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
     for name, client in world.clients.items():
         seen["tokens"] += len(client.tokens)
         seen["cache hits"] += client.cached > 0
+        seen["hits on snapshots"] += client.cached > 0 and world.scheduler.memory.groups[-1].is_sparse
         if isinstance(client.ending, Refused):
             seen[f"refused: {client.ending.reason}"] += 1
         elif client.ending and client.ending.reason == "cancelled":

@@ -4,10 +4,11 @@ from array import array
 from collections.abc import Sequence
 
 from tf_actor.actors.scheduler.machine import Machine
-from tf_actor.actors.simulator.contents import VOCABULARY, require
+from tf_actor.actors.simulator.contents import VOCABULARY
 from tf_actor.actors.simulator.storage import SimulatedTier
 from tf_actor.actors.simulator.timing import Description
 from tf_actor.actors.simulator.traffic import Conversation, Served, Turn
+from tf_actor.actors.simulator.violations import require
 from tf_actor.actors.simulator.world import Client, World, make_generation
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import MAX_CONTEXT

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from tf_actor.actors.simulator.contents import Blank, require
+from tf_actor.actors.simulator.contents import Blank
+from tf_actor.actors.simulator.violations import require
 from tf_actor.protocol.messages.to_coordinator import Moved
 from tf_actor.protocol.messages.to_worker import Abandon, Restore, Save, Transfer
 from tf_actor.protocol.tiers import RESTORE_SECONDS, STUCK_SECONDS, Storage, TierName, group_in

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from tf_actor.actors.scheduler.calibration import Calibration
 from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
 from tf_actor.actors.scheduler.machine import Machine
-from tf_actor.actors.simulator.contents import Blank, require
+from tf_actor.actors.simulator.contents import Blank
 from tf_actor.actors.simulator.storage import SimulatedStorage, SimulatedTier
 from tf_actor.actors.simulator.timing import Timing
+from tf_actor.actors.simulator.violations import require
 from tf_actor.protocol.messages.generation import (
     AMONG_RELAYED_KEYS,
     Generation,

@@ -74,7 +74,7 @@ class Decoding(Job):
         for stream, draft in drafts.items():
             self.memory.grow(stream, stream.planned + 1 + len(draft))
         groups = [Rows.of_round(each.slot, each.planned, drafts.get(each, ())) for each in live]
-        pages = [run for stream in live for run in self.memory.unmapped(stream)]
+        pages = [run for each in zip(live, groups, strict=True) for run in self.memory.prepare(*each)]
         for stream, rows in zip(live, groups, strict=True):
             stream.plan(rows)
             self.memory.publish(stream)

@@ -38,7 +38,7 @@ def take_pages(chunk: Chunk, memory: Memory) -> list[PageRun]:
     """Return the table entries that the workers lack for its rows."""
     for request, rows in chunk.members.items():
         memory.grow(request, rows.start + rows.count)
-    return [run for request in chunk.members for run in memory.unmapped(request)]
+    return [run for request, rows in chunk.members.items() for run in memory.prepare(request, rows)]
 
 
 def move_on(chunk: Chunk, end_step: int, chunks: Chunks, memory: Memory) -> None:

@@ -5,23 +5,25 @@ been sent, and reused once the last task that reads it has been.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from tf_actor.actors.scheduler.memory.paged import PagedGroup, Table, leading_pages
+from tf_actor.actors.scheduler.memory.paged import PagedGroup, leading_pages
+from tf_actor.actors.scheduler.memory.recurrent import RecurrentGroup
 from tf_actor.actors.scheduler.memory.windowed import WindowedGroup
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.families.state import Paged, StateGroup, Windowed
-from tf_actor.protocol.messages.to_worker import PageRun
+from tf_actor.protocol.families.state import Paged, Recurrent, StateGroup, Windowed
+from tf_actor.protocol.messages.to_worker import PageRun, Rows
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 
 
-def _make_group(declared: StateGroup, size: int) -> PagedGroup:
+def _make_group(declared: StateGroup, size: int, caching: bool) -> PagedGroup:
     match declared:
         case Paged():
             return PagedGroup(size)
         case Windowed():
             return WindowedGroup(size, declared)
-    raise NotImplementedError(declared)
+        case Recurrent():
+            return RecurrentGroup(size, declared, caching)
 
 
 class Memory:
@@ -33,12 +35,12 @@ class Memory:
 
     def clear(self, sizes: Sequence[int]) -> None:
         """Forget everything, as the workers have. No request may hold pages."""
-        self.groups = list(map(_make_group, self._declared, sizes))
+        self.groups = [_make_group(*each, self._caching) for each in zip(self._declared, sizes, strict=True)]
         self.capacity, self._pool = sizes[0], self.groups[0].pool
 
     @property
     def available(self) -> int:
-        return len(self._pool.free) + self.only_cached
+        return self._pool.available
 
     @property
     def only_cached(self) -> int:
@@ -89,7 +91,7 @@ class Memory:
     def open(self, request: Request) -> None:
         branch = leading_pages(request, request.reusable_pages, self._pool.has) * PAGE_TOKENS
         for group in self.groups:
-            group.tables[request] = Table(branch)
+            group.open(request, branch)
         self.adopt(request)
 
     def adopt(self, request: Request) -> None:
@@ -101,6 +103,13 @@ class Memory:
             for group in self.groups:
                 group.adopt(request, first, end)
             request.skip_to(end * PAGE_TOKENS)
+
+    def has_room_for(self, prompts: Collection[Request]) -> bool:
+        """Whether they can all start a chunk now. One can, at least, while no chunk is parked."""
+        return all(group.has_room_for(prompts) for group in self.groups)
+
+    def can_undo(self, start: int) -> bool:
+        return all(group.can_undo(start) for group in self.groups)
 
     def grow(self, request: Request, tokens: int) -> None:
         for group in self.groups:
@@ -122,14 +131,14 @@ class Memory:
         if table.published > first:
             self.on_cached(request, range(first, table.published))
 
-    def unmapped(self, request: Request) -> list[PageRun]:
-        """Return the table entries that the workers have yet to learn."""
-        runs = []
+    def prepare(self, request: Request, rows: Rows) -> list[PageRun]:
+        """A task with these rows is about to be sent. Return the table entries that the workers have yet to learn."""
+        runs, length = [], self.held_pages(request)
         for index, group in enumerate(self.groups):
-            table = group.tables[request]
-            if table.mapped < len(table.pages):
-                runs.append(PageRun(request.slot, index, table.mapped, table.pages[table.mapped :]))
-                table.mapped = len(table.pages)
+            group.prepare(request, rows)
+            if (table := group.tables[request]).mapped < length:
+                runs.append(PageRun(request.slot, index, table.mapped, group.unmapped(request, length)))
+                table.mapped = length
         return runs
 
     def release(self, request: Request) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from tf_actor.actors.scheduler.memory.pool import GONE, PagePool
 from tf_actor.actors.scheduler.request import Request
+from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 
 _PAGES_PER_SETTLING = 512
@@ -42,6 +43,8 @@ def leading_pages(request: Request, most: int, test: Callable[[bytes], bool]) ->
 class PagedGroup:
     is_bounded = False
     """Whether its pool allows each request only so many pages, and not as many as the first group's."""
+    is_sparse = False
+    """Whether few of a sequence's entries are ever cached, and a chunk takes about one page."""
 
     def __init__(self, size: int) -> None:
         self.pool = PagePool(size)
@@ -49,13 +52,21 @@ class PagedGroup:
         self.releasing: list[list[int]] = []
         """Requests that have gone leave their pages here, until `settle` reaches them."""
 
+    def open(self, request: Request, branch: int) -> None:
+        self.tables[request] = Table(branch)
+
     def hit_end(self, request: Request, most: int, has: Callable[[bytes], bool]) -> int:
         """Return the most pages, up to `most`, after which a cache hit may end."""
         return leading_pages(request, most, has)
 
-    def is_worth_keeping(self, index: int, ends: Iterable[int]) -> bool:
-        """Whether a later hit is likely to need this page of a sequence, if one may end near these positions."""
-        return True
+    def worth_saving(
+        self, request: Request, ends: Iterable[int], *, is_leaving: bool
+    ) -> Callable[[int], bool]:
+        """Return a test of whether a later hit is likely to need a page, if one may end near these positions.
+
+        The test outlives the request, so it must not hold it.
+        """
+        return lambda index: True
 
     def first_needed(self, position: int) -> int:
         """Return the first page that the rows from this position on read."""
@@ -70,9 +81,25 @@ class PagedGroup:
         table.published = end
         self.pass_to(request, end * PAGE_TOKENS)
 
+    def has_room_for(self, prompts: Iterable[Request]) -> bool:
+        """Whether they can all start a chunk now. Admission has reserved the pages of this kind."""
+        return True
+
+    def can_undo(self, start: int) -> bool:
+        """Whether a chunk that starts at this position can be dropped, and its rows run again."""
+        return True
+
     def grow(self, request: Request, tokens: int) -> None:
         pages = self.tables[request].pages
         pages += (self.pool.take() for _ in range(pages_for(tokens) - len(pages)))
+
+    def prepare(self, request: Request, rows: Rows) -> None:
+        """A task with these rows is about to be sent, and its chunk has grown already."""
+
+    def unmapped(self, request: Request, length: int) -> list[int]:
+        """Return the table's entries from `mapped` up to `length`, as the workers should have them."""
+        table = self.tables[request]
+        return table.pages[table.mapped : length]
 
     def roll_back(self, request: Request, room: int) -> None:
         """A position can be written again, so only the pages past `room` tokens need go."""

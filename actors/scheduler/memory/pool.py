@@ -17,6 +17,10 @@ class PagePool:
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.idle)
+
     def has(self, key: bytes) -> bool:
         return key in self._pages
 
@@ -38,6 +42,12 @@ class PagePool:
             del self._pages[self._keys.pop(page)]
         self.holders[page] = 1
         return page
+
+    def next_to_save(self, ahead: int) -> int | None:
+        """Return a page to offer to host memory, until so many can be taken before one that was not offered."""
+        if self.unsaved and self.available - len(self.unsaved) < ahead:
+            return self.unsaved.popitem(last=False)[0]
+        return None
 
     def share(self, key: bytes) -> int:
         page = self._pages[key]

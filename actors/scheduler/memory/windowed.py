@@ -1,6 +1,7 @@
 """State that lets go of a sequence's pages as its window moves on. Its pool is sized never to run out."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from tf_actor.actors.scheduler.memory.paged import PagedGroup
 from tf_actor.actors.scheduler.memory.pool import GONE
@@ -34,11 +35,16 @@ class WindowedGroup(PagedGroup):
         table, passed = self.tables[request], self.first_needed(position)
         for index in range(table.passed, passed):
             ends = table.branch, request.generation.prompt_length
-            self.pool.release(table.pages[index], is_cold=not self.is_worth_keeping(index, ends))
+            self.pool.release(table.pages[index], is_cold=not self._is_worth_keeping(index, ends))
             table.pages[index] = GONE
         table.passed = max(table.passed, passed)
 
-    def is_worth_keeping(self, index: int, ends: Iterable[int]) -> bool:
+    def worth_saving(
+        self, request: Request, ends: Iterable[int], *, is_leaving: bool
+    ) -> Callable[[int], bool]:
+        return partial(self._is_worth_keeping, ends=ends)
+
+    def _is_worth_keeping(self, index: int, ends: Iterable[int]) -> bool:
         """Later prompts mostly branch off near those ends. Any other goes back to a checkpoint."""
         checkpoint = (index * PAGE_TOKENS // self._checkpoints + 1) * self._checkpoints
         return index >= self.first_needed(checkpoint) or any(

@@ -188,7 +188,7 @@ class Restoring:
         group = self._memory.groups[plan.group]
         pool, pages = group.pool, group.tables[request].pages
         most = min(_MOST_PAGES, -(-_BATCH_BYTES // tier.entry_bytes[plan.group]))
-        count = min(most, plan.choice.end - len(pages))
+        count = min(most, plan.choice.end - len(pages), pool.available if group.is_sparse else most)
         if self._host_saving:
             count = self._host_saving.room_for(plan.group, count)
         names = []

@@ -10,7 +10,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tf_actor.actors.scheduler.memory.memory import Memory
@@ -122,17 +122,16 @@ class HostSaving(Saving):
         super().__init__(tier, memory, tickets)
         self._chunk_pages = chunk_pages
 
-    def _expendable(self, group: int) -> int:
-        """So many pages can be taken before one that has not been offered."""
-        pool = self._memory.groups[group].pool
-        return len(pool.free) + len(pool.idle) - len(pool.unsaved)
+    def _pages_a_chunk(self, group: int) -> int:
+        return 1 if self._memory.groups[group].is_sparse else self._chunk_pages
 
     def _offers(self) -> Iterator[_Offer]:
         for index, group in enumerate(self._memory.groups):
             pool = group.pool
-            wanted = max(_SAVED_AHEAD * len(pool.holders), _CHUNKS_AHEAD * self._chunk_pages)
-            while pool.unsaved and self._expendable(index) < wanted:
-                page, _ = pool.unsaved.popitem(last=False)
+            ahead = max(
+                math.ceil(_SAVED_AHEAD * len(pool.holders)), _CHUNKS_AHEAD * self._pages_a_chunk(index)
+            )
+            while (page := pool.next_to_save(ahead)) is not None:
                 yield _Offer(self.tier.name_of(index, pool.key_of(page), b""))
 
     def room_for(self, group: int, pages: int) -> int:
@@ -140,7 +139,7 @@ class HostSaving(Saving):
 
         It is quick enough to overtake the saving, and must leave saved pages for the tasks, which never wait.
         """
-        pool, kept = self._memory.groups[group].pool, (_CHUNKS_AHEAD - 1) * self._chunk_pages
+        pool, kept = self._memory.groups[group].pool, (_CHUNKS_AHEAD - 1) * self._pages_a_chunk(group)
         pending = {*self._watched, *(offer.name for offer in self._put_back)}
         looked_at = itertools.islice(pool.idle, max(0, pages + kept - len(pool.free)))
         for safe, page in enumerate(looked_at, len(pool.free)):
@@ -159,36 +158,38 @@ class DiskSaving(Saving):
     def note_cached(self, request: Request, pages: range) -> None:
         """Any of a reply's pages may be the last before a crash."""
         reply = range(max(pages.start, request.generation.prompt_length // PAGE_TOKENS), pages.stop)
-        self._add_sweep(request, pages, [index * PAGE_TOKENS for index in reply], backwards=False)
+        self._add_sweep(request, pages, [index * PAGE_TOKENS for index in reply], is_leaving=False)
 
     def note_release(self, request: Request) -> None:
         """Its first pages count as used last, since the others are of no use without them."""
         end = self._memory.groups[0].tables[request].published
-        self._add_sweep(request, range(end), [end * PAGE_TOKENS], backwards=True)
+        self._add_sweep(request, range(end), [end * PAGE_TOKENS], is_leaving=True)
 
-    def _add_sweep(self, request: Request, pages: range, ends: list[int], *, backwards: bool) -> None:
+    def _add_sweep(self, request: Request, pages: range, ends: list[int], *, is_leaving: bool) -> None:
         """The sweep holds only keys, so that a slow disk keeps no request's tokens and pixels in memory."""
         if not (pages := range(pages.start, min(pages.stop, self.tier.pages))):
             return
         ends = [self._memory.groups[0].tables[request].branch, request.generation.prompt_length, *ends]
+        tests = [group.worth_saving(request, ends, is_leaving=is_leaving) for group in self._memory.groups]
         caller = request.generation.caller if request.generation.cache_scope else ""
-        indexes = pages[::-1] if backwards else pages
+        indexes = pages[::-1] if is_leaving else pages
         self._sweeps.append(
-            (len(pages), self._sweep(request.page_keys(pages), indexes, ends, request.owner, caller))
+            (len(pages), self._sweep(request.page_keys(pages), indexes, tests, request.owner, caller))
         )
         self._swept_pages += len(pages)
         while len(self._sweeps) > _MOST_SWEEPS or self._swept_pages > _MOST_SWEPT_PAGES:
             self._swept_pages -= self._sweeps.popleft()[0]
 
     def _sweep(
-        self, keys: bytes, indexes: range, ends: Sequence[int], owner: bytes, caller: str
+        self, keys: bytes, indexes: range, tests: Sequence[Callable[[int], bool]], owner: bytes, caller: str
     ) -> Iterator[_Offer]:
         first = min(indexes[0], indexes[-1])
         for index in indexes:
             key = keys[(index - first) * KEY_BYTES : (index - first + 1) * KEY_BYTES]
             for number, group in enumerate(self._memory.groups):
-                name = self.tier.name_of(number, key, owner)
-                yield _Offer(name, group.is_worth_keeping(index, ends), caller)
+                # A snapshot that is no longer wanted does not count as used, so that it ages and goes.
+                if (is_wanted := tests[number](index)) or not group.is_sparse:
+                    yield _Offer(self.tier.name_of(number, key, owner), is_wanted, caller)
 
     def _offers(self) -> Iterator[_Offer]:
         while self._sweeps:

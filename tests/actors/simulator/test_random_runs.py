@@ -19,9 +19,9 @@ from tf_actor.actors.scheduler import (
 )
 from tf_actor.actors.scheduler.memory import memory
 from tf_actor.actors.scheduler.tiers import restoring, saving, tier
-from tf_actor.actors.simulator.contents import Violation
 from tf_actor.actors.simulator.floods import run_flood
 from tf_actor.actors.simulator.random_runs import run_seed
+from tf_actor.actors.simulator.violations import Violation
 from tf_actor.protocol.messages.to_coordinator import Moved
 from tf_actor.protocol.messages.to_worker import Abandon
 
