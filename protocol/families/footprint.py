@@ -7,7 +7,7 @@ from msgspec import Struct
 from tf_actor.protocol.families.formats import FLOAT, HALF, ROUNDED, Exl3, Plain, rounded_head
 from tf_actor.protocol.families.sharding import split_columns
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS, ModelSpec
-from tf_actor.protocol.families.state import pool_pages
+from tf_actor.protocol.families.state import StateGroup, pool_pages
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import Settings
 
@@ -68,15 +68,27 @@ class Share:
 
     def _layer(self, layer: int) -> Iterator[int]:
         spec, hidden, name = self._spec, self._spec.hidden_size, f"{self._spec.root}.layers.{layer}"
-        for letter, outputs in zip("qkv", (self._queries, self._keys, self._keys), strict=True):
-            yield self._matrix(f"{name}.self_attn.{letter}_proj", outputs, hidden)
-        yield self._matrix(f"{name}.self_attn.o_proj", self._own(hidden), spec.query_heads * spec.head_width)
+        yield from self.attention(f"{name}.self_attn")
         if not (spec.experts and spec.has_experts(layer)):
             yield self._mlp(f"{name}.mlp", spec.intermediate_size)
             return
         count, width = spec.experts.count, spec.experts.width
         yield count * (hidden * HALF + self._mlp(f"{name}.mlp.experts.0", width))
         yield count * spec.experts.biased * (2 * self._own(width) + self._own(hidden)) * FLOAT
+
+    def attention(self, name: str, projections: int = 3) -> Iterator[int]:
+        """Its output matrix, and the first so many of those for queries, keys and values."""
+        spec, hidden = self._spec, self._spec.hidden_size
+        for letter, outputs in zip(
+            "qkv"[:projections], (self._queries, self._keys, self._keys), strict=False
+        ):
+            yield self._matrix(f"{name}.{letter}_proj", outputs, hidden)
+        yield self._matrix(f"{name}.o_proj", self._own(hidden), spec.query_heads * spec.head_width)
+
+    def attention_row(self) -> int:
+        """The values in attention's buffers, for one row."""
+        attended = self._spec.query_heads * self._spec.head_width
+        return self._queries + 2 * self._keys + attended + self._sums(attended)
 
     def _mlp(
         self, name: str, width: int, layers: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
@@ -98,8 +110,7 @@ class Share:
 
     def _buffers(self) -> int:
         spec, limits = self._spec, self._settings.scheduler
-        row = 2 * spec.hidden_size + self._queries + 2 * self._keys + spec.query_heads * spec.head_width
-        row += self._sums(spec.query_heads * spec.head_width)
+        row = 2 * spec.hidden_size + self.attention_row()
         row += spec.intermediate_size + self._sums(spec.intermediate_size)
         row += self._gated_apart(spec.intermediate_size)
         if experts := spec.experts:
@@ -130,5 +141,8 @@ class Share:
 
     def _page_bytes(self) -> list[int]:
         """Return one size for each state group."""
+        return [self.page_bytes(group) for group in self._spec.state_groups]
+
+    def page_bytes(self, group: StateGroup) -> int:
         value = 1 if self._settings.model.kv_cache_dtype == "fp8" else HALF
-        return [len(group.layers) * PAGE_TOKENS * 2 * self._keys * value for group in self._spec.state_groups]
+        return len(group.layers) * PAGE_TOKENS * 2 * self._keys * value

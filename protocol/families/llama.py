@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.families.config import Config
 from tf_actor.protocol.families.fields import Amount, Count, Epsilon, LayerCount, require
-from tf_actor.protocol.families.quantization.registry import describe_formats
+from tf_actor.protocol.families.quantization.registry import Stated, describe_formats
 from tf_actor.protocol.families.rope import Rope, YarnScaling, describe_scaling
 from tf_actor.protocol.families.spec import MAX_CONTEXT, MAX_VOCABULARY, ModelSpec
 
@@ -46,8 +46,8 @@ class Llama(Config, kw_only=True):
         require("is_causal", self.is_causal, True)
         require("hidden_act", self.hidden_act, "silu")
         require("mlp_bias", self.mlp_bias, False)
-        if (self.quantization_config or {}).get("quant_method") == "mxfp4" and not self.stacks_experts:
-            raise ValueError("quantization_config.quant_method = 'mxfp4' is not supported for this family")
+        if not self.stacks_experts:
+            refuse_stacked_mxfp4(self.quantization_config)
         stated = (rope for rope in (self.rope_scaling, self.rope_parameters) if rope and rope != Rope())
         rope, context = next(stated, self.default_rope), self.max_position_embeddings
         if original := self.original_max_position_embeddings:  # transformers prefers it to the rope's own
@@ -77,10 +77,7 @@ class Llama(Config, kw_only=True):
     def _heads(self) -> tuple[int, int]:
         key_heads = self.num_key_value_heads or self.num_attention_heads
         head_width = self.head_dim or self.hidden_size // self.num_attention_heads
-        if self.num_attention_heads % key_heads:
-            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-        if head_width % 2 or not head_width:
-            raise ValueError(f"head_dim is {head_width}, but must be even and positive")
+        check_heads(self.num_attention_heads, key_heads, head_width)
         return key_heads, head_width
 
 
@@ -94,6 +91,18 @@ class Mistral(Llama, kw_only=True):
         require("attention_bias", self.attention_bias, False)
         every = range(self.num_hidden_layers)
         return with_window(super().describe(), self.sliding_window, self.layer_types, every)
+
+
+def check_heads(query_heads: int, key_heads: int, head_width: int) -> None:
+    if query_heads % key_heads:
+        raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+    if head_width % 2 or not head_width:
+        raise ValueError(f"head_dim is {head_width}, but must be even and positive")
+
+
+def refuse_stacked_mxfp4(stated: Stated) -> None:
+    if (stated or {}).get("quant_method") == "mxfp4":
+        raise ValueError("quantization_config.quant_method = 'mxfp4' is not supported for this family")
 
 
 def with_window(

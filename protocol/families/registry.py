@@ -16,6 +16,9 @@ from tf_actor.protocol.families.deepseek.config import DeepSeekV4, DeepSeekV41
 from tf_actor.protocol.families.deepseek.footprint import DeepSeekShare
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
 from tf_actor.protocol.families.footprint import Footprint, Share
+from tf_actor.protocol.families.gemma4.config import Gemma4, Gemma4Text
+from tf_actor.protocol.families.gemma4.footprint import Gemma4Share
+from tf_actor.protocol.families.gemma4.shape import Gemma4Spec
 from tf_actor.protocol.families.gpt_oss import GptOss
 from tf_actor.protocol.families.idefics3 import Idefics3
 from tf_actor.protocol.families.llama import Llama, Mistral
@@ -49,6 +52,8 @@ FAMILIES = {
     "qwen3_moe": Family(Qwen3Moe),
     "smollm3": Family(SmolLm3, SmolLm3Spec),
     "gpt_oss": Family(GptOss),
+    "gemma4": Family(Gemma4, Gemma4Spec, Gemma4Share),
+    "gemma4_text": Family(Gemma4Text, Gemma4Spec, Gemma4Share),
     "deepseek_v4": Family(DeepSeekV4, DeepSeekSpec, DeepSeekShare),
     "deepseek_ref": Family(DeepSeekV4, DeepSeekSpec, DeepSeekShare),  # SGLang's name for V4
     "deepseek_v41": Family(DeepSeekV41, DeepSeekSpec, DeepSeekShare),

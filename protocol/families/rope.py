@@ -23,7 +23,13 @@ class YarnScaling(Struct, frozen=True, tag=True):
     attention_factor: float
 
 
-RopeScaling = Llama3Scaling | YarnScaling
+class ProportionalScaling(Struct, frozen=True, tag=True):
+    factor: float
+    turning: float
+    """This share of the frequencies, the highest, is kept. The other pairs of dimensions do not turn."""
+
+
+RopeScaling = Llama3Scaling | YarnScaling | ProportionalScaling
 
 
 class Rope(Struct, forbid_unknown_fields=True):

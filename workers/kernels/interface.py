@@ -296,8 +296,18 @@ class Kernels(ABC):
         """Give each row a mean of zero and a variance of one, then scale and shift it."""
 
     @abstractmethod
-    def norm_heads(self, x: Tensor, gains: Tensor, eps: float) -> None:
-        """`rms_norm` in place, on each of the first heads of each row. `gains` is [heads, width]."""
+    def norm_heads(self, x: Tensor, gains: Tensor, eps: float, out: Tensor | None = None) -> None:
+        """`rms_norm` on each of the first heads of each row, by default in place. `gains` is [heads, width]."""
+
+    @abstractmethod
+    def norm_parts(
+        self, parts: Tensor, gain: Tensor, eps: float, out: Tensor, *, add: bool = True, scale: float = 1.0
+    ) -> None:
+        """`add_parts` with an `rms_norm` of the sum, which may be written instead. Then `out` is scaled."""
+
+    @abstractmethod
+    def rescale(self, x: Tensor, factor: float, *, capped: bool = False) -> None:
+        """Multiply `x` in place by `factor`. If it is `capped`, it becomes `factor * tanh(x / factor)`."""
 
     @abstractmethod
     def linear(
@@ -318,10 +328,19 @@ class Kernels(ABC):
         """Sum [parts, rows, width] from the first part to the last, and add that to `out`."""
 
     @abstractmethod
-    def route(self, scores: Tensor, chosen: int, batch: Batch, *, among_all: bool = False) -> Routing:
+    def route(
+        self,
+        scores: Tensor,
+        chosen: int,
+        batch: Batch,
+        *,
+        among_all: bool = False,
+        factors: Tensor | None = None,
+    ) -> Routing:
         """Choose each row's best experts, ties going to the lowest. A back end that pads gives its padding none.
 
         `scores` is float32 [rows, experts]. The weights are a softmax among the chosen, or among all.
+        Each is then multiplied by its expert's entry in `factors`, which is float32.
         """
 
     @abstractmethod

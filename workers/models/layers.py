@@ -5,34 +5,61 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tf_actor.workers.kernels.interface import Batch, Gating, Heads, PagedCache, Sight
+from tf_actor.protocol.families.spec import ModelSpec
+from tf_actor.workers.kernels.interface import Batch, Gating, Heads, PagedCache, Routing, Sight
 from tf_actor.workers.models.builder import Builder, Part, whole
 from tf_actor.workers.models.products import Product
 from tf_actor.workers.models.rotary import rotary_table
 from tf_actor.workers.models.sums import Sums
 
 
-class Workspace:
-    """The buffers that all layers use in turn, and this rank's heads."""
+class HeadSpace:
+    """This rank's share of the heads that `spec` describes, with their buffers."""
 
-    def __init__(self, builder: Builder) -> None:
-        spec, rank = builder.load.spec, builder.peers.rank
+    def __init__(self, builder: Builder, spec: ModelSpec) -> None:
+        self._spec = spec
         shares = [
             [range(heads.start * spec.head_width, heads.stop * spec.head_width) for heads in pair]
             for pair in spec.split_heads(builder.peers.size)
         ]
-        self.query_columns, self.key_columns = shares[rank]
+        self.query_columns, self.key_columns = shares[builder.peers.rank]
         queries, keys = len(self.query_columns), len(self.key_columns)
         is_fp8 = builder.load.kv_cache_dtype == "fp8"
         self.heads = Heads(queries // spec.head_width, keys // spec.head_width, spec.head_width, is_fp8)
         self.rotary = rotary_table(spec, builder.load.context, builder.kernels.device)
-        self.normed = builder.buffer(spec.hidden_size)
         self.qkv = builder.buffer(queries + 2 * keys)
-        self.hidden = builder.shared(builder.buffer(spec.hidden_size))
-        self.activated = builder.shared(builder.buffer(spec.intermediate_size))
         attended = builder.buffer(spec.query_heads * spec.head_width)
         self.attended = builder.shared(attended, [columns for columns, _ in shares])
-        self.attention_sums, self.mlp_sums = Sums(builder, self.attended), Sums(builder, self.activated)
+        self.attention_sums = Sums(builder, self.attended)
+
+    def projections(self, prefix: str) -> list[Part]:
+        """Return the parts that make queries, keys and values."""
+        spec = self._spec
+        queries, keys = spec.query_heads * spec.head_width, spec.key_heads * spec.head_width
+        return [
+            Part(f"{prefix}.q_proj", queries, self.query_columns),
+            Part(f"{prefix}.k_proj", keys, self.key_columns),
+            Part(f"{prefix}.v_proj", keys, self.key_columns),
+        ]
+
+    def cache_scales(self, builder: Builder, prefix: str) -> Tensor | None:
+        """Return `PagedCache.scales` for the attention of this name."""
+        if not self.heads.is_fp8:
+            return None
+        first = self.key_columns.start // self.heads.width
+        scales = builder.checkpoint.read_cache_scales(prefix, self._spec.key_heads)
+        return scales[first : first + self.heads.keys].to(builder.kernels.device, copy=True)
+
+
+class Workspace(HeadSpace):
+    """The buffers that all layers use in turn."""
+
+    def __init__(self, builder: Builder) -> None:
+        super().__init__(builder, spec := builder.load.spec)
+        self.normed = builder.buffer(spec.hidden_size)
+        self.hidden = builder.shared(builder.buffer(spec.hidden_size))
+        self.activated = builder.shared(builder.buffer(spec.intermediate_size))
+        self.mlp_sums = Sums(builder, self.activated)
         self.experts = ExpertWorkspace(builder) if spec.experts else None
 
 
@@ -47,6 +74,15 @@ class ExpertWorkspace:
         self.activated = builder.shared(builder.buffer(spec.experts.width, pairs))
         self.sums = Sums(builder, self.activated)
         self.outputs = self.sums.room_for_pairs(builder)
+        self._kernels = builder.kernels
+
+    def run(self, gate_up: Product, down: Product, x: Tensor, routing: Routing) -> Tensor:
+        """Take the rows through their experts, and return the parts of each row's weighted sum."""
+        pairs, outputs = routing.places.numel(), self.outputs[:, : routing.places.numel()]
+        gate_up(x, self.activated.mine[:pairs], routing)
+        down(self.sums.inputs(pairs), outputs, routing.of_pairs)
+        self._kernels.combine(outputs, routing, self.sums.mine(len(x)))
+        return self.sums.gather(len(x))
 
 
 class Attention:
@@ -55,21 +91,15 @@ class Attention:
     def __init__(
         self, builder: Builder, space: Workspace, norm: str, prefix: str, window: int, rotary: Tensor | None
     ) -> None:
-        spec = builder.load.spec
-        queries, keys = spec.query_heads * spec.head_width, spec.key_heads * spec.head_width
-        fused = [
-            Part(f"{prefix}.q_proj", queries, space.query_columns),
-            Part(f"{prefix}.k_proj", keys, space.key_columns),
-            Part(f"{prefix}.v_proj", keys, space.key_columns),
-        ]
+        spec, queries = builder.load.spec, space.attended.whole.shape[1]
         self._kernels, self._space, self._eps = builder.kernels, space, spec.norm_eps
         self._gain, self._rotary = builder.gain(norm), rotary
-        self._qkv = builder.linear(fused, spec.hidden_size, biased=spec.attention_bias)
+        self._qkv = builder.linear(space.projections(prefix), spec.hidden_size, biased=spec.attention_bias)
         biased = spec.attention_bias and not spec.unbiased_output
         self._out = builder.summed([space.attention_sums.part(f"{prefix}.o_proj")], queries, biased=biased)
         self._head_gains = _head_gains(builder, space.heads, prefix) if spec.head_norms else None
         self._sight = Sight(window, _sinks(builder, space, prefix) if spec.sinks else None)
-        self._cache_scales = _cache_scales(builder, space, prefix) if space.heads.is_fp8 else None
+        self._cache_scales = space.cache_scales(builder, prefix)
 
     def __call__(self, cache: PagedCache, layer: int, batch: Batch) -> None:
         kernels, space, rows = self._kernels, self._space, batch.rows
@@ -94,12 +124,6 @@ def _sinks(builder: Builder, space: Workspace, prefix: str) -> Tensor:
     first = space.query_columns.start // space.heads.width
     sinks = builder.floats(f"{prefix}.sinks", builder.load.spec.query_heads)
     return sinks[first : first + space.heads.queries].clone()
-
-
-def _cache_scales(builder: Builder, space: Workspace, prefix: str) -> Tensor:
-    first = space.key_columns.start // space.heads.width
-    scales = builder.checkpoint.read_cache_scales(prefix, builder.load.spec.key_heads)
-    return scales[first : first + space.heads.keys].to(builder.kernels.device, copy=True)
 
 
 def read_swiglu(
@@ -157,12 +181,8 @@ class ExpertMlp:
 
     def __call__(self, batch: Batch) -> None:
         kernels, space, experts, rows = self._kernels, self._space, self._experts, batch.rows
-        pairs, sums = rows * experts.spec.chosen, experts.sums
-        normed, scores, outputs = space.normed[:rows], experts.scores[:rows], experts.outputs[:, :pairs]
+        normed, scores = space.normed[:rows], experts.scores[:rows]
         kernels.rms_norm(space.hidden.whole[:rows], self._gain, self._eps, normed)
         self._router(normed, scores)
         routing = kernels.route(scores, experts.spec.chosen, batch, among_all=experts.spec.among_all)
-        self._gate_up(normed, experts.activated.mine[:pairs], routing)
-        self._down(sums.inputs(pairs), outputs, routing.of_pairs)
-        kernels.combine(outputs, routing, sums.mine(rows))
-        kernels.add_parts(sums.gather(rows), space.hidden.whole[:rows])
+        kernels.add_parts(experts.run(self._gate_up, self._down, normed, routing), space.hidden.whole[:rows])

@@ -12,13 +12,16 @@ from tf_actor.workers.models.builder import Builder
 from tf_actor.workers.models.layers import Attention, GatedMlp, Workspace
 from tf_actor.workers.models.products import OneKernel, Product
 
+FirstHalf = Callable[[PagedCache, int, Batch], None]
+"""The first half of a layer takes its group's cache, and its own place in that."""
+
 
 class Llama(Model):
     def __init__(self, builder: Builder) -> None:
         spec, root = builder.load.spec, builder.load.spec.root
         embedding, head = builder.end_layers(f"{root}.embed_tokens", "lm_head")
         self._kernels, self._eps = builder.kernels, spec.norm_eps
-        self._space = space = Workspace(builder)
+        self._space = space = self._make_space(builder)
         self.heads = space.heads
         self._embedding = builder.embedding(embedding, space.hidden.columns)
         self._layers = [
@@ -38,9 +41,12 @@ class Llama(Model):
         else:
             self._head = builder.head(self._logits.part(head))
 
+    def _make_space(self, builder: Builder) -> Workspace:
+        return Workspace(builder)
+
     def _make_layer(
         self, builder: Builder, index: int, name: str
-    ) -> tuple[Attention, Callable[[Batch], None]]:
+    ) -> tuple[FirstHalf, Callable[[Batch], None]]:
         spec = builder.load.spec
         window = spec.window if index in spec.windowed_layers else 0
         names = f"{name}.input_layernorm", f"{name}.self_attn"

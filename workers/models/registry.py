@@ -2,6 +2,7 @@
 
 from tf_actor.workers.models.base import Model
 from tf_actor.workers.models.deepseek.model import DeepSeekModel
+from tf_actor.workers.models.gemma4.model import Gemma4
 from tf_actor.workers.models.gpt_oss import GptOss
 from tf_actor.workers.models.llama import Llama
 from tf_actor.workers.models.qwen3_moe import Qwen3Moe
@@ -15,6 +16,8 @@ MODELS: dict[str, type[Model]] = {
     "qwen3_moe": Qwen3Moe,
     "smollm3": SmolLm3,
     "gpt_oss": GptOss,
+    "gemma4": Gemma4,
+    "gemma4_text": Gemma4,
     "deepseek_v4": DeepSeekModel,
     "deepseek_ref": DeepSeekModel,
     "deepseek_v41": DeepSeekModel,

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.families.rope import Llama3Scaling, YarnScaling
+from tf_actor.protocol.families.rope import Llama3Scaling, ProportionalScaling, YarnScaling
 from tf_actor.protocol.families.spec import ModelSpec
 
 _BLOCK = 16384
@@ -31,11 +31,14 @@ def no_rotation(positions: int, head_width: int, device: torch.device) -> Tensor
 
 
 def _frequencies(spec: ModelSpec) -> Tensor:
-    """Either scaling slows the low frequencies by its factor, keeps the high ones, and blends between."""
+    """Llama 3's scaling and YaRN slow the low frequencies by their factor, keep the high ones, and blend between."""
     plain: Tensor = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_width, 2).float() / spec.head_width)
     match scaling := spec.rope_scaling:
         case None:
             return plain
+        case ProportionalScaling():
+            plain[int(scaling.turning * spec.head_width // 2) :] = 0
+            return plain / scaling.factor
         case Llama3Scaling():
             turns = plain * scaling.original_context / math.tau
             kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)

@@ -131,8 +131,19 @@ class CpuKernels(Kernels):
             norm.standardise, len(x), *strided(x), x.shape[1], gain, bias, bits(eps), *strided(out)
         )
 
-    def norm_heads(self, x: Tensor, gains: Tensor, eps: float) -> None:
-        self._recorder.add(norm.normalise_heads, len(x), *strided(x), *gains.shape, gains, bits(eps))
+    def norm_heads(self, x: Tensor, gains: Tensor, eps: float, out: Tensor | None = None) -> None:
+        target = strided(x if out is None else out)
+        self._recorder.add(norm.normalise_heads, len(x), *strided(x), *gains.shape, gains, bits(eps), *target)
+
+    def norm_parts(
+        self, parts: Tensor, gain: Tensor, eps: float, out: Tensor, *, add: bool = True, scale: float = 1.0
+    ) -> None:
+        source, ending = (*parted(parts), len(parts), out.shape[1]), (add, bits(scale), *strided(out))
+        self._recorder.add(norm.normalise_parts, len(out), *source, gain, bits(eps), *ending)
+
+    def rescale(self, x: Tensor, factor: float, *, capped: bool = False) -> None:
+        steps = math.ceil(x.shape[1] / norm.RESCALED_COLUMNS)
+        self._recorder.add(norm.rescale, len(x) * steps, steps, *strided(x), x.shape[1], bits(factor), capped)
 
     def linear(
         self, x: Tensor, weight: AnyWeight, out: Tensor, *, add: bool = False, routing: Routing | None = None
@@ -153,8 +164,18 @@ class CpuKernels(Kernels):
             matmul.add_parts, len(out), *parted(parts), len(parts), *strided(out), out.shape[1]
         )
 
-    def route(self, scores: Tensor, chosen: int, batch: Batch, *, among_all: bool = False) -> Routing:
-        return self._recorder.route(experts.choose, scores, chosen, scores.shape[1], among_all)
+    def route(
+        self,
+        scores: Tensor,
+        chosen: int,
+        batch: Batch,
+        *,
+        among_all: bool = False,
+        factors: Tensor | None = None,
+    ) -> Routing:
+        return self._recorder.route(
+            experts.choose, scores, chosen, scores.shape[1], among_all, *optional(factors)
+        )
 
     def combine(self, pairs: Tensor, routing: Routing, out: Tensor, *, add: bool = False) -> None:
         parts, (rows, chosen) = count_parts(out), routing.places.shape

@@ -40,6 +40,8 @@ def choose(
     experts: int,
     chosen: int,
     among_all: int,
+    factors: Floats,
+    factored: int,
     choices: Ints,
     weights: Floats,
 ) -> None:
@@ -58,6 +60,8 @@ def choose(
         total += math.exp(scratch[expert] - top)
     for rank in range(chosen):
         weights[row * chosen + rank] /= total
+        if factored:
+            weights[row * chosen + rank] *= factors[choices[row * chosen + rank]]
 
 
 @Kernel

@@ -154,12 +154,31 @@ class CudaKernels(Kernels):
         arguments = *strided(x), *picks, gain, bias, eps, *strided(out)
         self._launch(norm.normalise, out.shape[:1], *arguments, **widths(x.shape[1]), num_warps=8)
 
-    def norm_heads(self, x: Tensor, gains: Tensor, eps: float) -> None:
+    def norm_heads(self, x: Tensor, gains: Tensor, eps: float, out: Tensor | None = None) -> None:
         heads, width = gains.shape
-        grid = len(x), cdiv(heads, _HEADS_TILE)
+        grid, target = (len(x), cdiv(heads, _HEADS_TILE)), strided(x if out is None else out)
         self._launch(
-            norm.normalise_heads, grid, *strided(x), heads, gains, eps, **widths(width), TILE=_HEADS_TILE
+            norm.normalise_heads,
+            grid,
+            *strided(x),
+            heads,
+            gains,
+            eps,
+            *target,
+            **widths(width),
+            TILE=_HEADS_TILE,
         )
+
+    def norm_parts(
+        self, parts: Tensor, gain: Tensor, eps: float, out: Tensor, *, add: bool = True, scale: float = 1.0
+    ) -> None:
+        arguments = *parted(parts), gain, eps, scale, *strided(out), len(parts), add
+        self._launch(norm.normalise_parts, out.shape[:1], *arguments, **widths(out.shape[1]), num_warps=16)
+
+    def rescale(self, x: Tensor, factor: float, *, capped: bool = False) -> None:
+        rows, width = x.shape
+        grid = rows, cdiv(width, COLUMN_STEP)
+        self._launch(norm.rescale, grid, *strided(x), factor, capped, width, COLUMN_STEP)
 
     def linear(
         self, x: Tensor, weight: AnyWeight, out: Tensor, *, add: bool = False, routing: Routing | None = None
@@ -181,8 +200,18 @@ class CudaKernels(Kernels):
         grid = rows, cdiv(width, COLUMN_STEP)
         self._launch(matmul.add_parts, grid, *parted(parts), *strided(out), count, width, COLUMN_STEP)
 
-    def route(self, scores: Tensor, chosen: int, batch: Batch, *, among_all: bool = False) -> Routing:
-        return self._dispatcher.route(experts.choose, scores, batch, chosen, scores.shape[1], among_all)
+    def route(
+        self,
+        scores: Tensor,
+        chosen: int,
+        batch: Batch,
+        *,
+        among_all: bool = False,
+        factors: Tensor | None = None,
+    ) -> Routing:
+        return self._dispatcher.route(
+            experts.choose, scores, batch, chosen, scores.shape[1], among_all, factors
+        )
 
     def combine(self, pairs: Tensor, routing: Routing, out: Tensor, *, add: bool = False) -> None:
         (rows, chosen), width = routing.places.shape, out.shape[-1]

@@ -9,7 +9,9 @@ _NONE = tl.constexpr(-1)
 
 
 # Alignment decides how a row is spread over threads, and so the order of its sum. Hence one variant for all.
-@triton.jit(do_not_specialize=["scores_stride"], do_not_specialize_on_alignment=["scores", "scores_stride"])
+@triton.jit(
+    do_not_specialize=["scores_stride"], do_not_specialize_on_alignment=["scores", "scores_stride", "factors"]
+)
 def choose(
     scores: tl.tensor,
     scores_stride: tl.tensor,
@@ -18,6 +20,7 @@ def choose(
     live: tl.tensor,
     CHOSEN: tl.constexpr,
     AMONG_ALL: tl.constexpr,
+    factors: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
@@ -32,7 +35,10 @@ def choose(
         rank, values = tl.where(expert == best, turn, rank), tl.where(expert == best, float("-inf"), values)
     total = tl.sum(shares if AMONG_ALL else tl.where(rank < CHOSEN, shares, 0.0))
     tl.store(choices + row * CHOSEN + rank, tl.where(row < tl.load(live), expert, _NONE), mask=rank < CHOSEN)
-    tl.store(weights + row * CHOSEN + rank, shares / total, mask=rank < CHOSEN)
+    shares /= total
+    if factors is not None:
+        shares *= tl.load(factors + expert, mask=rank < CHOSEN, other=0.0)
+    tl.store(weights + row * CHOSEN + rank, shares, mask=rank < CHOSEN)
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Tiny random decoders, as transformers writes them."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -37,17 +38,21 @@ def write_tiny_model(
     dtype: torch.dtype = torch.bfloat16,
     seed: int = 0,
     max_shard_size: str = "1GB",
+    around: dict[str, Any] | None = None,
     **config_overrides: Any,
 ) -> Path:
-    """A random model that the server can serve. Text takes one token per byte; `<|im_end|>` (2) ends a reply."""
+    """A random model that the server can serve. Text takes one token per byte; `<|im_end|>` (2) ends a reply.
+
+    With `around`, the decoder is nested in a larger model with these keys.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **TINY_LLAMA | config_overrides)
-    )
+    decoder = TINY_LLAMA | config_overrides
+    config = decoder if around is None else deepcopy(around) | {"text_config": decoder}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **config))
     randomise(model, torch.Generator().manual_seed(seed))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
-    write_tokenizer(folder, model.config.vocab_size)
+    write_tokenizer(folder, model.config.get_text_config().vocab_size)
     return folder
 
 
@@ -55,7 +60,7 @@ def write_tiny_model(
 def randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
     """Every term gets a size near 1. The usual small weights and zero biases would hide a wrong one."""
     for name, parameter in model.named_parameters():
-        if "norm" in name:
+        if "norm" in name or name.endswith("scale"):
             parameter.uniform_(0.5, 1.5, generator=generator)
         elif name.endswith("bias"):
             parameter.normal_(0, 0.5, generator=generator)
@@ -63,6 +68,14 @@ def randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
             parameter.normal_(2, 2, generator=generator)
         else:
             parameter.normal_(0, 1.5 * parameter.shape[1] ** -0.5, generator=generator)
+    for name, module in model.named_modules():
+        if hasattr(module, "layer_scalar"):
+            module.get_buffer("layer_scalar").uniform_(0.4, 0.9, generator=generator)
+        if (
+            name.endswith("self_attn") and getattr(module, "scaling", None) == 1
+        ):  # its norms have learnt the scale
+            gain = module.get_parameter("q_norm.weight")
+            gain *= 2 * len(gain) ** -0.5
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:

@@ -1,0 +1,1 @@
+"""Gemma 4, whose windowed and global layers have different heads."""
