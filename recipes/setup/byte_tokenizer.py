@@ -9,7 +9,10 @@ from tf_actor.protocol.families.spec import ModelSpec
 _BEGIN, _END = "<|im_start|>", "<|im_end|>"
 _IMAGE, _AROUND_IMAGES = "<image>", ("<fake_token_around_image>", "<global-img>")
 _TEXT = "{{ message.content }}"
-_PARTS = "{% for part in message.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+_PARTS = (
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+)
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\nCONTENT<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

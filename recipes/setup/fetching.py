@@ -46,7 +46,7 @@ def describe_model(settings: ModelSettings) -> LocalModel:
         folder, files, commit = snapshot.fetch_small(_DESCRIPTION), [*snapshot.files], snapshot.commit
         _tell_commit(snapshot)
     check_config_is_there(name, files)
-    spec = read_model_spec(folder)
+    spec = read_model_spec(folder).as_served(settings)
     refuse_undeclared_quantisation(name, files, spec)
     check_contents(name, files)
     return LocalModel(folder, spec, chosen_context(settings, spec), commit)

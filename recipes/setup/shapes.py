@@ -75,10 +75,9 @@ PUBLISHED_BYTES = {"Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": 196
 def known_shape(model: ModelSettings) -> tuple[ModelSpec, str] | None:
     """Return the shape and where it came from. Raises OperatorError for a config that cannot be served."""
     if (folder := stored_folder(model.model, model.revision)) is None:
-        return (
-            (describe(PUBLISHED[model.model]), "its published config") if model.model in PUBLISHED else None
-        )
-    spec = read_model_spec(folder)
+        config = PUBLISHED.get(model.model)
+        return (describe(config).as_served(model), "its published config") if config else None
+    spec = read_model_spec(folder).as_served(model)
     if spec.tied_embeddings and not model.is_dummy and has_own_head(folder):
         spec = replace(spec, tied_embeddings=False)
     return spec, "its config.json"
@@ -91,4 +90,4 @@ def rank_needs(spec: ModelSpec, settings: Settings) -> list[Footprint]:
 def fetch_shape(model: ModelSettings) -> ModelSpec:
     """Asks the hub only for a config that `known_shape` lacks."""
     known = known_shape(model)
-    return known[0] if known else read_model_spec(fetch_config(model))
+    return known[0] if known else read_model_spec(fetch_config(model)).as_served(model)

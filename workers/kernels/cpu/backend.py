@@ -17,6 +17,7 @@ from tf_actor.workers.kernels.cpu import attention, experts, linear, matmul, nor
 from tf_actor.workers.kernels.cpu.deepseek import CpuDeepSeekKernels
 from tf_actor.workers.kernels.cpu.recorder import Recorder, bits, optional
 from tf_actor.workers.kernels.cpu.tile import PANEL
+from tf_actor.workers.kernels.cpu.vision import CpuVisionKernels
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.host import Host
 from tf_actor.workers.kernels.interface import (
@@ -36,6 +37,7 @@ from tf_actor.workers.kernels.interface import (
     parted,
     strided,
 )
+from tf_actor.workers.kernels.vision import VisionKernels
 from tf_actor.workers.resources import available_memory
 
 _SPLIT_ATTENTION_ROWS = 40  # up to here, threads share a row's segments instead of sharing out rows
@@ -66,7 +68,10 @@ class CpuKernels(Kernels):
         self.arithmetic = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
         self._recorder = Recorder(threads)
         self._arena = torch.empty(0, dtype=torch.uint8)
-        self.extensions = {DeepSeekKernels: CpuDeepSeekKernels(self._recorder)}
+        self.extensions = {
+            DeepSeekKernels: CpuDeepSeekKernels(self._recorder),
+            VisionKernels: CpuVisionKernels(self._recorder),
+        }
 
     def free_bytes(self) -> int:
         return int(available_memory() * _KV_SHARE_OF_FREE_MEMORY / self._sharers)

@@ -243,7 +243,7 @@ def _store_partial(
     tl.store(stored + PADDED + 1, top, mask=present)
 
 
-@triton.jit(do_not_specialize=["tiles", "segments"], do_not_specialize_on_alignment=["blocks"])
+@triton.jit(do_not_specialize=["tiles", "segments", "length"], do_not_specialize_on_alignment=["blocks"])
 def attend(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
@@ -262,6 +262,7 @@ def attend(
     sinks: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    length: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -270,7 +271,7 @@ def attend(
     STEP: tl.constexpr,
     WARP_GROUPS: tl.constexpr,
     WINDOW: tl.constexpr,
-    LENGTH: tl.constexpr,
+    SEES_ALL: tl.constexpr,
 ) -> None:
     """The grid is (blocks * tiles * key heads, shares). A tile's rows are (token, query head) pairs.
 
@@ -284,8 +285,8 @@ def attend(
     first_position, slot = tl.load(positions + first_row), tl.load(slots + first_row)
     pair = first_pair + tl.arange(0, TILE)
     position = first_position + pair // GROUP
-    if LENGTH > 0:
-        end, limits = tl.full((), LENGTH, tl.int32), tl.full((TILE,), LENGTH, tl.int32)
+    if SEES_ALL:
+        end, limits = length, tl.zeros((TILE,), tl.int32) + length
         first_limit = end
     else:
         end, limits = first_position + tl.minimum(count, (first_pair + TILE - 1) // GROUP + 1), position + 1

@@ -31,6 +31,7 @@ from tf_actor.workers.kernels.cuda.tiles import (
     cdiv,
     next_power_of_2,
 )
+from tf_actor.workers.kernels.cuda.vision import CudaVisionKernels
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.interface import (
     CAUSAL,
@@ -49,6 +50,7 @@ from tf_actor.workers.kernels.interface import (
     parted,
     strided,
 )
+from tf_actor.workers.kernels.vision import VisionKernels
 
 _LARGE_ROUND_STEP = 16
 _STORE_TILE = 16
@@ -79,7 +81,10 @@ class CudaKernels(Kernels):
         self._wanted_programs = dispatcher.wanted_programs
         self._has_warp_groups = executor.has_warp_groups
         self._linear = Linear(executor, dispatcher)
-        self.extensions = {DeepSeekKernels: CudaDeepSeekKernels(dispatcher)}
+        self.extensions = {
+            DeepSeekKernels: CudaDeepSeekKernels(dispatcher),
+            VisionKernels: CudaVisionKernels(dispatcher),
+        }
         self._no_picks = self._empty(1, dtype=torch.int32)
         self._recorded: dict[Hashable, Callable[[], None]] = {}
 
@@ -273,10 +278,10 @@ class CudaKernels(Kernels):
         tiling = attention_tiling(heads.width, self._has_warp_groups, False)
         sizes = job.batch.rows - first_row, end - first_row, 0 if sight.length else reach, sight.window
         plan = plan_chunk(heads, *sizes, tiling["TILE"], self._wanted_programs)
-        constants = _shape(heads) | tiling | {"WINDOW": sight.window, "LENGTH": sight.length}
+        constants = _shape(heads) | tiling | {"WINDOW": sight.window, "SEES_ALL": sight.length > 0}
         for first in range(first_row, end, plan.band_blocks):
             blocks, count = _blocks_from(job.batch, first), min(plan.band_blocks, end - first)
-            arguments = *job.shared, plan.tiles, blocks, job.room, plan.segments, *job.result
+            arguments = *job.shared, plan.tiles, blocks, job.room, plan.segments, *job.result, sight.length
             self._launch(
                 attention.attend, (count * plan.tiles * heads.keys, plan.shares), *arguments, **constants
             )
