@@ -67,6 +67,8 @@ class Conversation(Struct, frozen=True):
     """Some formats show it to the model."""
     date: str = ""
     """What a template takes for the present, in ISO 8601."""
+    new_video: str = ""
+    """The path of a video in the user's newest turn. It is shown as a note, unless the model refuses it."""
 
 
 Prompt = Conversation | str | list[int]

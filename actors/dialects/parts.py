@@ -27,12 +27,18 @@ class Line(str):
     """Text that stands for a part of another kind. Newlines surround it even if a template joins text parts."""
 
 
+class VideoNote(Line):
+    path: str
+
+
 Piece = str | InlineImage | ToolOffer
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _IMAGE_TYPES = ("image_url", "input_image", "image", "computer_screenshot")
 _FILE_TYPES = ("document", "file", "input_file")
-_RECORDING_TYPES = ("input_audio", "audio", "audio_url", "input_video", "video", "video_url")
+_AUDIO_TYPES = ("input_audio", "audio", "audio_url")
+_VIDEO_TYPES = ("input_video", "video", "video_url")
+_RECORDING_NOTE = "[A recording was here. It cannot be played.]"
 _BOOKKEEPING = re.compile(
     r"type|id|\w+_id|cache_control|caller|citations|signature|fingerprint|encrypted_\w+"
 )
@@ -78,17 +84,21 @@ def _read_part(part: Json, path: str, depth: int) -> Iterator[Piece]:
         yield string_in(part, "refusal", path)
     elif kind in _IMAGE_TYPES:
         yield image_in(part, path)
+    elif kind in _VIDEO_TYPES:
+        note = VideoNote(_RECORDING_NOTE)
+        note.path = path
+        yield note
     else:
         pieces = _describe(part, path, depth)
-        yield from (Line(piece) if isinstance(piece, str) else piece for piece in pieces)
+        yield from (Line(piece) if type(piece) is str else piece for piece in pieces)
 
 
 def _describe(part: Json, path: str, depth: int) -> Iterator[Piece]:
     kind = part.get("type")
     if kind in _FILE_TYPES:
         yield from _read_file(part["file"] if isinstance(part.get("file"), dict) else part, path, depth)
-    elif kind in _RECORDING_TYPES:
-        yield "[A recording was here. It cannot be played.]"
+    elif kind in _AUDIO_TYPES:
+        yield _RECORDING_NOTE
     elif kind == "tool_reference":
         yield tool_change(part, True)
     elif kind in ("tool_addition", "tool_removal"):

@@ -13,7 +13,7 @@ from tf_actor.actors.chat.history.results import with_results_in_place
 from tf_actor.actors.chat.images import IMAGE_NOTE
 from tf_actor.actors.chat.request import Conversation, InlineImage, Json, Tool
 from tf_actor.actors.dialects.decoding import decode, is_too_deep
-from tf_actor.actors.dialects.parts import Line, Piece, ToolOffer, read_content, string_in
+from tf_actor.actors.dialects.parts import Line, Piece, ToolOffer, VideoNote, read_content, string_in
 from tf_actor.actors.dialects.tools import parse_tools, within_limit
 from tf_actor.actors.http import limits
 from tf_actor.actors.http.errors import ApiError, invalid, unsupported
@@ -95,11 +95,15 @@ class Turns:
         shown = [[_shown(piece, turn, turn is newest) for piece in turn["content"]] for turn in turns]
         images = tuple(piece for pieces in shown for piece in pieces if isinstance(piece, InlineImage))
         messages = [turn | {"content": _joined(pieces)} for turn, pieces in zip(turns, shown, strict=True)]
+        videos = (
+            piece.path for piece in (newest["content"] if newest else ()) if isinstance(piece, VideoNote)
+        )
         return Conversation(
             messages or [{"role": "user", "content": ""}],
             tuple(self._tools.values()),
             template_options,
             images=images,
+            new_video=next(videos, ""),
         )
 
     def _read_block(self, role: str, block: object, path: str) -> Iterable[Piece]:

@@ -12,6 +12,7 @@ from typing_extensions import get_type_hints, is_typeddict
 
 from tests.actors.gateway.conversations import BODIES, TOOLS, prepare, prompt_text, tokens
 from tests.actors.gateway.harness import HELLO
+from tf_actor.actors.dialects.openai_requests import parse_chat
 from tf_actor.protocol.messages.from_preparer import ClientTool
 
 ANSWER = {"role": "assistant", "content": "Hi"}
@@ -288,3 +289,9 @@ def test_results_that_no_id_tells_apart_are_paired_by_their_tools_names(preparer
     meant = [calling("a", "b"), result("a", "A"), result("b", "B")]
     first, second = (prompt_text(preparer, "chat", {"messages": HELLO + turns}) for turns in (sent, meant))
     assert first == second
+
+
+def test_only_a_video_in_the_newest_question_is_named():
+    question = {"role": "user", "content": ["Look.", {"type": "video_url", "video_url": {"url": "data:,"}}]}
+    bodies = (json.dumps({"messages": turns}).encode() for turns in ([question], [question, ANSWER, *HELLO]))
+    assert [parse_chat(body, {}).prompt.new_video for body in bodies] == ["messages[0].content[1]", ""]
