@@ -20,6 +20,8 @@ class Footprint(Struct, frozen=True):
     """Activations, parked chunks, logits and sampling state."""
     context: int
     """The KV cache of one sequence of the greatest length."""
+    page_bytes: tuple[int, ...] = ()
+    """A page of each state group takes so much."""
 
     @property
     def total(self) -> int:
@@ -37,7 +39,9 @@ class Share:
 
     def footprint(self) -> Footprint:
         weights, buffers = self._encoder()
-        return Footprint(self._weights() + weights, self._buffers() + buffers, self._cache())
+        return Footprint(
+            self._weights() + weights, self._buffers() + buffers, self._cache(), tuple(self._page_bytes())
+        )
 
     def _encoder(self) -> tuple[int, int]:
         """The weights and buffers of the image encoder, which every rank holds whole."""

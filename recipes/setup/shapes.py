@@ -39,6 +39,19 @@ _LLAMA_70B = _LLAMA_3 | {
     "num_hidden_layers": 80,
     "num_attention_heads": 64,
 }
+_GEMMA_31B = {
+    "hidden_size": 5376,
+    "intermediate_size": 21_504,
+    "num_hidden_layers": 60,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "num_global_key_value_heads": 4,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "max_position_embeddings": 262_144,
+}
 
 PUBLISHED: dict[str, dict[str, Any]] = {
     "openai/gpt-oss-120b": {
@@ -55,6 +68,11 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     | {"quantization_config": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}},
     "meta-llama/Llama-3.1-8B": _LLAMA_8B,
     "meta-llama/Llama-3.1-8B-Instruct": _LLAMA_8B,
+    "nvidia/Gemma-4-31B-IT-NVFP4": {
+        "model_type": "gemma4",
+        "text_config": _GEMMA_31B,
+        "quantization_config": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head", "self_attn"]},
+    },
     "Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": {
         "model_type": "deepseek_v41",
         "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20,

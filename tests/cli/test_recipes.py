@@ -7,7 +7,15 @@ def test_the_list_names_and_describes_each_recipe(capsys):
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert rows == {
         name: load_recipe(name).description
-        for name in ("llama70b-spark", "llama70b-split", "local", "local-split", "pro6000x2", "spark2")
+        for name in (
+            "gemma31b-pro6000",
+            "llama70b-spark",
+            "llama70b-split",
+            "local",
+            "local-split",
+            "pro6000x2",
+            "spark2",
+        )
     }
 
 

@@ -19,7 +19,6 @@ from tests.compiled.machine_code import describe_variant
 from tests.compiled.report import Launch, Report, Stage
 from tests.compiled.targets import CHUNK_ROWS, CONTEXT, GPUS, MODELS, SLOTS
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
-from tf_actor.protocol.families.registry import describe
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.messages.to_worker import Load, Round, Rows, Slice
 from tf_actor.workers import peers, runner
@@ -120,11 +119,7 @@ def one_for_each_shape(owner, name):
 
 
 def make_runner(model, gpu):
-    spec = (
-        model.spec
-        if isinstance(model.spec, DeepSeekSpec)
-        else describe(model.config | {"num_hidden_layers": _LAYERS_OF_EVERY_KIND})
-    )
+    spec = model.spec if isinstance(model.spec, DeepSeekSpec) else model.with_layers(_LAYERS_OF_EVERY_KIND)
     sizes = CONTEXT, SLOTS, CHUNK_ROWS, 4 * CHUNK_ROWS
     load = Load(
         "",

@@ -40,6 +40,12 @@ class Model(NamedTuple):
     def spec(self):
         return describe(self.config)
 
+    def with_layers(self, count):
+        """A config without `layer_types` then has one layer of each kind."""
+        fewer = {"num_hidden_layers": count}
+        nested = self.config.get("text_config")
+        return describe(self.config | ({"text_config": nested | fewer} if nested else fewer))
+
 
 _LLAMA = PUBLISHED["meta-llama/Llama-3.3-70B-Instruct"]
 _SMOL = {"vocab_size": 49_152, "hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15}
@@ -63,6 +69,14 @@ _MIXED = {
         },
         "b": {"weights": {"num_bits": 4, "type": "float", "group_size": 16}},
     },
+}
+_GEMMA = PUBLISHED["nvidia/Gemma-4-31B-IT-NVFP4"]
+_GEMMA_26B = _GEMMA | {
+    "text_config": _GEMMA["text_config"]
+    | {"hidden_size": 2816, "intermediate_size": 2112, "num_hidden_layers": 30}
+    | {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2}
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "quantization_config": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head", "self_attn", "mlp"]},
 }
 
 DEEPSEEK = "DeepSeek-V4.1-Flash in EXL3"
@@ -97,6 +111,8 @@ MODELS = RECIPE_MODELS | {
     "Qwen3-30B-A3B in GPTQ, with an FP8 cache": Model(
         _QWEN_30B | {"quantization_config": _GPTQ}, "RTX 3090", kv_cache_dtype="fp8"
     ),
+    "Gemma-4-31B in NVFP4": Model(_GEMMA, "RTX PRO 6000"),
+    "Gemma-4-26B-A4B in NVFP4, with an FP8 cache": Model(_GEMMA_26B, "DGX Spark", 2, kv_cache_dtype="fp8"),
     "Llama-3.1-8B in int4": Model(_LLAMA_8B, "RTX PRO 6000", quantization="int4"),
     "gpt-oss-120b in EXL3": Model(
         PUBLISHED["openai/gpt-oss-120b"]

@@ -13,6 +13,7 @@ from tests.compiled.targets import DEEPSEEK, GPUS, MODELS, Gpu, Model
 from tests.support.interpreter import needs_triton
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec, engram_of
 from tf_actor.protocol.families.formats import Exl3
+from tf_actor.protocol.families.gemma4.shape import Gemma4Spec
 from tf_actor.workers.formats.quantised import Encoding
 from tf_actor.workers.formats.trellis import HASHES
 
@@ -23,6 +24,7 @@ PAIRS = [
     *((name, model.gpu) for name, model in MODELS.items()),
     (DEEPSEEK, "H100"),
     ("Llama-3.1-8B", "DGX Spark"),
+    ("Gemma-4-31B in NVFP4", "H100"),
 ]
 # In a tile of 16 rows, as a round has, and for up to 64 rows of any larger one.
 INSTRUCTIONS_A_WEIGHT = {
@@ -71,6 +73,11 @@ def is_squeezed(variant):
     return variant.name == "attend" and variant.constants["WARP_GROUPS"] and variant.constants["WIDTH"] <= 64
 
 
+def is_wide(variant):
+    """Several warps share such a head. What has been folded is spilled, and touched once for each segment."""
+    return variant.name in ("attend", "attend_decoding") and variant.constants["WIDTH"] > 128
+
+
 def test_the_warm_up_compiles_all_that_serving_needs(compiled):
     assert compiled.report.late == []
 
@@ -89,7 +96,11 @@ def test_no_product_or_attention_loop_spills(compiled):
 
 def test_little_is_spilled_outside_those_loops(compiled):
     for variant in compiled.report.variants:
-        most = 288 if is_squeezed(variant) else SPILLED_BYTES.get(variant.name, 16 * variant.is_product)
+        most = (
+            288
+            if is_squeezed(variant) or is_wide(variant)
+            else SPILLED_BYTES.get(variant.name, 16 * variant.is_product)
+        )
         most += 32 * (variant.name == "conclude" and compiled.gpu.capability < 90)
         assert variant.spilled_bytes <= most, variant
 
@@ -105,13 +116,15 @@ def test_launches_and_collectives_of_a_layer(compiled):
     spec, layers = compiled.model.spec, compiled.report.decode[1:-1]
     assert len(layers) == spec.layers
     most = 40 if isinstance(spec, DeepSeekSpec) else 18 if spec.experts else 13
+    most += 8 * (isinstance(spec, Gemma4Spec) and bool(spec.experts))  # its dense MLP, and more norms
     # A reordered product copies its inputs first. In EXL3 each matrix is apart, and takes up to three launches.
     most += 5 * bool(compiled.report.named("reorder"))
     most += 12 * (isinstance(spec.formats.layers, Exl3) and not isinstance(spec, DeepSeekSpec))
     assert mean(layer.count for layer in layers) <= most
     tabled = engram.layers if (engram := engram_of(spec)) else ()
+    sums = 3 if isinstance(spec, Gemma4Spec) and spec.experts else 2
     for index, layer in enumerate(layers):
-        assert len(layer.collectives) == (2 + 2 * (index in tabled)) * (compiled.model.ranks > 1)
+        assert len(layer.collectives) == (sums + 2 * (index in tabled)) * (compiled.model.ranks > 1)
 
 
 @pytest.mark.thorough
@@ -149,6 +162,7 @@ def test_kernels_that_sum_across_threads_do_so_in_one_way_for_every_batch(compil
         "conclude",
         "choose",
         "normalise_heads",
+        "normalise_parts",
         "enter",
         "recall",
         "score",
@@ -157,5 +171,9 @@ def test_kernels_that_sum_across_threads_do_so_in_one_way_for_every_batch(compil
         shapes = [tuple(variant.constants.values()) for variant in report.named(name)]
         assert len(shapes) == len(set(shapes)), name
     attending = report.named("attend") + report.named("attend_decoding")
-    assert len({(each.constants["STEP"], *each.dots, *each.input_runs) for each in attending}) <= 1
-    assert all(variant.warps_across == [1] for variant in attending)
+    ways = {
+        (each.constants["WIDTH"], each.constants["STEP"], *each.dots, *each.input_runs, *each.warps_across)
+        for each in attending
+    }
+    assert len(ways) == len({width for width, *_ in ways})
+    assert all(variant.warps_across == [1] or is_wide(variant) for variant in attending)

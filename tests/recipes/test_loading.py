@@ -190,7 +190,7 @@ def test_a_secret_in_utf_16_is_not_taken_for_another_secret(tmp_path):
 
 
 def test_an_unknown_recipe_lists_the_shipped_ones():
-    assert "The shipped ones: llama70b-spark, llama70b-split, local, local-split" in complaint(
+    assert "The shipped ones: gemma31b-pro6000, llama70b-spark, llama70b-split, local" in complaint(
         load_recipe, "locale"
     )
 

@@ -44,6 +44,9 @@ def checkpoint(folder, family):
     [
         "gpt_oss",
         pytest.param("qwen3_moe, partly dense", marks=pytest.mark.thorough),
+        pytest.param("gemma4", marks=pytest.mark.thorough),
+        pytest.param("gemma4 with experts", marks=pytest.mark.thorough),
+        pytest.param("gemma4 with shared keys", marks=pytest.mark.thorough),
         pytest.param("smollm3", marks=pytest.mark.thorough),
         pytest.param("deepseek_v4", marks=pytest.mark.thorough),
     ],

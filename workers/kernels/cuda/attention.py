@@ -19,7 +19,7 @@ from tf_actor.workers.kernels.cuda.storing import FP8_FACTOR, finite, rotated
 SEGMENT_UNIT = 128
 """The first segment has two of these, the next three, and so on. Every step's length divides it."""
 BAND_ROWS = 512
-"""This many rows' partials fit in the room that they are given, however long their contexts are."""
+"""The partials of up to this many rows are held at once, however long their contexts are."""
 TOTALS_FLOATS = 4
 """What follows a stored partial's values: the sum, the top score, and padding to 16 bytes."""
 

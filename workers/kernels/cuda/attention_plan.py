@@ -4,7 +4,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tf_actor.workers.kernels.cuda.attention import BAND_ROWS, count_segments
-from tf_actor.workers.kernels.cuda.tiles import cdiv
+from tf_actor.workers.kernels.cuda.tiles import cdiv, next_power_of_2
 from tf_actor.workers.kernels.interface import Heads
 
 BLOCK_ROWS = 128
@@ -35,9 +35,16 @@ def attention_tiling(width: int, has_warp_groups: bool, is_decoding: bool) -> di
     """Wide heads take smaller tiles, to fit in registers and shared memory.
 
     Warp groups read keys straight from shared memory, which leaves registers for a longer step.
+    Above 128, several warps share a row, so chunks and rounds must have one tiling to sum it in one order.
     """
-    if width > 128:
+    if width > 512:
         return _tiling(16, 32, warps=8, stages=1)
+    if width > 256:  # a warp group's 64 rows would spill in the loop
+        return _tiling(32, 64, warps=8, stages=2) if has_warp_groups else _tiling(32, 32, warps=8, stages=1)
+    if width > 128 and has_warp_groups:
+        return _tiling(64, 32, warps=8, stages=3, by_groups=True)
+    if width > 128:
+        return _tiling(32, 32, warps=4, stages=2)
     if not has_warp_groups:
         return _tiling(64, 32 if width > 64 else 64, warps=4, stages=3)
     if is_decoding:
@@ -48,6 +55,11 @@ def attention_tiling(width: int, has_warp_groups: bool, is_decoding: bool) -> di
 
 def _tiling(tile: int, step: int, warps: int, stages: int, by_groups: bool = False) -> dict[str, int]:
     return {"TILE": tile, "STEP": step, "WARP_GROUPS": by_groups, "num_warps": warps, "num_stages": stages}
+
+
+def band_rows(width: int) -> int:
+    """So many rows' partials are held at once. Wide heads get fewer, so that their room is no larger."""
+    return max(BLOCK_ROWS, min(BAND_ROWS, BAND_ROWS * 128 // next_power_of_2(width)))
 
 
 def decoding_grid(heads: Heads, rows: int, segments: int, tile: int, wanted_programs: int) -> tuple[int, int]:
@@ -65,7 +77,7 @@ def plan_chunk(
     with_rows = max(blocks, cdiv(rows * heads.queries // heads.keys, tile)) * heads.keys
     if is_short or _fills(with_rows, wanted_programs // 2):
         return ChunkPlan(block_rows, tiles, blocks)
-    segments, band = count_segments(reach), min(blocks, BAND_ROWS // block_rows)
+    segments, band = count_segments(reach), min(blocks, band_rows(heads.width) // block_rows)
     shares = cdiv(_WAVES * wanted_programs, programs * min(band, _MOST_BLOCKS_COUNTED))
     return ChunkPlan(block_rows, tiles, band, min(segments, shares), segments)
 

@@ -19,6 +19,7 @@ from tf_actor.workers.kernels.cuda import attention, experts, matmul, norm, samp
 from tf_actor.workers.kernels.cuda.attention_plan import (
     BLOCK_ROWS,
     attention_tiling,
+    band_rows,
     decoding_grid,
     plan_chunk,
 )
@@ -247,14 +248,14 @@ class CudaKernels(Kernels):
         shared = _attention_arguments(qkv, rotary, cache, layer, batch)
         if sight.stores:
             self._store_keys(shared, heads, batch.rows)
-        segments = attention.count_segments(cache.table.shape[1] * PAGE_TOKENS)
+        band, segments = band_rows(heads.width), attention.count_segments(cache.table.shape[1] * PAGE_TOKENS)
         floats = heads.queries * (widths(heads.width)["PADDED"] + attention.TOTALS_FLOATS)
         # It is the same for every batch, so that the allocator reuses one block.
-        room = self._empty(attention.BAND_ROWS * segments * floats, dtype=torch.float32)
+        room = self._empty(band * segments * floats, dtype=torch.float32)
         job = _Attending(shared, heads, sight, batch, room, (sight.sinks, *strided(out)))
         decoding = 0 if sight.length else batch.rows if batch.reach is None else batch.riders
-        for first in range(0, decoding, attention.BAND_ROWS):
-            self._attend_decoding(job, first, min(attention.BAND_ROWS, decoding - first), segments)
+        for first in range(0, decoding, band):
+            self._attend_decoding(job, first, min(band, decoding - first), segments)
         if batch.reach and decoding < batch.rows:
             self._attend_chunk(job, decoding, batch.reach)
 

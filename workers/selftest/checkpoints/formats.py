@@ -22,6 +22,7 @@ from tf_actor.workers.selftest.checkpoints.quantisers import (
     as_nvfp4,
     by_pattern,
     with_cache_scales,
+    with_experts_apart,
 )
 
 MATRICES = r"_proj\.weight"
@@ -143,6 +144,13 @@ FORMATS: dict[str, Sample] = {
         "qwen2",
         {"quant_method": "exl3", "bits": 3, "head_bits": 6},
         by_pattern({"_attn": as_exl3("3inst", 4), "mlp": as_exl3("mcg", 3), "lm_head": as_exl3("mul1", 6)}),
+    ),
+    "nvfp4 with a GELU gate, and an fp8 cache of wide heads": Sample(
+        "gemma4 with experts",
+        {"quant_algo": "NVFP4", "exclude_modules": ["lm_head", "self_attn", "router"]},
+        with_experts_apart(by_pattern({"[kv]_proj": with_cache_scales, "mlp|experts": as_nvfp4(True)})),
+        WHOLE_GROUPS | {"head_dim": 256, "global_head_dim": 512},
+        {"kv_cache_dtype": "fp8"},
     ),
     "fp8 cache": Sample("gpt_oss", None, with_cache_scales, settings={"kv_cache_dtype": "fp8"}),
 }

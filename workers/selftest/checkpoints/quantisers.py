@@ -169,6 +169,25 @@ def as_exl3(codebook: str, bits: int) -> Quantiser:
     return quantise
 
 
+def with_experts_apart(quantise: Quantiser) -> Quantiser:
+    """Quantisers save experts that were fused as three linear layers each."""
+
+    def apart(name: str, tensor: Tensor) -> Quantised | None:
+        if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            return quantise(name, tensor)
+        experts, _, fused = name.rpartition(".")
+        layers, stored, meant = fused.split("_")[:-1], dict[str, Tensor](), []
+        for expert, whole in enumerate(tensor):
+            for layer, matrix in zip(layers, whole.chunk(len(layers)), strict=True):
+                own = f"{experts}.{expert}.{layer}_proj.weight"
+                parts, values = quantise(own, matrix) or ({own: matrix.clone()}, matrix)
+                stored |= parts
+                meant.append(values.float())
+        return stored, torch.cat(meant).view(tensor.shape)
+
+    return apart
+
+
 def with_cache_scales(name: str, tensor: Tensor) -> Quantised | None:
     """Each layer's keys and values get a scale of their own, as ModelOpt names them."""
     if not (found := re.fullmatch(r"(.*\.([kv])_proj)\.weight", name)):
