@@ -86,6 +86,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
         return replace(self, vision=self.vision.limited_to(tokens) if self.vision and tokens else None)
 
     @property
+    def rotated_width(self) -> int:
+        """So many of a head's first columns rotate."""
+        return self.head_width
+
+    @property
     def reads_inputs(self) -> bool:
         """Whether its rows need inputs from the disk, which the scheduler then has the workers read ahead."""
         return False
