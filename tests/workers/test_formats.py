@@ -25,8 +25,23 @@ from tf_actor.workers.noise import Noise
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, write_deepseek
 from tf_actor.workers.selftest.checkpoints.families import write_family
-from tf_actor.workers.selftest.checkpoints.formats import FORMATS, MATRICES, Sample, write_quantised
-from tf_actor.workers.selftest.checkpoints.quantisers import as_exl3, as_fp8, as_grouped, as_nvfp4, by_pattern
+from tf_actor.workers.selftest.checkpoints.formats import (
+    FORMATS,
+    MATRICES,
+    WHOLE_GROUPS,
+    Sample,
+    write_quantised,
+)
+from tf_actor.workers.selftest.checkpoints.quantisers import (
+    as_exl3,
+    as_fp8,
+    as_grouped,
+    as_int8,
+    as_nvfp4,
+    by_pattern,
+    with_cache_scales,
+    with_experts_apart,
+)
 from tf_actor.workers.selftest.checkpoints.vision import write_tiny_idefics3
 from tf_actor.workers.selftest.scripts import load_message
 
@@ -154,6 +169,17 @@ def stacked_as_modelopt_does(name, tensor):
     return {name: codes, f"{name}_weight_scale": scales, f"{name}_weight_scale_2": stored["_scale_2"]}, values
 
 
+def fused_in_fp8(name, tensor):
+    """transformers keeps them so. A block of outputs holds the last gates and the first ups."""
+    if not name.endswith(("gate_up_proj", "down_proj")):
+        return None
+    parts, values = zip(*(as_fp8("scale", (64, 64))("_proj.weight", each) for each in tensor), strict=True)
+    codes, scales = (
+        torch.stack([each[f"_proj.{ending}"] for each in parts]) for ending in ("weight", "scale")
+    )
+    return {name: codes, f"{name}_scale_inv": scales}, torch.stack(values)
+
+
 AWQ = by_pattern({MATRICES: as_grouped(Grouped("awq", 4, 32, symmetric=False))})
 OTHER_FAMILIES = {
     "gpt_oss in awq": Sample("gpt_oss", {"quant_method": "awq", "group_size": 32}, each_expert_apart(AWQ)),
@@ -176,6 +202,32 @@ OTHER_FAMILIES = {
         by_pattern({MATRICES: as_nvfp4(False)}),
         {"intermediate_size": 208},
     ),
+    "gemma4 in awq": Sample(
+        "gemma4 with experts",
+        {"quant_method": "awq", "group_size": 32},
+        with_experts_apart(AWQ),
+        WHOLE_GROUPS | {"global_head_dim": 32},
+    ),
+    "gemma4 in exl3": Sample(
+        "gemma4 with experts",
+        {"quant_method": "exl3"},
+        with_experts_apart(by_pattern({"_proj": as_exl3("3inst", 4)})),
+    ),
+    "gemma4 with fused experts in fp8": Sample(
+        "gemma4 with experts", {"quant_method": "fp8", "weight_block_size": [64, 64]}, fused_in_fp8
+    ),
+    "nested gemma4 in nvfp4": Sample(
+        "gemma4",
+        compressed(num_bits=4, type="float", group_size=16),
+        by_pattern({f"language_model.*{MATRICES}": as_nvfp4(False)}),
+        WHOLE_GROUPS,
+    ),
+    "gemma4 with shared keys, rounded to int8": Sample(
+        "gemma4 with shared keys", None, as_int8, settings={"quantization": "int8"}
+    ),
+    "gemma4 with shared keys in fp8": Sample(
+        "gemma4 with shared keys", None, with_cache_scales, settings={"kv_cache_dtype": "fp8"}
+    ),
     "mistral, partly in fp8": Sample(
         "mistral",
         {"quant_method": "fp8"},
@@ -187,12 +239,13 @@ OTHER_FAMILIES = {
 @pytest.mark.parametrize("name", OTHER_FAMILIES)
 @pytest.mark.cases_without_gpu(0)
 def test_other_families_give_the_references_logprobs_and_the_same_bits(kernels, tmp_path, name):
+    settings = OTHER_FAMILIES[name].settings
     folder = OTHER_FAMILIES[name].write(tmp_path / "source", tmp_path / "stored", num_hidden_layers=2)
     if name.startswith("tied"):
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
-    assert_logprobs_and_bits(kernels, folder, tmp_path / "source", {})
-    load = load_message(folder, context=32, slots=1, max_rows=32)
+    assert_logprobs_and_bits(kernels, folder, tmp_path / "source", settings)
+    load = load_message(folder, context=32, slots=1, max_rows=32, **settings)
     assert on_ranks(load, 2)[0] == [prefill(load, Peers())] * 2
 
 

@@ -15,6 +15,7 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.families.shards import INDEX, ONLY_SHARD, has_own_head
 from tf_actor.protocol.system.identity import checkpoint_fingerprint
+from tf_actor.workers.checkpoint_files import TensorFiles
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, V4, write_deepseek
 from tf_actor.workers.selftest.checkpoints.families import write_family
 from tf_actor.workers.selftest.checkpoints.formats import FORMATS
@@ -183,6 +184,27 @@ def test_experts_may_be_stored_as_transformers_holds_them(tmp_path, warnings):
     AutoModelForCausalLM.from_pretrained(apart).save_pretrained(fused, save_original_format=False)
     assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(fused / ONLY_SHARD)
     assert (reply(fused), warnings()) == (reply(apart), [])
+
+
+def test_streaming_reads_each_stack_of_experts_once(tmp_path, monkeypatch):
+    folder, kernels, reads = write_family(tmp_path, "gemma4 with experts"), cpu_kernels(2), []
+    mapped, read = reply(folder), TensorFiles.read
+    monkeypatch.setattr(kernels, "is_unified", True)
+    monkeypatch.setattr(TensorFiles, "read", lambda files, name: reads.append(name) or read(files, name))
+    assert reply(folder) == mapped
+    assert sum(name.endswith("layers.1.experts.gate_up_proj") for name in reads) == 1
+
+
+@pytest.mark.parametrize("root", ["model.language_model", "language_model.model", "model"])
+def test_a_nested_decoder_has_three_names_and_its_tower_goes_unread_in_silence(tmp_path, warnings, root):
+    folder = write_family(tmp_path, "gemma4", num_hidden_layers=2, head_dim=16, global_head_dim=32)
+    expected = reply(folder)
+    assert any("vision_tower" in name for name in load_file(folder / ONLY_SHARD))
+    rewrite(
+        folder / ONLY_SHARD,
+        lambda stored: {name.replace("model.language_model", root): each for name, each in stored.items()},
+    )
+    assert (reply(folder), warnings()) == (expected, [])
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,8 @@ class Gemma4Text(Config, kw_only=True):
             return None
         if not (self.num_experts and self.top_k_experts and self.moe_intermediate_size):
             raise ValueError("enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size")
+        if self.top_k_experts > self.num_experts:
+            raise ValueError(f"top_k_experts is {self.top_k_experts}, but num_experts is {self.num_experts}")
         every = tuple(range(self.num_hidden_layers))
         return Experts(self.num_experts, self.top_k_experts, self.moe_intermediate_size, every)
 
