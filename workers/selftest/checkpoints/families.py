@@ -1,9 +1,10 @@
 """A tiny random checkpoint of each family, as transformers writes it."""
 
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_model
+from tf_actor.workers.selftest.checkpoints.tiny import TINY_LLAMA, write_tiny_model
 
 _LLAMA3 = {
     "factor": 8.0,
@@ -13,14 +14,17 @@ _LLAMA3 = {
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
 _MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 72}
-_GEMMA = {"sliding_window": 40, "final_logit_softcapping": 4.0, "hidden_size_per_layer_input": 0}
-_GEMMA_KEYS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
-_GEMMA_TOWER = {
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "num_hidden_layers": 1,
-    "position_embedding_size": 8,
+_GEMMA = {
+    "sliding_window": 40,
+    "final_logit_softcapping": 4.0,
+    "layer_types": ["sliding_attention", "full_attention"],
 }
+_LARGE_GEMMA = _GEMMA | {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 8}
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3}}),
     "mistral": ("mistral", {"sliding_window": 40}),
@@ -33,14 +37,11 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         {"no_rope_layers": [1, 0, 0, 1], "use_sliding_window": True, "sliding_window": 40}
         | {"attention_bias": True, "rope_parameters": _YARN},
     ),
-    "gemma4": (  # Its heads are as wide as the published ones.
-        "gemma4",
-        _GEMMA | _GEMMA_KEYS | {"around": {"vision_config": _GEMMA_TOWER | {"head_dim": 8}}},
-    ),
+    # Its heads are as wide as the published ones.
+    "gemma4": ("gemma4", _LARGE_GEMMA | {"around": {"vision_config": _TOWER | {"head_dim": 8}}}),
     "gemma4 with experts": (
         "gemma4_text",
-        _GEMMA
-        | _GEMMA_KEYS
+        _LARGE_GEMMA
         | {"head_dim": 16, "global_head_dim": 40, "attention_bias": True}
         | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 72},
     ),
@@ -49,7 +50,6 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         _GEMMA
         | {"head_dim": 16, "global_head_dim": 32, "tie_word_embeddings": False}
         | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 320}
-        | {"layer_types": ["sliding_attention", "full_attention"] * 2}
         | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     ),
     "gpt_oss": (
@@ -67,9 +67,10 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def write_family(folder: Path, name: str, **overrides: Any) -> Path:
-    """A family that lists its layers' types needs them all."""
-    model_type, config = FAMILIES[name]
-    depth: dict[str, Any] = (
-        {"num_hidden_layers": len(config["layer_types"])} if "layer_types" in config else {}
-    )
-    return write_tiny_model(folder, model_type, **config | overrides | depth)
+    """`layer_types` repeats to the last layer. Layers that share keys come after at least one whole turn of it."""
+    model_type, own = FAMILIES[name]
+    config: dict[str, Any] = TINY_LLAMA | own | overrides
+    if turn := own.get("layer_types"):
+        layers = max(config["num_hidden_layers"], len(turn) + config.get("num_kv_shared_layers", 0))
+        config |= {"num_hidden_layers": layers, "layer_types": [*islice(cycle(turn), layers)]}
+    return write_tiny_model(folder, model_type, **config)
