@@ -8,12 +8,12 @@ from tf_actor.actors.scheduler.cost import CostModel
 from tf_actor.actors.scheduler.drafting import Drafter, NgramDrafter
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.request import Request
+from tf_actor.protocol.families.state import LONGEST_DRAFT
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
 
-_LONGEST_DRAFT = 15
 _LEAST_CHANCE = 0.1
 _LEAST_GAIN = 1.2  # The next round cannot be queued behind one with drafts, and chances are only estimates.
 
@@ -79,7 +79,7 @@ class Speculation:
 def _guesses(request: Request, drafter: Drafter, may_grow: bool) -> Iterator[_Guess]:
     """The likeliest comes first. Those for draws that are still in flight must be right too, but take no row."""
     in_flight = request.planned + 1 - request.length
-    room = min(_LONGEST_DRAFT, request.final_length - request.planned - 2)
+    room = min(LONGEST_DRAFT, request.final_length - request.planned - 2)
     if not may_grow:
         room = min(room, -(request.planned + 1) % PAGE_TOKENS)
     chance = 1.0

@@ -10,10 +10,14 @@ from msgspec import Struct
 
 from tf_actor.protocol.pages import pages_for
 
+LONGEST_DRAFT = 15
+"""A stream guesses at most so many rows in a round. With recurrent state, the workers keep their inputs."""
+
 _PAGES_PAST_A_WINDOW = 3  # These hold its ragged ends, and the rows of rounds in flight.
 _RESTORED_WINDOWS = 2  # Each tier restores one at a time, beside the window that its request has.
 _PASSING_STATES = 4  # A chunk under way, and a restore from each tier, hold one more than their slot's.
-_SNAPSHOT_SHARE = 8  # Cached snapshots take one byte for every so many of the first group's.
+_SNAPSHOT_SHARE = 8  # Where memory is ample, the states take one byte for every so many of the first group's.
+_MOST_STATES = 1024  # Rank 0 keeps them sorted.
 
 
 class Paged(Struct, frozen=True, tag=True):
@@ -56,7 +60,9 @@ class Recurrent(Struct, frozen=True, tag=True):
 
     def pool_pages(self, pages: int, slots: int, chunk_rows: int) -> int:
         """Each slot is sure of one page, so admission need not count them. Those not in use hold snapshots too."""
-        return slots + _PASSING_STATES + pages // (_SNAPSHOT_SHARE * max(1, self.weight))
+        return max(
+            slots + _PASSING_STATES, min(_MOST_STATES, pages // (_SNAPSHOT_SHARE * max(1, self.weight)))
+        )
 
 
 StateGroup = Paged | Windowed | Recurrent
