@@ -16,7 +16,7 @@ from tf_actor.protocol.families.deepseek.config import DeepSeekV4, DeepSeekV41
 from tf_actor.protocol.families.deepseek.footprint import DeepSeekShare
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
 from tf_actor.protocol.families.footprint import Footprint, Share
-from tf_actor.protocol.families.gemma4.config import Gemma4, Gemma4Text
+from tf_actor.protocol.families.gemma4.config import Gemma4, Gemma4Text, Gemma4Unified, Gemma4UnifiedText
 from tf_actor.protocol.families.gemma4.footprint import Gemma4Share
 from tf_actor.protocol.families.gemma4.shape import Gemma4Spec
 from tf_actor.protocol.families.gpt_oss import GptOss
@@ -54,6 +54,8 @@ FAMILIES = {
     "gpt_oss": Family(GptOss),
     "gemma4": Family(Gemma4, Gemma4Spec, Gemma4Share),
     "gemma4_text": Family(Gemma4Text, Gemma4Spec, Gemma4Share),
+    "gemma4_unified": Family(Gemma4Unified, Gemma4Spec, Gemma4Share),
+    "gemma4_unified_text": Family(Gemma4UnifiedText, Gemma4Spec, Gemma4Share),
     "deepseek_v4": Family(DeepSeekV4, DeepSeekSpec, DeepSeekShare),
     "deepseek_ref": Family(DeepSeekV4, DeepSeekSpec, DeepSeekShare),  # SGLang's name for V4
     "deepseek_v41": Family(DeepSeekV41, DeepSeekSpec, DeepSeekShare),

@@ -18,6 +18,8 @@ MODELS: dict[str, type[Model]] = {
     "gpt_oss": GptOss,
     "gemma4": Gemma4,
     "gemma4_text": Gemma4,
+    "gemma4_unified": Gemma4,
+    "gemma4_unified_text": Gemma4,
     "deepseek_v4": DeepSeekModel,
     "deepseek_ref": DeepSeekModel,
     "deepseek_v41": DeepSeekModel,

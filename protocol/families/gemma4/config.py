@@ -161,3 +161,20 @@ class Gemma4(Nested, kw_only=True):
     audio_config: Any = None
     vision_soft_tokens_per_image: Any = None
     eoa_token_index: Any = None
+
+
+class Gemma4UnifiedText(Gemma4Text, kw_only=True):
+    """The 12B has a `model_type` of its own. Its decoder never has experts or per-layer inputs."""
+
+    max_position_embeddings: Count = 262_144
+    sliding_window: Count = 1024
+    hidden_size_per_layer_input: Annotated[int, Meta(ge=0)] | None = 0
+
+    def describe(self) -> ModelSpec:
+        require("hidden_size_per_layer_input", self.hidden_size_per_layer_input, 0, None)
+        require("enable_moe_block", self.enable_moe_block, False)
+        return super().describe()
+
+
+class Gemma4Unified(Gemma4, kw_only=True):
+    decoder: ClassVar[type[Config]] = Gemma4UnifiedText

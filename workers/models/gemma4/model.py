@@ -14,7 +14,7 @@ from tf_actor.workers.models.gemma4.mlp import GemmaMlp
 from tf_actor.workers.models.gemma4.space import GemmaSpace
 from tf_actor.workers.models.llama import FirstHalf, Llama
 
-_TOWERS = r"^(model\.)?((vision|audio)_tower|embed_(vision|audio))\."
+_TOWERS = r"^(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder)\."
 _OF_BORROWERS = r"\.self_attn\.[kv]_(proj|norm)\."
 """The published checkpoints have these even in layers that borrow their keys and values."""
 
