@@ -60,12 +60,14 @@ def write_tiny_model(
 def randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
     """Every term gets a size near 1. The usual small weights and zero biases would hide a wrong one."""
     for name, parameter in model.named_parameters():
-        if "norm" in name or name.endswith("scale"):
+        if "norm" in name:
             parameter.uniform_(0.5, 1.5, generator=generator)
         elif name.endswith("bias"):
             parameter.normal_(0, 0.5, generator=generator)
         elif name.endswith("sinks"):
             parameter.normal_(2, 2, generator=generator)
+        elif parameter.dim() == 1:
+            parameter.uniform_(0.5, 1.5, generator=generator)
         else:
             parameter.normal_(0, 1.5 * parameter.shape[1] ** -0.5, generator=generator)
     for name, module in model.named_modules():
