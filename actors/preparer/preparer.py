@@ -5,6 +5,7 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from tf_actor.actors.chat.formats.registry import FORMATS
 from tf_actor.actors.chat.request import Conversation, ParsedRequest, Prompt, images_in
 from tf_actor.actors.dialects.anthropic_requests import parse_messages, too_long_message
 from tf_actor.actors.dialects.fields import SamplingDefaults
@@ -141,6 +142,7 @@ class Preparer:
             prompt_ending=conversation.ending,
             thought_markers=template.thought_markers,
             has_reply_schema=request.reply_schema is not None,
+            argument_types=FORMATS[template.format].argument_types(conversation.tools) if names else {},
         )
 
     def _tokens_and_tiles(self, prompt: Prompt) -> tuple[list[int], tuple[Tile, ...]]:

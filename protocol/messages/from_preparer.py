@@ -39,6 +39,8 @@ class Markup(Struct, frozen=True):
     thought_markers: tuple[str, str] = THINK_TAGS
     has_reply_schema: bool = False
     """Whether the answer is either JSON of the client's choosing, or calls of offered tools."""
+    argument_types: dict[str, dict[str, tuple[str, ...]]] = {}
+    """The JSON types of each tool's arguments, where the format needs them. The key "" is any unlisted one."""
 
 
 ToolKind = Literal["function", "custom", "apply_patch", "shell", "local_shell", "tool_search"]
