@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from tf_actor.protocol.families.state import Recurrent
 from tf_actor.protocol.messages.to_worker import Load, Rows, Slice
 from tf_actor.protocol.steps import LAYER_STEPS, Stretch, stretches
 from tf_actor.workers.batches import BatchBuffers
@@ -13,6 +14,7 @@ from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Halves, Model
 from tf_actor.workers.models.tiles import Tiles
 from tf_actor.workers.parking import Parking
+from tf_actor.workers.runs import Runs
 
 Meanwhile = Callable[[], None] | None
 
@@ -24,7 +26,9 @@ class Passes:
         """`tokens` holds each slot's."""
         self._kernels, self._model, self._tokens, self._tiles = kernels, model, tokens, tiles
         self._halves, self._steps = range(2 * load.spec.layers), range(load.spec.layers * LAYER_STEPS)
-        self.batches, self.parking = BatchBuffers(kernels, load.max_rows), Parking(model.carried())
+        is_recurrent = any(isinstance(group, Recurrent) for group in load.spec.state_groups)
+        self.runs = Runs(kernels, load.max_rows) if is_recurrent else None
+        self.batches, self.parking = BatchBuffers(kernels, load.max_rows, self.runs), Parking(model.carried())
         self.caches: list[PagedCache] = []
         self.replays = not load.enforce_eager
         # A recording would keep the tiles of the ride that made it.

@@ -118,6 +118,9 @@ class Runner:
         return bisect_right(range(1, room // sizes[0] + 1), room, key=taken)
 
     def allocate(self, pages: int) -> None:
+        self.allocate_pools(self.load.pool_pages(pages))
+
+    def allocate_pools(self, sizes: Sequence[int]) -> None:
         """Until a table's entry is mapped, it names the padding's page."""
         self.kernels.forget_replays()
         table_shape = self.load.slots + 1, pages_for(self.load.context)
@@ -126,7 +129,7 @@ class Runner:
                 pages=self.model.make_pages(self.kernels, group, count + 1),
                 table=torch.full(table_shape, count, dtype=torch.int32, device=self.kernels.device),
             )
-            for group, count in zip(self.load.spec.state_groups, self.load.pool_pages(pages), strict=True)
+            for group, count in zip(self.load.spec.state_groups, sizes, strict=True)
         ]
 
     def warm_up(self, on_progress: Callable[[int, int], None] | None = None) -> None:
@@ -183,6 +186,8 @@ class Runner:
 
     def open(self, request: Open) -> None:
         self.passes.parking.release(request.slot)
+        if self.passes.runs:
+            self.passes.runs.forget(request.slot)
         self._sampler.open(request)
         self.grammars.open(request)
         if self._tiles:
@@ -223,6 +228,8 @@ class Runner:
     def _finish(self, task: Task, batch: Batch, start: Mark) -> Launched:
         """Draw the tokens. On a GPU, grammars find their masks while the layers run."""
         groups = finished_groups(task, self.load.spec.layers)
+        if self.passes.runs:
+            self.passes.runs.finish(groups)
         constrained = {
             rows.slot: group
             for group, rows in enumerate(groups)

@@ -121,7 +121,7 @@ class Share:
             pair = self._own_sums(experts.width) + experts.width + self._gated_apart(experts.width)
             row += self._sums(experts.width) + experts.chosen * pair
         activations = limits.max_num_batched_tokens * row + limits.parked_rows * spec.hidden_size
-        return activations * HALF + spec.head_width * self._context * FLOAT + self._sampling()
+        return activations * HALF + spec.rotated_width * self._context * FLOAT + self._sampling()
 
     def _sums(self, inputs: int) -> int:
         """The results of a product that ends a block, for one row."""

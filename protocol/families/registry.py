@@ -29,6 +29,10 @@ from tf_actor.protocol.families.quantization.registry import (
     without_nulls,
 )
 from tf_actor.protocol.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from tf_actor.protocol.families.qwen3_5.config import Qwen35MoeText, Qwen35Text
+from tf_actor.protocol.families.qwen3_5.footprint import Qwen35Share
+from tf_actor.protocol.families.qwen3_5.nested import Qwen35, Qwen35Moe
+from tf_actor.protocol.families.qwen3_5.shape import Qwen35Spec
 from tf_actor.protocol.families.smollm3 import SmolLm3, SmolLm3Spec
 from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.settings import Settings
@@ -50,6 +54,10 @@ FAMILIES = {
     "qwen2": Family(Qwen2),
     "qwen3": Family(Qwen3),
     "qwen3_moe": Family(Qwen3Moe),
+    "qwen3_5": Family(Qwen35, Qwen35Spec, Qwen35Share),
+    "qwen3_5_text": Family(Qwen35Text, Qwen35Spec, Qwen35Share),
+    "qwen3_5_moe": Family(Qwen35Moe, Qwen35Spec, Qwen35Share),
+    "qwen3_5_moe_text": Family(Qwen35MoeText, Qwen35Spec, Qwen35Share),
     "smollm3": Family(SmolLm3, SmolLm3Spec),
     "gpt_oss": Family(GptOss),
     "gemma4": Family(Gemma4, Gemma4Spec, Gemma4Share),

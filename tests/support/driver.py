@@ -5,25 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from tf_actor.protocol.messages.generation import SampledToken, Sampling
 from tf_actor.protocol.messages.to_worker import Open, PageRun, Round, Rows, Slice
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.workers.kernels.interface import Kernels
-from tf_actor.workers.runner import Runner
-from tf_actor.workers.selftest.scripts import load_message
+from tf_actor.workers.selftest.scripts import load_message, start_runner
 
 GREEDY = Sampling(temperature=0, top_logprobs=20)
 
 
 class Driver:
     def __init__(self, kernels: Kernels, folder: Path, **room: Any) -> None:
-        """Windowed groups get as many pages as the first, since nothing here frees one."""
-        load = load_message(folder, **room)
-        self.load = load = replace(load, parked_rows=max(load.parked_rows, load.slots * load.context))
-        self.runner = Runner(kernels, load)
-        self.runner.allocate(load.slots * pages_for(load.context))
+        self.load = load = load_message(folder, **room)
+        self.runner = start_runner(kernels, load)
         self.runner.warm_up()
         self._pages = list(range(load.slots * pages_for(load.context)))
         random.Random(0).shuffle(self._pages)

@@ -2,11 +2,14 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from itertools import compress
+from operator import not_
 
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
+from tf_actor.protocol.families.state import Recurrent
 from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling
 from tf_actor.protocol.messages.to_worker import Open, PageRun, Round, Rows, Slice, Task
 from tf_actor.protocol.pages import PAGE_TOKENS, pack_tokens, pages_for
@@ -44,7 +47,9 @@ class _Check:
         self._runner, self._pools = runner, load.pool_pages(pages)
         chunks = kernels.warm_up_chunks(min(load.max_rows, _MOST_ROWS))
         wanted = min(load.max_rows, max([_FEWEST_ROWS, *chunks]))
-        self._lengths = _prompt_lengths(wanted, load.slots, load.context, min(self._pools))
+        self._is_recurrent = [isinstance(group, Recurrent) for group in load.spec.state_groups]
+        room = min(compress(self._pools, map(not_, self._is_recurrent)))
+        self._lengths = _prompt_lengths(wanted, load.slots, load.context, room)
         self._rows = sum(self._lengths)
         self._smaller_chunks = [rows for rows in chunks if rows < self._rows]
         most = min(self._rows, load.round_rows, MAX_SCORED_ROWS)
@@ -75,21 +80,30 @@ class _Check:
         """Neighbours differ in size, so a way that did nothing could not pass on what the last one left."""
         runner = self._runner
         for rows in self._smaller_chunks:
-            yield Way(f"a prefill of {rows} rows", runner, [self._chunk(rows)])
+            yield self._way(f"a prefill of {rows} rows", [self._chunk(rows)])
         if len(self._lengths) > 1:
-            yield Way("a decode round that rides with a prefill", runner, self._ride())
+            yield self._way("a decode round that rides with a prefill", self._ride())
         for rows in dict.fromkeys([self._rounds[0], self._rounds[-1]]):
-            yield Way(f"a decode round of {rows}", runner, [self._round(rows)])
+            yield self._way(f"a decode round of {rows}", [self._round(rows)])
         for rows in self._rounds if runner.replays else ():
             if runner.round_rows(rows) not in runner.rehearsed_rounds():
                 runner.rehearse_round(rows)  # the first run only records
-            yield Way(f"a replayed decode round of {rows}", runner, [self._round(rows)], replayed=True)
+            yield self._way(f"a replayed decode round of {rows}", [self._round(rows)], replayed=True)
+
+    def _way(self, name: str, tasks: Sequence[Task], *, replayed: bool = False) -> Way:
+        """Recurrent state cannot step back, so there the earlier rows run again first."""
+        earlier = [Rows(rows.slot, 0, rows.start, False) for rows in tasks[0].groups if rows.start]
+        if earlier and any(self._is_recurrent):
+            tasks = [Slice(0, 0, self._runner.load.spec.layers, earlier), *tasks]
+        return Way(name, self._runner, tasks, replayed)
 
     def _page_runs(self) -> Iterator[PageRun]:
         first = 0
         for slot, count in enumerate(map(pages_for, self._lengths)):
-            for group in range(len(self._pools)):
-                yield PageRun(slot, group, 0, list(range(first, first + count)))
+            for group, is_recurrent in enumerate(self._is_recurrent):
+                yield PageRun(
+                    slot, group, 0, [slot] * count if is_recurrent else list(range(first, first + count))
+                )
             first += count
 
     def _chunk(self, rows: int, runs: Sequence[PageRun] = ()) -> Task:

@@ -150,6 +150,8 @@ class Batch:
     """Every position is below this. A round has none, since its recording serves any positions."""
     riders: int = 0
     """So many rows, from the first, are a decode round's, each in a block of its own. A chunk's rows follow."""
+    runs: Tensor | None = None
+    """Recurrent layers have a line here for each slot's rows, in the columns of `hybrid.Run`. Some may be empty."""
 
     @property
     def rows(self) -> int:

@@ -5,6 +5,7 @@ from tf_actor.workers.models.deepseek.model import DeepSeekModel
 from tf_actor.workers.models.gemma4.model import Gemma4
 from tf_actor.workers.models.gpt_oss import GptOss
 from tf_actor.workers.models.llama import Llama
+from tf_actor.workers.models.qwen3_5.model import Qwen35
 from tf_actor.workers.models.qwen3_moe import Qwen3Moe
 from tf_actor.workers.models.smollm3 import SmolLm3
 
@@ -14,6 +15,10 @@ MODELS: dict[str, type[Model]] = {
     "qwen2": Llama,
     "qwen3": Llama,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_5": Qwen35,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe": Qwen35,
+    "qwen3_5_moe_text": Qwen35,
     "smollm3": SmolLm3,
     "gpt_oss": GptOss,
     "gemma4": Gemma4,

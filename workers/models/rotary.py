@@ -15,7 +15,7 @@ def rotary_table(spec: ModelSpec, context: int, device: torch.device) -> Tensor:
     """Cosines and sines. The angles are rounded to float32, as they were in training."""
     frequencies, scaling = _frequencies(spec), spec.rope_scaling
     size = scaling.attention_factor if isinstance(scaling, YarnScaling) else 1.0
-    table = torch.empty(context, spec.head_width, device=device)
+    table = torch.empty(context, spec.rotated_width, device=device)
     for first in range(0, context, _BLOCK):
         positions = torch.arange(first, min(context, first + _BLOCK)).float()
         angles = torch.outer(positions, frequencies).double()
@@ -32,12 +32,14 @@ def no_rotation(positions: int, head_width: int, device: torch.device) -> Tensor
 
 def _frequencies(spec: ModelSpec) -> Tensor:
     """Llama 3's scaling and YaRN slow the low frequencies by their factor, keep the high ones, and blend between."""
-    plain: Tensor = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_width, 2).float() / spec.head_width)
+    plain: Tensor = 1.0 / spec.rope_theta ** (
+        torch.arange(0, spec.rotated_width, 2).float() / spec.rotated_width
+    )
     match scaling := spec.rope_scaling:
         case None:
             return plain
         case ProportionalScaling():
-            plain[int(scaling.turning * spec.head_width // 2) :] = 0
+            plain[int(scaling.turning * spec.rotated_width // 2) :] = 0
             return plain / scaling.factor
         case Llama3Scaling():
             turns = plain * scaling.original_context / math.tau
@@ -51,10 +53,10 @@ def _frequencies(spec: ModelSpec) -> Tensor:
 def _yarn_ramp(spec: ModelSpec, scaling: YarnScaling) -> tuple[float, float]:
     """The pairs of dimensions that turn `beta_fast` and `beta_slow` times in the original context."""
     fast, slow = (
-        spec.head_width / 2 * math.log(scaling.original_context / (math.tau * turns), spec.rope_theta)
+        spec.rotated_width / 2 * math.log(scaling.original_context / (math.tau * turns), spec.rope_theta)
         for turns in (scaling.beta_fast, scaling.beta_slow)
     )
     if scaling.truncate:
         fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, spec.head_width - 1)
+    fast, slow = max(fast, 0), min(slow, spec.rotated_width - 1)
     return fast, slow if slow != fast else slow + 0.001

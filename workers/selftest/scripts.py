@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, cycle, pairwise, takewhile
+from itertools import accumulate, cycle, pairwise, product, takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.families.sharding import split
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS, ModelSpec, Vision
+from tf_actor.protocol.families.state import Recurrent
 from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling
 from tf_actor.protocol.messages.to_worker import Encode, Load, Open, PageRun, Round, Rows, Slice, Task
 from tf_actor.protocol.pages import pack_tokens, pages_for
@@ -60,9 +61,9 @@ def load_for(folder: Path, scale: Scale, **others: Any) -> Load:
 
 
 def start_runner(kernels: Kernels, load: Load, peers: Peers | None = None) -> Runner:
-    """Windowed groups get as many pages as the first, since nothing here frees one."""
-    runner = Runner(kernels, replace(load, parked_rows=load.slots * load.context), peers=peers)
-    runner.allocate(load.slots * pages_for(load.context))
+    """Every state group gets as many pages as the first, since nothing here frees one."""
+    runner = Runner(kernels, load, peers=peers)
+    runner.allocate_pools([load.slots * pages_for(load.context)] * len(load.spec.state_groups))
     return runner
 
 
@@ -173,9 +174,17 @@ class Script:
     def _page_runs(self) -> Iterator[PageRun]:
         pages = list(range(_SLOTS * pages_for(self._runner.load.context)))
         random.Random(self._name).shuffle(pages)
-        for group in range(len(self._spec.state_groups)):
-            for slot in range(_SLOTS):
-                yield PageRun(slot, group, 0, pages[slot::_SLOTS])
+        for (index, group), slot in product(enumerate(self._spec.state_groups), range(_SLOTS)):
+            own = pages[slot::_SLOTS]
+            yield PageRun(slot, index, 0, _with_few_snapshots(own) if isinstance(group, Recurrent) else own)
+
+
+def _with_few_snapshots(pages: list[int]) -> list[int]:
+    """At about half of the boundaries, recurrent state stays in its page."""
+    entries = pages[:1]
+    for page in pages[1:]:
+        entries.append(entries[-1] if page % 2 else page)
+    return entries
 
 
 def _watched_share(rows: int) -> int:

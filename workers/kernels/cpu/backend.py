@@ -15,11 +15,13 @@ from tf_actor.workers.formats.quantised import Matrix, join_outputs, pad_rows
 from tf_actor.workers.formats.trellis import TrellisWeight
 from tf_actor.workers.kernels.cpu import attention, experts, linear, matmul, norm, panels, sampling
 from tf_actor.workers.kernels.cpu.deepseek import CpuDeepSeekKernels
+from tf_actor.workers.kernels.cpu.hybrid import CpuHybridKernels
 from tf_actor.workers.kernels.cpu.recorder import Recorder, bits, optional
 from tf_actor.workers.kernels.cpu.tile import PANEL
 from tf_actor.workers.kernels.cpu.vision import CpuVisionKernels
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
 from tf_actor.workers.kernels.host import Host
+from tf_actor.workers.kernels.hybrid import HybridKernels
 from tf_actor.workers.kernels.interface import (
     CAUSAL,
     AnyWeight,
@@ -70,6 +72,7 @@ class CpuKernels(Kernels):
         self._arena = torch.empty(0, dtype=torch.uint8)
         self.extensions = {
             DeepSeekKernels: CpuDeepSeekKernels(self._recorder),
+            HybridKernels: CpuHybridKernels(self._recorder),
             VisionKernels: CpuVisionKernels(self._recorder),
         }
 

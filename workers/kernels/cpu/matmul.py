@@ -60,20 +60,20 @@ def sum_of_parts(first: Any, part_stride: int, count: int, columns: int) -> Vect
 
 
 @helper
-def _times_sigmoid(x: Vector, of: Vector) -> Vector:
+def times_sigmoid(x: Vector, of: Vector) -> Vector:
     return x / (splat(1.0) + exp(splat(0.0) - larger(of, splat(-88.0))))
 
 
 @helper
 def _gelu(x: Vector) -> Vector:
     """(1 + tanh(y)) / 2 is the sigmoid of 2y."""
-    return _times_sigmoid(x, splat(1.5957691216057308) * (x + splat(0.044715) * x * x * x))
+    return times_sigmoid(x, splat(1.5957691216057308) * (x + splat(0.044715) * x * x * x))
 
 
 @helper
 def _gate(gate: Vector, up: Vector, ending: int, clamp: tuple[float, float, float]) -> Vector:
     if ending == GATE:
-        return _times_sigmoid(gate, gate) * up
+        return times_sigmoid(gate, gate) * up
     if ending == GELU_GATE:
         return _gelu(gate) * up
     alpha, top, offset = splat(clamp[0]), splat(clamp[1]), splat(clamp[2])
@@ -81,7 +81,7 @@ def _gate(gate: Vector, up: Vector, ending: int, clamp: tuple[float, float, floa
         where_at_least(gate, top, top, gate),
         larger(splat(-clamp[1]), where_at_least(up, top, top, up)),
     )
-    return _times_sigmoid(gate, gate * alpha) * (up + offset)
+    return times_sigmoid(gate, gate * alpha) * (up + offset)
 
 
 @helper

@@ -31,7 +31,7 @@ def dot(a: Any, b: Any, width: int) -> float:
 
 
 @helper
-def _rms_norm(source: Any, width: int, gain: Any, eps_bits: int, out: Any) -> None:
+def rms_norm(source: Any, width: int, gain: Any, eps_bits: int, out: Any) -> None:
     scale = splat(1.0 / math.sqrt(dot(source, source, width) / width + float_from_bits(eps_bits)))
     for at in range(0, width, LANES):
         scaled = load_first(source + at, width - at) * scale * load_first(gain + at, width - at)
@@ -52,7 +52,7 @@ def normalise(
     out: Floats,
     out_stride: int,
 ) -> None:
-    _rms_norm(x + (picks[row] if picked else row) * x_stride, width, gain, eps_bits, out + row * out_stride)
+    rms_norm(x + (picks[row] if picked else row) * x_stride, width, gain, eps_bits, out + row * out_stride)
 
 
 @Kernel
@@ -69,7 +69,7 @@ def normalise_heads(
     out_stride: int,
 ) -> None:
     for at in range(0, heads * width, width):
-        _rms_norm(x + (row * x_stride + at), width, gains + at, eps_bits, out + (row * out_stride + at))
+        rms_norm(x + (row * x_stride + at), width, gains + at, eps_bits, out + (row * out_stride + at))
 
 
 @Kernel
@@ -91,7 +91,7 @@ def normalise_parts(
     for at in range(0, width, LANES):
         total = sum_of_parts(parts + (row * stride + at), part_stride, count, width - at)
         store_first(scratch + at, total, width - at)
-    _rms_norm(scratch, width, gain, eps_bits, scratch)
+    rms_norm(scratch, width, gain, eps_bits, scratch)
     for at in range(0, width, LANES):
         target, result = out + (row * out_stride + at), load_first(scratch + at, width - at)
         if add:
@@ -139,7 +139,7 @@ def standardise(
     mean = splat(lane_sum(sums) / width)
     for at in range(0, width, LANES):
         store_first(scratch + at, load_first(source + at, width - at) - mean, width - at)
-    _rms_norm(scratch, width, gain, eps_bits, scratch)
+    rms_norm(scratch, width, gain, eps_bits, scratch)
     for at in range(0, width, LANES):
         store_first(
             target + at, load_first(scratch + at, width - at) + load_first(bias + at, width - at), width - at

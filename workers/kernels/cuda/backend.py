@@ -26,6 +26,7 @@ from tf_actor.workers.kernels.cuda.attention_plan import (
 from tf_actor.workers.kernels.cuda.deepseek import CudaDeepSeekKernels
 from tf_actor.workers.kernels.cuda.dispatch import COLUMN_STEP, Dispatcher, widths
 from tf_actor.workers.kernels.cuda.executors import Executor, Gpu
+from tf_actor.workers.kernels.cuda.hybrid import CudaHybridKernels
 from tf_actor.workers.kernels.cuda.linear import Linear, gate_constants
 from tf_actor.workers.kernels.cuda.tiles import (
     ROW_CLASSES,
@@ -34,6 +35,7 @@ from tf_actor.workers.kernels.cuda.tiles import (
 )
 from tf_actor.workers.kernels.cuda.vision import CudaVisionKernels
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
+from tf_actor.workers.kernels.hybrid import HybridKernels
 from tf_actor.workers.kernels.interface import (
     CAUSAL,
     AnyWeight,
@@ -84,6 +86,7 @@ class CudaKernels(Kernels):
         self._linear = Linear(executor, dispatcher)
         self.extensions = {
             DeepSeekKernels: CudaDeepSeekKernels(dispatcher),
+            HybridKernels: CudaHybridKernels(dispatcher),
             VisionKernels: CudaVisionKernels(dispatcher),
         }
         self._no_picks = self._empty(1, dtype=torch.int32)

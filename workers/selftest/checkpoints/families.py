@@ -25,6 +25,13 @@ _LARGE_GEMMA = _GEMMA | {
     "hidden_size_per_layer_input": 0,
 }
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 8}
+
+
+def _delta_net(keys: int, values: int, key_width: int, value_width: int) -> dict[str, Any]:
+    heads = {"linear_num_key_heads": keys, "linear_num_value_heads": values, "full_attention_interval": 2}
+    return heads | {"linear_key_head_dim": key_width, "linear_value_head_dim": value_width}
+
+
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **_LLAMA3}}),
     "mistral": ("mistral", {"sliding_window": 40}),
@@ -32,6 +39,18 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": _YARN, "tie_word_embeddings": True}),
     "qwen3_moe": ("qwen3_moe", _MOE | {"norm_topk_prob": True}),
     "qwen3_moe, partly dense": ("qwen3_moe", _MOE | {"mlp_only_layers": [1]}),
+    "qwen3_5": (
+        "qwen3_5_text",
+        _delta_net(keys=2, values=8, key_width=128, value_width=16)
+        | {"head_dim": 32, "tie_word_embeddings": True},
+    ),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        _delta_net(keys=3, values=9, key_width=20, value_width=24)
+        | _MOE
+        | {"shared_expert_intermediate_size": 72, "linear_conv_kernel_dim": 3, "attention_bias": True}
+        | {"head_dim": 24, "rope_parameters": _YARN | {"partial_rotary_factor": 0.5}},
+    ),
     "smollm3": (
         "smollm3",
         {"no_rope_layers": [1, 0, 0, 1], "use_sliding_window": True, "sliding_window": 40}

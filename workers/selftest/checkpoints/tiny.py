@@ -60,7 +60,11 @@ def write_tiny_model(
 def randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
     """Every term gets a size near 1. The usual small weights and zero biases would hide a wrong one."""
     for name, parameter in model.named_parameters():
-        if "norm" in name:
+        if name.endswith("norm.weight") and not parameter.any():  # It is added to one.
+            parameter.uniform_(-0.5, 0.5, generator=generator)
+        elif name.endswith("A_log"):  # Some heads forget in a step, and others remember for hundreds.
+            parameter.uniform_(-7, 1, generator=generator)
+        elif "norm" in name:
             parameter.uniform_(0.5, 1.5, generator=generator)
         elif name.endswith("bias"):
             parameter.normal_(0, 0.5, generator=generator)
