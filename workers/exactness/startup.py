@@ -91,11 +91,16 @@ class _Check:
             yield self._way(f"a replayed decode round of {rows}", [self._round(rows)], replayed=True)
 
     def _way(self, name: str, tasks: Sequence[Task], *, replayed: bool = False) -> Way:
+        return Way(
+            name, self._runner, [each for task in tasks for each in self._from_the_start(task)], replayed
+        )
+
+    def _from_the_start(self, task: Task) -> Iterator[Task]:
         """Recurrent state cannot step back, so there the earlier rows run again first."""
-        earlier = [Rows(rows.slot, 0, rows.start, False) for rows in tasks[0].groups if rows.start]
+        earlier = [Rows(rows.slot, 0, rows.start, False) for rows in task.groups if rows.start]
         if earlier and any(self._is_recurrent):
-            tasks = [Slice(0, 0, self._runner.load.spec.layers, earlier), *tasks]
-        return Way(name, self._runner, tasks, replayed)
+            yield Slice(0, 0, self._runner.load.spec.layers, earlier)
+        yield task
 
     def _page_runs(self) -> Iterator[PageRun]:
         first = 0
