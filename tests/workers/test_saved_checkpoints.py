@@ -19,7 +19,7 @@ from tf_actor.workers.checkpoint_files import TensorFiles
 from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, SHORT_V41, V4, write_deepseek
 from tf_actor.workers.selftest.checkpoints.families import write_family
 from tf_actor.workers.selftest.checkpoints.formats import FORMATS
-from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama, write_tiny_model, write_tokenizer
+from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama, write_tokenizer
 from tf_actor.workers.selftest.checkpoints.vision import write_tiny_idefics3
 from tf_actor.workers.selftest.reference import UNROUNDED_BOUND
 
@@ -205,21 +205,6 @@ def test_a_nested_decoder_has_three_names_and_its_tower_goes_unread_in_silence(t
         lambda stored: {name.replace("model.language_model", root): each for name, each in stored.items()},
     )
     assert (reply(folder), warnings()) == (expected, [])
-
-
-def test_gemma_4s_unified_model_has_the_same_decoder(tmp_path, warnings):
-    embedder = {"mm_embed_dim": 8, "mm_posemb_size": 8, "output_proj_dims": 8, "patch_size": 2}
-    heads = {"head_dim": 16, "global_head_dim": 32, "attention_k_eq_v": True, "num_global_key_value_heads": 2}
-    layers = {
-        "num_hidden_layers": 2,
-        "layer_types": ["sliding_attention", "full_attention"],
-        "sliding_window": 9,
-    }
-    folder = write_tiny_model(
-        tmp_path, "gemma4_unified", around={"vision_config": embedder}, **heads, **layers
-    )
-    assert_agrees(folder, PROMPT, reply(folder), torch.float32)
-    assert (read_model_spec(folder).unknown_keys, warnings()) == ((), [])
 
 
 @pytest.mark.parametrize(

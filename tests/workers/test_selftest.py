@@ -49,7 +49,8 @@ def after_norms(monkeypatch, kernels, change):
 
 def test_every_family_and_format_has_a_case(rig):
     specs = [load_message(case.checkpoint(rig.folder, Size())).spec for case in CASES.values()]
-    assert {FAMILIES[spec.family] for spec in specs} == set(FAMILIES.values()) and set(FAMILIES) == set(
+    decoders = {name: getattr(family.config, "decoder", family.config) for name, family in FAMILIES.items()}
+    assert {decoders[spec.family] for spec in specs} == set(decoders.values()) and set(FAMILIES) == set(
         MODELS
     )
     stored = {type(format) for spec in specs for format in spec.formats.quantised}

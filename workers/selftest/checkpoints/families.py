@@ -24,6 +24,7 @@ _LARGE_GEMMA = _GEMMA | {
     "num_global_key_value_heads": 1,
     "hidden_size_per_layer_input": 0,
 }
+_EMBEDDER = {"mm_embed_dim": 8, "mm_posemb_size": 8, "output_proj_dims": 8, "patch_size": 2}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 8}
 
 
@@ -70,6 +71,10 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
         | {"head_dim": 16, "global_head_dim": 32, "tie_word_embeddings": False}
         | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 320}
         | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4_unified": (
+        "gemma4_unified",
+        _GEMMA | {"head_dim": 16, "global_head_dim": 32, "around": {"vision_config": _EMBEDDER}},
     ),
     "gpt_oss": (
         "gpt_oss",

@@ -60,28 +60,29 @@ def write_tiny_model(
 def randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
     """Every term gets a size near 1. The usual small weights and zero biases would hide a wrong one."""
     for name, parameter in model.named_parameters():
-        if name.endswith("norm.weight") and not parameter.any():  # It is added to one.
-            parameter.uniform_(-0.5, 0.5, generator=generator)
-        elif name.endswith("A_log"):  # Some heads forget in a step, and others remember for hundreds.
-            parameter.uniform_(-7, 1, generator=generator)
-        elif "norm" in name:
-            parameter.uniform_(0.5, 1.5, generator=generator)
-        elif name.endswith("bias"):
-            parameter.normal_(0, 0.5, generator=generator)
-        elif name.endswith("sinks"):
-            parameter.normal_(2, 2, generator=generator)
-        elif parameter.dim() == 1:
-            parameter.uniform_(0.5, 1.5, generator=generator)
-        else:
-            parameter.normal_(0, 1.5 * parameter.shape[1] ** -0.5, generator=generator)
+        _randomise_parameter(name, parameter, generator)
     for name, module in model.named_modules():
         if hasattr(module, "layer_scalar"):
             module.get_buffer("layer_scalar").uniform_(0.4, 0.9, generator=generator)
-        if (
-            name.endswith("self_attn") and getattr(module, "scaling", None) == 1
-        ):  # its norms have learnt the scale
+        # Attention that does not scale its scores has norms that learnt to.
+        if name.endswith("self_attn") and getattr(module, "scaling", None) == 1:
             gain = module.get_parameter("q_norm.weight")
             gain *= 2 * len(gain) ** -0.5
+
+
+def _randomise_parameter(name: str, parameter: torch.Tensor, generator: torch.Generator) -> None:
+    if name.endswith("norm.weight") and not parameter.any():  # It is added to one.
+        parameter.uniform_(-0.5, 0.5, generator=generator)
+    elif name.endswith("A_log"):  # Some heads forget in a step, and others remember for hundreds.
+        parameter.uniform_(-7, 1, generator=generator)
+    elif name.endswith("bias") and "norm" not in name:
+        parameter.normal_(0, 0.5, generator=generator)
+    elif name.endswith("sinks"):
+        parameter.normal_(2, 2, generator=generator)
+    elif "norm" in name or parameter.dim() == 1:
+        parameter.uniform_(0.5, 1.5, generator=generator)
+    else:
+        parameter.normal_(0, 1.5 * parameter.shape[1] ** -0.5, generator=generator)
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
