@@ -9,17 +9,18 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from tf_actor.actors.chat.content import as_text
-from tf_actor.actors.chat.formats.record import ChatFormat
+from tf_actor.actors.chat.formats.record import ChatFormat, budget_between_markers
 from tf_actor.actors.chat.grammars.terms import ReplySpec, call_rules
-from tf_actor.actors.chat.grammars.text import json_call, marked_calls, text_and_marked_calls, text_grammar
+from tf_actor.actors.chat.grammars.text import json_call, marked_calls, marked_grammar
 from tf_actor.actors.chat.history.tool_turns import without_calls
 from tf_actor.actors.chat.parsing.calls import JsonCall, read_marked_calls
-from tf_actor.actors.chat.parsing.parser import TextParser
+from tf_actor.actors.chat.parsing.parser import TextParser, read_thought
 from tf_actor.actors.chat.parsing.reader import Reader, Reading
 from tf_actor.actors.chat.request import Conversation, Json
 from tf_actor.protocol.messages.from_preparer import Markup
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+_CALL_STARTS = CALL_START + "\n{", CALL_START + "{"
 _INSTRUCTIONS = """These functions are at hand:
 <tools>
 {tools}
@@ -72,7 +73,13 @@ def _calls(spec: ReplySpec) -> list[str]:
 HERMES = ChatFormat(
     name="hermes",
     shown_call=re.compile(r'<tool_call>\s*\{"name": "probe", "arguments": \{"key"'),
-    parser=partial(TextParser, partial(read_marked_calls, CALL_START, _read_call), (CALL_START, CALL_END)),
-    grammar=partial(text_grammar, _calls, partial(text_and_marked_calls, CALL_START)),
+    parser=partial(
+        TextParser,
+        partial(read_marked_calls, (CALL_START,), _read_call),
+        (CALL_START, CALL_END),
+        read_thought=partial(read_thought, call_starts=_CALL_STARTS),
+    ),
+    grammar=partial(marked_grammar, CALL_START, _calls),
+    thought_budget=partial(budget_between_markers, call_starts=_CALL_STARTS),
 )
 HERMES_IN_PLAIN_TURNS = dataclasses.replace(HERMES, adapt=_tools_as_text)

@@ -4,7 +4,7 @@ import re
 from functools import partial
 
 from tf_actor.actors.chat.formats.record import ChatFormat
-from tf_actor.actors.chat.grammars.terms import ANY_TEXT, ReplySpec, call_rules, literal
+from tf_actor.actors.chat.grammars.terms import ANY_BYTES, ANY_TEXT, ReplySpec, call_rules, literal
 from tf_actor.actors.chat.grammars.text import Forms, json_call, text_grammar
 from tf_actor.actors.chat.history.tool_turns import one_call_per_turn
 from tf_actor.actors.chat.parsing.calls import JsonCall
@@ -101,8 +101,7 @@ def _text_and_calls(spec: ReplySpec) -> Forms:
         r"ARGUMENTS: /\x22(arguments|parameters)\x22/",
         rf"CALLED_NAME: {offered} | /[^\x22]*\x22\s*,\s*/ KIND? ARGUMENTS",
         r"CALL_START: /\{\s*/ KIND? (/\x22name\x22\s*:\s*\x22/ CALLED_NAME | ARGUMENTS)",
-        # With any bytes rather than any text, llguidance sees at once that a barred start has no way on.
-        r"BYTES: ~/[^\s\S]/",
+        f"BYTES: {ANY_BYTES}",
         f"TEXT: {ANY_TEXT} & ~(BYTES ({literal(_CUT)} | CALL_START) BYTES)",
         f"TO_CUT: TEXT {literal(_CUT)}",
         "NEXT_TO_CUT: TO_CUT & ~(CALLED_NAME BYTES)",

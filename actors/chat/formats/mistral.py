@@ -6,13 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from tf_actor.actors.chat.formats.record import ChatFormat
+from tf_actor.actors.chat.formats.record import ChatFormat, budget_between_markers
 from tf_actor.actors.chat.grammars.terms import ReplySpec, call_rules, literal
-from tf_actor.actors.chat.grammars.text import json_call, marked_calls, text_and_marked_calls, text_grammar
+from tf_actor.actors.chat.grammars.text import json_call, marked_calls, marked_grammar
 from tf_actor.actors.chat.history.tool_turns import showing_preamble
-from tf_actor.actors.chat.parsing.calls import JsonCall, read_marked_calls
-from tf_actor.actors.chat.parsing.parser import TextParser
-from tf_actor.actors.chat.parsing.parts import is_tool_name
+from tf_actor.actors.chat.parsing.calls import JsonCall, read_marked_calls, read_name
+from tf_actor.actors.chat.parsing.parser import TextParser, read_thought
 from tf_actor.actors.chat.parsing.reader import Reader, Reading
 from tf_actor.actors.chat.request import Json, Tool
 from tf_actor.protocol.messages.from_preparer import Markup
@@ -89,20 +88,10 @@ def _read_named_call(reader: Reader, markup: Markup, opening: str) -> Reading[bo
 
 def _read_name(reader: Reader, markup: Markup) -> Reading[str | None]:
     """Reads through `[ARGS]`. The model's own id is dropped: each dialect has its form of id."""
-    name = yield from _read_up_to_marker(reader, markup)
+    name = yield from read_name(reader, markup, (ARGS, CALL_ID))
     if (yield from reader.skip(CALL_ID)):
         yield from reader.word()
-    return name if is_tool_name(name) and (yield from reader.skip(ARGS)) else None
-
-
-def _read_up_to_marker(reader: Reader, markup: Markup) -> Reading[str]:
-    """An offered tool's name may hold any character."""
-    for name in markup.tool_names:
-        for marker in ARGS, CALL_ID:
-            if (yield from reader.comes(name + marker)):
-                yield from reader.skip(name)
-                return name
-    return (yield from reader.name())
+    return name if (yield from reader.skip(ARGS)) else None
 
 
 def _listed_calls(spec: ReplySpec) -> list[str]:
@@ -122,22 +111,26 @@ def _named_call(spec: ReplySpec, tool: Tool, arguments: str) -> str:
     return f"{literal(tool.name)} {id} {spec.spell(ARGS)} {arguments}"
 
 
-_read_answer = partial(read_marked_calls, TOOL_CALLS, _read_calls)
-_text_and_calls = partial(text_and_marked_calls, TOOL_CALLS)
+_parser = partial(
+    TextParser,
+    partial(read_marked_calls, (TOOL_CALLS,), _read_calls),
+    read_thought=partial(read_thought, call_starts=(TOOL_CALLS,)),
+)
 
 MISTRAL = ChatFormat(
     name="mistral",
     shown_call=re.compile(r'\[TOOL_CALLS\]\s*\[\{"name": "probe", "arguments": \{"key"'),
     mend=partial(showing_preamble, calls=_CALLS_IN_JINJA),
     adapt_calls=_adapt_calls,
-    parser=partial(TextParser, _read_answer, (TOOL_CALLS,)),
-    grammar=partial(text_grammar, _listed_calls, _text_and_calls),
+    parser=partial(_parser, (TOOL_CALLS,)),
+    grammar=partial(marked_grammar, TOOL_CALLS, _listed_calls),
     thought_markers=("[THINK]", "[/THINK]"),
+    thought_budget=partial(budget_between_markers, call_starts=(TOOL_CALLS,)),
 )
 MISTRAL_ARGS = replace(
     MISTRAL,
     name="mistral_args",
     shown_call=re.compile(r'\[TOOL_CALLS\]probe(\[CALL_ID\]probecall)?\[ARGS\]\{"key"'),
-    parser=partial(TextParser, _read_answer, (TOOL_CALLS, CALL_ID, ARGS)),
-    grammar=partial(text_grammar, _named_calls, _text_and_calls),
+    parser=partial(_parser, (TOOL_CALLS, CALL_ID, ARGS)),
+    grammar=partial(marked_grammar, TOOL_CALLS, _named_calls),
 )

@@ -36,12 +36,16 @@ class Template(ABC):
     def reasoning_state(self, conversation: Conversation, tokens: list[int]) -> Reasoning: ...
 
 
-def budget_between_markers(tokens: int, markup: Markup, *other_ends: str) -> ThoughtBudget | None:
+def budget_between_markers(
+    tokens: int, markup: Markup, call_starts: tuple[str, ...] = (), before_end: str = ""
+) -> ThoughtBudget | None:
+    """A call is never cut, so one that starts in the thought ends the budget."""
     if markup.reasoning == "none":
         return None
     start, end = markup.thought_markers
+    ends = (end, *call_starts) if markup.tool_names else (end,)
     written = "" if markup.reasoning == "optional" else start
-    return ThoughtBudget(tokens, start, (end, *other_ends), (end,), written)
+    return ThoughtBudget(tokens, start, ends, (before_end + end,), written)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +65,8 @@ class ChatFormat:
     """It runs before the rewrites that the template's traits call for."""
     adapt_calls: Callable[[list[Json], Callable[[str], bool]], list[Json]] = lambda turns, keeps: turns
     """It runs after them, if the template is to show calls. It is given `Traits.keeps`."""
+    makes_tags_of_keys: bool = False
+    """Whether its templates may print a key of a schema or of a call's arguments between angle brackets."""
     reply_ends: tuple[str, ...] = ()
     """The tokens that end a reply, where those are not what the template puts after an answer."""
 
@@ -71,6 +77,7 @@ class ChatFormat:
     """It writes the rules of a reply that must follow a schema or call a tool, `start` among them."""
 
     thought_markers: tuple[str, str] = THINK_TAGS
-    """Any template that holds the second takes these, even if its calls are another format's."""
+    """Any template that holds the second takes these, even if its calls are another format's. Each is one token,
+    but a label may follow the first."""
     thought_budget: Callable[[int, Markup], ThoughtBudget | None] = budget_between_markers
     """It tells the workers how reasoning begins and ends, so that they can close it after that many tokens."""

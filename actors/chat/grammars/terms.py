@@ -1,7 +1,7 @@
 """What a format's grammar is asked to allow, and the terms that all grammars share."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tf_actor.actors.chat.request import ParsedRequest, Tool
@@ -10,6 +10,8 @@ from tf_actor.actors.chat.schemas.rules import json_rule
 from tf_actor.protocol.messages.from_preparer import Markup
 
 ANY_TEXT = "/(?s:.*)/"
+ANY_BYTES = r"(~/[^\s\S]/)"
+"""With this around what is barred, rather than any text, llguidance sees at once that there is no way on."""
 
 
 class ReplySpec(NamedTuple):
@@ -33,5 +35,19 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def text_without(marker: str) -> str:
-    return f"{ANY_TEXT} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})"
+def text_without(*markers: str) -> str:
+    return f"{ANY_TEXT} & ~({ANY_BYTES} ({' | '.join(map(literal, markers))}) {ANY_BYTES})"
+
+
+class Rules:
+    """Rules that are named as they are written. Most parameters are alike, and so share theirs."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return (f"{name}: {body}" for body, name in self._names.items())
+
+    def named(self, kind: str, body: str) -> str:
+        """A kind in capitals makes a terminal."""
+        return self._names.setdefault(body, f"{kind}_{len(self._names)}")

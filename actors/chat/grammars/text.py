@@ -1,8 +1,10 @@
 """The grammar of a reply that is a thought between markers, and then text, JSON or calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 
-from tf_actor.actors.chat.grammars.terms import ANY_TEXT, ReplySpec, literal, text_without
+from tf_actor.actors.chat.grammars.terms import ReplySpec, literal, text_without
+from tf_actor.actors.chat.history.thoughts import token_and_label
 from tf_actor.actors.chat.request import Tool
 from tf_actor.actors.chat.schemas.enforcing import reply_rule
 
@@ -11,11 +13,16 @@ Forms = tuple[str, list[str]]
 
 
 def text_grammar(
-    calls: Callable[[ReplySpec], list[str]], text_and_calls: Callable[[ReplySpec], Forms], spec: ReplySpec
+    calls: Callable[[ReplySpec], list[str]],
+    text_and_calls: Callable[[ReplySpec], Forms],
+    spec: ReplySpec,
+    call_marker: str = "",
 ) -> list[str]:
-    """`calls` defines the rule of that name. `text_and_calls` is the answer of a model that is free to choose."""
+    """`calls` defines the rule of that name. `text_and_calls` is the answer of a model that is free to choose.
+
+    Calls that follow `call_marker` may come inside the thought too, and are held to the same rules there.
+    """
     request = spec.request
-    thought, thought_rules = _thought(spec)
     answer, rules = ("calls", calls(spec)) if request.callable_tools else ("", [])
     if request.must_call:
         more = []
@@ -23,7 +30,19 @@ def text_grammar(
         answer, more = "calls | reply" if answer else "reply", [f"reply: {reply_rule(request.reply_schema)}"]
     else:
         answer, more = text_and_calls(spec)
-    return [f"start: {thought} ({answer})", *thought_rules, *rules, *more]
+    start, thought_rules = _with_thought(spec, call_marker if request.callable_tools else "")
+    return [f"start: {start}", f"answer: {answer}", *thought_rules, *rules, *more]
+
+
+def marked_grammar(
+    marker: str,
+    calls: Callable[[ReplySpec], list[str]],
+    spec: ReplySpec,
+    other_starts: Mapping[str, str] = {},
+) -> list[str]:
+    """It goes with `marked_calls`. `other_starts` are further markers of a call, each with the rule that follows."""
+    starts = {marker: "from_first_call", **other_starts}
+    return text_grammar(calls, partial(_text_and_marked_calls, starts), spec, marker)
 
 
 def marked_calls(spec: ReplySpec, marker: str, first: str, more: str, last: str = "") -> list[str]:
@@ -32,10 +51,9 @@ def marked_calls(spec: ReplySpec, marker: str, first: str, more: str, last: str 
     return [f"calls: {spec.spell(marker)} from_first_call", f"from_first_call: {first} {rest}"]
 
 
-def text_and_marked_calls(marker: str, spec: ReplySpec) -> Forms:
-    """It goes with `marked_calls`."""
-    rules = [*_text_through(spec, "opening", marker), f"TEXT: {text_without(marker)}"]
-    return "TEXT | opening from_first_call", rules
+def _text_and_marked_calls(starts: Mapping[str, str], spec: ReplySpec) -> Forms:
+    forms, rules = _text_up_to(spec, "TEXT", starts)
+    return f"TEXT | {forms}", rules
 
 
 def json_call(spec: ReplySpec, tool: Tool, arguments: str, key: str = "arguments", rest: str = "") -> str:
@@ -46,19 +64,26 @@ def json_call(spec: ReplySpec, tool: Tool, arguments: str, key: str = "arguments
     return f'{" ".join(map(literal, lexemes))} {arguments} {rest} "}}"'
 
 
-def _thought(spec: ReplySpec) -> Forms:
+def _with_thought(spec: ReplySpec, call_marker: str) -> Forms:
     if not spec.has_thought:
-        return "", []
+        return "answer", []
     start, end = spec.markup.thought_markers
-    rules = [*_text_through(spec, "thought", end), r"GAP: /\n{1,2}/"]
+    ends = {end: "GAP? answer"} | ({call_marker: "from_first_call"} if call_marker else {})
+    forms, rules = _text_up_to(spec, "THOUGHT", ends)
+    rules.append(r"GAP: /\n{1,2}/")
     if spec.markup.reasoning != "optional":
-        return "thought GAP?", rules
-    return f"({spec.spell(start)} thought GAP?)?", rules
+        return forms, rules
+    token, label = token_and_label(start)
+    return f"{spec.spell(token)} {literal(label) if label else ''} ({forms}) | answer", rules
 
 
-def _text_through(spec: ReplySpec, rule: str, marker: str) -> list[str]:
-    """Defines `rule` as any text up to the first `marker`, and the marker."""
-    spelled = spec.spell(marker)
-    if spelled == literal(marker):
-        return [f"{rule}[lazy]: {ANY_TEXT} {spelled}"]
-    return [f"{rule}: {rule.upper()} {spelled}", f"{rule.upper()}: {text_without(marker)}"]
+def _text_up_to(spec: ReplySpec, text: str, ends: Mapping[str, str]) -> Forms:
+    """Defines the terminal `text` as free of the markers in `ends`. Each form is that, a marker, and its sequel."""
+    forms, rules = [], [f"{text}: {text_without(*ends)}"]
+    for index, (marker, sequel) in enumerate(ends.items()):
+        through = f"{text} {spec.spell(marker)}"
+        if spec.spell(marker) == literal(marker):  # The lexer never goes back, so the two are one terminal.
+            rules.append(f"{text}_THROUGH_{index}: {through}")
+            through = f"{text}_THROUGH_{index}"
+        forms.append(f"{through} {sequel}")
+    return " | ".join(forms), rules

@@ -1,5 +1,7 @@
 """Reasoning that a client sends inside an assistant's content, between the markers that the model wrote."""
 
+import string
+
 from tf_actor.actors.chat.content import as_text
 from tf_actor.actors.chat.request import Conversation, Json
 from tf_actor.protocol.messages.from_preparer import Reasoning
@@ -7,6 +9,12 @@ from tf_actor.protocol.messages.from_preparer import Reasoning
 Markers = tuple[str, str]
 
 _BEFORE_A_MENTION = (" ", "`", "'", '"')
+
+
+def token_and_label(start: str) -> tuple[str, str]:
+    """Parts the marker that opens a thought, which may have a word after its token."""
+    token = start.rstrip(string.ascii_letters)
+    return token, start.removeprefix(token)
 
 
 def with_reasoning_apart(turn: Json, markers: Markers) -> Json:

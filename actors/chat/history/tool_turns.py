@@ -3,12 +3,15 @@
 import json
 import re
 from collections import deque
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from tf_actor.actors.chat.content import BREAK, as_text
 from tf_actor.actors.chat.history.results import late_result_note
 from tf_actor.actors.chat.request import Json, Tool
+
+_BEGUN_TOKEN = re.compile(r'<(?=[\w|/"]*+\s*+\Z)')
 
 
 def without_calls(turn: Json) -> Json:
@@ -70,6 +73,38 @@ def stray_results_as_user(turns: list[Json]) -> list[Json]:
             turn = {"role": "user", "content": late_result_note(turn.get("name")) + BREAK + turn["content"]}
         changed.append(turn)
     return changed
+
+
+def with_arguments_as_objects(turn: Json) -> Json:
+    """A template that prints each argument by itself fails on those of a call that was cut short."""
+
+    def changed(function: Json) -> Json:
+        if isinstance(arguments := function["arguments"], dict):
+            return function
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return function | {"arguments": {"INVALID_JSON": text}}
+
+    return with_each_function(turn, changed)
+
+
+def with_each_function(turn: Json, change: Callable[[Json], Json]) -> Json:
+    """`change` gets the name and arguments of each call."""
+    if "tool_calls" not in turn:
+        return turn
+    return turn | {
+        "tool_calls": [call | {"function": change(call["function"])} for call in turn["tool_calls"]]
+    }
+
+
+def without_begun_token(text: str) -> str:
+    """What a template puts straight after it could complete a control token that it begins."""
+    return _BEGUN_TOKEN.sub("&lt;", text)
+
+
+def with_references_described(tool: Tool) -> Tool:
+    """Templates that restate a schema show nothing of a reference, and so would hide a nested model's fields."""
+    has_reference = '"$ref"' in json.dumps(tool.parameters)
+    return replace(tool, description=with_schema_in_description(tool).description) if has_reference else tool
 
 
 def with_schema_in_description(tool: Tool) -> Tool:

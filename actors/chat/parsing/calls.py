@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import msgspec
 
@@ -11,23 +12,45 @@ from tf_actor.protocol.messages.from_preparer import Markup
 
 
 def read_marked_calls(
-    marker: str, read_calls: Callable[[Reader, Markup, str], Reading[bool]], reader: Reader, markup: Markup
+    markers: tuple[str, ...],
+    read_calls: Callable[[Reader, Markup, str], Reading[bool]],
+    reader: Reader,
+    markup: Markup,
 ) -> Reading[None]:
-    """Reads text in which calls may follow a marker anywhere.
+    """Reads text in which calls may follow a marker anywhere, also before the end of a thought.
 
     `read_calls` goes on from the marker, and returns whether it found a call. If it found none, it must emit
     as content the opening that it was given and all that it has read.
     """
+    if markup.has_reply_schema and not (yield from reader.comes_any(markers)):
+        return (yield from reader.copy_rest("content"))  # A string in the JSON may hold a marker.
     write, has_called = partial(reader.emit, "content"), False
     while True:
-        found, space = yield from reader.copy_until_any((marker,), write, trim=None)
+        thought_ends = markup.thought_markers[1:] if reader.is_in_thought else ()
+        found, space = yield from reader.copy_until_any((*markers, *thought_ends), write, trim=None)
         if not found:
             write("" if has_called else space)
             return
-        if (yield from read_calls(reader, markup, space + marker)):
+        if found in thought_ends:
+            reader.is_in_thought = False
+            yield from reader.space()
+        elif (yield from read_calls(reader, markup, space + found)):
             has_called = True
             if markup.single_call:
                 return
+
+
+def read_name(reader: Reader, markup: Markup, ends: tuple[str, ...]) -> Reading[str | None]:
+    """Reads a tool's name, which one of `ends` must follow. An offered tool's may hold any character."""
+    for name, end in product(markup.tool_names, ends):
+        if (yield from reader.comes(name + end)):
+            yield from reader.skip(name)
+            return name
+    name = yield from reader.name()
+    for end in ends:
+        if is_tool_name(name) and (yield from reader.comes(end)):
+            return name
+    return None
 
 
 class JsonCall:

@@ -1,7 +1,5 @@
 """A custom tool takes free text, which the model writes as the argument `input` of a function."""
 
-import json
-import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 
@@ -9,10 +7,8 @@ import msgspec
 
 from tf_actor.actors.chat.parsing.parts import Part
 from tf_actor.actors.chat.parsing.reader import Parse, Reader, Reading
+from tf_actor.actors.chat.parsing.values import copy_unescaped
 from tf_actor.protocol.messages.from_preparer import ClientTool
-
-_HEX_DIGITS = frozenset("0123456789abcdefABCDEF")
-_HIGH_SURROGATE = re.compile(r"\\ud[89ab]..", re.IGNORECASE)
 
 
 class CustomInputs:
@@ -48,9 +44,7 @@ def _read_input(reader: Reader) -> Reading[None]:
             reader.emit("arguments", _likeliest_input("".join(taken)))
             return
     reader.taken = None
-    write = partial(reader.emit, "arguments")
-    while (yield from reader.copy_until_any(('"', "\\"), write))[0] == "\\":
-        write((yield from _read_escape(reader)))
+    yield from copy_unescaped(reader, '"', partial(reader.emit, "arguments"))
 
 
 def _likeliest_input(arguments: str) -> str:
@@ -61,23 +55,3 @@ def _likeliest_input(arguments: str) -> str:
         return arguments
     text = next(iter(fields.values()), "") if len(fields) <= 1 else fields.get("input")
     return text if isinstance(text, str) else arguments
-
-
-def _read_escape(reader: Reader) -> Reading[str]:
-    """Reads on from the backslash. An escape that JSON lacks, as in a regular expression, stays as written."""
-    escape = yield from _read_spelling(reader)
-    while _HIGH_SURROGATE.fullmatch(escape[-6:]) and (yield from reader.comes("\\u")):
-        yield from reader.character()
-        escape += yield from _read_spelling(reader)
-    try:
-        text: str = json.loads(f'"{escape}"')
-    except ValueError:
-        return escape
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def _read_spelling(reader: Reader) -> Reading[str]:
-    spelling = yield from reader.character()
-    while spelling.startswith("u") and len(spelling) < 5 and (yield from reader.peek()) in _HEX_DIGITS:
-        spelling += yield from reader.character()
-    return "\\" + spelling

@@ -11,8 +11,11 @@ from tf_actor.protocol.messages.from_preparer import Markup
 Read = Callable[[Reader, Markup], Reading[None]]
 
 
-def _read_thought(reader: Reader, markup: Markup) -> Reading[None]:
-    """Reads the thought that may open a reply, and leaves the reader at the start of the answer."""
+def read_thought(reader: Reader, markup: Markup, call_starts: tuple[str, ...] = ()) -> Reading[None]:
+    """Reads the thought that may open a reply, and leaves the reader at the answer or at a call inside it.
+
+    `call_starts` are the ways in which a call begins, and a mere mention of its marker does not.
+    """
     start, end = markup.thought_markers
     if markup.reasoning != "continued":
         space = yield from reader.space()
@@ -20,8 +23,13 @@ def _read_thought(reader: Reader, markup: Markup) -> Reading[None]:
             reader.put_back(space)
             return
         yield from reader.space()
-    yield from reader.copy_until_any((end,), partial(reader.emit, "reasoning"), trim=None)
-    yield from reader.space()
+    ends = (end, *call_starts) if markup.tool_names else (end,)
+    found, space = yield from reader.copy_until_any(ends, partial(reader.emit, "reasoning"), trim=None)
+    if found in call_starts:
+        reader.is_in_thought = True
+        reader.put_back(space + found)
+    else:
+        yield from reader.space()
 
 
 class TextParser:
@@ -33,7 +41,7 @@ class TextParser:
         call_markers: tuple[str, ...],
         markup: Markup,
         read_content: Read = lambda reader, _: reader.copy_rest("content"),
-        read_thought: Read = _read_thought,
+        read_thought: Read = read_thought,
     ) -> None:
         """`read_calls` reads the answer where tools are offered, and `read_content` where none are."""
         may_think = markup.reasoning != "none"
@@ -69,6 +77,7 @@ class TextParser:
         if not thought.is_done:
             return ""
         self._thought = None
+        self._answer.reader.is_in_thought = thought.reader.is_in_thought
         return thought.reader.take_unread()
 
     def feed(self, text: str, is_last: bool = False) -> list[Part]:

@@ -13,6 +13,7 @@ from tf_actor.actors.chat.parsing.parts import Kind, Part
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 
+_ANYTHING = re.compile(r".*", re.DOTALL)
 _SPACE = re.compile(r"\s*")
 _SCALAR = re.compile(r"[\w.+-]*")
 _NAME = re.compile(r'[^\s"<>{}\[\]]*')
@@ -28,6 +29,8 @@ class Reader:
         self.has_content = False
         self.has_cut_call = False
         """Whether it ended inside a call's arguments."""
+        self.is_in_thought = False
+        """While a thought is open around calls, what would be content is reasoning."""
         self.taken: list[str] | None = None
         """While this is a list it gets all that is read, for a parser that may have to give it back."""
         self._text = ""
@@ -43,6 +46,7 @@ class Reader:
 
     def emit(self, kind: Kind, text: str) -> None:
         if text:
+            kind = "reasoning" if kind == "content" and self.is_in_thought else kind
             self.parts.append(Part(kind, text))
             self.has_content |= kind == "content"
 
@@ -61,18 +65,34 @@ class Reader:
             yield
         return self._text.startswith(literal)
 
+    def comes_any(self, literals: tuple[str, ...]) -> Reading[bool]:
+        """Whether one of them follows, after any whitespace. Nothing is read."""
+        space, comes = (yield from self.space()), False
+        for literal in literals:
+            comes = comes or (yield from self.comes(literal))
+        self.put_back(space)
+        return comes
+
     def skip(self, literal: str) -> Reading[bool]:
         return (yield from self.comes(literal)) and bool(self._take(len(literal)))
 
     def space(self) -> Reading[str]:
-        return self._run(_SPACE)
+        return self.run(_SPACE)
 
     def word(self) -> Reading[str]:
-        return self._run(_SCALAR)
+        return self.run(_SCALAR)
 
     def name(self) -> Reading[str]:
         """Read a tool's name that no quotes surround."""
-        return self._run(_NAME)
+        return self.run(_NAME)
+
+    def rest(self) -> Reading[str]:
+        return self.run(_ANYTHING)
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self._copy_run(characters, pieces.append)
+        return "".join(pieces)
 
     def copy_rest(self, kind: Kind) -> Reading[None]:
         while (yield from self.peek()):
@@ -133,11 +153,6 @@ class Reader:
             if character != "\\":
                 return bool(character)
             write((yield from self.character()))
-
-    def _run(self, run: re.Pattern[str]) -> Reading[str]:
-        pieces: list[str] = []
-        yield from self._copy_run(run, pieces.append)
-        return "".join(pieces)
 
     def _copy_run(self, run: re.Pattern[str], write: Callable[[str], None]) -> Reading[None]:
         while (yield from self.peek()):

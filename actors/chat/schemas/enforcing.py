@@ -37,6 +37,11 @@ def standing_alone(part: Json, root: Json) -> Json:
     return part | {"$defs": root.get("$defs", {})} if _has_reference(part) else part
 
 
+def is_barred(part: Json | bool, root: Json) -> bool:
+    """llguidance has taken the whole, so it refuses a part only if no value follows that."""
+    return not part if isinstance(part, bool) else bool(problem_with(standing_alone(part, root)))
+
+
 def _has_reference(schema: Any) -> bool:
     return '"$ref"' in json.dumps(schema)
 
@@ -44,6 +49,11 @@ def _has_reference(schema: Any) -> bool:
 def can_stand_alone(parts: Json, root: Json) -> bool:
     copies = sum(map(_has_reference, parts.values()))
     return copies * len(json.dumps(root.get("$defs", {}))) <= _MAX_COPIED_CHARS
+
+
+def has_few_references(root: Json) -> bool:
+    """Whether every part of it can stand alone, however deep."""
+    return json.dumps(root).count('"$ref"') * len(json.dumps(root.get("$defs", {}))) <= _MAX_COPIED_CHARS
 
 
 def _closed(schema: Json) -> Json:

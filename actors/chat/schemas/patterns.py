@@ -44,6 +44,22 @@ def without_looking_around(pattern: str) -> str:
     return "".join(kept)
 
 
+def matching_whole(pattern: str) -> str:
+    """A schema's pattern may match anywhere in a string. This one matches all of it."""
+    tokens, alternatives = _TOKEN.findall(pattern), [list[str]()]
+    for token, depth in zip(tokens, _depths(tokens), strict=True):
+        if (token, depth) == ("|", 0):
+            alternatives.append([])
+        else:
+            alternatives[-1].append(token)
+    return "|".join(_padded(each) for each in alternatives)
+
+
+def _padded(tokens: list[str]) -> str:
+    before, after = ("" if anchors & {*tokens} else "(?s:.*)" for anchors in ({"^", r"\A"}, {"$", r"\z"}))
+    return f"{before}(?:{''.join(tokens)}){after}"
+
+
 def can_enforce(pattern: str) -> bool:
     return not problem_with({"pattern": pattern})
 

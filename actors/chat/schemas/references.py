@@ -9,6 +9,8 @@ from urllib.parse import unquote, urljoin
 
 from tf_actor.actors.chat.request import Json
 
+COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const"}
+
 _DEFINITIONS = "#/$defs/"
 _BASE = "https://schema.invalid/"  # It is never fetched. Relative ids need something to be relative to.
 
@@ -38,6 +40,11 @@ def target_of(schema: Any, definitions: Json) -> Json | None:
     reference = schema.get("$ref") if isinstance(schema, dict) else None
     target = definitions.get(reference.removeprefix(_DEFINITIONS)) if isinstance(reference, str) else None
     return target if isinstance(target, dict) else None
+
+
+def as_object(schema: Any) -> Json:
+    """A schema may also be true or false. What is no schema at all allows any value."""
+    return schema if isinstance(schema, dict) else {"enum": []} if schema is False else {}
 
 
 def with_children(schema: Json, change: Callable[[Any], Any]) -> Json:

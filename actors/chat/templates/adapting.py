@@ -37,6 +37,7 @@ def _with_calls_accepted(turns: list[Json], traits: Traits) -> list[Json]:
 def _in_accepted_order(turns: list[Json], traits: Traits) -> list[Json]:
     if not traits.takes_later_system:
         turns = system_as_user(turns, spare_first=traits.keeps("system user"))
-    if not traits.takes_any_start:
+    lacks_user = not traits.keeps("system") and all(turn["role"] != "user" for turn in turns)
+    if lacks_user or not traits.takes_any_start:
         turns = with_user_first(turns)
     return turns if traits.keeps("user user answer answer user") else alternating(turns)

@@ -21,6 +21,7 @@ from tf_actor.actors.chat.formats.registry import FALLBACK, FORMATS
 from tf_actor.actors.chat.history.thoughts import (
     begun_thought,
     reasoning_state,
+    token_and_label,
     with_reasoning_apart,
     without_reasoning,
 )
@@ -108,16 +109,16 @@ class ChatTemplate(Template):
     def _without_begun_thought(self, conversation: Conversation) -> tuple[Conversation, str]:
         """Templates drop or rewrite a thought in a turn, so one that the reply continues goes around them."""
         thought = begun_thought(conversation, self.thought_markers)
-        if not thought or self.thought_markers[0] not in self._added_tokens:
+        if not thought or token_and_label(self.thought_markers[0])[0] not in self._added_tokens:
             return conversation, ""
         earlier = conversation.messages[:-1] or [{"role": "user", "content": ""}]
         return replace(conversation, messages=earlier, ending="new_turn"), thought
 
     def _without_own_thought(self, tokens: list[int]) -> list[int]:
         """The template may have opened one for the reply, or put an empty one."""
-        start, end = self.thought_markers
+        (start, label), end = token_and_label(self.thought_markers[0]), self.thought_markers[1]
         for position in range(max(len(tokens) - _HEADER_TOKENS, 0), len(tokens)):
-            rest = self._tokenizer.decode(tokens[position + 1 :]).strip()
+            rest = self._tokenizer.decode(tokens[position + 1 :]).removeprefix(label).strip()
             if tokens[position] == self._added_tokens[start] and rest in ("", end):
                 return tokens[:position]
         return tokens
@@ -200,11 +201,15 @@ class ChatTemplate(Template):
         if isinstance(value, list):
             return [self._mark_keys(member) for member in value]
         if isinstance(value, dict):
-            return {
-                mark_control_tokens(key, self._control_token): self._mark_keys(member)
-                for key, member in value.items()
-            }
+            return {self._mark_key(key): self._mark_keys(member) for key, member in value.items()}
         return value
+
+    def _mark_key(self, key: str) -> str:
+        """Empty marks at its edges keep a key from making a token with the template's own brackets."""
+        pattern = self._control_token
+        if FORMATS[self.format].makes_tags_of_keys and pattern.search(f"<{key}></{key}>"):
+            pattern = re.compile(rf"{pattern.pattern}|\A|\Z")
+        return str(mark_control_tokens(key, pattern))
 
 
 def _control_token_pattern(tokenizer: Any, template_source: str) -> re.Pattern[str]:

@@ -53,7 +53,7 @@ class Traits:
     def takes_any_start(self) -> bool:
         text = self._render(_sample("call result user"), self._tools)
         takes_call = not self.format or _shows_call(self.format, text)
-        return takes_call and self.keeps("answer user") and self.keeps("system")
+        return takes_call and self.keeps("answer user")
 
     @cached_property
     def takes_preamble(self) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
+from tests.actors.chat import tagged
 from tests.actors.chat.test_grammars import hermes, llama, mistral, mistral_args
 from tests.actors.gateway.conversations import (
     HARMONY_TEMPLATE,
@@ -29,7 +30,7 @@ from tf_actor.protocol.pages import pack_tokens
 from tf_actor.workers.grammars import Grammars
 from tf_actor.workers.selftest.checkpoints.deepseek_tokenizer import write_deepseek_tokenizer
 
-FORMATS = "hermes", "llama3", "mistral", "mistral_args", "harmony", "dsml"
+FORMATS = "hermes", "llama3", "mistral", "mistral_args", "harmony", "dsml", "qwen_xml", "gemma4"
 
 
 class Checkpoint:
@@ -72,6 +73,8 @@ class Checkpoint:
 
     def call(self, arguments, name="weather"):
         """A whole reply that is one call."""
+        if self.format in ("qwen_xml", "gemma4"):
+            return self.answer((tagged.qwen if self.format == "qwen_xml" else tagged.gemma)(arguments, name))
         written = json.dumps(arguments, ensure_ascii=False)
         if self.format == "harmony":
             return f"<|channel|>commentary to=functions.{name}<|message|>{written}"
@@ -86,7 +89,19 @@ class Checkpoint:
         return f"</think>{OPEN}tool_calls>\n{call}{CLOSE}tool_calls>"
 
     def answer(self, text):
-        return {"harmony": "<|channel|>final<|message|>", "dsml": "</think>"}.get(self.format, "") + text
+        openings = {"harmony": "<|channel|>final<|message|>", "dsml": "</think>", "qwen_xml": "</think>"}
+        return openings.get(self.format, "") + text
+
+    def draw(self, sampling, choose, limit):
+        """A reply whose tokens `choose` takes from those allowed, or None if it has not stopped by `limit`."""
+        allowed, drawn = self.next_tokens(sampling, []), []
+        while len(drawn) < limit:
+            drawn.append(choose(allowed))
+            if drawn[-1] in sampling.stop_tokens:
+                return drawn
+            self._grammars.note_draw(0, lambda: drawn[-1])
+            allowed = self._mask()
+        return None
 
     def _mask(self):
         bits = np.unpackbits(self._grammars.next_mask(0).numpy().view(np.uint8), bitorder="little")
@@ -100,6 +115,10 @@ def checkpoint_in(format: str, tiny, folder: Path) -> Checkpoint:
         return Checkpoint(ServedModel("deep", "deep", str(folder), 8192, size), format)
     if format in ("hermes", "llama3"):
         served = tiny(HERMES_TEMPLATE, MARKERS) if format == "hermes" else tiny(LLAMA_TEMPLATE)
+    elif format == "qwen_xml":
+        served = tiny(tagged.QWEN_TEMPLATE, tagged.QWEN_MARKERS)
+    elif format == "gemma4":
+        served = with_special_markers(tiny(tagged.GEMMA_TEMPLATE, tagged.GEMMA_MARKERS))
     elif format == "harmony":
         served = with_special_markers(tiny(HARMONY_TEMPLATE, harmony.MARKERS))
     else:

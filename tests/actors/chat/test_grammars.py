@@ -192,3 +192,10 @@ def test_llama_3s_free_text_is_never_a_call_that_escapes_strict(tiny):
     assert allows('{"name": "Bob"}')
     assert not allows('{"type": "function", "name": "weather", "parameters": {"city": 5}}')
     assert not allows('{"name":"weather","parameters":{"city":5}}')
+
+
+@pytest.mark.parametrize("added", [MARKERS, (), MARKERS[:2], MARKERS[2:]])
+def test_a_call_inside_a_thought_does_not_escape_strict(tiny, added):
+    allows = judge(tiny(HERMES_TEMPLATE, added), STRICT | {"reasoning_effort": "low"})
+    replies = [f"a{hermes(ROME)}", f"a{hermes(OSLO)}", f"a{hermes(OSLO)}</think>b", "a</think>b"]
+    assert list(map(allows, replies)) == [1, 0, 0, 1]

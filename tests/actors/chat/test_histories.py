@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from tests.actors.chat import tagged
 from tests.actors.chat.histories import bodies, random_history, texts_of
 from tests.actors.chat.test_deepseek import ENCODINGS, Model
 from tests.actors.gateway import conversations
@@ -18,6 +19,8 @@ TEMPLATES = {
     "hermes": (conversations.HERMES_TEMPLATE, MARKERS),
     "llama3": (conversations.LLAMA_TEMPLATE, ()),
     "harmony": (conversations.HARMONY_TEMPLATE, harmony.MARKERS),
+    "qwen_xml": (tagged.QWEN_TEMPLATE, tagged.QWEN_MARKERS),
+    "gemma4": (tagged.GEMMA_TEMPLATE, tagged.GEMMA_MARKERS),
     "alternating": (conversations.ALTERNATING_TEMPLATE, ()),
     "last system only": (conversations.LAST_SYSTEM_TEMPLATE, MARKERS),
     "parts": (conversations.PARTS_TEMPLATE, ("[THINK]", "[/THINK]")),

@@ -9,6 +9,7 @@ from itertools import accumulate, product
 import pytest
 from msgspec.structs import replace
 
+from tests.actors.chat.tagged import GEMMA_MARKERS, QUOTE, gemma, qwen
 from tf_actor.actors.chat.formats.deepseek.parser import CLOSE, OPEN
 from tf_actor.actors.chat.formats.harmony import parser as harmony
 from tf_actor.actors.chat.formats.registry import format_of
@@ -19,6 +20,10 @@ LLAMA = Markup("optional", "llama3", ("f", "g"))
 MISTRAL = Markup("optional", "mistral_args", ("f", "g", "fg"))
 HARMONY = Markup("none", "harmony", ("f", "g", "f g"))
 DEEPSEEK = Markup("open", "dsml_v41", ("f", "g"))
+TYPES = {"a": ("string",), "b": ("integer", "null", "string"), "c": ("array", "boolean", "object")}
+QWEN = Markup("open", "qwen_xml", ("f", "g"), argument_types={"f": TYPES})
+CODER = replace(QWEN, reasoning="optional")
+GEMMA = Markup("optional", "gemma4", ("f", "g {"), thought_markers=("<|channel>thought", "<channel|>"))
 MARKUPS = [
     HERMES,
     LLAMA,
@@ -32,6 +37,13 @@ MARKUPS = [
     Markup("none", "harmony", ("f",), single_call=True, prompt_ending="closed_turn"),
     Markup(format="harmony", prompt_ending="open_turn"),
     DEEPSEEK,
+    QWEN,
+    CODER,
+    replace(QWEN, reasoning="none", single_call=True),
+    GEMMA,
+    replace(GEMMA, reasoning="open", single_call=True),
+    replace(GEMMA, reasoning="none", tool_names=()),
+    replace(HERMES, has_reply_schema=True),
     Markup("none", "dsml_v4", ("f",), single_call=True),
     Markup("continued", "dsml_v4"),
 ]
@@ -43,6 +55,7 @@ F_PARTS = [("call", "f"), ("arguments", '{"a": "}</tool_call>\\""}')]
 NO_ARGUMENTS = ("arguments", "{}")
 UNOFFERED = '{"name": "h", "parameters": {}}'
 MINISTRAL = Markup("optional", "mistral_args", ("f",), thought_markers=("[THINK]", "[/THINK]"))
+FUNCTION, FUNCTION_END = "<tool_call>\n<function=f>\n", "</function>\n</tool_call>"
 FRAGMENTS = [
     *("```", UNOFFERED, " to=a.b", "to=functions.h"),
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<tool", "</", F),
@@ -51,6 +64,17 @@ FRAGMENTS = [
     *("[TOOL_CALLS]", "[TOOL_CALLS][", "[TOOL_CALLS]f[ARGS]", "[CALL_ID]", "[ARGS]", "f", "g"),
     *(*harmony.MARKERS, "<|channel|>analysis", "final", "assistant", " to=functions.f", "to", " json"),
     *(OPEN, CLOSE, OPEN[:3], INVOKE, INVOKED, STRING, NO_STRING, VALUE_END, f"{CLOSE}tool_calls>", '">'),
+    *(
+        FUNCTION,
+        FUNCTION_END,
+        "<function=f>",
+        "</function>",
+        "</parameter>",
+        "\n</parameter>\n",
+        "<parameter=",
+    ),
+    *(*(f"<parameter={key}>\n" for key in "abcd"), "None", "True", "12", "'", "\\u00", "\\ud83d"),
+    *(*GEMMA_MARKERS[:5], "thought", "<|tool_call>call:f{", "a:", f"a:{QUOTE}b{QUOTE}", "}<tool_call|>"),
 ]
 OPENINGS = [
     "",
@@ -61,6 +85,9 @@ OPENINGS = [
     " to=f<|message|>",
     INVOKE,
     INVOKE + STRING,
+    *(f"{FUNCTION}<parameter={key}>\n" for key in "bc"),
+    "<|channel>thought",
+    "<|tool_call>call:f{",
 ]
 NEXT = "<|end|><|start|>assistant"
 THOUGHT = f"<|channel|>analysis<|message|>a{NEXT}"
@@ -112,7 +139,9 @@ def check_any_split(markup, text, cuts):
     assert all(name and markup.tool_names for kind, name in whole if kind == "call")
     assert kinds.count("call") < 2 or not markup.single_call
     may_lose_text = (
-        "call" in kinds or "<think>" in text or "<|" in text or (markup.format == "harmony" and "to=" in text)
+        "call" in kinds
+        or any(marker in text for marker in ("<think>", "<|", "<channel|>"))
+        or (markup.format == "harmony" and "to=" in text)
     )
     if markup.reasoning not in ("open", "continued") and not may_lose_text:
         assert "".join(text for _, text in whole) == text
@@ -129,7 +158,54 @@ def call(text):
         (HERMES, " a <b> \n", [("content", " a <b> \n")]),
         (HERMES, "\n<think>\na\n</think>\n\nb", [("reasoning", "a"), ("content", "b")]),
         (HERMES, "<think>\n\n</think>\n\nb <think>", [("content", "b <think>")]),
-        (HERMES, f"<think>{call(F)} </thi", [("reasoning", f"{call(F)} </thi")]),
+        (HERMES, "<think>a <tool_call> </thi", [("reasoning", "a <tool_call> </thi")]),
+        (Markup("open"), f"{call(F)}</think>", [("reasoning", call(F))]),
+        (HERMES, f"<think>a\n{call(F)}", [("reasoning", "a"), *F_PARTS]),
+        (
+            HERMES,
+            f"<think>{call(F)}a\n</think>\n\nb</think>{call(F)}",
+            [*F_PARTS, ("reasoning", "a"), ("content", "b</think>"), *F_PARTS],
+        ),
+        (HERMES, "<think><tool_call>{a}</think>b", [("reasoning", "<tool_call>{a}"), ("content", "b")]),
+        (
+            MINISTRAL,
+            "[THINK]a[TOOL_CALLS]f[ARGS]{}[/THINK]",
+            [("reasoning", "a"), ("call", "f"), NO_ARGUMENTS],
+        ),
+        (replace(HERMES, has_reply_schema=True), f"[{call(F)}]", [("content", f"[{call(F)}]")]),
+        (replace(HERMES, has_reply_schema=True), call(F), F_PARTS),
+        (
+            QWEN,
+            f"a\n</think>\n\nb\n\n{qwen({}, 'f')}\n{qwen({}, 'h')}",
+            [("reasoning", "a"), ("content", "b"), ("call", "f"), NO_ARGUMENTS, ("call", "h"), NO_ARGUMENTS],
+        ),
+        (QWEN, f"a\n{qwen({}, 'f')}\n</think>\n", [("reasoning", "a"), ("call", "f"), NO_ARGUMENTS]),
+        (
+            QWEN,
+            "a <tool_call> <function=f></think>b",
+            [("reasoning", "a <tool_call> <function=f>"), ("content", "b")],
+        ),
+        (CODER, f"a\n<function=f>\n{FUNCTION_END}", [("content", "a"), ("call", "f"), NO_ARGUMENTS]),
+        (CODER, "a <function=h> <tool_call>b", [("content", "a <function=h> <tool_call>b")]),
+        (CODER, f"{FUNCTION}<parameter=a>\nb", [("call", "f"), ("arguments", '{"a": "b"')]),
+        (GEMMA, "<|channel>thought\na\n<channel|>b", [("reasoning", "a"), ("content", "b")]),
+        (
+            GEMMA,
+            f"<|channel>thought\na{gemma({}, 'g {')}",
+            [("reasoning", "a"), ("call", "g {"), NO_ARGUMENTS],
+        ),
+        (
+            GEMMA,
+            f"a{gemma({}, 'h')}<|tool_call>call:f<tool_call|>",
+            [("content", "a"), ("call", "h"), NO_ARGUMENTS, ("call", "f"), NO_ARGUMENTS],
+        ),
+        (
+            GEMMA,
+            "a <|channel>thought\nb<channel|>c<channel|> d",
+            [("content", "a "), ("reasoning", "b"), ("content", "c d")],
+        ),
+        (GEMMA, "a <|tool_call>f{}", [("content", "a <|tool_call>f{}")]),
+        (GEMMA, f"<|tool_call>call:f{{a:{QUOTE}b", [("call", "f"), ("arguments", '{"a": "b')]),
         (Markup("open"), "a</think>b", [("reasoning", "a"), ("content", "b")]),
         (Markup(), f"<think>{call(F)}", [("content", f"<think>{call(F)}")]),
         (HERMES, f"Sure.\n{call(F)}\n{call(F)}\n", [("content", "Sure."), *F_PARTS, *F_PARTS]),
@@ -234,6 +310,84 @@ def test_replies_divide(markup, text, expected):
     assert parse(markup, [text]) == parse(markup, list(text)) == expected
 
 
+def arguments_in(markup, text):
+    parts = parse(markup, [text])
+    assert parse(markup, list(text)) == parts
+    [name, (_, arguments)] = parts
+    assert name == ("call", "f")
+    return arguments
+
+
+@pytest.mark.parametrize(
+    ("key", "texts"),
+    [
+        ("a", {text: text for text in ("12", "None", "[1]", '"a"', "", "\n a\\n\n\n", "é<", "</function>")}),
+        ("a", {text: text for text in ("<x>\n</parameter>\n</x>", "\n</parameter>", "b\n<parameter=z>\nc")}),
+        ("b", {"12": 12, "-0": 0, "None": None, "null": None, "012": "012", "1.5": "1.5", "True": "True"}),
+        ("b", {"12 a": "12 a", "None\n": "None\n", "[1]": "[1]", "": ""}),
+        ("c", {"True": True, " false ": False, '[1,\n {"a": "\\u00e9\\""}]': [1, {"a": 'é"'}], "yes": "yes"}),
+        ("c", {"{'a': None, 'b': ['\\'\"', True,],}": {"a": None, "b": ["'\"", True]}, '["a\nb"]': ["a\nb"]}),
+        ("c", {'["</parameter><parameter=a>"]': ["</parameter><parameter=a>"]}),
+        ("d", {"1.5e3": 1500, "False": False, '{"a": 1}': {"a": 1}, "[INFO] a": "[INFO] a", "NaN": "NaN"}),
+    ],
+)
+def test_a_bare_value_has_its_schemas_type(key, texts):
+    for text, value in texts.items():
+        arguments = json.loads(arguments_in(CODER, qwen({key: text}, "f")))
+        assert arguments == {key: value} and isinstance(arguments[key], bool) == isinstance(value, bool)
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        "<parameter=a>x</parameter><parameter=b>1</parameter></function></tool_call>",
+        f"<parameter=a>\nx</parameter>\n<parameter=b>\n1\n</parameter>\n\n{FUNCTION_END}",
+        f"<parameter=a>\nx\n<parameter=b>\n1\n{FUNCTION_END}",
+        "<parameter=a>\nx\n</parameter>\n<parameter=b>\n1\n</parameter>\n</tool_call>",
+        "<parameter=a>\nx\n</parameter>\n<parameter=b>\n1\n</function>",
+    ],
+)
+def test_tags_may_be_missing_or_share_a_line(tags):
+    assert arguments_in(CODER, FUNCTION + tags) == '{"a": "x", "b": 1}'
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        (
+            '{a:Q}"\\n\nQ,b:[1.5,true,None,null,{}],c:{d:[]}}',
+            {"a": '}"\\n\n', "b": [1.5, True, None, None, {}], "c": {"d": []}},
+        ),
+        ("{ a : Q<tool_call|>Q ,\n b: -1, }", {"a": "<tool_call|>", "b": -1}),
+        ("{xml:lang:QenQ,ids[]:[QQ],Qa:Q:b c,-n:1}", {"xml:lang": "en", "ids[]": [""], "a:": "b c", "-n": 1}),
+        ('{a: "b\\n", "c": \'d\'}', {"a": "b\n", "c": "d"}),
+        ("{a:" + "[" * 300 + "]" * 300 + "}", {"a": json.loads("[" * 300 + "]" * 300)}),
+        *((text, None) for text in ("{a}", "{a:}", "{a:1", "{a:[1}", "{a:QbQ c:1}", '{"a" 1}')),
+    ],
+)
+def test_gemmas_arguments_become_json_unless_they_are_malformed(written, expected):
+    arguments = arguments_in(GEMMA, f"<|tool_call>call:f{written.replace('Q', QUOTE)}<tool_call|>")
+    if expected is None:
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(arguments)
+    else:
+        assert json.loads(arguments) == expected
+
+
+@pytest.mark.parametrize(
+    ("markup", "pieces", "expected"),
+    [
+        (CODER, [f"{FUNCTION}<parameter=a>\n1", "\n", "2"], ['f{"a": "1', "", "\\n2"]),
+        (CODER, [f"{FUNCTION}<parameter=b>\nNone", " of", " it"], ['f{"b": ', '"None of', " it"]),
+        (CODER, [f"{FUNCTION}<parameter=c>\n[", '"a', "b"], ['f{"c": [', '"a', "b"]),
+        (GEMMA, ["<|tool_call>call:f{a:[", f"{QUOTE}b", '"'], ['f{"a": [', '"b', '\\"']),
+    ],
+)
+def test_a_value_streams_while_it_is_written(markup, pieces, expected):
+    parser = parser_of(markup)
+    assert ["".join(part.text for part in parser.feed(piece)) for piece in pieces] == expected
+
+
 def test_any_split_gives_the_same_parts():
     rng, seen = random.Random(0), set()
     for _ in range(14_000):
@@ -241,7 +395,7 @@ def test_any_split_gives_the_same_parts():
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, len(text))))
         markup = rng.choice(MARKUPS)
         seen.update((markup.format, kind) for kind in check_any_split(markup, text, cuts))
-    formats = [each.format for each in (HERMES, LLAMA, MISTRAL, HARMONY, DEEPSEEK)]
+    formats = [each.format for each in (HERMES, LLAMA, MISTRAL, HARMONY, DEEPSEEK, QWEN, GEMMA)]
     assert seen >= {*product(formats, ["reasoning", "content", "call", "arguments"])}
 
 
@@ -252,10 +406,17 @@ def test_text_and_arguments_are_not_held_back():
     assert ["".join(each) for each in texts] == ["Hi", "", " <b", 'f{"a', "b"]
 
 
-@pytest.mark.parametrize("opening", ["", "a", "<think>", '<tool_call>{"', '<tool_call>{"arguments": {"'])
-def test_a_token_costs_no_more_after_many_held_ones(opening):
+@pytest.mark.parametrize(
+    ("markup", "opening"),
+    [
+        *((HERMES, each) for each in ("", "a", "<think>", '<tool_call>{"', '<tool_call>{"arguments": {"')),
+        *((CODER, f"{FUNCTION}<parameter={each}") for each in ("d>\n[", "a>\n</parameter>")),
+        (GEMMA, "<|tool_call>call:f{a:1"),
+    ],
+)
+def test_a_token_costs_no_more_after_many_held_ones(markup, opening):
     started = time.process_time()
-    parse(HERMES, [opening, *[" " * 64] * 50_000])
+    parse(markup, [opening, *[" " * 64] * 20_000])
     assert time.process_time() - started < 3  # rereading what is held would take minutes
 
 

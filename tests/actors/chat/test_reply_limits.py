@@ -33,7 +33,7 @@ def ministral(tiny):
     return Checkpoint(with_special_markers(tiny(template, MINISTRAL)))
 
 
-@pytest.fixture(params=["tokens", "text", "ministral", "harmony", "dsml"])
+@pytest.fixture(params=["tokens", "text", "ministral", "harmony", "dsml", "qwen_xml", "gemma4"])
 def thinker(request, tiny, tmp_path):
     """A model, with what it writes before a thought and between that and its answer."""
     if request.param in ("tokens", "text"):
@@ -43,6 +43,10 @@ def thinker(request, tiny, tmp_path):
     model = checkpoint_in(request.param, tiny, tmp_path)
     if request.param == "dsml":
         return model, "", "</think>"
+    if request.param == "qwen_xml":
+        return model, "", "\n</think>"
+    if request.param == "gemma4":
+        return model, "<|channel>thought", "\n<channel|>"
     return model, ANALYSIS, f"{NEXT}<|channel|>final<|message|>"
 
 
@@ -90,6 +94,19 @@ def test_harmonys_thoughts_share_one_budget(tiny, tmp_path):
 def test_deepseeks_call_ends_its_thought(tiny, tmp_path):
     model = checkpoint_in("dsml", tiny, tmp_path)
     assert model.allows(thinking(5) | TOOL, [f"x{OPEN}{'x' * 9}", "x" * 9], "messages") == [1, 0]
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen_xml", "gemma4"])
+def test_a_budget_does_not_cut_a_call_inside_the_thought(format, tiny, tmp_path):
+    model = checkpoint_in(format, tiny, tmp_path)
+    thought = "<|channel>thought x" if format == "gemma4" else "x"
+    call = model.call({"city": "Rome"}).removeprefix("</think>")
+    replies = [thought + call, thought + "x" * 20 + call]
+    for choice in "auto", "any":
+        assert model.allows(thinking(20) | TOOL | {"tool_choice": {"type": choice}}, replies, "messages") == [
+            1,
+            0,
+        ]
 
 
 def test_a_budget_costs_nothing_where_it_cannot_matter(tiny, tmp_path):

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from tf_actor.actors.chat.formats.deepseek.grammar import V4_TAGS, V41_TAGS, Tags, dsml_rules
-from tf_actor.actors.chat.formats.deepseek.parser import dsml_parser, starts_of_calls
+from tf_actor.actors.chat.formats.deepseek.parser import OPEN, dsml_parser
 from tf_actor.actors.chat.formats.record import ChatFormat, Template, budget_between_markers
 
 
@@ -21,9 +21,7 @@ def _format(name: str, model_type: str, tags: Tags) -> ChatFormat:
         own_template=load_template,
         parser=dsml_parser,
         grammar=partial(dsml_rules, tags),
-        thought_budget=lambda tokens, markup: budget_between_markers(
-            tokens, markup, *starts_of_calls(markup)
-        ),
+        thought_budget=partial(budget_between_markers, call_starts=(OPEN,)),
     )
 
 

@@ -3,14 +3,17 @@
 The lexer never goes back, so a terminal of free text includes the marker that ends it.
 """
 
-from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
-from tf_actor.actors.chat.formats.deepseek.parameters import Parameters, Value, parameters_of
 from tf_actor.actors.chat.formats.deepseek.parser import CLOSE, DSML, OPEN
-from tf_actor.actors.chat.grammars.terms import ReplySpec, literal, text_without
-from tf_actor.actors.chat.request import ParsedRequest, Tool
-from tf_actor.actors.chat.schemas.enforcing import reply_rule
+from tf_actor.actors.chat.grammars.terms import ReplySpec, Rules, literal, text_without
+from tf_actor.actors.chat.grammars.values import parameter_tags, string_terminal
+from tf_actor.actors.chat.request import Json, ParsedRequest, Tool
+from tf_actor.actors.chat.schemas.enforcing import reply_rule, standing_alone
+from tf_actor.actors.chat.schemas.parameters import parameters_of
+from tf_actor.actors.chat.schemas.rules import json_rule
+from tf_actor.actors.chat.schemas.strings import Strings, strings_of
 from tf_actor.protocol.messages.from_preparer import Markup
 
 
@@ -50,7 +53,7 @@ class _CallRules:
         self._tools, self._must_call = request.callable_tools, request.must_call
         self._tags = tags
         self._repeat = "" if markup.single_call else "+"
-        self._names: dict[str, str] = {}
+        self._rules = Rules()
 
     def write(self) -> list[str]:
         block, call, parameter = (literal(f"{tag}>\n") for tag in self._tags)
@@ -63,32 +66,22 @@ class _CallRules:
             f"BLOCK_END: {literal(f'{CLOSE}{self._tags.block}>')}",
             rf'CALL_END: "\n"? {literal(CLOSE)} {call}',
             f"VALUE_END: {literal(CLOSE)} {parameter}",
-            *(f"{name}: {body}" for body, name in self._names.items()),
+            *self._rules,
         ]
 
     def _call(self, tool: Tool) -> str:
         head = literal(f'{OPEN}{self._tags.call} name="{tool.name}">\n')
-        return " ".join([head, *self._parameters(parameters_of(tool, self._must_call))])
+        parameters = parameters_of(tool, self._must_call)
+        tags = parameter_tags(parameters, partial(self._parameter, parameters.root), r"/[^\x22\n]+/")
+        return " ".join([head, *tags])
 
-    def _parameters(self, parameters: Parameters) -> Iterator[str]:
+    def _parameter(self, root: Json, _: str | None, key: str, schema: Json) -> str:
+        """A string that cannot stand bare is written as JSON."""
         start, end = literal(f'{OPEN}{self._tags.parameter} name="'), literal('" string="')
-        for key, value in parameters.listed.items():
-            head = self._named("HEAD", f"{start} {literal(key)} {end}")
-            yield f"({head} {self._value(value)})" + ("" if key in parameters.required else "?")
-        if parameters.others:
-            unlisted = "".join(f" & ~{literal(key)}" for key in parameters.listed)
-            head = self._named("HEAD", rf"{start} (/[^\x22\n]+/{unlisted}) {end}")
-            yield f"({head} {self._value(parameters.others)})*"
-
-    def _value(self, value: Value) -> str:
-        forms = []
-        if value.strings:
-            strings = " | ".join(f"({pattern})" for pattern in value.strings)
-            forms.append(self._named("STRING", rf'"true\">" ({strings}) VALUE_END'))
-        if value.json:
-            forms.append(rf'"false\">" {self._named("json", value.json)} VALUE_END')
-        return self._named("value", " | ".join(forms))
-
-    def _named(self, kind: str, body: str) -> str:
-        """Most parameters are alike, and share their rules."""
-        return self._names.setdefault(body, f"{kind}_{len(self._names)}")
+        named, strings, forms = self._rules.named, strings_of(schema, root) or [], []
+        if strings:
+            bare = f"{string_terminal(strings)} & {text_without(DSML)}"
+            forms.append(named("STRING", rf'"true\">" ({bare}) VALUE_END'))
+        if strings != [Strings()] or schema.get("type") != "string":
+            forms.append(rf'"false\">" {named("json", json_rule(standing_alone(schema, root)))} VALUE_END')
+        return f"{named('HEAD', f'{start} {key} {end}')} {named('value', ' | '.join(forms))}"

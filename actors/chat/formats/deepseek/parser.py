@@ -4,14 +4,12 @@ A call's parameters are tags, and stream as the JSON object that they stand for.
 around a marker, as in DeepSeek's own parser.
 """
 
-import json
 from functools import partial
 
-import msgspec
-
+from tf_actor.actors.chat.parsing.calls import read_name
 from tf_actor.actors.chat.parsing.parser import TextParser
-from tf_actor.actors.chat.parsing.parts import is_tool_name
 from tf_actor.actors.chat.parsing.reader import Reader, Reading
+from tf_actor.actors.chat.parsing.values import as_json, escaped
 from tf_actor.protocol.messages.from_preparer import Markup
 
 DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}"
@@ -30,7 +28,7 @@ def _read_thought(reader: Reader, markup: Markup) -> Reading[None]:
         yield from _skip_newlines(reader)
     write = partial(reader.emit, "reasoning")
     _, end = markup.thought_markers
-    found, newlines = yield from reader.copy_until_any((end, *starts_of_calls(markup)), write, "\n")
+    found, newlines = yield from reader.copy_until_any((end, *_starts_of_calls(markup)), write, "\n")
     if found == end:
         yield from _skip_newlines(reader)
     elif found:
@@ -42,7 +40,7 @@ def _read_thought(reader: Reader, markup: Markup) -> Reading[None]:
 def _read_answer(reader: Reader, markup: Markup) -> Reading[None]:
     write, has_called = partial(reader.emit, "content"), False
     while True:
-        found, newlines = yield from reader.copy_until_any(starts_of_calls(markup), write, "\n")
+        found, newlines = yield from reader.copy_until_any(_starts_of_calls(markup), write, "\n")
         if not found:
             write("" if has_called else newlines)
             return
@@ -53,7 +51,7 @@ def _read_answer(reader: Reader, markup: Markup) -> Reading[None]:
             yield from _skip_end_of_block(reader)
 
 
-def starts_of_calls(markup: Markup) -> tuple[str, ...]:
+def _starts_of_calls(markup: Markup) -> tuple[str, ...]:
     return (OPEN,) if markup.tool_names else ()
 
 
@@ -79,11 +77,8 @@ def _read_name(reader: Reader, markup: Markup) -> Reading[str | None]:
         tag = (yield from _read_tag(reader)) if (yield from reader.skip(OPEN)) else ""
     if tag != "invoke" or not (yield from reader.skip(' name="')):
         return None
-    for name in markup.tool_names:
-        if (yield from reader.skip(f'{name}">')):
-            return name
-    name = yield from reader.name()
-    return name if is_tool_name(name) and (yield from reader.skip('">')) else None
+    name = yield from read_name(reader, markup, ('">',))
+    return name if name and (yield from reader.skip('">')) else None
 
 
 def _read_parameters(reader: Reader) -> Reading[bool]:
@@ -108,7 +103,7 @@ def _read_parameter(reader: Reader, separator: str) -> Reading[bool]:
     found, _ = yield from reader.copy_until_any(('" string="true">', '" string="false">', '">'), key.append)
     if not found:
         return False
-    reader.emit("arguments", f'{separator}"{_escaped("".join(key))}": ')
+    reader.emit("arguments", f'{separator}"{escaped("".join(key))}": ')
     if not (yield from (_copy_string if "true" in found else _copy_json)(reader)):
         return False
     return (yield from _read_tag(reader)) == "parameter" and (yield from reader.skip(">"))
@@ -117,7 +112,7 @@ def _read_parameter(reader: Reader, separator: str) -> Reading[bool]:
 def _copy_string(reader: Reader) -> Reading[bool]:
     reader.emit("arguments", '"')
     found, _ = yield from reader.copy_until_any(
-        (CLOSE,), lambda text: reader.emit("arguments", _escaped(text))
+        (CLOSE,), lambda text: reader.emit("arguments", escaped(text))
     )
     reader.emit("arguments", '"' if found else "")
     return bool(found)
@@ -130,20 +125,8 @@ def _copy_json(reader: Reader) -> Reading[bool]:
     write = partial(reader.emit, "arguments") if streams else pieces.append
     found, _ = yield from reader.copy_until_any((CLOSE,), write)
     if found and not streams:
-        reader.emit("arguments", _as_json("".join(pieces)))
+        reader.emit("arguments", as_json("".join(pieces)))
     return bool(found)
-
-
-def _as_json(text: str) -> str:
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
-        return f'"{_escaped(text)}"'
-    return text
-
-
-def _escaped(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 def _read_tag(reader: Reader) -> Reading[str]:

@@ -5,7 +5,7 @@ import re
 
 from msgspec.structs import replace
 
-from tf_actor.actors.chat.history.tool_turns import showing_preamble, with_schema_in_description
+from tf_actor.actors.chat.history.tool_turns import showing_preamble, with_references_described
 from tf_actor.actors.chat.request import Conversation, Json, ReplySchema, Tool
 
 _QUOTED_RESULT = re.compile(r"(?<=message\.content)\s*\|\s*tojson\b")
@@ -58,13 +58,7 @@ def _printable(tool: Tool) -> Tool:
     if parameters and isinstance(properties := parameters.get("properties"), dict):
         printable = {name: _with_text_default(schema) for name, schema in properties.items()}
         parameters = parameters | {"properties": printable}
-    return replace(tool, description=_description(tool), parameters=parameters)
-
-
-def _description(tool: Tool) -> str:
-    """The template shows a reference as `any`, which would hide all the fields of a nested model."""
-    has_reference = '"$ref"' in json.dumps(tool.parameters)
-    return (with_schema_in_description(tool) if has_reference else tool).description or ""
+    return replace(tool, description=with_references_described(tool).description or "", parameters=parameters)
 
 
 def _with_text_default(schema: object) -> object:
