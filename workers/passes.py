@@ -31,8 +31,7 @@ class Passes:
         self.batches, self.parking = BatchBuffers(kernels, load.max_rows, self.runs), Parking(model.carried())
         self.caches: list[PagedCache] = []
         self.replays = not load.enforce_eager
-        # A recording would keep the tiles of the ride that made it.
-        self._most_replayed_rows = 0 if tiles else min(kernels.most_replayed_ride_rows, load.max_rows)
+        self._most_replayed_rows = min(kernels.most_replayed_ride_rows, load.max_rows)
 
     def run_round(self, groups: list[Rows], padding: Sequence[Rows], meanwhile: Meanwhile) -> Batch:
         batch = self.batches.describe_round(groups, padding)
@@ -42,7 +41,9 @@ class Passes:
     def run_slice(self, task: Slice, meanwhile: Meanwhile) -> Batch | None:
         """Return the batch that passed the last layer, if any did."""
         is_small = sum(rows.count for rows in task.groups) <= self._most_replayed_rows
-        if not (self.replays and task.riders and task.steps == self._steps and is_small):
+        is_small_ride = task.riders and task.steps == self._steps and is_small
+        # A recording copies no tile's tokens.
+        if not (self.replays and is_small_ride) or (self._tiles and self._tiles.are_among(task.chunk)):
             return self._run_stretches(task, meanwhile)
         batch = self.batches.describe_like_a_round(task.groups)
         self.run_halves(task.groups, self._halves, batch, meanwhile)
@@ -107,7 +108,7 @@ class Passes:
                 meanwhile()
 
     def _embed_tiles(self, groups: Sequence[Rows]) -> None:
-        """A round's rows lie past every tile, so this adds nothing to a recording."""
+        """Rows that are recorded belong to no tile, so this adds nothing to a recording."""
         if self._tiles:
             hidden, *_ = self._model.carried()
             for group, rows in zip(groups, _row_ranges(groups), strict=True):

@@ -148,7 +148,7 @@ class Runner:
         if self._tiles:
             self._tiles.warm_up()
         row_bytes = torch.int32.itemsize * max(self.load.context, self.load.spec.vocab_size)
-        tile_bytes = self.load.spec.vision.tile_bytes if self.load.spec.vision else 0
+        tile_bytes = self._tiles.nbytes if self._tiles else 0
         self.kernels.host.reserve_staging(
             max(row_bytes, self.passes.batches.nbytes, tile_bytes, self.model.inputs.nbytes)
         )

@@ -84,7 +84,8 @@ def _follow(
 
 def _watch(runner: Runner, task: Task, groups: list[Rows], slot: int, positions: range) -> Watch | None:
     if isinstance(task, Encode) and (vision := runner.load.spec.vision):
-        return Watch("the image encoder", vision.patches, 0, range(vision.patches))
+        patches = vision.patches_in(task.rows.count)
+        return Watch("the image encoder", patches, 0, range(patches))
     total, row, output = sum(rows.count for rows in groups), 0, 0
     for rows in groups:
         end = rows.start + rows.count

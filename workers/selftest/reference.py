@@ -17,8 +17,6 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from tf_actor.protocol.families.image_processing import read_image_processing
-from tf_actor.protocol.families.spec import Vision
 from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.messages.to_worker import Load
 from tf_actor.workers.exactness.intercepting import Arguments, intercepting
@@ -170,13 +168,6 @@ def _wrong_choice(exact: Following, rough: Following, margin: float) -> str | No
                 f"below the reference's. Rounding explains {tie:.5f}."
             )
     return None
-
-
-def image_inputs(folder: Path, vision: Vision, tile: bytes) -> dict[str, Tensor]:
-    processing = read_image_processing(folder, vision)
-    pixels = torch.tensor(list(tile)).view(1, 1, vision.tile_size, vision.tile_size, -1)
-    centred = pixels * processing.rescale_factor - torch.tensor(processing.image_mean)
-    return {"pixel_values": (centred / torch.tensor(processing.image_std)).movedim(-1, 2)}
 
 
 def read_recorded() -> dict[str, Any]:

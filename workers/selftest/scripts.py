@@ -11,22 +11,22 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.families.sharding import split
-from tf_actor.protocol.families.spec import MAX_SCORED_ROWS, ModelSpec, Vision
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS, ModelSpec
 from tf_actor.protocol.families.state import Recurrent
-from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling
-from tf_actor.protocol.messages.to_worker import Encode, Load, Open, PageRun, Round, Rows, Slice, Task
+from tf_actor.protocol.messages.generation import MAX_TOP_LOGPROBS, Sampling, Tile
+from tf_actor.protocol.messages.to_worker import Load, Open, PageRun, Round, Rows, Slice, Task
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.protocol.steps import LAYER_STEPS
 from tf_actor.workers.exactness.ways import Way
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.peers import Peers
 from tf_actor.workers.runner import Runner
+from tf_actor.workers.selftest.images import encodings, tiles_for
 
 WATCHED = 0
 """The slot whose prompt is compared. The others are its neighbours."""
 _SLOTS = 8
 _ORDINARY_TOKENS = 297  # those above may stand for an image
-_TILE_POSITION = 1
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,12 @@ def start_runner(kernels: Kernels, load: Load, peers: Peers | None = None) -> Ru
 
 
 def prompt_of(spec: ModelSpec, slot: int, length: int) -> list[int]:
-    """A model that sees gets a tile near the start of the watched prompt."""
+    """A model that sees gets tiles near the start of the watched prompt."""
     tokens = random.Random(slot).choices(range(_ORDINARY_TOKENS), k=length)
     if spec.vision and slot == WATCHED:
-        count = spec.vision.tile_tokens
-        tokens[_TILE_POSITION : _TILE_POSITION + count] = [spec.vision.image_token] * count
+        for tile in tiles_for(spec.vision, length):
+            tokens[tile.position : tile.end] = [spec.vision.image_token] * tile.length
     return tokens
-
-
-def tile_of(vision: Vision) -> bytes:
-    return random.Random(0).randbytes(vision.tile_bytes)
 
 
 class Script:
@@ -90,12 +86,12 @@ class Script:
         self._done = [0] * _SLOTS
         self._slice_steps, self._slices = cycle(scale.slices), 0
         self._new_pages = list(self._page_runs())
+        tiles = tiles_for(spec.vision, scale.prompt)
         self._commands: list[Open | Task] = [
-            Open(slot, pack_tokens(prompt), len(prompt), Sampling(seed=slot, top_logprobs=MAX_TOP_LOGPROBS))
-            for slot, prompt in enumerate(self._prompts)
+            self._opening(slot, tiles if slot == WATCHED else ()) for slot in range(_SLOTS)
         ]
         if spec.vision:
-            self._encode(spec.vision)
+            self._commands += encodings(spec.vision, WATCHED, tiles, sliced=sliced)
 
     def way(self, *, replayed: bool = False) -> Way:
         return Way(self._name, self._runner, self._commands, replayed)
@@ -164,12 +160,9 @@ class Script:
         self._done[slot] += count
         return self._done[slot] - count
 
-    def _encode(self, vision: Vision) -> None:
-        """Slices end in the middle of stages."""
-        cuts = range(0, vision.steps, vision.side - 1 if self._sliced else vision.steps)
-        rows = Rows(WATCHED, _TILE_POSITION, vision.tile_tokens, False)
-        for first, end in pairwise([*cuts, vision.steps]):
-            self._commands.append(Encode(0, rows, 0, first, end, b"" if first else tile_of(vision)))
+    def _opening(self, slot: int, tiles: Sequence[Tile]) -> Open:
+        prompt, sampling = self._prompts[slot], Sampling(seed=slot, top_logprobs=MAX_TOP_LOGPROBS)
+        return Open(slot, pack_tokens(prompt), len(prompt), sampling, tuple(tile.grid for tile in tiles))
 
     def _page_runs(self) -> Iterator[PageRun]:
         pages = list(range(_SLOTS * pages_for(self._runner.load.context)))

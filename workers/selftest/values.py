@@ -9,7 +9,7 @@ from pathlib import Path
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.workers.runner import Runner
-from tf_actor.workers.selftest import reference, scripts
+from tf_actor.workers.selftest import images, reference, scripts
 from tf_actor.workers.selftest.cases import Case, Size, reference_checkpoint
 from tf_actor.workers.selftest.choices import noting_choices
 from tf_actor.workers.selftest.lockstep import Agreement, run_in_lockstep
@@ -47,9 +47,9 @@ def _against_reference(runner: Runner, case: Case) -> reference.Comparison:
         return reference.Reference(folder).compare_within(tokens, _reply(runner), reference.UNROUNDED_BOUND)
     with noting_choices(runner, WATCHED) as choices:
         reply = _reply(runner)
-    images = reference.image_inputs(folder, spec.vision, scripts.tile_of(spec.vision)) if spec.vision else {}
+    pictures = images.reference_inputs(folder, spec.vision, FULL.prompt)
     model = reference.Reference(
-        reference_checkpoint(folder), choices, reference.cache_scales(runner.load), **images
+        reference_checkpoint(folder), choices, reference.cache_scales(runner.load), **pictures
     )
     return model.compare(tokens, reply, reference.precision_of(runner))
 
