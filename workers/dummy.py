@@ -16,7 +16,7 @@ from tf_actor.workers.noise import Noise
 
 _LAYER = re.compile(r"(?:model\.(?:\w+_model\.)?)?layers\.(\d+)\.")
 _ADDS_TO_RESIDUAL = re.compile(
-    r"\b(o_proj|linear_attn\.out_proj|down_proj|wo_b|w2|engram\.wkv|modality_projection)\b"
+    r"\b(o_proj|linear_attn\.out_proj|down_proj|wo_b|w2|engram\.wkv|modality_projection|merger\.linear_fc2)\b"
 )
 _MAKES_KEYS = re.compile(r"\b(k_proj|k_norm|kv_norm)\b")
 _NEVER_QUANTISED = re.compile(

@@ -29,6 +29,8 @@ class Timing:
     jitter: float = 0.0
     per_step: float = 0.0
     """One step of encoding a tile takes this long."""
+    per_step_token: float = 0.0
+    """It takes this much longer for each of the tile's tokens, which it attends to."""
 
     def _attention(self, groups: Sequence[Rows]) -> float:
         if not (rows := sum(group.count for group in groups)):
@@ -59,7 +61,8 @@ class Timing:
 
     def draw_encoding(self, encoding: Encode, rng: random.Random) -> float:
         steps = encoding.end_step - encoding.first_step
-        return steps * self.per_step * rng.uniform(1 - self.jitter, 1 + self.jitter)
+        step = self.per_step + self.per_step_token * encoding.rows.count
+        return steps * step * rng.uniform(1 - self.jitter, 1 + self.jitter)
 
 
 @dataclass(frozen=True)

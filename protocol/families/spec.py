@@ -13,7 +13,7 @@ from tf_actor.protocol.families.rope import RopeScaling
 from tf_actor.protocol.families.sharding import COLUMN_UNIT, HeadShares, split, split_grouped_heads
 from tf_actor.protocol.families.state import Paged, StateGroup, Windowed
 from tf_actor.protocol.families.table_source import TableSource
-from tf_actor.protocol.families.vision.kinds import Vision as Vision
+from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.settings import ModelSettings, Quantization
 
 MAX_VOCABULARY = 1 << 20

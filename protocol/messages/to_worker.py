@@ -264,7 +264,7 @@ class Encode(_Task, frozen=True):
     rows: Rows
     """The tile stands at these positions."""
     place: int
-    """It replaces this one of its slot's `HELD_TILES`, and stays there until the slot is opened again."""
+    """As in `Tile`. It stays there until it is overwritten, or the slot is opened again."""
     first_step: int
     end_step: int
     pixels: bytes = b""

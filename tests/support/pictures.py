@@ -71,3 +71,16 @@ def served_model(folder, context=2048):
 
     spec = read_model_spec(folder)
     return ServedModel("seer", "seer", str(folder), context, spec.vocab_size, spec.vision)
+
+
+def spec_with_tower(**changes):
+    """A tiny Llama stands in for the decoder."""
+    from tf_actor.protocol.families.qwen3_5.vision_config import with_tower
+    from tf_actor.protocol.families.registry import describe
+    from tf_actor.workers.selftest.checkpoints.tiny import TINY_LLAMA
+    from tf_actor.workers.selftest.checkpoints.vision import TINY_IMAGE_TOKEN, TINY_TOWER
+
+    decoder = describe(TINY_LLAMA | {"model_type": "llama"})
+    return with_tower(
+        decoder, TINY_TOWER | {"out_hidden_size": decoder.hidden_size} | changes, TINY_IMAGE_TOKEN
+    )

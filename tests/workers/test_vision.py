@@ -48,10 +48,10 @@ def prepared(folder, *parts):
 
 
 def encode(driver, slot, tiles, cuts=(), between=lambda: None):
-    for place, tile in enumerate(tiles):
-        for first, end in pairwise([0, *cuts, driver.load.spec.vision.steps]):
-            rows = Rows(slot, tile.position, tile.length, False)
-            driver.runner.run(Encode(0, rows, place, first, end, b"" if first else tile.pixels))
+    vision = driver.load.spec.vision
+    for tile in tiles:
+        for first, end in pairwise([0, *cuts, vision.steps_for(tile.length)]):
+            driver.runner.run(Encode.of(0, slot, tile, vision, range(first, end)))
             between()
 
 
@@ -114,7 +114,13 @@ def test_other_work_may_come_between_any_two_steps(kernels, tiny_vision_model):
 
     driver.open(1, [5, 6, 7])
     driver.open(2, tokens)
-    encode(driver, 2, tiles, range(1, driver.load.spec.vision.steps), between=lambda: driver.prefill(1, 3))
+    encode(
+        driver,
+        2,
+        tiles,
+        range(1, driver.load.spec.vision.steps_for(16)),
+        between=lambda: driver.prefill(1, 3),
+    )
     assert [driver.prefill(2, len(tokens), chunk=7), *driver.decode(2, len(tokens), 3)] == reply
     assert (
         driver.generate(tokens, 1, slot=0) == driver.generate(tokens, 1, slot=3) != reply[:1]

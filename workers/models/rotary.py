@@ -23,13 +23,6 @@ def rotary_table(spec: ModelSpec, context: int, device: torch.device) -> Tensor:
     return table
 
 
-def no_rotation(positions: int, head_width: int, device: torch.device) -> Tensor:
-    """Make a table that leaves queries and keys as they are."""
-    table = torch.zeros(positions, head_width, device=device)
-    table[:, : head_width // 2] = 1
-    return table
-
-
 def _frequencies(spec: ModelSpec) -> Tensor:
     """Llama 3's scaling and YaRN slow the low frequencies by their factor, keep the high ones, and blend between."""
     plain: Tensor = 1.0 / spec.rope_theta ** (

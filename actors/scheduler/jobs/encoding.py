@@ -13,9 +13,9 @@ from tf_actor.actors.scheduler.cost import CostModel
 from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.actors.scheduler.queue import Cut, Job
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.families.spec import HELD_TILES, Vision
+from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.messages.generation import Tile
-from tf_actor.protocol.messages.to_worker import Encode, Rows
+from tf_actor.protocol.messages.to_worker import Encode
 
 
 @dataclass
@@ -79,9 +79,8 @@ class ImageEncoding(Job):
         if cut.end == self._vision.steps_for(tile.length):
             request.note_encoded(current.index)
             self._current = None
-        rows, place = Rows(request.slot, tile.position, tile.length, sample=False), current.index % HELD_TILES
-        pixels = b"" if first else tile.pixels
-        task = Encode(task_id, rows, place, first, cut.end, pixels, expected_seconds=cut.seconds)
+        steps = range(first, cut.end)
+        task = Encode.of(task_id, request.slot, tile, self._vision, steps, expected_seconds=cut.seconds)
         return SentTask(
             task, [(request, current.run)], self._vision.work(tile.length, first, cut.end), self._cost
         )

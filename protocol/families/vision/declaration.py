@@ -4,7 +4,7 @@ It turns a *tile* of pixels into the embeddings of some tokens. That takes sever
 tile's patches must pass before any starts the next. A *step* takes a few patches through one stage.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from msgspec import Struct
@@ -95,3 +95,12 @@ class DeclaredVision(Struct, frozen=True, tag=True):
     def probes(self) -> list[tuple[int, int, int, bytes]]:
         """These are `timed_spans`, each with its pixels."""
         return [(*span, bytes(len(self.pixels_for(*span)))) for span in self.timed_spans()]
+
+
+def places_for(lengths: Iterable[int], held_tokens: int) -> Iterator[int]:
+    """Each of a prompt's tiles takes the next place in its slot's room, or the first if too little is left."""
+    end = 0
+    for length in lengths:
+        place = end if end + length <= held_tokens else 0
+        end = place + length
+        yield place

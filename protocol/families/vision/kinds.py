@@ -1,5 +1,6 @@
-"""Every kind of image encoder. Each has a class in `workers/models/tiles.py`, and one in `actors/preparer`."""
+"""Every kind of image encoder. `workers/models/tiles.py` and `actors/preparer/image_prompts.py` list them too."""
 
+from tf_actor.protocol.families.vision.native import NativeVision
 from tf_actor.protocol.families.vision.tiled import TiledVision
 
-Vision = TiledVision
+Vision = TiledVision | NativeVision

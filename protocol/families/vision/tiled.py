@@ -25,18 +25,6 @@ class TiledVision(DeclaredVision, frozen=True, kw_only=True):
         return self.side**2
 
     @property
-    def tile_tokens(self) -> int:
-        return self.patches // self.merged**2
-
-    @property
-    def tile_bytes(self) -> int:
-        return CHANNELS * self.tile_size**2
-
-    @property
-    def steps(self) -> int:
-        return (self.layers + 1) * self.side
-
-    @property
     def most_tokens(self) -> int:
         return self.patches // self.merged**2
 

@@ -17,21 +17,21 @@ from tf_actor.actors.scheduler.core import Crash
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Contents
 from tf_actor.actors.simulator.world import World
-from tf_actor.protocol.families.spec import Vision
+from tf_actor.protocol.families.vision.tiled import TiledVision
 from tf_actor.protocol.messages.generation import Tile
 from tf_actor.protocol.messages.to_coordinator import Cancel
 from tf_actor.protocol.messages.to_worker import Encode
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
 
-VISION = Vision(12, 768, 3072, 12, tile_size=512, patch_size=16, merged=4, norm_eps=0, image_token=0)
+VISION = TiledVision(12, 768, 3072, 12, tile_size=512, patch_size=16, merged=4, norm_eps=0, image_token=0)
 BOUND = 0.1
 
 
 def make_world(contents=True, **settings):
     """A tile takes 1.2 s."""
     machine = Machine(LAYERS, 512, 512 * PAGE_TOKENS, vision=VISION)
-    memory = Contents(LAYERS, 1, encoding_steps=VISION.steps) if contents else None
+    memory = Contents(LAYERS, 1, encoding_steps=VISION.steps_for(64)) if contents else None
     return World(SchedulerSettings(**settings), machine, slower(per_step=0.003), memory)
 
 
