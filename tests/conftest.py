@@ -80,6 +80,13 @@ def tiny_vision_model(tmp_path_factory):
     return write_tiny_idefics3(tmp_path_factory.mktemp("tiny-vision-model"))
 
 
+@pytest.fixture(scope="session")
+def tiny_native_vision_model(tmp_path_factory):
+    from tf_actor.workers.selftest.checkpoints.vision import write_tiny_qwen3_5
+
+    return write_tiny_qwen3_5(tmp_path_factory.mktemp("tiny-native-vision-model"))
+
+
 @pytest.fixture(autouse=True)
 def _interpret_only_where_asked(request, monkeypatch):
     """Preflight would take the variable to mean that no GPU is needed."""

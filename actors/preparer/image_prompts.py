@@ -17,7 +17,7 @@ from tf_actor.actors.http import limits
 from tf_actor.actors.http.errors import ApiError, invalid, unsupported
 from tf_actor.actors.preparer.pictures import NativePicture, Picture, TiledPicture
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.vision.declaration import places_for
+from tf_actor.protocol.families.vision.declaration import offering_text_only, places_for
 from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.families.vision.native import NativeVision
 from tf_actor.protocol.families.vision.processing import read_native_processing, read_tiled_processing
@@ -159,7 +159,8 @@ _SHOWINGS: dict[type[Vision], Callable[[Path, Any, Any], _Showing[Any]]] = {
 
 class ImagePrompts:
     def __init__(self, folder: Path, vision: Vision, tokenizer: Any) -> None:
-        self._vision, self._showing = vision, _SHOWINGS[type(vision)](folder, vision, tokenizer)
+        with offering_text_only():
+            self._vision, self._showing = vision, _SHOWINGS[type(vision)](folder, vision, tokenizer)
         self.template_class = self._showing.template_class
 
     def pictures_of(self, conversation: Conversation) -> tuple[Conversation, list[Picture]]:

@@ -177,6 +177,14 @@ def has_own_head(folder: Path) -> bool:
     return any(ours != theirs for ours, theirs in zip_longest(head.pieces(), embedding.pieces()))
 
 
+def lacks_image_encoder(folder: Path) -> bool:
+    """Some uploads keep the encoder's config and leave out its weights. Only a whole checkpoint can tell."""
+    if not has_all_weights(folder):
+        return False
+    shards = Shards(folder)
+    return not shards.damaged and not any("visual." in name or "vision" in name for name in shards.copies)
+
+
 def _read_header(path: Path) -> list[Stored] | None:
     """Return the file's tensors, or None if it is damaged."""
     try:

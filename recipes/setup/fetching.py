@@ -14,6 +14,7 @@ from tf_actor.protocol.families.shards import (
     ONLY_SHARD,
     has_all_weights,
     is_current,
+    lacks_image_encoder,
     named_shards,
     read_index,
 )
@@ -49,6 +50,9 @@ def describe_model(settings: ModelSettings) -> LocalModel:
     spec = read_model_spec(folder).as_served(settings)
     refuse_undeclared_quantisation(name, files, spec)
     check_contents(name, files)
+    if spec.vision and lacks_image_encoder(folder):
+        log.warning("%s has no weights for its image encoder, so it will read only text.", name)
+        spec = replace(spec, vision=None)
     return LocalModel(folder, spec, chosen_context(settings, spec), commit)
 
 

@@ -67,8 +67,9 @@ def test_a_joining_rank_makes_up_the_exl3_weights_and_engram_rows_that_one_rank_
 
 
 @pytest.mark.thorough
-def test_a_random_vision_model_sees_its_picture(tiny_vision_model, tmp_path):
-    with running_server(only_config(tiny_vision_model, tmp_path / "model"), *DUMMY) as server:
+@pytest.mark.parametrize("model", ["tiny_vision_model", "tiny_native_vision_model"])
+def test_a_random_vision_model_sees_its_picture(request, model, tmp_path):
+    with running_server(only_config(request.getfixturevalue(model), tmp_path / "model"), *DUMMY) as server:
         bodies = [
             {"messages": question(noise(60, 50, seed=seed), "What?"), "logprobs": True} for seed in (0, 1)
         ]

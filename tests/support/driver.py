@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tf_actor.protocol.messages.generation import SampledToken, Sampling
+from tf_actor.protocol.messages.generation import Grid, SampledToken, Sampling
 from tf_actor.protocol.messages.to_worker import Open, PageRun, Round, Rows, Slice
 from tf_actor.protocol.pages import pack_tokens, pages_for
 from tf_actor.workers.kernels.interface import Kernels
@@ -24,9 +24,14 @@ class Driver:
         self._new_pages: list[PageRun] = []
 
     def open(
-        self, slot: int, prompt: Sequence[int], sampling: Sampling = GREEDY, generated: Sequence[int] = ()
+        self,
+        slot: int,
+        prompt: Sequence[int],
+        sampling: Sampling = GREEDY,
+        generated: Sequence[int] = (),
+        grids: tuple[Grid, ...] = (),
     ) -> None:
-        self.runner.open(Open(slot, pack_tokens([*prompt, *generated]), len(prompt), sampling))
+        self.runner.open(Open(slot, pack_tokens([*prompt, *generated]), len(prompt), sampling, grids))
         pages = self._pages[slot :: self.load.slots]
         for group in range(len(self.load.spec.state_groups)):
             self._new_pages += [PageRun(slot, group, 0, pages[:1]), PageRun(slot, group, 1, pages[1:])]

@@ -68,6 +68,7 @@ def test_every_familys_spec_reaches_a_worker_whole(rig):
     "name",
     [
         "idefics3",
+        "qwen3_5 with images",
         "mxfp4",
         "int4",
         "nvfp4 and fp8, mixed",

@@ -50,7 +50,8 @@ def prepared(folder, *parts):
 def encode(driver, slot, tiles, cuts=(), between=lambda: None):
     vision = driver.load.spec.vision
     for tile in tiles:
-        for first, end in pairwise([0, *cuts, vision.steps_for(tile.length)]):
+        steps = vision.steps_for(tile.length)
+        for first, end in pairwise([0, *(cut for cut in cuts if cut < steps), steps]):
             driver.runner.run(Encode.of(0, slot, tile, vision, range(first, end)))
             between()
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tf_actor.protocol.families.vision.declaration import offering_text_only
 from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.families.vision.native import NativeVision
 from tf_actor.protocol.families.vision.tiled import TiledVision
@@ -27,7 +28,8 @@ class Tiles:
     def __init__(self, builder: Builder, vision: Vision) -> None:
         kernels, load = builder.kernels, builder.load
         self._kernels, self._vision = kernels, vision
-        self._encoder = _ENCODERS[type(vision)](builder, vision)
+        with offering_text_only():
+            self._encoder = _ENCODERS[type(vision)](builder, vision)
         shape = load.slots, vision.held_tokens, load.spec.hidden_size
         self._tokens = torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
         self._held: dict[int, dict[int, Rows]] = {}

@@ -13,7 +13,7 @@ import torch
 from tf_actor.protocol.families.formats import TRELLIS_BLOCK
 from tf_actor.workers.selftest.checkpoints import deepseek, families, formats
 from tf_actor.workers.selftest.checkpoints.tiny import TINY_LLAMA
-from tf_actor.workers.selftest.checkpoints.vision import write_tiny_idefics3
+from tf_actor.workers.selftest.checkpoints.vision import write_tiny_idefics3, write_tiny_qwen3_5
 
 MOST_RANKS = 8
 _SERVED, _REFERENCE = "served", "reference"
@@ -67,8 +67,8 @@ def _write_format(name: str, folder: Path, size: Size) -> None:
     formats.FORMATS[name].write(folder / _REFERENCE, folder / _SERVED, **_decoder_shape(size))
 
 
-def _write_idefics3(folder: Path, size: Size) -> None:
-    write_tiny_idefics3(folder / _SERVED, **_decoder_shape(size))
+def _write_seeing(write: Callable[..., Path], folder: Path, size: Size) -> None:
+    write(folder / _SERVED, **_decoder_shape(size))
 
 
 def _write_deepseek(
@@ -88,7 +88,8 @@ _CASES = [
     Case("deepseek_v41 in fp8 and fp4", partial(_V41, "native"), recorded="native"),
     Case("deepseek_v41", partial(_V41, "plain"), recorded="plain"),
     Case("deepseek_v4", partial(_V4, "plain")),
-    Case("idefics3", _write_idefics3),
+    Case("idefics3", partial(_write_seeing, write_tiny_idefics3)),
+    Case("qwen3_5 with images", partial(_write_seeing, write_tiny_qwen3_5)),
     *(Case(name, partial(_write_family, name)) for name in families.FAMILIES),
     *(Case(name, partial(_write_format, name), sample.settings) for name, sample in formats.FORMATS.items()),
     Case("float16", partial(_write_family, "llama3", dtype=torch.float16)),

@@ -5,9 +5,12 @@ tile's patches must pass before any starts the next. A *step* takes a few patche
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from msgspec import Struct
+
+from tf_actor.protocol.errors import OperatorError
 
 CHANNELS = 3
 
@@ -104,3 +107,14 @@ def places_for(lengths: Iterable[int], held_tokens: int) -> Iterator[int]:
         place = end if end + length <= held_tokens else 0
         end = place + length
         yield place
+
+
+@contextmanager
+def offering_text_only() -> Iterator[None]:
+    """A checkpoint whose images cannot be served may still be of use."""
+    try:
+        yield
+    except OperatorError as error:
+        raise OperatorError(
+            f"{error} With --max-image-tokens 0, the model is served without images."
+        ) from error

@@ -93,9 +93,7 @@ def _blaming(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, msgspec.MsgspecError) as error:
-        raise OperatorError(
-            f"The image processor in {folder}: {error}. With --max-image-tokens 0, the model reads only text."
-        ) from error
+        raise OperatorError(f"The image processor in {folder}: {error}.") from error
 
 
 def _stated(folder: Path) -> dict[str, Any]:

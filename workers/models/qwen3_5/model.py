@@ -36,7 +36,9 @@ class _Space(Workspace):
 
 
 class Qwen35(Llama):
-    naming = nested_naming(r"^mtp\.", r"^(model\.)?visual\.")
+    naming = nested_naming(
+        r"^mtp\.", r"^model\.visual\.", renames=[(r"^(model\.language_model\.)?visual\.", "model.visual.")]
+    )
     inputs: Coordinates
     _space: _Space
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tf_actor.workers.selftest.checkpoints.families import FAMILIES
 from tf_actor.workers.selftest.checkpoints.tiny import TINY_LLAMA, randomise, write_tokenizer
 
 TINY_TILE_SIZE = 34  # 8 patches, and 2 pixels that no patch covers
@@ -31,6 +32,13 @@ TINY_TOWER = {
     "num_position_embeddings": 25,
 }
 TINY_IMAGE_TOKEN = 297
+_TELLING_ROPE = {
+    "rope_type": "default",
+    "rope_theta": 100.0,
+    "partial_rotary_factor": 0.5,
+    "mrope_section": [4, 3, 1],
+}
+"""Every pair turns far within a picture, so a wrong coordinate shows."""
 
 
 def write_tiny_idefics3(folder: Path, **text_overrides: Any) -> Path:
@@ -58,6 +66,26 @@ def write_tiny_idefics3(folder: Path, **text_overrides: Any) -> Path:
     (folder / "preprocessor_config.json").write_text(json.dumps(processing))
     (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 16}))
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": _TEMPLATE}))
+    return folder
+
+
+def write_tiny_qwen3_5(folder: Path, family: str = "qwen3_5", **text_overrides: Any) -> Path:
+    """The decoder of one of `FAMILIES` gets a tower beside it."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    decoder = TINY_LLAMA | FAMILIES[family][1] | {"rope_parameters": dict(_TELLING_ROPE)} | text_overrides
+    config = AutoConfig.for_model(
+        family,
+        text_config=decoder,
+        vision_config=TINY_TOWER | {"out_hidden_size": decoder["hidden_size"]},
+        image_token_id=TINY_IMAGE_TOKEN,
+        tie_word_embeddings=decoder.get("tie_word_embeddings", False),
+    )
+    model, generator = AutoModelForImageTextToText.from_config(config), torch.Generator().manual_seed(0)
+    randomise(model, generator)
+    randomise_tower(model.model.visual, generator)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    write_native_processor(folder)
     return folder
 
 
