@@ -1,15 +1,19 @@
-"""SmolVLM on a 17-tile picture beside a live stream: the stream's gaps, and how soon a hang-up stops the encoding.
+"""A picture beside a live stream: the stream's gaps, and how soon a hang-up stops the encoding.
 
-Arguments are passed on to the server. `--compare` also checks the reply against transformers'.
+SmolVLM gets a 17-tile picture, and `--compare` also checks its reply against transformers'. With `--screenshot`, a
+small Qwen3.5 of random weights gets 1280 by 720 pixels instead. Other arguments are passed on to the server.
 """
 
+import json
 import secrets
 import statistics
 import sys
+import tempfile
 import threading
 import time
 import urllib.request
 from itertools import pairwise
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -22,7 +26,31 @@ from tests.support.pictures import (
 )
 from tests.support.server import running_server, wait_for
 
-PARTS = red_circle(1024), "Describe the picture."
+IS_SCREENSHOT = "--screenshot" in sys.argv
+PARTS = red_circle(1024).resize((1280, 720) if IS_SCREENSHOT else (1024, 1024)), "Describe the picture."
+SMALL_QWEN = {
+    "model_type": "qwen3_5",
+    "image_token_id": 32_000,
+    "text_config": {
+        "vocab_size": 32_768,
+        "hidden_size": 512,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 12,
+    }
+    | {
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 8,
+    },
+    "vision_config": {
+        "depth": 12,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_heads": 12,
+        "out_hidden_size": 512,
+    },
+}
 REPLY_TOKENS = 24
 CANCELS = 10
 
@@ -108,10 +136,22 @@ def reference_reply(folder):
     return AutoTokenizer.from_pretrained(folder).decode(reply, skip_special_tokens=True)
 
 
-if __name__ == "__main__":
+def measure_random_qwen(flags):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SMALL_QWEN))
+        with running_server(folder, "--load-format", "dummy", *flags) as server:
+            measure(server)
+
+
+def measure_smolvlm(flags):
     folder = real_vision_checkpoint()
-    with running_server(folder, *(flag for flag in sys.argv[1:] if flag != "--compare")) as server:
+    with running_server(folder, *flags) as server:
         measure(server)
         print("Reply:", repr(timed_reply(server, "alone", REPLY_TOKENS)[1]))
     if "--compare" in sys.argv:
         print("transformers:", repr(reference_reply(folder)))
+
+
+if __name__ == "__main__":
+    others = [flag for flag in sys.argv[1:] if flag not in ("--compare", "--screenshot")]
+    (measure_random_qwen if IS_SCREENSHOT else measure_smolvlm)(others)
