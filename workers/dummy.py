@@ -20,7 +20,7 @@ _ADDS_TO_RESIDUAL = re.compile(
 )
 _MAKES_KEYS = re.compile(r"\b(k_proj|k_norm|kv_norm)\b")
 _NEVER_QUANTISED = re.compile(
-    r"(^|\.)(gate|router(\.proj)?|shared_expert_gate|weights_proj|embed(_tokens)?)$|\.(vision_model|visual|connector)\."
+    r"(^|\.)(gate|router(\.proj)?|shared_expert_gate|in_proj_[ab]|weights_proj|embed(_tokens)?)$|\.(vision_model|visual|connector)\."
 )
 _COMPRESSES = re.compile(r"\.compressor\.|\.indexer\.wk$")
 

@@ -52,6 +52,15 @@ _GEMMA_31B = {
     "final_logit_softcapping": 30.0,
     "max_position_embeddings": 262_144,
 }
+_QWEN_35B = {
+    "model_type": "qwen3_5_moe",
+    "text_config": {"max_position_embeddings": 262_144, "rope_parameters": {"rope_theta": 1e7}},
+    "vision_config": {"out_hidden_size": 2048},
+}
+_QWEN_ALGORITHMS = {
+    **dict.fromkeys(("in_proj_qkv", "in_proj_z", "linear_attn.out_proj", "self_attn"), "FP8"),
+    **dict.fromkeys(("experts", "shared_expert", "lm_head"), "W4A16_NVFP4"),
+}
 
 PUBLISHED: dict[str, dict[str, Any]] = {
     "openai/gpt-oss-120b": {
@@ -72,6 +81,13 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "model_type": "gemma4",
         "text_config": _GEMMA_31B,
         "quantization_config": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head", "self_attn"]},
+    },
+    "nvidia/Qwen3.6-35B-A3B-NVFP4": _QWEN_35B
+    | {
+        "quantization_config": {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {name: {"quant_algo": each} for name, each in _QWEN_ALGORITHMS.items()},
+        }
     },
     "Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": {
         "model_type": "deepseek_v41",

@@ -14,6 +14,7 @@ def test_the_list_names_and_describes_each_recipe(capsys):
             "local",
             "local-split",
             "pro6000x2",
+            "qwen35b-spark",
             "spark2",
         )
     }

@@ -20,6 +20,7 @@ from tests.compiled.report import Launch, Report, Stage
 from tests.compiled.targets import CHUNK_ROWS, CONTEXT, GPUS, MODELS, SLOTS
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
+from tf_actor.protocol.families.state import LONGEST_DRAFT
 from tf_actor.protocol.messages.to_worker import Load, Round, Rows, Slice
 from tf_actor.workers import peers, runner
 from tf_actor.workers.formats import exl3
@@ -153,7 +154,7 @@ def serve_all_sorts(worker):
         worker.run(Slice(0, 0, 1, [Rows(0, 100_001, rows, True)]))
         worker.run(Slice(0, 1, layers, [Rows(0, 100_001, rows, True)]))
     for streams in (1, 3, 17, SLOTS):
-        draft = (1,) * (_DRAFT_ROWS // streams)
+        draft = (1,) * min(LONGEST_DRAFT, _DRAFT_ROWS // streams)
         worker.run(Round(0, [Rows(slot, 7 * slot, 1, True) for slot in range(streams)]))
         riders = [Rows(slot, 100_001, 1, True) for slot in range(1, streams)]
         worker.run(Slice(0, 0, layers, [*riders, Rows(0, 0, 100, True)], riders=len(riders)))

@@ -42,7 +42,7 @@ class Model(NamedTuple):
 
     def with_layers(self, count):
         """A config without `layer_types` then has one layer of each kind."""
-        fewer = {"num_hidden_layers": count}
+        fewer = {"num_hidden_layers": count, "full_attention_interval": count}
         nested = self.config.get("text_config")
         return describe(self.config | ({"text_config": nested | fewer} if nested else fewer))
 
@@ -78,6 +78,14 @@ _GEMMA_26B = _GEMMA | {
     | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
     "quantization_config": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head", "self_attn", "mlp"]},
 }
+_QWEN_35B = PUBLISHED["nvidia/Qwen3.6-35B-A3B-NVFP4"]
+_QWEN_27B = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 5120,
+    "intermediate_size": 17_408,
+    "num_hidden_layers": 64,
+}
+_QWEN_27B |= {"num_attention_heads": 24, "linear_num_value_heads": 48}
 
 DEEPSEEK = "DeepSeek-V4.1-Flash in EXL3"
 RECIPE_MODELS = {
@@ -113,6 +121,10 @@ MODELS = RECIPE_MODELS | {
     ),
     "Gemma-4-31B in NVFP4": Model(_GEMMA, "RTX PRO 6000"),
     "Gemma-4-26B-A4B in NVFP4, with an FP8 cache": Model(_GEMMA_26B, "DGX Spark", 2, kv_cache_dtype="fp8"),
+    "Qwen3.6-35B-A3B in NVFP4": Model(_QWEN_35B, "DGX Spark"),
+    "Qwen3.5-27B in FP8, with an FP8 cache": Model(
+        _QWEN_27B | _BLOCKS_OF_FP8, "H100", 2, kv_cache_dtype="fp8"
+    ),
     "Llama-3.1-8B in int4": Model(_LLAMA_8B, "RTX PRO 6000", quantization="int4"),
     "gpt-oss-120b in EXL3": Model(
         PUBLISHED["openai/gpt-oss-120b"]

@@ -27,16 +27,19 @@ from tf_actor.workers.selftest.checkpoints.deepseek import SHORT_V4, write_deeps
 from tf_actor.workers.selftest.checkpoints.families import write_family
 from tf_actor.workers.selftest.checkpoints.formats import (
     FORMATS,
-    MATRICES,
     WHOLE_GROUPS,
     Sample,
+    order_of_inputs,
     write_quantised,
 )
 from tf_actor.workers.selftest.checkpoints.quantisers import (
+    MATRICES,
     as_exl3,
     as_fp8,
     as_grouped,
+    as_int4,
     as_int8,
+    as_mxfp8,
     as_nvfp4,
     by_pattern,
     with_cache_scales,
@@ -202,17 +205,6 @@ OTHER_FAMILIES = {
         by_pattern({MATRICES: as_nvfp4(False)}),
         {"intermediate_size": 208},
     ),
-    "gemma4 in awq": Sample(
-        "gemma4 with experts",
-        {"quant_method": "awq", "group_size": 32},
-        with_experts_apart(AWQ),
-        WHOLE_GROUPS | {"global_head_dim": 32},
-    ),
-    "gemma4 in exl3": Sample(
-        "gemma4 with experts",
-        {"quant_method": "exl3"},
-        with_experts_apart(by_pattern({"_proj": as_exl3("3inst", 4)})),
-    ),
     "gemma4 with fused experts in fp8": Sample(
         "gemma4 with experts", {"quant_method": "fp8", "weight_block_size": [64, 64]}, fused_in_fp8
     ),
@@ -221,9 +213,6 @@ OTHER_FAMILIES = {
         compressed(num_bits=4, type="float", group_size=16),
         by_pattern({f"language_model.*{MATRICES}": as_nvfp4(False)}),
         WHOLE_GROUPS,
-    ),
-    "gemma4 with shared keys, rounded to int8": Sample(
-        "gemma4 with shared keys", None, as_int8, settings={"quantization": "int8"}
     ),
     "gemma4 with shared keys in fp8": Sample(
         "gemma4 with shared keys", None, with_cache_scales, settings={"kv_cache_dtype": "fp8"}
@@ -247,6 +236,52 @@ def test_other_families_give_the_references_logprobs_and_the_same_bits(kernels, 
     assert_logprobs_and_bits(kernels, folder, tmp_path / "source", settings)
     load = load_message(folder, context=32, slots=1, max_rows=32, **settings)
     assert on_ranks(load, 2)[0] == [prefill(load, Peers())] * 2
+
+
+def matrices(quantise):
+    return with_experts_apart(by_pattern({MATRICES: quantise}))
+
+
+GPTQ = {"quant_method": "gptq", "group_size": 32, "desc_act": True}
+EVERY_FORMAT = {
+    "int8": (None, with_experts_apart(as_int8), {"quantization": "int8"}),
+    "int4": (None, with_experts_apart(as_int4), {"quantization": "int4"}),
+    "fp8": (
+        {"quant_method": "fp8", "weight_block_size": [64, 64]},
+        matrices(as_fp8("weight_scale_inv", (64, 64))),
+        {},
+    ),
+    "mxfp8": ({"quant_algo": "MXFP8"}, matrices(as_mxfp8), {}),
+    "nvfp4": (compressed(num_bits=4, type="float", group_size=16), matrices(as_nvfp4(False)), {}),
+    "awq": ({"quant_method": "awq", "group_size": 32}, with_experts_apart(AWQ), {}),
+    "gptq": (GPTQ, matrices(as_grouped(Grouped("gptq", 4, 32, reordered=True), order_of_inputs)), {}),
+    "exl3": (
+        {"quant_method": "exl3"},
+        with_experts_apart(by_pattern({rf"{MATRICES}|_proj\.bias": as_exl3("3inst", 4)})),
+        {},
+    ),
+    "fp8 cache": (None, with_cache_scales, {"kv_cache_dtype": "fp8"}),
+}
+SHAPES = {
+    "qwen3_5": {"tie_word_embeddings": False},
+    "qwen3_5_moe": {"linear_value_head_dim": 32, "head_dim": 32, "shared_expert_intermediate_size": 128},
+    "gemma4 with experts": {"global_head_dim": 32, "tie_word_embeddings": False},
+    "gemma4 with shared keys": {},
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("format", EVERY_FORMAT)
+@pytest.mark.parametrize("family", SHAPES)
+@pytest.mark.cases_without_gpu(0)
+def test_families_with_layers_of_their_own_take_every_format_on_any_ranks(kernels, tmp_path, family, format):
+    config, quantise, settings = EVERY_FORMAT[format]
+    sample = Sample(family, config, quantise, WHOLE_GROUPS | SHAPES[family])
+    folder = sample.write(tmp_path / "source", tmp_path / "stored", num_hidden_layers=2)
+    assert_logprobs_and_bits(kernels, folder, tmp_path / "source", settings)
+    load = load_message(folder, context=32, slots=1, max_rows=32, **settings)
+    alone = prefill(load, Peers())
+    assert alone and [on_ranks(load, count)[0] for count in (2, 4)] == [[alone] * 2, [alone] * 4]
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def prefill(load, peers):
     runner.allocate(1)
     runner.open(Open(0, pack_tokens(range(20)), 20, Sampling(seed=1, top_logprobs=20)))
     pages = [PageRun(0, group, 0, [0]) for group in range(len(load.spec.state_groups))]
-    return runner.run(Slice(0, 0, LAYERS, [Rows(0, 0, 20, True)], pages)).tokens
+    return runner.run(Slice(0, 0, load.spec.layers, [Rows(0, 0, 20, True)], pages)).tokens
 
 
 def on_ranks(load, count):

@@ -11,6 +11,7 @@ from torch import Tensor
 from tf_actor.protocol.families.formats import Grouped
 from tf_actor.workers.selftest.checkpoints.families import write_family
 from tf_actor.workers.selftest.checkpoints.quantisers import (
+    MATRICES,
     Quantiser,
     as_exl3,
     as_fp8,
@@ -25,7 +26,6 @@ from tf_actor.workers.selftest.checkpoints.quantisers import (
     with_experts_apart,
 )
 
-MATRICES = r"_proj\.weight"
 WHOLE_GROUPS = {"intermediate_size": 256, "moe_intermediate_size": 64}
 
 
@@ -85,6 +85,8 @@ _MIXED_ALGORITHMS = {
     "experts": "NVFP4",
     "lm_head": "NVFP4",
 }
+_HYBRID_ALGORITHMS = dict.fromkeys(("self_attn", "in_proj_qkv", "in_proj_z", "out_proj"), "FP8")
+_HYBRID_ALGORITHMS |= dict.fromkeys(("experts", "shared_expert", "lm_head"), "NVFP4")
 _CHANNELS = {"g": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}}
 FORMATS: dict[str, Sample] = {
     "fp8 by tensor": Sample("mistral", {"quant_method": "fp8"}, as_fp8("weight_scale", (None, None))),
@@ -115,6 +117,22 @@ FORMATS: dict[str, Sample] = {
             }
         ),
         WHOLE_GROUPS,
+    ),
+    "nvfp4 and fp8 around a recurrence": Sample(
+        "qwen3_5_moe",
+        {
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {name: {"quant_algo": each} for name, each in _HYBRID_ALGORITHMS.items()},
+        },
+        with_experts_apart(
+            by_pattern(
+                {
+                    rf"_attn\..*{MATRICES}": as_fp8("weight_scale", (None, None)),
+                    f"expert.*{MATRICES}|lm_head": as_nvfp4(True),
+                }
+            )
+        ),
+        WHOLE_GROUPS | {"shared_expert_intermediate_size": 96},
     ),
     "awq": Sample(
         "qwen2",

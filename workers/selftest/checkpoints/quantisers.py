@@ -19,7 +19,9 @@ Quantiser = Callable[[str, Tensor], Quantised | None]
 
 
 FP4_VALUES = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
-_ROUNDED = "_proj.weight", "lm_head.weight"
+MATRICES = r"_proj(_qkv|_z)?\.weight"
+"""This is found in the names of the matrices that quantisers round."""
+_ROUNDED = re.compile(rf"{MATRICES}|lm_head\.weight")
 
 
 def as_mxfp4(name: str, tensor: Tensor) -> Quantised | None:
@@ -39,7 +41,7 @@ def as_fp8(scale_name: str, block: tuple[int | None, int | None]) -> Quantiser:
     """`block` is the outputs and inputs that share a scale, with None for all."""
 
     def quantise(name: str, tensor: Tensor) -> Quantised | None:
-        if not name.endswith("_proj.weight"):
+        if not re.search(MATRICES, name):
             return None
         rows, columns = (part or whole for part, whole in zip(block, tensor.shape, strict=True))
         scales = torch.rand(-(-len(tensor) // rows), -(-tensor.shape[1] // columns)) / 100 + 0.005
@@ -55,7 +57,7 @@ def as_fp8(scale_name: str, block: tuple[int | None, int | None]) -> Quantiser:
 
 def as_int8(name: str, tensor: Tensor) -> Quantised | None:
     """It is stored as it is, and `--quantization int8` should make these values of it."""
-    if not name.endswith(_ROUNDED):
+    if not _ROUNDED.search(name):
         return None
     groups = torch.split(tensor.float(), INT8_GROUP, dim=1)
     steps = [group.abs().amax(dim=1, keepdim=True) / 127 for group in groups]
@@ -65,7 +67,7 @@ def as_int8(name: str, tensor: Tensor) -> Quantised | None:
 
 def as_int4(name: str, tensor: Tensor) -> Quantised | None:
     """Likewise. The choice of scales is ours, so only the unpacking is independent."""
-    if not name.endswith(_ROUNDED):
+    if not _ROUNDED.search(name):
         return None
     rounded = to_int4(tensor)
     codes = torch.stack([rounded.codes % 16, rounded.codes // 16], dim=2).flatten(1) - 8.0
