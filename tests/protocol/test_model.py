@@ -1,11 +1,14 @@
 import json
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.formats import MXFP8, Exl3, Fp8, Grouped, Nvfp4, Plain
-from tf_actor.protocol.families.registry import read_model_spec
+from tf_actor.protocol.families.registry import describe, footprint_of, read_model_spec
 from tf_actor.protocol.families.spec import MAX_CONTEXT
+from tf_actor.protocol.settings import Settings
 
 LEAST = {
     "model_type": "llama",
@@ -294,3 +297,16 @@ def _compressed(format="pack-quantized", targets=("Linear",), **weights):
 def test_a_variant_that_we_lack_is_refused_by_name(read, stated, named):
     with pytest.raises(OperatorError, match=rf"config\.json: .*{named}"):
         read(quantization_config=stated)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_a_hybrids_plan_counts_every_matrix(model_type):
+    config = {"model_type": model_type, "num_hidden_layers": 4, "linear_num_value_heads": 48}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    sizes = (
+        each.numel() * (4 if "conv1d" in name else 2)
+        for name, each in model.named_parameters()
+        if each.dim() > 1
+    )
+    assert footprint_of(describe(config), Settings(), 0).weights == sum(sizes)

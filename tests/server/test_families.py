@@ -44,6 +44,8 @@ def checkpoint(folder, family):
     [
         "gpt_oss",
         pytest.param("qwen3_moe, partly dense", marks=pytest.mark.thorough),
+        pytest.param("qwen3_5", marks=pytest.mark.thorough),
+        pytest.param("qwen3_5_moe", marks=pytest.mark.thorough),
         pytest.param("gemma4", marks=pytest.mark.thorough),
         pytest.param("gemma4 with experts", marks=pytest.mark.thorough),
         pytest.param("gemma4 with shared keys", marks=pytest.mark.thorough),
@@ -62,6 +64,16 @@ def test_cache_hits_batches_small_chunks_and_two_ranks_change_no_bit(tmp_path, f
         assert pair.send(**REQUESTS[0]).tokens() == alone[0]
         usage = pair.send(**REQUESTS[0] | {"stream": False}).reply()[1]["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] == 672
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4 with experts"])
+def test_more_ranks_than_key_heads_change_no_bit(tmp_path, family):
+    model, drawn = checkpoint(tmp_path, family), []
+    for ranks in 1, 4:
+        with running_server(model, "--tp", ranks, "--max-gap-ms", 2000, "--max-model-len", 1024) as server:
+            drawn.append(server.send(**REQUESTS[1]).tokens())
+    assert drawn[0] == drawn[1]
 
 
 @pytest.mark.thorough

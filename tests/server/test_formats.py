@@ -7,6 +7,7 @@ import pytest
 from tests.server.test_cache_tiers import CACHED, SMALL, ask, stop
 from tests.server.test_families import REQUESTS, replies
 from tests.support.server import running_server
+from tf_actor.recipes.loading import load_recipe
 from tf_actor.recipes.setup.shapes import PUBLISHED
 from tf_actor.workers.selftest.checkpoints.formats import FORMATS
 from tf_actor.workers.selftest.checkpoints.tiny import TINY_LLAMA
@@ -39,9 +40,19 @@ def test_a_cache_that_was_saved_in_16_bits_is_not_read_as_fp8(tiny_model, tmp_pa
 
 
 @pytest.mark.thorough
-def test_the_spark_recipe_serves_a_small_model_in_its_format(tmp_path):
-    config = PUBLISHED["nvidia/Llama-3.3-70B-Instruct-NVFP4"] | TINY_LLAMA | {"intermediate_size": 256}
+@pytest.mark.parametrize("recipe", ["llama70b-spark", "gemma31b-pro6000", "qwen35b-spark"])
+def test_a_recipe_in_nvfp4_serves_a_small_model_in_its_format(tmp_path, recipe):
+    config, small = PUBLISHED[load_recipe(recipe).values["model"]], TINY_LLAMA | {"intermediate_size": 256}
+    if nested := config.get("text_config"):
+        narrow = {
+            "num_global_key_value_heads": 1,
+            "num_experts": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+        }
+        small = {"text_config": nested | small | narrow, "vision_config": None}
+    config = config | small
     (tmp_path / "config.json").write_text(json.dumps(config))
-    flags = "--recipe", "llama70b-spark", "--device", "cpu", "--load-format", "dummy"
+    flags = "--recipe", recipe, "--device", "cpu", "--load-format", "dummy"
     with running_server(tmp_path, *flags, *SMALL) as server:
         assert len(server.send(**REQUESTS[1]).tokens()) >= 12
