@@ -14,6 +14,7 @@ from tests.support.interpreter import needs_triton
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec, engram_of
 from tf_actor.protocol.families.formats import Exl3
 from tf_actor.protocol.families.gemma4.shape import Gemma4Spec
+from tf_actor.protocol.families.qwen3_5.shape import Qwen35Spec
 from tf_actor.workers.formats.quantised import Encoding
 from tf_actor.workers.formats.trellis import HASHES
 
@@ -101,7 +102,8 @@ def test_little_is_spilled_outside_those_loops(compiled):
             if is_squeezed(variant) or is_wide(variant)
             else SPILLED_BYTES.get(variant.name, 16 * variant.is_product)
         )
-        most += 32 * (variant.name == "conclude" and compiled.gpu.capability < 90)
+        is_tight = compiled.gpu.capability < 90 or compiled.model.spec.vocab_size > 240_000
+        most += 32 * (variant.name == "conclude" and is_tight)
         assert variant.spilled_bytes <= most, variant
 
 
@@ -117,6 +119,7 @@ def test_launches_and_collectives_of_a_layer(compiled):
     assert len(layers) == spec.layers
     most = 40 if isinstance(spec, DeepSeekSpec) else 18 if spec.experts else 13
     most += 8 * (isinstance(spec, Gemma4Spec) and bool(spec.experts))  # its dense MLP, and more norms
+    most += 3 * isinstance(spec, Qwen35Spec)  # its gates and its decays
     # A reordered product copies its inputs first. In EXL3 each matrix is apart, and takes up to three launches.
     most += 5 * bool(compiled.report.named("reorder"))
     most += 12 * (isinstance(spec.formats.layers, Exl3) and not isinstance(spec, DeepSeekSpec))
