@@ -12,6 +12,7 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.workers.exactness.startup import check_at_start
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
+from tf_actor.workers.kernels.hybrid import HybridKernels
 from tf_actor.workers.kernels.interface import Kernels
 from tf_actor.workers.models.llama import Llama
 from tf_actor.workers.runner import Runner
@@ -23,6 +24,7 @@ from tf_actor.workers.selftest.scripts import load_message
 
 WRITERS = {
     "qwen3_moe": partial(write_family, name="qwen3_moe"),
+    "qwen3_5_moe": partial(write_family, name="qwen3_5_moe"),
     "gpt_oss": partial(write_family, name="gpt_oss"),
     "idefics3": write_tiny_idefics3,
     "deepseek_v4": partial(write_deepseek, config=SHORT_V4),
@@ -103,6 +105,22 @@ def test_a_product_of_experts_is_named_with_its_shapes_and_value(kernels, tmp_pa
     )
     assert found, refusal.value
     assert 0 < abs(float(found[1]) / float(found[2]) - 1) < 0.01
+
+
+@pytest.mark.cases_without_gpu(0)
+@pytest.mark.parametrize("room", ROOMS)
+def test_a_recurrence_that_depends_on_its_batch_is_named_in_any_room(kernels, tmp_path, monkeypatch, room):
+    folder, own = write_family(tmp_path, "qwen3_5"), type(HybridKernels.of(kernels))
+    assert check_at_start(*started(kernels, folder, **ROOMS[room])) is None
+    delta_rule = own.delta_rule
+
+    def planted(self, x, rule, cache, layer, batch, out):
+        delta_rule(self, x, rule, cache, layer, batch, out)
+        kernels.call(lambda: out[:, 6].add_((len(out) > 1) / 8))
+
+    monkeypatch.setattr(own, "delta_rule", planted)
+    with pytest.raises(OperatorError, match=r"hybrid\.delta_rule \(call 1 in layer 0\)"):
+        check_at_start(*started(kernels, folder, **ROOMS[room]))
 
 
 @pytest.mark.cases_without_gpu(0)

@@ -38,7 +38,7 @@ class Qwen35Text(Llama, kw_only=True):
     linear_value_head_dim: _HeadWidth = 128
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
-    rotated_share: Annotated[float, Meta(gt=0, le=1)] = 0.25
+    rotated_share: float = 0.25
     mrope_section: tuple[_Section, _Section, _Section] = (11, 11, 10)
     mrope_interleaved: bool = True
     attn_output_gate: bool = True
@@ -96,10 +96,8 @@ class Qwen35Text(Llama, kw_only=True):
     def _rotary_axes(self, head_width: int) -> tuple[int, ...]:
         """The pairs take the axes in turn. Once an axis has had its section, time takes its turns."""
         width = int(head_width * self.rotated_share)
-        if width % 2 or not width:
-            raise ValueError(
-                f"partial_rotary_factor leaves {width} columns to rotate, which must be even and positive"
-            )
+        if width % 2 or not 0 < width <= head_width:
+            raise ValueError(f"partial_rotary_factor would rotate {width} of a head's {head_width} columns, in pairs")
         turns = (divmod(pair, AXES) for pair in range(width // 2))
         return tuple(axis if turn < self.mrope_section[axis] else 0 for turn, axis in turns)
 
