@@ -7,6 +7,7 @@ from enum import IntEnum
 from torch import Tensor
 
 from tf_actor.protocol.families.delta import DeltaHeads
+from tf_actor.workers.kernels.extension import Extension
 from tf_actor.workers.kernels.interface import Batch, Heads, PagedCache
 
 UNIT_EPS = 1e-6
@@ -51,7 +52,7 @@ class Rotation:
     """int32 [rows, axes]."""
 
 
-class HybridKernels(ABC):
+class HybridKernels(Extension, ABC):
     @abstractmethod
     def delta_rule(
         self, x: Tensor, rule: DeltaRule, cache: PagedCache, layer: int, batch: Batch, out: Tensor

@@ -97,7 +97,9 @@ class Qwen35Text(Llama, kw_only=True):
         """The pairs take the axes in turn. Once an axis has had its section, time takes its turns."""
         width = int(head_width * self.rotated_share)
         if width % 2 or not 0 < width <= head_width:
-            raise ValueError(f"partial_rotary_factor would rotate {width} of a head's {head_width} columns, in pairs")
+            raise ValueError(
+                f"partial_rotary_factor would rotate {width} of a head's {head_width} columns, in pairs"
+            )
         turns = (divmod(pair, AXES) for pair in range(width // 2))
         return tuple(axis if turn < self.mrope_section[axis] else 0 for turn, axis in turns)
 

@@ -7,6 +7,7 @@ import re
 import pytest
 from tokenizers import Tokenizer
 
+from tests.actors.chat.tagged import gemma, qwen
 from tests.actors.chat.test_deepseek import ENCODINGS, Model
 from tests.actors.chat.test_harmony import CALL, NEXT
 from tests.actors.chat.test_histories import TEMPLATES
@@ -27,6 +28,8 @@ REPLIES = {
     "parts": f"[THINK]Hm[/THINK]w1w\n{HERMES_CALL}",
     "llama3": f'w1w\n\n{{"name": "weather", "parameters": {ARGUMENTS}}}',
     "harmony": f"<|channel|>analysis<|message|>Hm{NEXT}<|channel|>commentary<|message|>w1w{NEXT}{CALL}{ARGUMENTS}",
+    "qwen_xml": "Hm\n</think>\n\nw1w\n\n" + qwen(json.loads(ARGUMENTS)) * 2,
+    "gemma4": "<|channel>thought\nHm\n<channel|>w1w" + gemma(json.loads(ARGUMENTS)) * 2,
     "mistral": f'w1w[TOOL_CALLS][{{"name": "weather", "arguments": {ARGUMENTS}}}]',
     "mistral_args": f"w1w[TOOL_CALLS]weather[ARGS]{ARGUMENTS}[TOOL_CALLS]weather[ARGS]{ARGUMENTS}",
 }

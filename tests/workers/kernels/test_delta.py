@@ -55,7 +55,7 @@ class Layer:
             own[1 + right : 1 + len(rows.draft)] = 100
         is_round = all(rows.count == 1 + len(rows.draft) for rows in groups)
         batch = self._batches.describe_round(groups) if is_round else self._batches.describe(groups, False)
-        hybrid, x = self.kernels.extensions[HybridKernels], torch.cat(inputs)
+        hybrid, x = HybridKernels.of(self.kernels), torch.cat(inputs)
         with guarded(self.kernels, len(x), self.heads.value_columns) as out:
             self.kernels.run(lambda: hybrid.delta_rule(x, self.rule, self.cache, 1, batch, out))
         self.runs.finish(groups)

@@ -23,7 +23,7 @@ def test_gates(kernels, heads, width, gate_width, normed):
     )
     gain, hybrid = (
         torch.randn(width).to(kernels.device) if normed else None,
-        kernels.extensions[HybridKernels],
+        HybridKernels.of(kernels),
     )
 
     def gated(rows):
@@ -46,7 +46,7 @@ def test_rotation(kernels, heads, pairs):
     x = activations(kernels, ROWS, 2 * (heads.queries + heads.keys) * heads.width)
     gains, angles = torch.randn(2, heads.width), torch.rand(50, pairs) * 7
     axes, coordinates = torch.randint(3, (pairs,)).int(), torch.randint(50, (ROWS, 3)).int()
-    hybrid, table = kernels.extensions[HybridKernels], torch.cat([angles.cos(), angles.sin()], dim=1)
+    hybrid, table = HybridKernels.of(kernels), torch.cat([angles.cos(), angles.sin()], dim=1)
 
     def rotated(rows):
         own_gains, *turning = (each.to(kernels.device) for each in (gains, table, axes, coordinates[rows]))

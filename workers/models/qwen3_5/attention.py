@@ -29,7 +29,7 @@ class GatedAttention:
         spec, ((name, queries, kept, _), *keys_and_values) = builder.load.spec, space.projections(prefix)
         fused = [Part(name, 2 * queries, range(2 * kept.start, 2 * kept.stop)), *keys_and_values]
         self._kernels, self._space, self._own, self._eps = builder.kernels, space, own, spec.norm_eps
-        self._hybrid: HybridKernels = builder.kernels.extensions[HybridKernels]
+        self._hybrid = HybridKernels.of(builder.kernels)
         self._gain = builder.gain(norm)
         self._project = builder.linear(fused, spec.hidden_size, biased=spec.attention_bias)
         self._out = builder.summed(

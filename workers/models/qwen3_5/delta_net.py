@@ -36,7 +36,7 @@ class DeltaNet:
     def __init__(self, builder: Builder, space: Workspace, own: DeltaSpace, norm: str, prefix: str) -> None:
         spec, whole = builder.load.spec, own.whole
         self._kernels, self._space, self._own, self._eps = builder.kernels, space, own, spec.norm_eps
-        self._hybrid: HybridKernels = builder.kernels.extensions[HybridKernels]
+        self._hybrid = HybridKernels.of(builder.kernels)
         self._gain = builder.gain(norm)
         channels = (Part(f"{prefix}.in_proj_qkv", whole.channels, kept) for kept in own.channels)
         self._project = builder.linear(

@@ -22,7 +22,7 @@ class ExpertsWithShared:
     def __init__(self, builder: Builder, space: Workspace, own: ExpertSpace, norm: str, prefix: str) -> None:
         spec, count = builder.load.spec, own.routed.spec.count
         self._kernels, self._space, self._own, self._eps = builder.kernels, space, own, spec.norm_eps
-        self._hybrid: HybridKernels = builder.kernels.extensions[HybridKernels]
+        self._hybrid = HybridKernels.of(builder.kernels)
         self._gain = builder.gain(norm)
         scoring = [whole(f"{prefix}.gate", count), whole(f"{prefix}.shared_expert_gate", 1)]
         self._score = builder.linear(scoring, spec.hidden_size, exact=True)
