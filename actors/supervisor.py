@@ -31,6 +31,7 @@ from tf_actor.actors.scheduler.sizing import choose_streams, round_seconds
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.generation_config import read_sampling_defaults
 from tf_actor.protocol.families.spec import LocalModel, ModelSpec
+from tf_actor.protocol.families.state import keeps_snapshots
 from tf_actor.protocol.messages.to_agent import Welcome
 from tf_actor.protocol.messages.to_preparer import ServedModel
 from tf_actor.protocol.messages.to_supervisor import Hello, Loading, Shutdown
@@ -241,6 +242,7 @@ class Supervisor:
             load_format=names.load_format,
             sampling_defaults=sampling,
             default_max_tokens=names.default_max_tokens,
+            keeps_snapshots=keeps_snapshots(model.spec.state_groups),
         )
         await group.send(Allocate(machine.pages))
         preparers = ask(self._to_gateway, partial(Serve, served, partial(self._fetch, model)))

@@ -95,7 +95,7 @@ def size_cache(limits: SchedulerSettings, contexts: int, model: LocalModel, that
     if not 0 < pages <= that_fit:
         raise OperatorError(
             f"Free memory leaves room for a KV cache of {that_fit * PAGE_TOKENS:,} tokens. "
-            "Lower --kv-cache-tokens or --max-num-batched-tokens, or free some memory. "
+            "Lower --kv-cache-tokens, --parallel or --max-num-batched-tokens, or free some memory. "
             "On a GPU, see --gpu-memory-utilization."
         )
     context = min(model.context, pages * PAGE_TOKENS)

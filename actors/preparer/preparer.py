@@ -15,6 +15,7 @@ from tf_actor.actors.http import limits
 from tf_actor.actors.http.errors import ApiError, PromptTooLongError, invalid, unsupported
 from tf_actor.actors.preparer.checks import check_model, check_tokens
 from tf_actor.actors.preparer.grammars import Grammars, constraint_param
+from tf_actor.actors.preparer.landmarks import with_landmarks
 from tf_actor.actors.preparer.queries import Queries
 from tf_actor.actors.preparer.scopes import cache_salt
 from tf_actor.actors.preparer.tokenizer import PromptTokenizer
@@ -113,6 +114,9 @@ class Preparer:
             priority_level=order.tenant.priority_level,
             cache_scope=order.tenant.cache_scope,
         )
+        if self._served.keeps_snapshots and isinstance(prompt := request.prompt, Conversation):
+            ends = {token: self._tokenizer.decode([token]) for token in self._tokenizer.eos_tokens_of(prompt)}
+            generation = with_landmarks(generation, prompt, self._tokenizer.template, ends)
         return Prepared(generation, options)
 
     def _options(self, request: ParsedRequest, tokens: list[int]) -> ReplyOptions:

@@ -1,6 +1,7 @@
 """One seed makes a machine, its settings, its traffic and its faults."""
 
 import random
+from bisect import bisect_right
 from collections import Counter
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from tf_actor.protocol.families.state import Paged, Recurrent, StateGroup, Windo
 from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.families.vision.tiled import TiledVision
 from tf_actor.protocol.messages.generation import AMONG_KEYS, AMONG_RELAYED_KEYS, Generation, Sampling, Tile
+from tf_actor.protocol.messages.to_admin import SetSettings
 from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
 from tf_actor.protocol.messages.to_gateway import Refused
 from tf_actor.protocol.messages.to_worker import Encode, Slice
@@ -62,6 +64,9 @@ def run_seed(seed: int) -> Counter[str]:
     if tiers:
         _add_returns(world, rng, bound, may_crash=not has_crashes)
 
+    if is_retuned := seed % 7 in (0, 3) and settings.chosen_policy == "deadline":
+        _add_retuning(world, seed, bound)
+
     states: dict[str, str] = {}
 
     watch_seats = SeatWatch(world)
@@ -76,7 +81,7 @@ def run_seed(seed: int) -> Counter[str]:
     world.after_event = after_event
     world.run()
     checks.check_endings(world, memory, machine)
-    if settings.chosen_policy == "deadline":
+    if settings.chosen_policy == "deadline" and not is_retuned:
         check_timing(world, paused)
     return _coverage(world, states) + (run_flood(seed) if seed % _SEEDS_TO_A_FLOOD == 0 else Counter())
 
@@ -162,6 +167,14 @@ def _add_returns(world: World, rng: random.Random, bound: float, *, may_crash: b
             world.at(time + bound * rng.choice([0.001, 0.1]), Cancel(f"return {index}"))
 
 
+def _add_retuning(world: World, seed: int, bound: float) -> None:
+    """The bound swings, so that parked chunks are dropped and cut again. The rules on time then do not apply."""
+    rng, time = random.Random(f"retuning {seed}"), 0.0
+    for _ in range(100):
+        time += rng.uniform(0, 2 * bound)
+        world.at(time, SetSettings(max_gap_ms=1000 * bound * rng.choice([0.05, 0.3, 1])))
+
+
 def _add_crashes(world: World, rng: random.Random, bound: float) -> bool:
     """Return whether there are any. A third that has no cause might be blamed on a request that all three met."""
     world.restart_seconds = rng.uniform(0, 10 * bound)
@@ -235,6 +248,7 @@ def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
             seen["failed for killing the workers"] += 1
     seen["slices of tiles"] = sum(isinstance(ran.task, Encode) for ran in world.history)
     slices = [ran.task for ran in world.history if isinstance(ran.task, Slice)]
+    seen["chunks cut again"] = _chunks_cut_again(world)
     seen["shared chunks"] = sum(len(task.chunk) > 1 for task in slices)
     seen["rides through every layer"] = sum(
         task.riders > 0 and task.steps == world.scheduler.machine.steps for task in slices
@@ -246,3 +260,13 @@ def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
     seen["widened bounds"] = sum(ran.bound > world.scheduler.policy.reaction for ran in world.history)
     seen.update({f"missed gaps: {cause}": count for cause, count in stats.missed_gaps.items()})
     return seen
+
+
+def _chunks_cut_again(world: World) -> int:
+    starts = Counter(
+        (name, rows.start, bisect_right(world.clients[name].admissions, ran.start))
+        for ran in world.history
+        if isinstance(ran.task, Slice) and ran.task.steps.start == 0
+        for name, rows in zip(ran.names[ran.task.riders :], ran.task.chunk, strict=True)
+    )
+    return starts.total() - len(starts)

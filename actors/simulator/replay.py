@@ -1,7 +1,7 @@
 """A trace replayed through the real scheduler, on a described machine."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import VOCABULARY
@@ -12,6 +12,7 @@ from tf_actor.actors.simulator.violations import require
 from tf_actor.actors.simulator.world import Client, World, make_generation
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import MAX_CONTEXT
+from tf_actor.protocol.families.state import Paged, StateGroup
 from tf_actor.protocol.messages.to_admin import Stats
 from tf_actor.protocol.messages.to_gateway import GenerationEvent
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
@@ -64,14 +65,19 @@ def simulate_replay(
     *,
     shares_cache: bool = False,
     cache: CacheSettings = _NO_TIERS,
+    state: Mapping[StateGroup, int] | None = None,
 ) -> tuple[list[Served], Stats]:
-    """Each conversation is a user of one key. As on a server, it has its own prefix cache unless they share one."""
+    """Each conversation is a user of one key. As on a server, it has its own prefix cache unless they share one.
+
+    `state` has the model's state groups, each with the bytes of a page. Otherwise there is one, as described.
+    """
+    state = state or {Paged(): max(1, round(described.token_bytes * PAGE_TOKENS))}
     world = _WatchedWorld(
         settings,
-        _machine(conversations, described, settings),
+        _machine(conversations, described, settings, tuple(state)),
         described.timing(_JITTER),
         seed=seed,
-        tiers=_tiers(described, cache),
+        tiers=_tiers(described, cache, tuple(state.values())),
     )
     world.reply_delay, world.just_ended = lambda: _REPLY_SECONDS, []
     talks = {
@@ -95,24 +101,26 @@ def simulate_replay(
 
 
 def _machine(
-    conversations: Sequence[Conversation], described: Description, settings: SchedulerSettings
+    conversations: Sequence[Conversation],
+    described: Description,
+    settings: SchedulerSettings,
+    groups: tuple[StateGroup, ...],
 ) -> Machine:
     """Unless its size is set, the KV cache has room for every turn."""
     if described.layers > _MAX_LAYERS:
         raise OperatorError(f"At most {_MAX_LAYERS} layers can be simulated.")
     lengths = [turn.tokens for each in conversations for turn in each.turns]
     pages = pages_for(settings.kv_cache_tokens or sum(length + PAGE_TOKENS for length in lengths))
-    return Machine(described.layers, pages, min(max(lengths), pages * PAGE_TOKENS))
+    return Machine(described.layers, pages, min(max(lengths), pages * PAGE_TOKENS), groups)
 
 
-def _tiers(described: Description, cache: CacheSettings) -> list[SimulatedTier]:
+def _tiers(described: Description, cache: CacheSettings, entry_bytes: tuple[int, ...]) -> list[SimulatedTier]:
     """There are only those that the settings ask for."""
     disk_gibibytes = cache.cache_dir_gib or (DEFAULT_DISK_GIB if cache.cache_dir else None)
     sizes: dict[TierName, tuple[float | None, float]] = {
         "host": (cache.cache_host_gib, _HOST_GB_PER_S),
         "disk": (disk_gibibytes, described.disk_gb_per_s),
     }
-    entry_bytes = (max(1, round(described.token_bytes * PAGE_TOKENS)),)
     return [
         SimulatedTier(name, int(gibibytes * 2**30), entry_bytes, speed * 1e9)
         for name, (gibibytes, speed) in sizes.items()

@@ -16,7 +16,9 @@ LONGEST_DRAFT = 15
 _PAGES_PAST_A_WINDOW = 3  # These hold its ragged ends, and the rows of rounds in flight.
 _RESTORED_WINDOWS = 2  # Each tier restores one at a time, beside the window that its request has.
 _PASSING_STATES = 4  # A chunk under way, and a restore from each tier, hold one more than their slot's.
-_SNAPSHOT_SHARE = 8  # Where memory is ample, the states take one byte for every so many of the first group's.
+_SNAPSHOT_SHARE = (
+    12  # Where memory is ample, the states take one byte for every so many of the first group's.
+)
 _MOST_STATES = 1024  # Rank 0 keeps them sorted.
 
 
@@ -66,6 +68,10 @@ class Recurrent(Struct, frozen=True, tag=True):
 
 
 StateGroup = Paged | Windowed | Recurrent
+
+
+def keeps_snapshots(groups: Sequence[StateGroup]) -> bool:
+    return any(isinstance(group, Recurrent) for group in groups)
 
 
 def pool_pages(groups: Sequence[StateGroup], pages: int, slots: int, chunk_rows: int) -> list[int]:

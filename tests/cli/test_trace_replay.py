@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from tests.benchmarks import snapshots
 from tests.cli.mock_server import MockServer, tf_actor
 from tests.cli.traces import CHAT, FAMILY, chat_line, step, write_agent, write_chat
 from tf_actor.actors.simulator.replay import simulate_replay
@@ -15,6 +16,7 @@ from tf_actor.cli.main import build_parser, main
 from tf_actor.cli.simulate import TWO_SPARKS
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import SchedulerSettings
+from tf_actor.workers.selftest.checkpoints.families import write_family
 
 PACE = Pace(per_token=0.001, per_token_squared=0, per_output_token=0.01)
 
@@ -168,3 +170,35 @@ def test_refused_turns_are_counted_and_give_no_ratio(capsys):
         assert tf_actor("bench", "trace", *options, "--url", url, "--peer", peer_url) == 0
     printed = capsys.readouterr().out
     assert "server refused 3 turn(s)" in printed and "peer / server" not in printed
+
+
+def agents_trace(folder, agents=4, turns=8):
+    """Each turn adds ten blocks. Some rewrite the last block before them, as the published traces do."""
+    for agent in range(agents):
+        ids, steps = list(range(100 + 20 * agent)), []
+        for turn in range(turns):
+            steps.append(step(turn, 64 * len(ids) + 7 * turn, ids))
+            ids = ids[: len(ids) - (turn % 3 == 1)] + [1000 * (turn + 1) + block for block in range(10)]
+        write_agent(folder / f"{agent}.json", steps)
+    return str(folder)
+
+
+@pytest.mark.parametrize(("memory", "tiers"), [(8, "none"), (5.2, "disk")])
+def test_a_hybrid_computes_little_more_than_a_plain_model_with_the_same_memory(tmp_path, memory, tiers):
+    case = (
+        read_traces([agents_trace(tmp_path)]),
+        snapshots.HYBRIDS["27B"],
+        memory * 2**30,
+        snapshots.TIERS[tiers],
+    )
+    plain, hybrid = (snapshots.computed(*case, is_hybrid=kind) for kind in (False, True))
+    assert plain < hybrid <= 1.1 * plain
+
+
+def test_simulate_gives_a_named_model_its_own_kinds_of_state(tmp_path, capsys):
+    name = write_agent(tmp_path / "a.json", [step(0, 640, range(10)), step(1, 640, [*range(9), 99])])
+    model, cached = write_family(tmp_path / "model", "qwen3_5"), []
+    for options in [], ["--model", str(model)]:
+        assert main(["simulate", "--trace", name, *options, "--json"]) == 0
+        cached.append(json.loads(capsys.readouterr().out)["server"]["all"]["cached_share"] * 1280)
+    assert cached == [576, 512]

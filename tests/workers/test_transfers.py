@@ -138,3 +138,22 @@ def test_format_1_opens_but_only_for_the_arithmetic_that_wrote_it(tmp_path):
     assert disk_store(tmp_path)[1] == [NAMES[1]] and store.get(NAMES[1], 4).tobytes() == b"page"
     with pytest.raises(DamagedError):
         disk_store(tmp_path, b"another")[0].get(NAMES[1], 4)
+
+
+def test_a_large_page_goes_in_pieces_and_an_abandoned_restore_stops_between_them():
+    class Abandoning(Host):
+        def copy_aside(self, target, source):
+            super().copy_aside(target, source)
+            if job := transfers._jobs.get(2):
+                abandoning.start()
+                wait_for(lambda: job.is_abandoned, "the order to arrive")
+
+    pages = torch.zeros(3, 9 << 20, dtype=torch.uint8)
+    pages[0].random_(1, 256)
+    transfers = Transfers(Abandoning(), [pages], {"host": HostStore()})
+    abandoning = threading.Thread(target=transfers.abandon, args=[Abandon(2)])
+    answer(transfers, Save(0, "host", [], NAMES[:1], [0]))
+    answer(transfers, Restore(1, "host", NAMES[:1], [1]))
+    assert answer(transfers, Restore(2, "host", NAMES[:1], [2])).entries == 0
+    abandoning.join()
+    assert torch.equal(pages[1], pages[0]) and pages[2].count_nonzero() == 4 << 20

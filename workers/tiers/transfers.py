@@ -22,6 +22,9 @@ from tf_actor.protocol.tiers import RESTORE_SECONDS, STUCK_SECONDS, TierName, gr
 from tf_actor.workers.kernels.host import Host, Mark
 from tf_actor.workers.tiers.store import Store
 
+_PIECE_BYTES = 4 * 2**20
+"""A large page is copied in pieces, since an `Abandon`, and the tasks' own copies, may have to wait for one."""
+
 
 @dataclass(eq=False)
 class _Job:
@@ -68,10 +71,10 @@ class Transfers:
             job.future = lanes.reader.submit(self._attempt, job, lambda: self._restore(job, order, lanes))
 
     def abandon(self, order: Abandon) -> None:
-        """This waits for the copy of one page to the device at most, and never for a tier."""
+        """This waits for the copy of one piece to the device at most, and never for a tier."""
         if job := self._jobs.get(order.ticket):
+            job.is_abandoned = True  # A lock is not fair, so the copier must stop of itself.
             with job.writing_page:
-                job.is_abandoned = True
                 job.abandoned_entries.update(order.entries)
 
     def finished(self) -> list[Ready]:
@@ -121,7 +124,9 @@ class Transfers:
                 job.skipped.update([] if store.touch(name) else [name])
             else:
                 data = torch.empty_like(source := self._page(name, page), device="cpu")
-                self._host.copy_aside(data, source)
+                for target, piece in _pieces(data, source):
+                    if name not in job.abandoned_entries:
+                        self._host.copy_aside(target, piece)
                 if name in job.abandoned_entries:
                     job.skipped.add(name)
                 else:
@@ -138,8 +143,13 @@ class Transfers:
                 data = lanes.store.get(name, len(target))
             finally:
                 lanes.reading_since = None
-            with job.writing_page:
-                if job.is_abandoned:
-                    return
-                self._host.copy_aside(target, torch.from_numpy(data))
+            for place, piece in _pieces(target, torch.from_numpy(data)):
+                with job.writing_page:
+                    if job.is_abandoned:
+                        return
+                    self._host.copy_aside(place, piece)
             yield
+
+
+def _pieces(target: Tensor, source: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(torch.split(target, _PIECE_BYTES), torch.split(source, _PIECE_BYTES), strict=True)

@@ -109,10 +109,15 @@ class PagedGroup:
         """Cache the pages that are planned in full and whose tokens are known."""
         table = self.tables[request]
         for index in range(table.published, min(request.planned, request.length) // PAGE_TOKENS):
-            page = self.pool.publish(request.page_key(index), table.pages[index])
-            if page != table.pages[index]:
-                table.pages[index], table.mapped = page, min(table.mapped, index)
+            self.cache(request, index)
             table.published = index + 1
+
+    def cache(self, request: Request, index: int) -> None:
+        """The request gets its twin in exchange, if the cache has one."""
+        table = self.tables[request]
+        page = self.pool.publish(request.page_key(index), table.pages[index])
+        if page != table.pages[index]:
+            table.pages[index], table.mapped = page, min(table.mapped, index)
 
     def pass_to(self, request: Request, position: int) -> None:
         """No row before this position will run again. This kind keeps its pages all the same."""

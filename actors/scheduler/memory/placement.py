@@ -22,11 +22,12 @@ class Places:
         starts = [start // PAGE_TOKENS for start in generation.message_starts]
         tail = max(0, generation.prompt_length - _TAIL_TOKENS) // PAGE_TOKENS
         # These end the preamble, precede the generation prompt, and precede what the template will rewrite.
-        main = {*starts[:1], *(starts[-1:] or [tail]), (generation.rewritten_from or 0) // PAGE_TOKENS}
+        main = {*starts[:1], max([tail, *starts[-1:]]), (generation.rewritten_from or 0) // PAGE_TOKENS}
         pages = (generation.prompt_length + generation.max_tokens) // PAGE_TOKENS
         checkpoints = list(_checkpoints(starts, pages, max(weight, _LEAST_UNIT)))
         self._fallbacks = sorted({0, *main, *checkpoints})
         self.worths = {end: LIKELY * end for end in main if end}
+        self.likely = set(self.worths)
         for end in (*checkpoints, *starts[:2], *starts[-_RECENT_MESSAGES:], tail):
             self.add(end, POSSIBLE)
         self.add((generation.prompt_length - 1) // PAGE_TOKENS, LIKELY)
@@ -38,6 +39,7 @@ class Places:
     def add(self, end: int, chance: int) -> None:
         if end:
             self.worths[end] = max(self.worths.get(end, 0), chance * self.gain(end))
+            self.likely.update([end] if chance == LIKELY else [])
 
 
 def _checkpoints(starts: Sequence[int], pages: int, unit: int) -> Iterator[int]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tf_actor.actors.scheduler.memory.paged import PagedGroup
 from tf_actor.actors.scheduler.memory.placement import LIKELY, POSSIBLE, Places
 from tf_actor.actors.scheduler.memory.pool import GONE
-from tf_actor.actors.scheduler.memory.snapshots import SnapshotPool
+from tf_actor.actors.scheduler.memory.snapshots import Snapshot, SnapshotPool
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.families.state import Recurrent
 from tf_actor.protocol.messages.to_worker import Rows
@@ -64,20 +64,23 @@ class RecurrentGroup(PagedGroup):
         return max(0, position - 1) // PAGE_TOKENS
 
     def hit_end(self, request: Request, most: int, has: Callable[[bytes], bool]) -> int:
+        if has == self.pool.has:  # The device has far fewer snapshots than a long prompt has pages.
+            snapshots = self.pool.snapshots.items()
+            ends = (each.end for key, each in snapshots if key == request.page_key(each.end - 1))
+            return max((end for end in ends if end <= most), default=0)
         return next((end for end in range(most, 0, -1) if has(request.page_key(end - 1))), 0)
 
     def adopt(self, request: Request, first: int, end: int) -> None:
         super().adopt(request, first, end)
         sequence, key = self._sequences[request], request.page_key(end - 1)
         sequence.written, snapshot = end * PAGE_TOKENS, self.pool.snapshots[key]
-        is_restored = not snapshot.end
-        if (is_restored or not snapshot.is_passing) and request.run == 1:
+        if snapshot.is_passing:
+            return
+        if request.run == 1:
             snapshot.uses += 1
             # This request may be an aside, after which the conversation goes on from here.
             sequence.places.add(end, POSSIBLE)
-            self._keep(request, end, LIKELY * end if snapshot.is_shared else 0)
-        elif is_restored:
-            self._keep(request, end, LIKELY * sequence.places.gain(end))
+        self._keep(request, end, LIKELY * end if snapshot.is_shared else 0)
 
     # Tasks.
 
@@ -153,7 +156,7 @@ class RecurrentGroup(PagedGroup):
         finished = len(table.pages) - (not self._starts_afresh(request))
         for index in range(max(table.published, table.passed), finished):
             if table.pages[index] != GONE:
-                self._cache(request, index + 1)
+                self._leave_snapshot(request, index + 1)
         table.published = max(table.published, finished)
         if request.planned == request.prefill_end == sequence.written:
             self._review(request)
@@ -169,7 +172,7 @@ class RecurrentGroup(PagedGroup):
         table, sequence = self.tables[request], self._sequences[request]
         if self._caching:
             if (end := self._last_place(request)) > table.published and end == len(table.pages):
-                self._cache(request, end)
+                self._leave_snapshot(request, end)
             if sequence.newest:
                 self._keep(request, sequence.newest, LIKELY * sequence.places.gain(sequence.newest))
             self._review(request)
@@ -184,12 +187,17 @@ class RecurrentGroup(PagedGroup):
 
     # What is worth keeping.
 
-    def _cache(self, request: Request, end: int) -> None:
-        table, sequence, key = self.tables[request], self._sequences[request], request.page_key(end - 1)
-        if (page := self.pool.publish(key, table.pages[end - 1])) != table.pages[end - 1]:
-            table.pages[end - 1], table.mapped = page, min(table.mapped, end - 1)
+    def cache(self, request: Request, index: int) -> None:
+        super().cache(request, index)
+        self.pool.snapshots.setdefault(request.page_key(index), Snapshot(index + 1))
+
+    def _leave_snapshot(self, request: Request, end: int) -> None:
+        """It takes the place of the request's last one, unless that is worth keeping for itself."""
+        sequence, key = self._sequences[request], request.page_key(end - 1)
+        is_new = not self.pool.has(key)
+        self.cache(request, end - 1)
         snapshot = self.pool.snapshots[key]
-        snapshot.end = end
+        snapshot.is_passing |= is_new
         snapshot.is_branch |= end == sequence.branch
         if end in sequence.places.worths:
             self._keep(request, end)
@@ -203,9 +211,16 @@ class RecurrentGroup(PagedGroup):
     def _keep(self, request: Request, end: int, worth: int = 0) -> None:
         """Give the snapshot here, if there is one, at least this worth and that of its place."""
         if snapshot := self.pool.snapshots.get(key := request.page_key(end - 1)):
-            snapshot.end, snapshot.is_passing = end, False
-            worth = max(worth, self._sequences[request].places.worths.get(end, 0), self.pool.worth_left(key))
-            self.pool.rate(key, worth, is_worth_saving=self._is_worth_saving(worth))
+            is_worth_saving = snapshot.is_worth_saving or self._is_worth_saving(worth)
+            self._rate(request, end, max(worth, self.pool.worth_left(key)), is_worth_saving=is_worth_saving)
+
+    def _rate(self, request: Request, end: int, least: int = 0, *, is_worth_saving: bool = False) -> None:
+        """Host memory is too small for the snapshots that are only a possible use."""
+        places, key = self._sequences[request].places, request.page_key(end - 1)
+        worth = places.worths.get(end, 0)
+        is_worth_saving |= end in places.likely and self._is_worth_saving(worth)
+        self.pool.snapshots[key].is_passing = False
+        self.pool.rate(key, max(worth, least), is_worth_saving=is_worth_saving)
 
     def _review(self, request: Request) -> None:
         """The snapshots within a finished prompt are worth what it makes of them, unless others branch there.
@@ -217,13 +232,12 @@ class RecurrentGroup(PagedGroup):
         if request.planned < prompt:
             return
         for key, snapshot in self.pool.snapshots.items():
-            if not 0 < snapshot.end * PAGE_TOKENS < prompt or key != request.page_key(snapshot.end - 1):
+            if snapshot.end * PAGE_TOKENS >= prompt or key != request.page_key(snapshot.end - 1):
                 continue
             if snapshot.is_shared or snapshot.end == sequence.newest:
                 self._keep(request, snapshot.end)
-            elif worth := sequence.places.worths.get(snapshot.end):
-                snapshot.is_passing = False
-                self.pool.rate(key, worth, is_worth_saving=self._is_worth_saving(worth))
+            elif snapshot.end in sequence.places.worths:
+                self._rate(request, snapshot.end)
             elif snapshot.standing > 0 and not snapshot.is_branch:
                 self.pool.retire(key)
 

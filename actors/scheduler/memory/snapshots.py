@@ -11,12 +11,13 @@ _SUPERSEDED, _PASSED = 0, -1
 
 @dataclass
 class Snapshot:
-    end: int = 0
-    """It is the state after so many pages. One that has just been restored does not know."""
+    end: int
+    """It is the state after so many pages."""
     standing: int = _PASSED
     """This is the pool's clock when it was last wanted, plus its worth. The lowest gives way first."""
     is_worth_saving: bool = False
-    is_passing: bool = True
+    """Whether it goes to host memory before it leaves the device."""
+    is_passing: bool = False
     """It only marks how far a running request has come."""
     is_branch: bool = False
     """It was made where two sequences parted."""
@@ -43,10 +44,6 @@ class SnapshotPool(PagePool):
     def would_yield_to(self, worth: int) -> bool:
         """Whether the page that `take` gives holds nothing better."""
         return bool(self.free) or self._standing(next(iter(self.idle))) <= self.clock + worth
-
-    def publish(self, key: bytes, page: int) -> int:
-        self.snapshots.setdefault(key, Snapshot())
-        return super().publish(key, page)
 
     def release(self, page: int, *, is_cold: bool = False) -> None:
         super().release(page)

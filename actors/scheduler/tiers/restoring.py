@@ -132,9 +132,8 @@ class Restoring:
         while plan.sent and (moved := plan.sent[0].moved):
             batch = plan.sent.popleft()
             group, end = self._memory.groups[batch.group], batch.first + moved.entries
-            pages = group.tables[request].pages
             for index in range(batch.first, end):
-                pages[index] = group.pool.publish(request.page_key(index), pages[index])
+                group.cache(request, index)
             if batch.tier.name == "host":  # The device has them now, and will offer them again.
                 for name in batch.order.entries[: moved.entries]:
                     batch.tier.demote(name)

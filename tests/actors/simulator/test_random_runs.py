@@ -17,7 +17,7 @@ from tf_actor.actors.scheduler import (
     seats,
     turns,
 )
-from tf_actor.actors.scheduler.memory import memory
+from tf_actor.actors.scheduler.memory import memory, recurrent
 from tf_actor.actors.scheduler.tiers import restoring, saving, tier
 from tf_actor.actors.simulator.floods import run_flood
 from tf_actor.actors.simulator.random_runs import run_seed
@@ -49,7 +49,7 @@ def test_every_fault_is_exercised():
     faults += ["evictions", "cache hits", "shared chunks", "missed gaps: late", "missed gaps: decoding"]
     faults += ["missed gaps: restart", "failed for killing the workers", "right drafts", "wrong drafts"]
     faults += ["slices of tiles", "rides through every layer", "rides through some layers"]
-    faults += ["stops inside attention", "widened bounds"]
+    faults += ["stops inside attention", "widened bounds", "hits on snapshots", "chunks cut again"]
     faults += ["pauses", "missed gaps: share", "tokens restored: host", "tokens restored: disk"]
     faults += [f"faults of a tier: {kind}" for kind in ("lost", "late", "damaged", "full", "slow")]
     assert [fault for fault in faults if seen[fault] < 5] == []
@@ -155,6 +155,33 @@ def never_drop_an_entry(patch):
     patch.setattr(tier.Tier, "make_room", lambda self, size: True)
 
 
+def let_a_stream_write_on_in_its_snapshot(patch):
+    """The workers are not told of the new page, if a draft has had its entry mapped already."""
+    prepare = recurrent.RecurrentGroup.prepare
+
+    def silent(self, holder, rows):
+        mapped = self.tables[holder].mapped
+        prepare(self, holder, rows)
+        self.tables[holder].mapped = mapped
+
+    patch.setattr(recurrent.RecurrentGroup, "prepare", silent)
+
+
+def run_a_chunk_on_the_state_that_it_starts_from(patch):
+    unmapped = recurrent.RecurrentGroup.unmapped
+
+    def in_place(self, holder, length):
+        table, entries = self.tables[holder], unmapped(self, holder, length)
+        is_first = holder.state == "prefill" and table.mapped * 32 == holder.planned > 0
+        return [table.pages[table.passed], *entries[1:]] if is_first else entries
+
+    patch.setattr(recurrent.RecurrentGroup, "unmapped", in_place)
+
+
+def drop_a_chunk_that_has_overwritten_its_state(patch):
+    patch.setattr(memory.Memory, "can_undo", lambda self, start: True)
+
+
 def never_pause(patch):
     patch.setattr(seats, "victim_by_count", lambda *_: None)
 
@@ -249,4 +276,19 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, rule):
     plant(monkeypatch)
     with pytest.raises(Violation, match=rule):
         for seed in SEEDS:
+            run_seed(seed)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        let_a_stream_write_on_in_its_snapshot,
+        run_a_chunk_on_the_state_that_it_starts_from,
+        drop_a_chunk_that_has_overwritten_its_state,
+    ],
+)
+def test_a_planted_bug_in_recurrent_state_is_caught(monkeypatch, plant):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match="tokens equal a solo run"):
+        for seed in range(0, 700, 7):  # These have such state, and a bound that swings.
             run_seed(seed)
