@@ -9,6 +9,7 @@ from tf_actor.actors.simulator.contents import Contents, solo_run, solo_scores
 from tf_actor.actors.simulator.violations import require
 from tf_actor.actors.simulator.world import World
 from tf_actor.protocol.messages.to_gateway import Finished
+from tf_actor.protocol.messages.to_worker import Encode
 from tf_actor.protocol.settings import SchedulerSettings
 
 
@@ -43,7 +44,7 @@ def check_limits(world: World, memory: Contents, settings: SchedulerSettings) ->
     require(len(prefills) <= most, "prefills stay within their limit")
     long = sum(request.place.size == "long" for request in prefills)
     require(long <= (settings.max_long_partial_prefills or long), "long prefills stay within their limit")
-    if world.history:
+    if world.history and not isinstance(world.history[-1].task, Encode):
         rows = sum(group.count for group in world.history[-1].task.groups)
         require(rows <= settings.max_num_batched_tokens, "a task's rows stay within their limit")
 

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 from tf_actor.actors.simulator.states import States
 from tf_actor.actors.simulator.violations import require
-from tf_actor.protocol.families.spec import HELD_TILES, MAX_SCORED_ROWS
+from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
+from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.messages.generation import Generation, SampledToken
 from tf_actor.protocol.messages.to_worker import (
     Discard,
@@ -100,11 +101,11 @@ class Blank:
 
 class Contents(Blank):
     def __init__(
-        self, layers: int, groups: int, window: int = 0, encoding_steps: int = 0, recurrent: bool = False
+        self, layers: int, groups: int, window: int = 0, vision: Vision | None = None, recurrent: bool = False
     ) -> None:
         """The groups after the first have the window, if there is one. But the last may be recurrent."""
         super().__init__(layers)
-        self._encoding_steps = encoding_steps
+        self._vision = vision
         self._groups, self._window, self._recurrent = groups, window, recurrent
         self.wipe()
 
@@ -117,8 +118,8 @@ class Contents(Blank):
         self._tokens: dict[int, list[int]] = {}
         self._seeds: dict[int, int] = {}
         self.parked: dict[int, Rows] = {}
-        self._tiles: dict[int, dict[int, dict[int, int]]] = {}
-        """The keys are slot, place and position."""
+        self._tiles: dict[int, dict[int, tuple[int, int]]] = {}
+        """For each slot and each token's place, this has the position that it stands for, and its shade."""
         self._under_way: tuple[Rows, int] | None = None
         self._pixels = b""
 
@@ -151,15 +152,19 @@ class Contents(Blank):
         return drawn[: len(finished_groups(task, self.layers))]
 
     def _encode(self, rows: Rows, encoding: Encode) -> None:
-        require(encoding.place < HELD_TILES, "a slot's tiles have room")
+        assert self._vision
+        places, held = range(encoding.place, encoding.place + rows.count), self._tiles[rows.slot]
+        require(places.stop <= self._vision.held_tokens, "a slot's tiles have room")
         if encoding.first_step:
             require(self._under_way == (rows, encoding.first_step), "an encoding goes on where it stopped")
         else:
-            self._pixels = encoding.pixels
-        self._under_way = rows, encoding.end_step
-        if encoding.end_step == self._encoding_steps:
-            positions = range(rows.start, rows.start + rows.count)
-            self._tiles[rows.slot][encoding.place] = dict.fromkeys(positions, _shade(self._pixels))
+            self._pixels = b""
+            for place in places:
+                held.pop(place, None)
+        self._under_way, self._pixels = (rows, encoding.end_step), self._pixels + encoding.pixels
+        if encoding.end_step == self._vision.steps_for(rows.count):
+            shade = _shade(self._pixels)
+            held.update((place, (position, shade)) for position, place in enumerate(places, rows.start))
 
     def _run_rows(self, rows: Rows, steps: range) -> tuple[SampledToken, ...]:
         expected = rows if steps.start else None
@@ -204,7 +209,7 @@ class Contents(Blank):
         require(all(table.get(index, -1) >= 0 for index in seen), "a row's pages are mapped")
         pages = {index: self._pages[group][table[index]] for index in seen}
         before = pages[(rows.start - 1) // PAGE_TOKENS][(rows.start - 1) % PAGE_TOKENS] if rows.start else 0
-        shown = {at: shade for tile in self._tiles[rows.slot].values() for at, shade in tile.items()}
+        shown = dict(self._tiles[rows.slot].values())
         for position in range(rows.start, end):
             page, at = pages[position // PAGE_TOKENS], position % PAGE_TOKENS
             before = _cell(before, shown.get(position, tokens[position]), halves.stop)

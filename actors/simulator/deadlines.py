@@ -20,7 +20,8 @@ _WIDEST_AUTO = 1.0
 
 def check_timing(world: World, paused: Collection[str]) -> None:
     policy, missed = world.scheduler.policy, 0
-    bounds = {(ran.answered_at, name): ran.bound for ran in world.history for name in ran.names}
+    # Of two answers that come at once, the first ends the gap.
+    bounds = {(ran.answered_at, name): ran.bound for ran in reversed(world.history) for name in ran.names}
     widest = _WIDEST_AUTO if policy.max_gap_ms == "auto" else policy.reaction
     require(all(bound <= widest for bound in bounds.values()), "the bound widens no further than it may")
     for name, client in world.clients.items():

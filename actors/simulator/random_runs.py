@@ -18,7 +18,9 @@ from tf_actor.actors.simulator.storage import SimulatedTier
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
 from tf_actor.protocol.families.state import Paged, Recurrent, StateGroup, Windowed
+from tf_actor.protocol.families.vision.declaration import places_for
 from tf_actor.protocol.families.vision.kinds import Vision
+from tf_actor.protocol.families.vision.native import NativeVision
 from tf_actor.protocol.families.vision.tiled import TiledVision
 from tf_actor.protocol.messages.generation import AMONG_KEYS, AMONG_RELAYED_KEYS, Generation, Sampling, Tile
 from tf_actor.protocol.messages.to_admin import SetSettings
@@ -33,7 +35,11 @@ from tf_actor.protocol.tiers import TierName
 _POLICIES: list[PolicyName] = ["deadline", "deadline", "deadline", "interleave", "whole"]
 _BOUNDS: list[GapSetting] = [20, 50, 100, 400, "auto", "auto"]
 _SEEDS_TO_A_FLOOD = 4
-_VISION = TiledVision(3, 8, 8, 1, tile_size=6, patch_size=1, merged=2, norm_eps=0, image_token=0)
+_VISIONS: dict[int, Vision] = {
+    4: TiledVision(3, 8, 8, 1, tile_size=6, patch_size=1, merged=2, norm_eps=0, image_token=0),
+    9: NativeVision(2, 8, 8, 1, 1, 2, 0, 0, frames=1, table_side=1, rope_theta=1, token_limit=40),
+}
+"""Seeds that end in these digits have images."""
 
 
 def run_seed(seed: int) -> Counter[str]:
@@ -43,7 +49,7 @@ def run_seed(seed: int) -> Counter[str]:
     pages = rng.choice([6, 8, 12, 18, 120])
     layers, groups = rng.choice([6, 12, 20]), rng.choice([1, 1, 2])
     window = (0, 2, 33, 100)[seed % 4] if groups > 1 else 0
-    vision = _VISION if seed % 5 == 4 else None
+    vision = _VISIONS.get(seed % 10)
     state: tuple[StateGroup, ...] = (Paged(), Windowed((), window) if window else Paged())[:groups]
     if is_recurrent := seed % 7 < 3:
         state, groups = (*state, Recurrent((), weight=1 + seed % 2 * 5)), groups + 1
@@ -51,7 +57,7 @@ def run_seed(seed: int) -> Counter[str]:
     if seed % 3 == 2 and not vision:
         shares = tuple(1 / (1 + at % 3) for at in range(layers))
         machine = replace(machine, reads_inputs=True, depth_shares=shares)
-    memory = Contents(layers, groups, window, _VISION.steps_for(_VISION.most_tokens), is_recurrent)
+    memory = Contents(layers, groups, window, vision, is_recurrent)
     bound = 0.1 if settings.max_gap_ms == "auto" else settings.max_gap_ms / 1000
     tiers = _tiers(seed, groups, bound)
     world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed, tiers)
@@ -129,7 +135,8 @@ def _timing(rng: random.Random, layers: int, bound: float) -> Timing:
         per_pair=per_row / rng.uniform(200, 2000),
         per_key=bound * rng.uniform(0, 3e-5),
         jitter=0.15,
-        per_step=2 * per_row,
+        per_step=per_row,
+        per_step_token=per_row / 20,
     )
 
 
@@ -223,10 +230,17 @@ def _generation(name: str, earlier: list[Generation], machine: Machine, rng: ran
 
 def _tiles(prompt: list[int], vision: Vision, rng: random.Random) -> tuple[Tile, ...]:
     """Prompts that share tokens have tiles in the same places, and now and then with other pixels."""
-    length = vision.most_tokens
-    starts = [at for at in range(1, len(prompt) - length, length + 2) if prompt[at] % 3 == 0]
-    pictures = [bytes([prompt[at], rng.random() < 0.1]) for at in starts]
-    return tuple(Tile(at, length, pixels, pixels) for at, pixels in zip(starts, pictures, strict=True))
+    most, is_native = vision.most_tokens, isinstance(vision, NativeVision)
+    starts = [at for at in range(1, len(prompt) - most, most + 2) if prompt[at] % 3 < 1 + is_native]
+    lengths = [most - prompt[at + 1] % most * is_native for at in starts]
+    digests = [
+        bytes([prompt[at], rng.random() < 0.1, length]) for at, length in zip(starts, lengths, strict=True)
+    ]
+    places = places_for(lengths, vision.held_tokens)
+    return tuple(
+        Tile(at, length, digest, digest * (vision.bytes_of(length) // len(digest)), place=place)
+        for at, length, digest, place in zip(starts, lengths, digests, places, strict=True)
+    )
 
 
 def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.messages.to_worker import Encode, Round, Rows, Slice, streams_in
 from tf_actor.protocol.steps import stretches
 
@@ -30,7 +31,7 @@ class Timing:
     per_step: float = 0.0
     """One step of encoding a tile takes this long."""
     per_step_token: float = 0.0
-    """It takes this much longer for each of the tile's tokens, which it attends to."""
+    """A step that attends takes this much longer for each of the tile's tokens."""
 
     def _attention(self, groups: Sequence[Rows]) -> float:
         if not (rows := sum(group.count for group in groups)):
@@ -59,10 +60,15 @@ class Timing:
     def draw(self, task: Round | Slice, rng: random.Random) -> float:
         return self.expected(task) * rng.uniform(1 - self.jitter, 1 + self.jitter)
 
-    def draw_encoding(self, encoding: Encode, rng: random.Random) -> float:
-        steps = encoding.end_step - encoding.first_step
-        step = self.per_step + self.per_step_token * encoding.rows.count
-        return steps * step * rng.uniform(1 - self.jitter, 1 + self.jitter)
+    def draw_encoding(self, encoding: Encode, vision: Vision, rng: random.Random) -> float:
+        tokens, first, end = encoding.rows.count, encoding.first_step, encoding.end_step
+        attending = sum(
+            len(patches) for stage, patches in vision.stages(tokens, first, end) if 0 < stage <= vision.layers
+        )
+        seconds = (
+            end - first
+        ) * self.per_step + attending / vision.step_patches * tokens * self.per_step_token
+        return seconds * rng.uniform(1 - self.jitter, 1 + self.jitter)
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,7 @@ class World:
         tiers: Sequence[SimulatedTier] = (),
     ) -> None:
         self.timing, self.memory = timing, memory or Blank(machine.layers)
+        self._vision = machine.vision
         self.rng = random.Random(seed)
         self.storage = SimulatedStorage(tiers, self.memory, random.Random(seed))
         self.now = 0.0
@@ -198,7 +199,8 @@ class World:
 
     def _time(self, task: Task) -> float:
         if isinstance(task, Encode):
-            return self.timing.draw_encoding(task, self.rng)
+            assert self._vision
+            return self.timing.draw_encoding(task, self._vision, self.rng)
         return self.timing.draw(task, self.rng)
 
     def _obey(self, command: SlotCommand) -> None:

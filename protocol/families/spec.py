@@ -20,8 +20,6 @@ MAX_VOCABULARY = 1 << 20
 MAX_CONTEXT = 1 << 24
 MAX_SCORED_ROWS = 64
 """One task may score this many rows, since each needs room for a row of logits."""
-HELD_TILES = 8
-"""A slot has room for this many encoded tiles."""
 
 _WIDE_MODEL = 8192
 """From this hidden size on, a model usually needs four GPUs, so its sums have four parts."""
