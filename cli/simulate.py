@@ -51,6 +51,11 @@ def register(commands: Commands) -> None:
     add = parser.add_argument_group(
         "machine", "By default, DeepSeek-V4.1-Flash on two DGX Sparks."
     ).add_argument
+    add(
+        "--model",
+        metavar="NAME|FOLDER",
+        help="a trace keeps this model's kinds of state, if its shape is known",
+    )
     add("--layers", type=count, metavar="N", help="the model's layers")
     add("--prefill-tokens-per-s", type=seconds, metavar="N", help="of one 2,048-token prompt")
     add("--decode-tokens-per-s", type=seconds, metavar="N", help="of one stream")

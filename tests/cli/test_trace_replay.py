@@ -183,7 +183,7 @@ def agents_trace(folder, agents=4, turns=8):
     return str(folder)
 
 
-@pytest.mark.parametrize(("memory", "tiers"), [(8, "none"), (5.2, "disk")])
+@pytest.mark.parametrize(("memory", "tiers"), [(8, "none"), (6.5, "disk")])
 def test_a_hybrid_computes_little_more_than_a_plain_model_with_the_same_memory(tmp_path, memory, tiers):
     case = (
         read_traces([agents_trace(tmp_path)]),

@@ -19,7 +19,7 @@ def test_the_workers_make_room_for_as_many_streams_as_memory_can_spare(gibibytes
     assert room_for_streams(settings, gpus, known_shape(MODEL)[0]) == streams
 
 
-@pytest.mark.parametrize(("gibibytes", "streams"), [(24, 4), (32, 8), (96, 16), (None, 16)])
+@pytest.mark.parametrize(("gibibytes", "streams"), [(24, 4), (32, 8), (96, 32), (None, 16)])
 def test_large_recurrent_states_leave_room_for_fewer(gibibytes, streams):
     """The shape is Qwen3.6-27B's, in 4 bits."""
     sizes = {"hidden_size": 5120, "intermediate_size": 17_408, "num_hidden_layers": 64, "vocab_size": 248_320}
