@@ -6,6 +6,7 @@ The real runner drives the real back end over tensors without memory. A model wh
 import math
 import sys
 from functools import cache, partial
+from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
@@ -21,7 +22,8 @@ from tests.compiled.targets import CHUNK_ROWS, CONTEXT, GPUS, MODELS, SLOTS
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.families.state import LONGEST_DRAFT
-from tf_actor.protocol.messages.to_worker import Load, Round, Rows, Slice
+from tf_actor.protocol.messages.generation import Tile
+from tf_actor.protocol.messages.to_worker import Encode, Load, Round, Rows, Slice
 from tf_actor.workers import peers, runner
 from tf_actor.workers.formats import exl3
 from tf_actor.workers.formats.fp8 import Fp8Format
@@ -164,6 +166,17 @@ def serve_all_sorts(worker):
         )
 
 
+def encode_all_sorts(worker, vision):
+    """Tasks of many lengths begin and end tiles of many sizes, which do not start their slot's room."""
+    for tokens, steps in product((1, 7, 65, 391, vision.most_tokens - 3), (1, 3, 13, 40, 130, 600)):
+        tile, every = (
+            Tile(0, tokens, b"", bytes(vision.bytes_of(tokens)), place=3),
+            range(vision.steps_for(tokens)),
+        )
+        for span in every[:steps], every[vision.stage_steps(tokens) :][:steps], every[-steps:]:
+            worker.run(Encode.of(0, 1, tile, vision, span))
+
+
 def report_on(model, gpu):
     observer, target = Observer(), GPUTarget("cuda", gpu.capability, 32)
     triton.runtime.driver.set_active(
@@ -182,6 +195,8 @@ def report_on(model, gpu):
         worker.warm_up()
         warm = len(observer.variants)
         serve_all_sorts(worker)
+        if vision := worker.load.spec.vision:
+            encode_all_sorts(worker, vision)
         worker.replays = False
         stages = [observer.stages_of(worker, Rows(0, 0, rows, True)) for rows in (1, CHUNK_ROWS)]
     repeats = model.spec.layers // worker.load.spec.layers
