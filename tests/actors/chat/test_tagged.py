@@ -6,7 +6,7 @@ import random
 import pytest
 
 from tests.actors.chat import tagged
-from tests.actors.chat.formats import checkpoint_in
+from tests.actors.chat.formats import Checkpoint, checkpoint_in
 from tests.actors.chat.schemas import INTEGER, NULL, TEXT, follows, random_arguments
 from tests.actors.chat.test_grammars import FORMAT, NAMED, ROME, STRICT, TOOLS
 from tests.actors.chat.test_harmony import transcribe
@@ -118,6 +118,20 @@ def test_each_dialect_can_force_a_call_without_a_thought(model, dialect, fields)
     rome, oslo = (written(model, {"city": city}) for city in ("Rome", "Oslo"))
     replies = [rome, oslo, "".join([*THOUGHTS[model.format], rome])]
     assert model.allows(fields | {"tools": conversations.TOOLS[dialect]}, replies, dialect) == [1, 0, 0]
+
+
+def test_markers_need_not_be_tokens(tiny):
+    for template, write in (tagged.QWEN_TEMPLATE, tagged.qwen), (tagged.GEMMA_TEMPLATE, tagged.gemma):
+        calls = [f"So <{write({'city': city})}" for city in ("Rome", "Oslo")]
+        assert Checkpoint(tiny(template)).allows(STRICT | NO_THOUGHT, calls) == [1, 0]
+
+
+def test_qwen_may_not_write_a_string_that_would_be_read_as_something_invalid(tiny, tmp_path):
+    model = checkpoint_in("qwen_xml", tiny, tmp_path)
+    schema = holding(a={"type": ["string", "integer", "array"], "minimum": 10, "maxItems": 1})
+    valid, invalid = [12, "5 a", [1], "a</b>"], [5, [1, 2], "a\n<parameter=a>\n5"]
+    calls = (model.call({"a": value}) for value in valid + invalid)
+    assert model.allows(forcing(schema, strict=True), calls) == [1] * len(valid) + [0] * len(invalid)
 
 
 def test_a_call_without_its_first_marker_does_not_escape_strict(tiny, tmp_path):
