@@ -69,7 +69,7 @@ def test_a_manual_launch_lists_what_to_start_by_hand(plan):
         (["--recipe", "pro6000x2"], 60.8, "fits"),
         (["--recipe", "llama70b-spark"], 39.8, "fits"),
         (["--recipe", "gemma31b-pro6000"], 29.3, "fits"),
-        (["--recipe", "qwen35b-spark"], 19.5, "fits"),
+        (["--recipe", "qwen35b-spark"], 20.3, "fits"),
         (
             ["--model", "meta-llama/Llama-3.3-70B-Instruct", "--tp", "4", "--gpu-memory-gib", "79"],
             131.4,

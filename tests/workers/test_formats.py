@@ -183,6 +183,14 @@ def fused_in_fp8(name, tensor):
     return {name: codes, f"{name}_scale_inv": scales}, torch.stack(values)
 
 
+def experts_under_moe(name, tensor):
+    """Some packs have the names that vLLM gives the experts."""
+    if ".experts." not in name:
+        return None
+    stored, values = with_experts_apart(as_nvfp4(True))(name, tensor)
+    return {own.replace(".experts.", ".moe.experts."): each for own, each in stored.items()}, values
+
+
 AWQ = by_pattern({MATRICES: as_grouped(Grouped("awq", 4, 32, symmetric=False))})
 OTHER_FAMILIES = {
     "gpt_oss in awq": Sample("gpt_oss", {"quant_method": "awq", "group_size": 32}, each_expert_apart(AWQ)),
@@ -207,6 +215,9 @@ OTHER_FAMILIES = {
     ),
     "gemma4 with fused experts in fp8": Sample(
         "gemma4 with experts", {"quant_method": "fp8", "weight_block_size": [64, 64]}, fused_in_fp8
+    ),
+    "gemma4 with its experts under moe": Sample(
+        "gemma4 with experts", {"quant_algo": "NVFP4"}, experts_under_moe, WHOLE_GROUPS
     ),
     "nested gemma4 in nvfp4": Sample(
         "gemma4",

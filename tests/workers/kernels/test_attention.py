@@ -3,7 +3,9 @@ import random
 import pytest
 import torch
 
+from tests.workers.conftest import cpu_kernels
 from tests.workers.kernels.harness import Sequences, affordable, assert_close, assert_same_bits, batch_of
+from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.workers.kernels.interface import Heads, Sight
 
@@ -107,6 +109,11 @@ def test_a_layer_that_borrows_keys_needs_only_queries(kernels):
     assert_same_bits(
         sequences.attend(kernels, [[Rows(0, 0, 39, False)], [Rows(0, 39, 1, False)]], cache), own
     )
+
+
+def test_heads_that_would_overrun_a_threads_scratch_are_refused():
+    with pytest.raises(OperatorError, match="128 query heads of 512"):
+        cpu_kernels(2).make_pages(1, 1, Heads(128, 1, 512))
 
 
 def test_values_past_the_range_of_float16_stay_finite(kernels):

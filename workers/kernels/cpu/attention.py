@@ -58,6 +58,12 @@ def head_halves(heads: Heads) -> int:
     return (heads.width + padded_width(heads.width)) * (_FP8_LINE if heads.is_fp8 else PANEL)
 
 
+def scratch_floats(heads: Heads, block_rows: int) -> int:
+    """`attend` needs so many of its thread's scratch."""
+    size, queries = partial_floats(heads.width), block_rows * heads.queries // heads.keys
+    return TILE_ROWS * (_SCORES_STRIDE + size) + queries * (size + heads.width + 1)
+
+
 _padded = helper(padded_width)
 
 

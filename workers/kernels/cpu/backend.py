@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.workers.formats.quantised import Matrix, join_outputs, pad_rows
 from tf_actor.workers.formats.trellis import TrellisWeight
@@ -17,6 +18,7 @@ from tf_actor.workers.kernels.cpu import attention, experts, linear, matmul, nor
 from tf_actor.workers.kernels.cpu.deepseek import CpuDeepSeekKernels
 from tf_actor.workers.kernels.cpu.hybrid import CpuHybridKernels
 from tf_actor.workers.kernels.cpu.recorder import Recorder, bits, optional
+from tf_actor.workers.kernels.cpu.team import SCRATCH_FLOATS
 from tf_actor.workers.kernels.cpu.tile import PANEL
 from tf_actor.workers.kernels.cpu.vision import CpuVisionKernels
 from tf_actor.workers.kernels.deepseek import DeepSeekKernels
@@ -100,6 +102,9 @@ class CpuKernels(Kernels):
         return room.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
     def make_pages(self, pages: int, layers: int, heads: Heads) -> Tensor:
+        if attention.scratch_floats(heads, self.block_rows) > SCRATCH_FLOATS:
+            group = heads.queries // heads.keys
+            raise OperatorError(f"A CPU cannot take {group} query heads of {heads.width} for each key head.")
         halves = self.make_raw_pages(pages, self.page_bytes(layers, heads)).view(torch.float16)
         layer_halves = heads.keys * attention.head_halves(heads)
         return halves[:, : layers * layer_halves].view(pages, layers, layer_halves)
