@@ -7,12 +7,12 @@ and a `mix` is float32 [rows, MIX_COLUMNS].
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Self
 
 from torch import Tensor
 
 from tf_actor.protocol.families.deepseek.shape import RESIDUALS
-from tf_actor.workers.kernels.interface import Batch, Kernels, Routing, strided
+from tf_actor.workers.kernels.extension import Extension
+from tf_actor.workers.kernels.interface import Batch, Routing, strided
 
 MIX_TERMS = 2 * RESIDUALS
 """Each residual's share of a mix's projection is multiplied apart, by a matrix that is the sum of two."""
@@ -93,12 +93,7 @@ class Steering:
     """Whether one more expert follows those that are scored. Every row takes it last, with a weight of one."""
 
 
-class DeepSeekKernels(ABC):
-    @classmethod
-    def of(cls, kernels: Kernels) -> Self:
-        own: Self = kernels.extensions[cls]
-        return own
-
+class DeepSeekKernels(Extension, ABC):
     @abstractmethod
     def route(self, scores: Tensor, steering: Steering, tokens: Tensor, batch: Batch) -> Routing:
         """This keeps the rules of `Kernels.route`."""
