@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.server.test_cache_tiers import restart_workers, wait_until_saved
-from tests.support.server import is_decoding, planted, run_exact, running_server, seeded_reply, wait_for
+from tests.support.server import planted, run_exact, running_server, seeded_reply, wait_for
 from tf_actor.workers.selftest.checkpoints.families import write_family
 
 NOTED_DROPS = Path(__file__).with_name("noted_drops")
@@ -68,6 +68,25 @@ def test_hits_on_snapshots_change_no_bit(hybrid):
         assert reply == cold(hybrid, prompt) and cached - 32 <= hit <= cached
 
 
+def test_a_new_conversation_hits_the_first_time_that_it_shares_a_preamble(hybrid):
+    def chat(*turns):
+        messages = [{"role": role, "content": content} for role, content in turns]
+        body = {"messages": messages, "max_tokens": 4, "seed": 1, "logprobs": True}
+        replies = [
+            hybrid.send("/v1/chat/completions", **body, cache_salt=salt).reply()[1]
+            for salt in ("a", str(turns))
+        ]
+        assert replies[0]["choices"] == replies[1]["choices"]
+        return replies[0]["usage"]
+
+    preamble = "system", "Keep the lighthouse lit. " * 11
+    alone = chat(preamble, ("user", ""))["prompt_tokens"]
+    second = chat(("system", "So. " + preamble[1]), ("user", "Why? " * 100))
+    third = chat(("system", "So. " + preamble[1]), ("user", "How? " * 100))
+    assert second["prompt_tokens_details"]["cached_tokens"] == 0
+    assert third["prompt_tokens_details"]["cached_tokens"] > alone - 64
+
+
 def test_a_conversation_comes_back_from_host_memory(hybrid):
     expected, _ = ask(hybrid, text(10))
     for topic in range(11, 24):
@@ -116,14 +135,22 @@ def test_a_dropped_chunk_changes_no_bit(hybrid, dropped):
         hybrid.admin({"op": "set", "max_gap_ms": "auto"})
 
 
-def test_evicted_and_paused_streams_go_on_with_the_same_bits(hybrid):
-    bodies = [seeded_reply(300, prompt=text(seed, 800), seed=seed, user="flood") for seed in range(2)]
+def test_evicted_streams_go_on_with_the_same_bits(hybrid):
+    bodies = [seeded_reply(500, prompt=text(seed, 850), seed=seed) for seed in range(2)]
     alone = [hybrid.send(**body | {"cache_salt": "alone"}).tokens() for body in bodies]
     before, calls = hybrid.stats(), [hybrid.send(**body) for body in bodies]
-    wait_for(lambda: sum(map(is_decoding, hybrid.requests())) == 2, "both streams")
-    ask(hybrid, [50], 5, user="visitor")
     assert [call.tokens() for call in calls] == alone
-    assert all(hybrid.stats()[name] > before[name] for name in ("evictions", "pauses"))
+    assert hybrid.stats()["evictions"] > before["evictions"]
+
+
+def test_a_stream_that_pauses_for_another_user_goes_on_with_the_same_bits(hybrid):
+    bodies = [seeded_reply(500, seed=seed, user="flood") for seed in range(2)]
+    alone = [hybrid.send(**body).tokens() for body in bodies]
+    before, calls = hybrid.stats(), [hybrid.send(**body) for body in bodies]
+    for _ in range(10):
+        ask(hybrid, [50], 20, user="visitor")
+    assert [call.tokens() for call in calls] == alone
+    assert hybrid.stats()["pauses"] > before["pauses"]
 
 
 def test_a_crash_and_a_restore_from_the_disk_change_no_bit(model, tmp_path):

@@ -14,9 +14,9 @@ if "--multiprocessing-fork" in sys.orig_argv:
 
         launch, discard, starts = Runner.launch, Runner.discard, {}
 
-        def planted_launch(self, task, *rest):
+        def planted_launch(self, task, *more, **named):
             starts.update((rows.slot, rows.start) for rows in task.groups)
-            return launch(self, task, *rest)
+            return launch(self, task, *more, **named)
 
         def planted_discard(self, slot):
             if starts[slot]:
