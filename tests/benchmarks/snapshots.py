@@ -1,7 +1,8 @@
 """The prompt tokens that a hybrid computes, over those of a plain model with the same memory. Both are simulated.
 
 `python -m tests.benchmarks.snapshots TRACE...` replays the traces at full length. The plain model has only the
-hybrid's attention layers, so all the memory that the hybrid's states take is KV cache to it.
+hybrid's attention layers, so all the memory that the hybrid's states take is KV cache to it. The last figure is
+for a plain model with only as much KV cache as the hybrid, and so shows what the snapshots' places cost.
 
 Replies are never cache hits in a trace, and decoding them is most of a simulation's work. So unless
 `--whole-replies` is given, each is cut to a token, and the wait that follows it is longer by its time.
@@ -47,21 +48,40 @@ TIERS = {
 }
 
 
-def computed(conversations, model, memory, tiers, *, is_hybrid, seed=0):
-    """Return the prompt tokens that were not found in a cache, with so many bytes for the device's."""
-    state = {Paged(): model.page_bytes}
-    if is_hybrid:
-        state[Recurrent((), round(model.state_bytes / model.page_bytes))] = model.state_bytes
+def state_of(model):
+    return {
+        Paged(): model.page_bytes,
+        Recurrent((), round(model.state_bytes / model.page_bytes)): model.state_bytes,
+    }
+
+
+def beside_the_states(model, memory):
+    """Return the bytes of KV cache that a hybrid has, out of so many."""
+    state = state_of(model)
 
     def taken(pages):
         pools = Machine(1, pages, 1, tuple(state)).pool_pages(SchedulerSettings())
         return sum(count * size for count, size in zip(pools, state.values(), strict=True))
 
-    pages = bisect_right(range(1, int(memory) // model.page_bytes + 1), memory, key=taken)
+    return model.page_bytes * bisect_right(range(1, int(memory) // model.page_bytes + 1), memory, key=taken)
+
+
+def computed(conversations, model, memory, tiers, *, is_hybrid, seed=0):
+    """Return the prompt tokens that were not found in a cache, with so many bytes for the device's."""
+    state = state_of(model) if is_hybrid else {Paged(): model.page_bytes}
+    pages = int(beside_the_states(model, memory) if is_hybrid else memory) // model.page_bytes
     settings = SchedulerSettings(kv_cache_tokens=pages * PAGE_TOKENS, speculate=False, max_gap_ms=BOUND_MS)
     served, _ = simulate_replay(conversations, model.machine, settings, seed, cache=tiers, state=state)
     assert all(each.arrivals for each in served), "The memory cannot hold the longest turn."
     return sum(each.prompt_tokens - each.cached_tokens for each in served)
+
+
+def compare(conversations, model, memory, tiers, seeds):
+    plain, hybrid, smaller = (
+        mean(computed(conversations, model, size, tiers, is_hybrid=kind, seed=seed) for seed in range(seeds))
+        for kind, size in ((False, memory), (True, memory), (False, beside_the_states(model, memory)))
+    )
+    return f"{hybrid:,.0f} against {plain:,.0f}, {hybrid / plain:.2f}x; {hybrid / smaller:.2f}x with the same KV cache"
 
 
 def without_replies(conversation, tokens_per_s):
@@ -89,7 +109,7 @@ def main():
         help="the device's memory, over the KV cache of every conversation's longest turn",
     )
     parser.add_argument("--whole-replies", action="store_true")
-    parser.add_argument("--seeds", type=int, default=2, help="each figure is the mean of so many runs")
+    parser.add_argument("--seeds", type=int, default=1, help="each figure is the mean of so many runs")
     args = parser.parse_args()
     trace = read_traces(args.traces)
     tokens = sum(max(turn.tokens for turn in each.turns) for each in trace)
@@ -99,13 +119,8 @@ def main():
         for share in args.shares:
             for tiers in args.tiers:
                 memory = share * tokens * HYBRIDS[name].token_bytes
-                case = conversations, HYBRIDS[name], memory, TIERS[tiers]
-                plain, hybrid = (
-                    mean(computed(*case, is_hybrid=kind, seed=seed) for seed in range(args.seeds))
-                    for kind in (False, True)
-                )
-                label = f"{name}, {share:g} ({memory / GIB:.1f} GiB), tiers: {tiers}"
-                print(f"{label}: {hybrid:,.0f} against {plain:,.0f}, {hybrid / plain:.3f}x", flush=True)
+                figures = compare(conversations, HYBRIDS[name], memory, TIERS[tiers], args.seeds)
+                print(f"{name}, {share:g} ({memory / GIB:.1f} GiB), tiers: {tiers}: {figures}", flush=True)
 
 
 if __name__ == "__main__":

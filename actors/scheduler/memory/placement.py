@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from tf_actor.protocol.messages.generation import Generation
 from tf_actor.protocol.pages import PAGE_TOKENS
 
-LIKELY, POSSIBLE = 8, 1
+LIKELY, _FALLBACK, POSSIBLE = 8, 3, 1
 
 _TAIL_TOKENS = 128  # A question after a shared text, or a raw prompt's generation prompt, is seldom longer.
 _RECENT_MESSAGES = 3
@@ -24,11 +24,12 @@ class Places:
         # These end the preamble, precede the generation prompt, and precede what the template will rewrite.
         main = {*starts[:1], max([tail, *starts[-1:]]), (generation.rewritten_from or 0) // PAGE_TOKENS}
         pages = (generation.prompt_length + generation.max_tokens) // PAGE_TOKENS
-        checkpoints = list(_checkpoints(starts, pages, max(weight, _LEAST_UNIT)))
+        checkpoints = dict(_checkpoints(starts, pages, max(weight, _LEAST_UNIT)))
         self._fallbacks = sorted({0, *main, *checkpoints})
         self.worths = {end: LIKELY * end for end in main if end}
         self.likely = set(self.worths)
-        for end in (*checkpoints, *starts[:2], *starts[-_RECENT_MESSAGES:], tail):
+        self.worths = checkpoints | self.worths
+        for end in (*starts[:2], *starts[-_RECENT_MESSAGES:], tail):
             self.add(end, POSSIBLE)
         self.add((generation.prompt_length - 1) // PAGE_TOKENS, LIKELY)
 
@@ -42,13 +43,17 @@ class Places:
             self.likely.update([end] if chance == LIKELY else [])
 
 
-def _checkpoints(starts: Sequence[int], pages: int, unit: int) -> Iterator[int]:
-    """They are closest at the start, which most prompts share. Each moves back to a message's start if one is near.
+def _checkpoints(starts: Sequence[int], pages: int, unit: int) -> Iterator[tuple[int, int]]:
+    """Yield each with its worth. A hit goes back to one if the KV cache has lost a conversation's last pages.
 
+    They are closest at the start, which most prompts share, and each moves back to a message's start if one is near.
     Nothing later in a prompt moves one, so all of a conversation's turns agree on them.
     """
     previous, end = 0, unit
     while end <= pages:
         index = bisect_left(starts, end + 1) - 1
-        yield starts[index] if index >= 0 and 2 * starts[index] > previous + end else end
+        place = starts[index] if index >= 0 and 2 * starts[index] > previous + end else end
+        # Every second one is worth twice as much, and so on, so that those which a full pool keeps are evenly spaced.
+        count = end // (_SPACING * unit)
+        yield place, _FALLBACK * (count & -count) * _SPACING * unit or POSSIBLE * (end - previous)
         previous, end = end, end + min(end, _SPACING * unit)

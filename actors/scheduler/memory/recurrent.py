@@ -48,15 +48,10 @@ class RecurrentGroup(PagedGroup):
     def open(self, request: Request, branch: int) -> None:
         super().open(request, branch)
         self._sequences[request] = sequence = _Sequence(Places(request.generation, self._weight))
-        if (
-            (end := branch // PAGE_TOKENS)
-            and request.run == 1
-            and not self.pool.has(request.page_key(end - 1))
-        ):
+        end = branch // PAGE_TOKENS
+        if request.run == 1 and (gain := end - self.hit_end(request, end, self.pool.has)):
             sequence.branch = end
-            sequence.places.worths.setdefault(
-                end, POSSIBLE * (end - self.hit_end(request, end, self.pool.has))
-            )
+            sequence.places.worths.setdefault(end, POSSIBLE * gain)
 
     # Cache hits.
 
