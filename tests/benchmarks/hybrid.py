@@ -63,7 +63,7 @@ if __name__ == "__main__":
         flags = "--url", hybrid.url, "--peer", plain.url, "--prefill-tokens", 512, 2048, "--decode-tokens", 48
         cases = json.loads(hybrid.command("bench", "speed", *flags, "--json").stdout)["cases"]
         stall = hybrid.command("bench", "stall", "--url", hybrid.url, "--prompt-tokens", 3000).stdout
-        missed = hybrid.stats().missed_gaps
+        missed = hybrid.stats()["missed_gaps"]
     lines = [
         f"The hybrid has {work(HYBRID, 'decode', 1) / 1e9:.2f}B weights.",
         stall,

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.footprint import Footprint
+from tf_actor.protocol.families.formats import ROUNDED, Plain
 from tf_actor.protocol.families.registry import read_model_spec
 from tf_actor.protocol.families.sharding import split
 from tf_actor.protocol.settings import ModelSettings, Settings
@@ -35,7 +36,7 @@ from tf_actor.recipes.setup.weights import StoredWeights, is_folder_name, stored
 
 HUB_SECONDS = 8
 TABLES_SECONDS = 30  # two indexes of some megabytes each
-_ROUNDED_SHARES = {"int8": 8.5 / 16, "int4": 4.5 / 16}
+_TYPICAL_MATRIX = 4096, 4096
 
 
 def preflight(settings: Settings, free_memory: int | None = None) -> list[Finding]:
@@ -164,7 +165,8 @@ def rank_share(settings: Settings) -> float:
     """Return the share of the files' size that one rank loads. A checkpoint that is rounded counts as 16 bits."""
     model = settings.model
     if model.quantization and not model.is_dummy and not _is_quantised(model):
-        return _ROUNDED_SHARES[model.quantization] / settings.workers.tp
+        share = ROUNDED[model.quantization].nbytes(*_TYPICAL_MATRIX) / Plain().nbytes(*_TYPICAL_MATRIX)
+        return share / settings.workers.tp
     return 1 / settings.workers.tp
 
 
