@@ -12,7 +12,7 @@ WORDS = {"true": "true", "True": "true", "false": "false", "False": "false", "nu
 """Jinja prints these as Python does, so models have learnt both spellings."""
 
 _CLOSERS = {"{": "}", "[": "]"}
-_BARE_KEY = re.compile(r"[^:{}<]*")
+_BARE_KEY = re.compile(r"[^:<]*")
 _BARE_VALUE = re.compile(r"""[^,:{}\[\]<"']*""")
 _HEX_DIGITS = frozenset("0123456789abcdefABCDEF")
 _HIGH_SURROGATE = re.compile(r"\\ud[89ab]..", re.IGNORECASE)
@@ -35,9 +35,10 @@ def as_json(text: str) -> str:
 class LooseJson:
     """An object or a list whose keys may be bare, and whose strings and words may be Python's."""
 
-    def __init__(self, reader: Reader, raw_quote: str = "") -> None:
-        """`raw_quote` surrounds strings that have no escapes."""
+    def __init__(self, reader: Reader, raw_quote: str = "", end: str = "") -> None:
+        """`raw_quote` surrounds strings that have no escapes, and `end` is the marker that follows the value."""
         self._reader, self._raw_quote = reader, raw_quote
+        self._markers = tuple(filter(None, (raw_quote, end)))
         self._closers: list[str] = []
         self._is_first = True
 
@@ -70,12 +71,21 @@ class LooseJson:
             has_colon = yield from reader.skip(":")
             self._write(": " if has_colon else "")
             return has_colon
-        pieces = [(yield from reader.run(_BARE_KEY))]
-        while (yield from reader.skip(":")):  # A key such as `xml:lang` ends at its last colon.
+        pieces = [(yield from self._read_bare_key())]
+        is_key = pieces[0].count("{") == pieces[0].count("}")  # Otherwise a colon is missing.
+        while is_key and (yield from reader.skip(":")):  # A key such as `xml:lang` ends at its last colon.
             pieces.append((yield from reader.run(_BARE_VALUE)))
         reader.put_back(pieces.pop())
         self._write(f'"{escaped(":".join(pieces).rstrip())}": ' if pieces else '"')
         return bool(pieces)
+
+    def _read_bare_key(self) -> Reading[str]:
+        """It may hold brackets, as `/users/{id}` and `List<T>` do."""
+        reader = self._reader
+        pieces = [(yield from reader.run(_BARE_KEY))]
+        while not (yield from reader.comes_any(self._markers)) and (yield from reader.skip("<")):
+            pieces.append((yield from reader.run(_BARE_KEY)))
+        return "<".join(pieces)
 
     def _copy_value(self) -> Reading[bool]:
         reader = self._reader
