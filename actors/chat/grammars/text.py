@@ -17,10 +17,12 @@ def text_grammar(
     text_and_calls: Callable[[ReplySpec], Forms],
     spec: ReplySpec,
     call_marker: str = "",
+    header: str = "",
 ) -> list[str]:
     """`calls` defines the rule of that name. `text_and_calls` is the answer of a model that is free to choose.
 
     Calls that follow `call_marker` may come inside the thought too, and are held to the same rules there.
+    `header` is an expression that may come before all else.
     """
     request = spec.request
     answer, rules = ("calls", calls(spec)) if request.callable_tools else ("", [])
@@ -31,6 +33,7 @@ def text_grammar(
     else:
         answer, more = text_and_calls(spec)
     start, thought_rules = _with_thought(spec, call_marker if request.callable_tools else "")
+    start = f"({header})? ({start})" if header else start
     return [f"start: {start}", f"answer: {answer}", *thought_rules, *rules, *more]
 
 
@@ -39,10 +42,11 @@ def marked_grammar(
     calls: Callable[[ReplySpec], list[str]],
     spec: ReplySpec,
     other_starts: Mapping[str, str] = {},
+    header: str = "",
 ) -> list[str]:
     """It goes with `marked_calls`. `other_starts` are further markers of a call, each with the rule that follows."""
     starts = {marker: "from_first_call", **other_starts}
-    return text_grammar(calls, partial(_text_and_marked_calls, starts), spec, marker)
+    return text_grammar(calls, partial(_text_and_marked_calls, starts), spec, marker, header)
 
 
 def marked_calls(spec: ReplySpec, marker: str, first: str, more: str, last: str = "") -> list[str]:

@@ -132,7 +132,8 @@ class ChatTemplate(Template):
     def _adapt(self, conversation: Conversation) -> Conversation:
         if reserved := self._reserved_options.intersection(conversation.template_options):
             raise invalid("chat_template_kwargs", f"cannot set `{min(reserved)}`")
-        turns = self._with_thoughts_in_place(conversation.messages)
+        # transformers drops its own marks from a text, so the rewrites must see the text without them.
+        turns = self._with_thoughts_in_place(mark_control_tokens(conversation.messages, _NOTHING))
         shown = adapted(replace(conversation, messages=turns), self._traits)
         return replace(shown, messages=[turn | {"content": self._content(turn)} for turn in shown.messages])
 

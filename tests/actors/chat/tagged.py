@@ -29,13 +29,14 @@ GEMMA_MARKERS = (
     QUOTE,
     "<|tool_response>",
     "<turn|>",
+    "<|turn>",
 )
 GEMMA_TEMPLATE = (
     "{% macro value(v) %}{% if v is string %}Q{{ v }}Q{% elif v is mapping %}{{ '{' }}"
     "{% for key, each in v | dictsort %}{{ key }}:{{ value(each) }}{{ ',' if not loop.last }}{% endfor %}{{ '}' }}"
     "{% elif v is iterable %}[{% for each in v %}{{ value(each) }}{{ ',' if not loop.last }}{% endfor %}]"
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
-    "{% macro strip_thinking(text) %}{{ text.split('<|channel>')[0] }}{% endmacro %}"
+    "{% macro strip_thinking(text) %}{{ text.split('<|channel>')[0] | trim }}{% endmacro %}"
     "{% set standard_keys = ['type', 'description'] %}{% for t in tools or [] %}{{ t.function.description }}"
     "{% for key, value in (t.function.parameters or {}).get('properties', {}) | items %}"
     "{% if key not in standard_keys %} {{ key }}{% endif %}{% endfor %}{% endfor %}"

@@ -204,6 +204,7 @@ def call(text):
             "a <|channel>thought\nb<channel|>c<channel|> d",
             [("content", "a "), ("reasoning", "b"), ("content", "c d")],
         ),
+        (GEMMA, "<|turn>model\n<|channel>thought\na<channel|>b", [("reasoning", "a"), ("content", "b")]),
         (GEMMA, "a <|tool_call>f{}", [("content", "a <|tool_call>f{}")]),
         (GEMMA, f"<|tool_call>call:f{{a:{QUOTE}b", [("call", "f"), ("arguments", '{"a": "b')]),
         (Markup("open"), "a</think>b", [("reasoning", "a"), ("content", "b")]),
@@ -360,9 +361,13 @@ def test_tags_may_be_missing_or_share_a_line(tags):
         ),
         ("{ a : Q<tool_call|>Q ,\n b: -1, }", {"a": "<tool_call|>", "b": -1}),
         ("{xml:lang:QenQ,ids[]:[QQ],Qa:Q:b c,-n:1}", {"xml:lang": "en", "ids[]": [""], "a:": "b c", "-n": 1}),
+        ("{/a/{id}:{List<T>:QbQ,<:1}}", {"/a/{id}": {"List<T>": "b", "<": 1}}),
         ('{a: "b\\n", "c": \'d\'}', {"a": "b\n", "c": "d"}),
         ("{a:" + "[" * 300 + "]" * 300 + "}", {"a": json.loads("[" * 300 + "]" * 300)}),
-        *((text, None) for text in ("{a}", "{a:}", "{a:1", "{a:[1}", "{a:QbQ c:1}", '{"a" 1}')),
+        *(
+            (text, None)
+            for text in ("{a}", "{a:}", "{a:1", "{a:[1}", "{a:QbQ c:1}", "{a{b:1}}", "{aQb:1Q}", '{"a" 1}')
+        ),
     ],
 )
 def test_gemmas_arguments_become_json_unless_they_are_malformed(written, expected):

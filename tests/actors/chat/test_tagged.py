@@ -4,9 +4,11 @@ import json
 import random
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests.actors.chat import tagged
 from tests.actors.chat.formats import Checkpoint, checkpoint_in
+from tests.actors.chat.histories import bodies, random_history
 from tests.actors.chat.schemas import INTEGER, NULL, TEXT, follows, random_arguments
 from tests.actors.chat.test_grammars import FORMAT, NAMED, ROME, STRICT, TOOLS
 from tests.actors.chat.test_harmony import transcribe
@@ -53,6 +55,8 @@ def check_round_trip(model, schema, arguments, text=""):
     texts, reason = transcribe(model.preparer, reply, **fields)
     assert (reason, texts.get("content", "")) == ("stop", text)
     assert json.dumps(json.loads(texts["arguments"]), sort_keys=True) == json.dumps(arguments, sort_keys=True)
+    if text and model.format == "gemma4":  # Its template shows the text after the calls.
+        return
     turns = called(texts["arguments"], content=text, reasoning_content=texts["reasoning"])
     cached = tokens(model.preparer, "chat", fields | {"messages": HELLO}) + reply
     assert tokens(model.preparer, "chat", fields | {"messages": HELLO + turns})[: len(cached)] == cached
@@ -244,6 +248,44 @@ def test_a_greeting_may_come_first_where_the_template_only_needs_a_user_somewher
     greeting, system = {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "Greet"}
     texts = [prompt_text(preparer, "chat", {"messages": turns}) for turns in ([greeting, *HELLO], [system])]
     assert [text.count("<s>user") for text in texts] == [1, 1]
+
+
+def test_ordinary_prompts_are_the_templates_own(model, tmp_path):
+    reference = AutoTokenizer.from_pretrained(tmp_path)
+    for seed in range(25):
+        body = bodies(random_history(random.Random(seed), orderly=True))["chat"]
+        for turn in body["messages"]:
+            turn["content"] = " Vec<".join(part["text"] for part in turn["content"]) + " Vec<T" * (seed % 2)
+            for call in turn.get("tool_calls", ()):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        expected = reference.apply_chat_template(
+            body["messages"], body["tools"], add_generation_prompt=True, return_dict=False
+        )
+        assert tokens(model.preparer, "chat", body) == expected
+
+
+@pytest.mark.parametrize(
+    "texts",  # transformers drops the private characters in the last.
+    [("<turn", "|>"), ("<", "turn", " |> a"), ("<turn ", "", "|>"), ("<turn\U000f0000", "\U000f0000|>")],
+)
+def test_gemmas_texts_in_a_row_make_no_token(gemma, texts):
+    turns = [*HELLO, *({"role": "assistant", "content": text} for text in texts), *HELLO]
+    assert tokens(gemma.preparer, "chat", {"messages": turns}).count(*gemma.tokens("<turn|>")) == 3
+
+
+def test_gemma_may_open_its_own_turn(gemma):
+    header, thought = "<|turn>model\n", "".join(THOUGHTS["gemma4"])
+    assert transcribe(gemma.preparer, gemma.tokens(f"{header}b<turn|>")) == ({"content": "b"}, "stop")
+    rome, oslo = (gemma.call({"city": city}) for city in ("Rome", "Oslo"))
+    replies = [header + each for each in ("b", rome, thought + rome, oslo)]
+    assert gemma.allows(STRICT, replies) == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("before", ["<|turn>model\n", "So. ", "<|channel>thought<channel|>"])
+def test_gemmas_budget_holds_wherever_a_thought_opens(gemma, before):
+    fields = {"thinking": {"type": "enabled", "budget_tokens": 20}, "max_tokens": 200}
+    replies = [f"{before}<|channel>thought{'x' * length}\n<channel|>b" for length in (10, 21)]
+    assert gemma.allows(fields, replies, "messages") == [1, 0]
 
 
 def test_gemmas_template_hides_nothing(gemma):

@@ -8,9 +8,9 @@ import json
 import re
 from typing import Any
 
-from tf_actor.actors.chat.formats.gemma.parser import CALL, CALL_END, CALL_START, QUOTE
+from tf_actor.actors.chat.formats.gemma.parser import CALL, CALL_END, CALL_START, QUOTE, ROLE, TURN
 from tf_actor.actors.chat.grammars.terms import ReplySpec, Rules, literal, text_without
-from tf_actor.actors.chat.grammars.text import marked_calls
+from tf_actor.actors.chat.grammars.text import marked_calls, marked_grammar
 from tf_actor.actors.chat.grammars.values import allowed_words, json_of_types, string_terminal, unlisted_key
 from tf_actor.actors.chat.request import Json
 from tf_actor.actors.chat.schemas.enforcing import arguments_schema, has_few_references, is_barred
@@ -30,7 +30,14 @@ Members = tuple[str, bool]
 """The rule for one or more members of an object, and whether any of them is required."""
 
 
-def call_rules(spec: ReplySpec) -> list[str]:
+def gemma_rules(spec: ReplySpec) -> list[str]:
+    """The model may have to open its own turn, as the parser expects."""
+    may_open = spec.markup.reasoning == "optional" and spec.spell(TURN) != literal(TURN)
+    header = f"{spec.spell(TURN)} {literal(ROLE)}" if may_open else ""
+    return marked_grammar(CALL_START, _call_rules, spec, header=header)
+
+
+def _call_rules(spec: ReplySpec) -> list[str]:
     rules = Rules()
     calls, definitions = [], []
     for index, tool in enumerate(spec.request.callable_tools):
@@ -110,9 +117,8 @@ class _Values:
         return [self._quoted(f"{string_terminal(forms)} & NO_QUOTE")] if forms else []
 
     def _quoted(self, terminal: str) -> str:
-        if self._quote == literal(
-            QUOTE
-        ):  # The lexer never goes back, so text includes the marker that ends it.
+        # The lexer never goes back, so text includes the marker that ends it.
+        if self._quote == literal(QUOTE):
             return f"{self._quote} {self._named('STRING', f'({terminal}) {self._quote}')}"
         return f"{self._quote} {self._named('STRING', terminal)} {self._quote}"
 

@@ -11,6 +11,7 @@ from tf_actor.protocol.messages.from_preparer import Markup
 CHANNEL, THOUGHT, CHANNEL_END = "<|channel>", "thought", "<channel|>"
 CALL_START, CALL, CALL_END = "<|tool_call>", "call:", "<tool_call|>"
 QUOTE = '<|"|>'
+TURN, ROLE = "<|turn>", "model\n"
 
 
 def gemma_parser(markup: Markup) -> TextParser:
@@ -20,12 +21,19 @@ def gemma_parser(markup: Markup) -> TextParser:
         (CALL_START, CALL_END, QUOTE),
         markup,
         read_content=partial(read_marked_calls, channel, _read_from_marker),
-        read_thought=partial(read_thought, call_starts=(CALL_START,)),
+        read_thought=_read_thought,
     )
-    parser.markers |= {
-        marker.encode() for marker in channel
-    }  # It may think even where the prompt says not to.
+    # It may think even where the prompt says not to.
+    parser.markers |= {marker.encode() for marker in channel}
+    if markup.reasoning == "optional":
+        parser.markers |= {TURN.encode()}
     return parser
+
+
+def _read_thought(reader: Reader, markup: Markup) -> Reading[None]:
+    """After text beside a call, the template ends the turn and leaves it to the model to open the next."""
+    yield from reader.skip(TURN + ROLE)
+    yield from read_thought(reader, markup, (CALL_START,))
 
 
 def _read_from_marker(reader: Reader, markup: Markup, opening: str) -> Reading[bool]:
@@ -51,7 +59,7 @@ def _read_call(reader: Reader, markup: Markup, opening: str) -> Reading[bool]:
     reader.emit("call", name)
     if (yield from reader.skip(CALL_END)):
         reader.emit("arguments", "{}")
-    elif (yield from LooseJson(reader, QUOTE).copy()):
+    elif (yield from LooseJson(reader, QUOTE, CALL_END).copy()):
         yield from reader.space()
         yield from reader.skip(CALL_END)
     else:  # The client gets what is malformed, and can correct the model.
