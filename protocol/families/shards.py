@@ -182,7 +182,11 @@ def lacks_image_encoder(folder: Path) -> bool:
     if not has_all_weights(folder):
         return False
     shards = Shards(folder)
-    return not shards.damaged and not any("visual." in name or "vision" in name for name in shards.copies)
+    return not shards.damaged and not any(map(is_of_image_encoder, shards.copies))
+
+
+def is_of_image_encoder(tensor: str) -> bool:
+    return "visual." in tensor or "vision" in tensor
 
 
 def _read_header(path: Path) -> list[Stored] | None:

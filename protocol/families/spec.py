@@ -79,7 +79,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
         return cls(**asdict(spec), **own_fields)
 
     def as_served(self, settings: ModelSettings) -> Self:
-        """Limit the size of its images, or leave out its encoder."""
+        """Limit the size of its images, or leave out its encoder. Raises OperatorError for a setting it cannot take."""
+        if settings.kv_cache_dtype != "auto" and self.has_own_pages:
+            raise OperatorError(
+                f"--kv-cache-dtype {settings.kv_cache_dtype} is not for {settings.model}, "
+                "whose cache holds compressed latents and not keys and values. Leave it out."
+            )
         tokens = settings.max_image_tokens
         return replace(self, vision=self.vision.limited_to(tokens) if self.vision and tokens else None)
 

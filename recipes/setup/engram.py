@@ -16,7 +16,7 @@ from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.families.table_source import TableSource
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.recipes.setup.fetching import describe_model, fetch_index, own_folder
-from tf_actor.recipes.setup.hub import OnProgress, Snapshot, explaining_hub_errors, look_up
+from tf_actor.recipes.setup.hub import OnProgress, Snapshot, look_up
 
 DOWNLOADING_TABLES = "Downloading the Engram tables (MB)"
 
@@ -64,8 +64,6 @@ def holds_tables(folder: Path, engram: Engram) -> bool:
 
 def _will_bring_tables(name: str, model: LocalModel, engram: Engram) -> bool:
     """Whether the part of a hub's checkpoint that is yet to be fetched has them."""
-    from huggingface_hub import HfApi
-
     if model.revision is None:
         return False
     tensors = engram.tensors
@@ -74,9 +72,7 @@ def _will_bring_tables(name: str, model: LocalModel, engram: Engram) -> bool:
         return all(index.get(tensor) in snapshot.files for tensor in tensors)
     if ONLY_SHARD not in snapshot.files or (snapshot.folder / ONLY_SHARD).exists():
         return False
-    with explaining_hub_errors(name):
-        header = HfApi().parse_safetensors_file_metadata(name, ONLY_SHARD, revision=model.revision)
-    return header.tensors.keys() >= set(tensors)
+    return set(tensors).issubset(snapshot.tensors_in(ONLY_SHARD))
 
 
 def _check_config(name: str, folder: Path, model_folder: Path, own: Engram) -> None:

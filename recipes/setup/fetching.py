@@ -14,6 +14,7 @@ from tf_actor.protocol.families.shards import (
     ONLY_SHARD,
     has_all_weights,
     is_current,
+    is_of_image_encoder,
     lacks_image_encoder,
     named_shards,
     read_index,
@@ -39,21 +40,34 @@ _SMALL_FILES = [*_DESCRIPTION, *PROMPT_FILES]
 
 def describe_model(settings: ModelSettings) -> LocalModel:
     """Find the model's shape, context and commit. Its folder may hold only the config."""
-    name, commit = settings.model, None
+    name, snapshot = settings.model, None
     if folder := model_folder(settings):
         files = files_in(folder)
     else:
         snapshot = look_up_model(name, settings.revision)
-        folder, files, commit = snapshot.fetch_small(_DESCRIPTION), [*snapshot.files], snapshot.commit
+        folder, files = snapshot.fetch_small(_DESCRIPTION), [*snapshot.files]
         _tell_commit(snapshot)
     check_config_is_there(name, files)
     spec = read_model_spec(folder).as_served(settings)
     refuse_undeclared_quantisation(name, files, spec)
     check_contents(name, files)
-    if spec.vision and lacks_image_encoder(folder):
+    if spec.vision and _will_lack_image_encoder(folder, snapshot):
         log.warning("%s has no weights for its image encoder, so it will read only text.", name)
         spec = replace(spec, vision=None)
-    return LocalModel(folder, spec, chosen_context(settings, spec), commit)
+    return LocalModel(folder, spec, chosen_context(settings, spec), snapshot.commit if snapshot else None)
+
+
+def _will_lack_image_encoder(folder: Path, snapshot: Snapshot | None) -> bool:
+    """The model is described before its weights are fetched, so the hub is asked for the headers that tell."""
+    if snapshot is None or has_all_weights(folder):
+        return lacks_image_encoder(folder)
+    index = fetch_index(snapshot)
+    named = {shard for tensor, shard in (index or {}).items() if is_of_image_encoder(tensor)}
+    shards = (shard for shard in shards_to_fetch(snapshot) if index is None or shard in named)
+    try:
+        return not any(is_of_image_encoder(name) for shard in shards for name in snapshot.tensors_in(shard))
+    except OperatorError:  # A mirror may serve only whole files, and most checkpoints have their encoder.
+        return False
 
 
 def _tell_commit(snapshot: Snapshot) -> None:
@@ -82,12 +96,6 @@ def pin_revision(settings: ModelSettings) -> ModelSettings:
 
 
 def chosen_context(settings: ModelSettings, spec: ModelSpec) -> int:
-    """This also checks that the model's cache can be kept as the settings ask."""
-    if settings.kv_cache_dtype != "auto" and spec.has_own_pages:
-        raise OperatorError(
-            f"--kv-cache-dtype {settings.kv_cache_dtype} is not for {settings.model}, "
-            "whose cache holds compressed latents and not keys and values. Leave it out."
-        )
     if (settings.max_model_len or 0) > spec.context:
         raise OperatorError(
             f"--max-model-len {settings.max_model_len} is more than the {spec.context} tokens "

@@ -40,6 +40,13 @@ class Snapshot:
                 hf_hub_download(self.model, name, revision=self.commit, tqdm_class=no_bar)
         return self.folder
 
+    def tensors_in(self, shard: str) -> Collection[str]:
+        """Only its header is fetched."""
+        from huggingface_hub import HfApi
+
+        with explaining_hub_errors(self.model):
+            return HfApi().parse_safetensors_file_metadata(self.model, shard, revision=self.commit).tensors
+
     def fetch_shards(self, names: Iterable[str], on_progress: OnProgress) -> Path:
         """They resume if interrupted."""
         absent = [name for name in sorted(names) if not (self.folder / name).exists()]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.families.footprint import Footprint
 from tf_actor.protocol.families.registry import describe, footprint_of, read_model_spec
-from tf_actor.protocol.families.shards import has_own_head
+from tf_actor.protocol.families.shards import has_own_head, lacks_image_encoder
 from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.settings import ModelSettings, Settings
 from tf_actor.recipes.setup.fetching import fetch_config
@@ -114,6 +114,8 @@ def known_shape(model: ModelSettings) -> tuple[ModelSpec, str] | None:
     spec = read_model_spec(folder).as_served(model)
     if spec.tied_embeddings and not model.is_dummy and has_own_head(folder):
         spec = replace(spec, tied_embeddings=False)
+    if spec.vision and not model.is_dummy and lacks_image_encoder(folder):
+        spec = replace(spec, vision=None)
     return spec, "its config.json"
 
 

@@ -3,8 +3,10 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, snapshot_download
+from safetensors.numpy import save_file
 
 from tests.recipes.machines import write_hollow_model
 from tf_actor.protocol.errors import OperatorError
@@ -98,6 +100,49 @@ def test_a_revision_that_does_not_apply_is_refused(hub):
         start("v9")
     with pytest.raises(OperatorError, match="--revision is for a Hugging Face id"):
         describe_model(ModelSettings(str(hub.folder), "v2"))
+
+
+def publish_with_tensors(hub, source, shards, indexed):
+    """Both map a file to the names of its tensors. `indexed` is what the index says, if there is one."""
+    shutil.copy(source / "config.json", hub.folder)
+    (hub.folder / ONLY_SHARD).unlink()
+    for shard, names in shards.items():
+        save_file({name: np.zeros(1) for name in names}, hub.folder / shard)
+    if indexed:
+        weight_map = {name: shard for shard, names in indexed.items() for name in names}
+        (hub.folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    hub.publish(MODEL, hub.folder)
+
+
+TEXT, TOWER = ["lm_head.weight"], ["model.visual.pos_embed.weight"]
+BOTH_SHARDS = {"model-1.safetensors": TEXT, "model-2.safetensors": TOWER}
+TEXT_SHARDS = BOTH_SHARDS | {"model-2.safetensors": ["model.norm.weight"]}
+
+
+@pytest.mark.parametrize(
+    ("shards", "indexed", "sees"),
+    [
+        ({ONLY_SHARD: TEXT + TOWER}, None, True),
+        ({ONLY_SHARD: TEXT}, None, False),
+        (BOTH_SHARDS, BOTH_SHARDS, True),
+        (BOTH_SHARDS, None, True),
+        (TEXT_SHARDS, TEXT_SHARDS, False),
+        (TEXT_SHARDS, BOTH_SHARDS, False),
+        (TEXT_SHARDS, None, False),
+    ],
+)
+def test_the_first_start_knows_as_later_ones_do_whether_the_image_encoder_is_there(
+    hub, tiny_native_vision_model, shards, indexed, sees
+):
+    publish_with_tensors(hub, tiny_native_vision_model, shards, indexed)
+    assert [start().spec.vision is not None for _ in range(2)] == [sees, sees]
+
+
+def test_a_hub_that_withholds_headers_is_taken_to_have_the_image_encoder(hub, tiny_native_vision_model):
+    publish_with_tensors(hub, tiny_native_vision_model, {ONLY_SHARD: TEXT + TOWER}, None)
+    assert describe_model(ModelSettings(MODEL)).spec.vision
+    hub.refusal = 416
+    assert describe_model(ModelSettings(MODEL)).spec.vision
 
 
 def test_main_may_move_before_a_node_has_fetched_anything(hub):

@@ -143,6 +143,7 @@ def test_a_checkpoint_without_its_towers_weights_reads_text(tiny_native_vision_m
     assert describe_model(ModelSettings(str(tiny_native_vision_model))).spec.vision
     with caplog.at_level(logging.WARNING):
         assert describe_model(ModelSettings(str(folder))).spec.vision is None and "only text" in caplog.text
+    assert fetch_shape(ModelSettings(str(folder))).vision is None
     with pytest.raises(OperatorError, match=r"visual.*--max-image-tokens 0"):
         Driver(cpu_kernels(2), folder)
 
