@@ -51,6 +51,7 @@ def test_a_snapshot_of_the_27b_weighs_as_much_as_75_pages():
         {"linear_conv_kernel_dim": 0},
         {"partial_rotary_factor": 0.02},
         {"partial_rotary_factor": 2},
+        {"partial_rotary_factor": 1e308},
         {"layer_types": ["linear_attention"] * 32},
         {"layer_types": ["full_attention"]},
         {"layer_types": ["sliding_attention"] * 32},

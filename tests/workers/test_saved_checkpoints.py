@@ -186,6 +186,19 @@ def test_experts_may_be_stored_as_transformers_holds_them(tmp_path, warnings):
     assert (reply(fused), warnings()) == (reply(apart), [])
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4 with experts"])
+def test_int4_leaves_odd_widths_in_int8(tmp_path, family):
+    """With heads of even widths, attention's output matrix would be the one in int4, so it is made zero."""
+    widths = {"hidden_size": 97, "intermediate_size": 33, "moe_intermediate_size": 9}
+    folder = write_family(tmp_path, family, num_hidden_layers=2, shared_expert_intermediate_size=11, **widths)
+    outputs = "o_proj.weight", "out_proj.weight"
+    rewrite(
+        folder / ONLY_SHARD,
+        lambda stored: {name: each * (not name.endswith(outputs)) for name, each in stored.items()},
+    )
+    assert reply(folder, quantization="int4") == reply(folder, quantization="int8")
+
+
 def test_streaming_reads_each_stack_of_experts_once(tmp_path, monkeypatch):
     folder, kernels, reads = write_family(tmp_path, "gemma4 with experts"), cpu_kernels(2), []
     mapped, read = reply(folder), TensorFiles.read

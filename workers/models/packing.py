@@ -10,7 +10,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
-from tf_actor.protocol.families.formats import Format
+from tf_actor.protocol.families.formats import Format, Int4, Int8
 from tf_actor.workers.formats.plain import AnyMatrix
 from tf_actor.workers.formats.quantised import Matrix, Quantised, join_outputs, pad_rows
 from tf_actor.workers.formats.rounding import rounded
@@ -92,7 +92,11 @@ class Packer:
         return self._as_served(stacked)
 
     def _as_served(self, matrix: Matrix) -> Matrix:
-        return rounded(matrix, self.rounding, self.kernels.device) if isinstance(matrix, Tensor) else matrix
+        """Codes of four bits lie two to a byte, so an odd number of inputs gets int8 instead."""
+        if not isinstance(matrix, Tensor):
+            return matrix
+        is_unpaired = self.rounding == Int4() and matrix.shape[1] % 2
+        return rounded(matrix, Int8() if is_unpaired else self.rounding, self.kernels.device)
 
 
 def can_join(matrices: Sequence[AnyMatrix]) -> TypeGuard[Sequence[Matrix]]:

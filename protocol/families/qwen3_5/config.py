@@ -95,8 +95,10 @@ class Qwen35Text(Llama, kw_only=True):
 
     def _rotary_axes(self, head_width: int) -> tuple[int, ...]:
         """The pairs take the axes in turn. Once an axis has had its section, time takes its turns."""
+        if not 0 <= self.rotated_share <= 1:
+            raise ValueError("partial_rotary_factor must be from 0 to 1")
         width = int(head_width * self.rotated_share)
-        if width % 2 or not 0 < width <= head_width:
+        if width % 2 or not width:
             raise ValueError(
                 f"partial_rotary_factor would rotate {width} of a head's {head_width} columns, in pairs"
             )
