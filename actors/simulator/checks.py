@@ -5,6 +5,7 @@ from collections import Counter
 from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.memory.pool import GONE
+from tf_actor.actors.scheduler.memory.snapshots import SnapshotPool
 from tf_actor.actors.simulator.contents import Contents, solo_run, solo_scores
 from tf_actor.actors.simulator.violations import require
 from tf_actor.actors.simulator.world import World
@@ -23,6 +24,18 @@ def check_pages(scheduler: Scheduler) -> None:
             sorted([*held, *pool.free, *pool.idle]) == list(range(len(pool.holders))), "pages are conserved"
         )
         require(all(pool.holders[page] == count for page, count in held.items()), "holders are counted")
+        if isinstance(pool, SnapshotPool):
+            _check_snapshots(pool)
+
+
+def _check_snapshots(pool: SnapshotPool) -> None:
+    require(all(map(pool.has, pool.snapshots)), "a snapshot's record goes with its page")
+    require(+pool.ends == Counter(each.end for each in pool.snapshots.values()), "snapshots are counted")
+    pages = list(pool.giving_way())
+    standings = [pool.snapshots[pool.key_of(page)].standing for page in pages]
+    require(
+        sorted(pages) == sorted(pool.idle) and standings == sorted(standings), "the least gives way first"
+    )
 
 
 def check_restores(world: World) -> None:

@@ -1,6 +1,7 @@
 """The pages of one state group. Each is free, in use, or held only by the cache."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 
 GONE = -1
 """A table has this in place of a page that it has let go."""
@@ -33,12 +34,20 @@ class PagePool:
     def is_held(self, key: bytes) -> bool:
         return key in self._pages and self.holders[self._pages[key]] > 0
 
+    def giving_way(self) -> Iterator[int]:
+        """Yield the idle pages, in the order in which they would be taken."""
+        return iter(self.idle)
+
+    def _leave_idle(self, page: int) -> None:
+        self.idle.pop(page, None)
+        self.unsaved.pop(page, None)
+
     def take(self) -> int:
         if self.free:
             page = self.free.pop()
         else:
-            page, _ = self.idle.popitem(last=False)
-            self.unsaved.pop(page, None)
+            page = next(self.giving_way())
+            self._leave_idle(page)
             del self._pages[self._keys.pop(page)]
         self.holders[page] = 1
         return page
@@ -51,8 +60,7 @@ class PagePool:
 
     def share(self, key: bytes) -> int:
         page = self._pages[key]
-        self.idle.pop(page, None)
-        self.unsaved.pop(page, None)
+        self._leave_idle(page)
         self.holders[page] += 1
         return page
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tf_actor.actors.scheduler.memory.paged import PagedGroup
 from tf_actor.actors.scheduler.memory.placement import LIKELY, POSSIBLE, Places
 from tf_actor.actors.scheduler.memory.pool import GONE
-from tf_actor.actors.scheduler.memory.snapshots import Snapshot, SnapshotPool
+from tf_actor.actors.scheduler.memory.snapshots import SnapshotPool
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.families.state import Recurrent
 from tf_actor.protocol.messages.to_worker import Rows
@@ -59,11 +59,10 @@ class RecurrentGroup(PagedGroup):
         return max(0, position - 1) // PAGE_TOKENS
 
     def hit_end(self, request: Request, most: int, has: Callable[[bytes], bool]) -> int:
+        ends: Iterable[int] = range(most, 0, -1)
         if has == self.pool.has:  # The device has far fewer snapshots than a long prompt has pages.
-            snapshots = self.pool.snapshots.items()
-            ends = (each.end for key, each in snapshots if key == request.page_key(each.end - 1))
-            return max((end for end in ends if end <= most), default=0)
-        return next((end for end in range(most, 0, -1) if has(request.page_key(end - 1))), 0)
+            ends = filter(self.pool.ends.get, ends)
+        return next((end for end in ends if has(request.page_key(end - 1))), 0)
 
     def adopt(self, request: Request, first: int, end: int) -> None:
         super().adopt(request, first, end)
@@ -159,8 +158,9 @@ class RecurrentGroup(PagedGroup):
     def pass_to(self, request: Request, position: int) -> None:
         table = self.tables[request]
         for index in range(table.passed, len(table.pages) - 1):
-            self.pool.release(table.pages[index])
-            table.pages[index] = GONE
+            if table.pages[index] != GONE:
+                self.pool.release(table.pages[index])
+                table.pages[index] = GONE
         table.passed = len(table.pages) - 1
 
     def release(self, request: Request) -> None:
@@ -184,7 +184,7 @@ class RecurrentGroup(PagedGroup):
 
     def cache(self, request: Request, index: int) -> None:
         super().cache(request, index)
-        self.pool.snapshots.setdefault(request.page_key(index), Snapshot(index + 1))
+        self.pool.note_cached(request.page_key(index), index + 1)
 
     def _leave_snapshot(self, request: Request, end: int) -> None:
         """It takes the place of the request's last one, unless that is worth keeping for itself."""
@@ -226,13 +226,13 @@ class RecurrentGroup(PagedGroup):
         prompt = request.generation.prompt_length
         if request.planned < prompt:
             return
-        for key, snapshot in self.pool.snapshots.items():
-            if snapshot.end * PAGE_TOKENS >= prompt or key != request.page_key(snapshot.end - 1):
+        for end in filter(self.pool.ends.get, range(1, pages_for(prompt))):
+            if not (snapshot := self.pool.snapshots.get(key := request.page_key(end - 1))):
                 continue
-            if snapshot.is_shared or snapshot.end == sequence.newest:
-                self._keep(request, snapshot.end)
-            elif snapshot.end in sequence.places.worths:
-                self._rate(request, snapshot.end)
+            if snapshot.is_shared or end == sequence.newest:
+                self._keep(request, end)
+            elif end in sequence.places.worths:
+                self._rate(request, end)
             elif snapshot.standing > 0 and not snapshot.is_branch:
                 self.pool.retire(key)
 

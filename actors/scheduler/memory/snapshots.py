@@ -1,7 +1,9 @@
 """The pool of recurrent states. Its cached pages are few and large, so they give way by worth as well as by age."""
 
 import itertools
-from collections import OrderedDict
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tf_actor.actors.scheduler.memory.pool import PagePool
@@ -30,20 +32,44 @@ class Snapshot:
 
 
 class SnapshotPool(PagePool):
+    """Every stream changes it at every page, and every waiting prompt searches it, so neither visits all of it."""
+
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self.clock = 0
         """So many pages have been computed, in all sequences."""
         self.snapshots: dict[bytes, Snapshot] = {}
+        self.ends = Counter[int]()
+        """So many of the snapshots end at each place."""
+        self._ranks: dict[int, tuple[int, int, int]] = {}
+        """Each idle page has its standing, the turn at which it got that, and its own number."""
+        self._ranked: list[tuple[int, int, int]] = []
+        self._turns = itertools.count()
+
+    def note_cached(self, key: bytes, end: int) -> None:
+        if key not in self.snapshots:
+            self.snapshots[key] = Snapshot(end)
+            self.ends[end] += 1
+
+    def giving_way(self) -> Iterator[int]:
+        return (page for _, _, page in self._ranked)
+
+    def _leave_idle(self, page: int) -> None:
+        super()._leave_idle(page)
+        self._unrank(page)
+
+    def _unrank(self, page: int) -> None:
+        if rank := self._ranks.pop(page, None):
+            del self._ranked[bisect_left(self._ranked, rank)]
 
     def take(self) -> int:
         if not self.free:
-            del self.snapshots[self.key_of(next(iter(self.idle)))]
+            self.ends[self.snapshots.pop(self.key_of(next(self.giving_way()))).end] -= 1
         return super().take()
 
     def would_yield_to(self, worth: int) -> bool:
         """Whether the page that `take` gives holds nothing better."""
-        return bool(self.free) or self._standing(next(iter(self.idle))) <= self.clock + worth
+        return bool(self.free) or self._ranked[0][0] <= self.clock + worth
 
     def release(self, page: int, *, is_cold: bool = False) -> None:
         super().release(page)
@@ -64,20 +90,19 @@ class SnapshotPool(PagePool):
         snapshot.standing, snapshot.is_worth_saving = _PASSED if snapshot.is_passing else _SUPERSEDED, False
         self._note_change(key)
 
-    def _standing(self, page: int) -> int:
-        return self.snapshots[self.key_of(page)].standing
-
     def _note_change(self, key: bytes) -> None:
         if (page := self.page_of(key)) is None or page not in self.idle:
             return
-        self.idle = OrderedDict.fromkeys(sorted(self.idle, key=self._standing))
+        self._unrank(page)
+        self._ranks[page] = self.snapshots[key].standing, next(self._turns), page
+        insort(self._ranked, self._ranks[page])
         if self.snapshots[key].is_worth_saving:
             self.unsaved[page] = None
         else:
             self.unsaved.pop(page, None)
 
     def next_to_save(self, ahead: int) -> int | None:
-        for page in itertools.islice(self.idle, max(0, ahead - len(self.free))):
+        for page in itertools.islice(self.giving_way(), max(0, ahead - len(self.free))):
             if page in self.unsaved:
                 del self.unsaved[page]
                 return page

@@ -26,8 +26,9 @@ def choose(
     The search is by bisection, so it may miss a gap in what they hold. The restore finds that.
     """
     best, best_gain, reached, seconds = Choice(first), 0.0, first, 0.0
+    has: list[Callable[[bytes], bool]] = [group.pool.has for group in memory.groups]
     for count, tier in enumerate(tiers, 1):
-        has = [_holds(request, group, memory, tiers[:count]) for group in range(len(memory.groups))]
+        has = [tier.extend(test, group, request.owner) for group, test in enumerate(has)]
         if (end := memory.hit_end(request, most, has)) <= reached:
             continue
         on_device = max(reached, memory.groups[0].hit_end(request, end, memory.groups[0].pool.has))
@@ -41,11 +42,6 @@ def choose(
             best, best_gain = Choice(end, tiers[:count]), gain
         reached = end
     return best
-
-
-def _holds(request: Request, group: int, memory: Memory, tiers: Sequence[Tier]) -> Callable[[bytes], bool]:
-    pool = memory.groups[group].pool
-    return lambda key: pool.has(key) or tier_with(request, group, key, tiers) is not None
 
 
 def tier_with(request: Request, group: int, key: bytes, tiers: Sequence[Tier]) -> Tier | None:

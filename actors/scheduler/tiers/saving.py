@@ -141,7 +141,7 @@ class HostSaving(Saving):
         """
         pool, kept = self._memory.groups[group].pool, (_CHUNKS_AHEAD - 1) * self._pages_a_chunk(group)
         pending = {*self._watched, *(offer.name for offer in self._put_back)}
-        looked_at = itertools.islice(pool.idle, max(0, pages + kept - len(pool.free)))
+        looked_at = itertools.islice(pool.giving_way(), max(0, pages + kept - len(pool.free)))
         for safe, page in enumerate(looked_at, len(pool.free)):
             if page in pool.unsaved or self.tier.name_of(group, pool.key_of(page), b"") in pending:
                 return max(0, safe - kept)
@@ -158,6 +158,9 @@ class DiskSaving(Saving):
     def note_cached(self, request: Request, pages: range) -> None:
         """Any of a reply's pages may be the last before a crash."""
         reply = range(max(pages.start, request.generation.prompt_length // PAGE_TOKENS), pages.stop)
+        if request.generated and any(group.is_sparse for group in self._memory.groups):
+            # A stream leaves a snapshot only in the round after the one that filled its page.
+            pages = range(max(0, pages.start - 1), pages.stop)
         self._add_sweep(request, pages, [index * PAGE_TOKENS for index in reply], is_leaving=False)
 
     def note_release(self, request: Request) -> None:

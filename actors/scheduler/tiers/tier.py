@@ -1,6 +1,7 @@
 """Rank 0's index of one tier, and what it has learnt of the tier's speed."""
 
 from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
 
 from tf_actor.protocol.messages.to_admin import TierStats
 from tf_actor.protocol.messages.to_coordinator import Moved
@@ -37,6 +38,12 @@ class Tier:
 
     def has(self, name: bytes) -> bool:
         return name in self._entries and name not in self.writing
+
+    def extend(self, has: Callable[[bytes], bool], group: int, owner: bytes) -> Callable[[bytes], bool]:
+        """Add its entries to a test of keys. The search for a snapshot may try thousands, so this is kept quick."""
+        bare, entries, writing = self.name_of(group, b"", owner), self._entries, self.writing
+        around = bare[:1], bare[1:]
+        return lambda key: ((name := key.join(around)) in entries and name not in writing) or has(key)
 
     def touch(self, name: bytes) -> bool:
         """Return whether it is there, or being written."""

@@ -6,7 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from tests.actors.scheduler.worlds import LAYERS, SMALL_CPU, chunks_of, has_solo_tokens, send, slower
+from tf_actor.actors.scheduler.core import Crash
 from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.simulator import checks
 from tf_actor.actors.simulator.contents import Contents
 from tf_actor.actors.simulator.storage import SimulatedTier
@@ -151,3 +153,31 @@ def test_a_tier_gets_few_snapshots_and_gives_back_one(name):
     world.memory.write_page = lambda group, *rest: (restored.append(group), write(group, *rest))
     assert ask(world, text(0, 1200), QUESTION).cached == 1184
     assert (restored.count(0), restored.count(1)) == (37, 1)
+
+
+def test_a_replys_checkpoint_reaches_the_disk_while_a_prompt_runs_between_its_rounds():
+    """The round that leaves the snapshot then comes long after the one that fills its page."""
+    disk = SimulatedTier("disk", 10_000 << 20, (1 << 20, 4 << 20), 1e10)
+    machine = Machine(LAYERS, 2000, 2000 * 32, (Paged(), Recurrent((), 4)))
+    world = World(SchedulerSettings(max_gap_ms=50), machine, slower(active_share=0.05), tiers=[disk])
+    stream = send(world, "stream", 1000, 200)
+    world.run(until=lambda: len(stream.tokens) == 5)
+    send(world, "long", 20_000, at=world.now)
+    world.run(until=lambda: len(stream.tokens) > 100)
+    world.at(world.now, Crash())
+    world.run(until=lambda: stream.ending)
+    assert next(rows.start for rows in chunks_of(world, "stream") if rows.start + rows.count > 1000) == 1024
+
+
+def test_a_request_looks_at_no_more_keys_as_the_pool_fills(monkeypatch):
+    machine = Machine(LAYERS, 12_000, 4096, (Paged(), Recurrent((), 1)))
+    world, looks = World(SchedulerSettings(), machine, slower(per_row=1e-5)), []
+    page_key = Request.page_key
+    monkeypatch.setattr(Request, "page_key", lambda *both: looks.append(1) or page_key(*both))
+    counts = []
+    for topic in range(20):
+        looks.clear()
+        send(world, str(topic), 300, 40, at=world.now)
+        world.run()
+        counts.append(len(looks))
+    assert len(world.scheduler.memory.groups[1].pool.snapshots) > 60 and counts[-1] == counts[1]
