@@ -13,8 +13,9 @@ from tf_actor.actors.http.errors import LOADING, SHUTTING_DOWN
 from tf_actor.actors.monitor.listing import foremost
 from tf_actor.actors.monitor.observer import Observer
 from tf_actor.actors.monitor.snapshots import Show, ShowCapacity, ShowDashboard, ShowMetrics
-from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
+from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.actors.scheduler.cost import Costs
+from tf_actor.actors.scheduler.events import Crash, Event, Recovery
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.price import describe_price
 from tf_actor.protocol.messages import to_admin

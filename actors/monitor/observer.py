@@ -16,7 +16,8 @@ from tf_actor.actors.monitor.snapshots import (
 )
 from tf_actor.actors.monitor.timeline import Row, Timeline, record_of
 from tf_actor.actors.scheduler.capacity import capacity_of
-from tf_actor.actors.scheduler.core import Commands, Crash, Event, Scheduler
+from tf_actor.actors.scheduler.core import Scheduler
+from tf_actor.actors.scheduler.events import Commands, Crash, Event
 from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.messages.to_coordinator import TaskDone

@@ -14,13 +14,15 @@ deliver tokens and correct the clock, and take back the rows of drafts that were
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from tf_actor.actors.scheduler.admission import Admission
-from tf_actor.actors.scheduler.blame import VERDICT, Blame, note_opening, note_progress
+from tf_actor.actors.scheduler.blame import VERDICT, Blame, note_opening
 from tf_actor.actors.scheduler.callers import Callers
 from tf_actor.actors.scheduler.chunks import Chunks
 from tf_actor.actors.scheduler.cost import Costs
+from tf_actor.actors.scheduler.delivery import Delivery
+from tf_actor.actors.scheduler.events import Commands, Crash, Event, Recovery
 from tf_actor.actors.scheduler.gaps import Gaps
 from tf_actor.actors.scheduler.jobs.decoding import Decoding
 from tf_actor.actors.scheduler.jobs.encoding import ImageEncoding
@@ -36,62 +38,13 @@ from tf_actor.actors.scheduler.seats import Seats
 from tf_actor.actors.scheduler.speculation import Speculation
 from tf_actor.actors.scheduler.tiers.tiers import Tiers
 from tf_actor.actors.scheduler.waits import Waits
-from tf_actor.protocol.messages.generation import Generation, SampledToken
+from tf_actor.protocol.messages.generation import Generation
 from tf_actor.protocol.messages.to_admin import MissCause, SetSettings, Stats
-from tf_actor.protocol.messages.to_coordinator import (
-    Cancel,
-    FromGateway,
-    Moved,
-    Pause,
-    Ready,
-    Result,
-    Submit,
-    TaskDone,
-)
-from tf_actor.protocol.messages.to_gateway import (
-    Accepted,
-    Finished,
-    FinishReason,
-    GenerationEvent,
-    Progress,
-    Refused,
-    Scores,
-    Token,
-)
-from tf_actor.protocol.messages.to_worker import Discard, Open, Rows, SlotCommand, finished_groups, streams_in
+from tf_actor.protocol.messages.to_coordinator import Cancel, Moved, Pause, Ready, Submit, TaskDone
+from tf_actor.protocol.messages.to_gateway import Accepted, Finished, FinishReason, Refused
+from tf_actor.protocol.messages.to_worker import Discard, Open
 from tf_actor.protocol.pages import pages_for
 from tf_actor.protocol.settings import SchedulerSettings
-from tf_actor.protocol.tiers import Storage
-
-
-class Crash:
-    """The workers are gone, with their tasks, slots and pages."""
-
-
-@dataclass(frozen=True)
-class Recovery:
-    """New workers are ready."""
-
-    pages: int
-    """Their cache has so many, which hold at least one context."""
-    storage: Sequence[Storage] = ()
-
-
-Event = FromGateway | Result | SetSettings | Crash | Recovery
-
-
-@dataclass
-class Commands:
-    """The scheduler's answer to one event. The monitor reads the last four fields."""
-
-    to_workers: list[SlotCommand] = field(default_factory=list)
-    to_gateway: list[GenerationEvent] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    crash_explained: bool = False
-    gaps: list[float] = field(default_factory=list)
-    missed_bound: bool = False
-    first_tokens: list[Request] = field(default_factory=list)
-    endings: list[tuple[Request, FinishReason]] = field(default_factory=list)
 
 
 class Scheduler:
@@ -105,21 +58,12 @@ class Scheduler:
         tickets = itertools.count()
         self.tiers = Tiers(self.memory, chunks, tickets, pages_for(settings.max_num_batched_tokens))
         self._admission = admission = Admission(settings, self.memory, self.tiers, self._evict)
-        self._withheld: dict[Request, tuple[Sequence[SampledToken], SentTask, float]] = {}
-        """These first tokens wait for a seat, each with its task and that task's seconds."""
         riding = Riding(chunks, policy, costs, settings.max_num_batched_tokens)
         self._pipeline, self._gaps, self._blame = Pipeline(), Gaps(policy), Blame()
         self._waits = Waits(settings.max_num_batched_tokens, machine.reads_inputs, tickets)
         self._speculation = speculation = Speculation(settings, machine, costs.rounds)
         decoding = Decoding(
-            chunks,
-            costs.rounds,
-            policy,
-            self.memory,
-            admission,
-            self._pipeline,
-            speculation,
-            self._evict,
+            chunks, costs.rounds, policy, self.memory, admission, self._pipeline, speculation, self._evict
         )
         vision, cost = machine.vision, costs.encodings
         self._encoding = ImageEncoding(vision, cost) if vision and cost else None
@@ -127,6 +71,9 @@ class Scheduler:
         self._has_workers, self._arrivals = True, itertools.count()
         self._evictions, self._busy_seconds = 0, 0.0
         self._out = Commands()
+        self._delivery = Delivery(
+            machine.layers, self.memory, speculation, self._gaps, self._seats, lambda: self._out, self._end
+        )
 
     def handle(self, event: Event, now: float) -> Commands:
         self._apply(event, now)
@@ -136,7 +83,8 @@ class Scheduler:
         while self.memory.is_releasing and not self._pipeline.sent:  # No result will come to prompt the rest.
             self.memory.settle()
             self._dispatch(now)
-        self._release_first_tokens(now)
+        if self._pipeline.sent:
+            self._delivery.release_first_tokens(self._pipeline.sent[0], now)
         self._out.to_workers += [*self.tiers.commands(), *self.tiers.saves(now)]
         self._out.warnings += self.tiers.find_stuck_saves(now)
         commands, self._out = self._out, Commands()
@@ -162,6 +110,12 @@ class Scheduler:
                 self._survive_crash()
             case Recovery():
                 self._recover(event)
+
+    def _apply_result(self, result: TaskDone, now: float) -> None:
+        sent = self._pipeline.finish(result.task, now)
+        self._busy_seconds += result.seconds
+        self._planner.note_result(sent, result.seconds)
+        self._delivery.note_result(sent, result, now)
 
     def _dispatch(self, now: float) -> None:
         policy, pipeline = self.policy, self._pipeline
@@ -199,14 +153,6 @@ class Scheduler:
         self._share_seats()
         if not paused and request.seat.is_lent:
             self._gaps.note_wait_for_seat(request, now)
-
-    def _release_first_tokens(self, now: float) -> None:
-        """Each goes out as its stream's first round starts, so that the next follows within the bound."""
-        if self._withheld and self._pipeline.sent:
-            for request in self._pipeline.sent[0].requests:
-                if withheld := self._withheld.pop(request, None):
-                    request.seat.is_late = False
-                    self._deliver(request, *withheld, now)
 
     def _ready_prompts(self) -> list[Request]:
         """Move each past what the cache holds, and have the workers read ahead for it."""
@@ -267,7 +213,7 @@ class Scheduler:
         """Return whether any request was."""
         request = None
         for request in self._admission.admit(now):
-            self._withheld.pop(request, None)  # This run will draw it again.
+            self._delivery.withdraw(request)
             generation = request.generation
             grids = tuple(tile.grid for tile in generation.tiles)
             opening = Open(
@@ -277,7 +223,7 @@ class Scheduler:
             self._speculation.open(request)
             note_opening(request, self._pipeline)
             self._planner.queue.push(Prefill(request, self._chunks, self.memory))
-            self._report_progress(request)
+            self._delivery.report_progress(request)
         return request is not None
 
     def _end(
@@ -288,7 +234,7 @@ class Scheduler:
         self._speculation.drafters.pop(request, None)
         if self._encoding:
             self._encoding.withdraw(request)
-        self._withheld.pop(request, None)
+        self._delivery.withdraw(request)
         self._seats.vacate(request)
         self._admission.remove(request)
         request.move_to("ended")
@@ -345,74 +291,10 @@ class Scheduler:
         if self._admission.spare_pages() < 0:
             self._evict(request)
         else:
-            self._report_progress(request)
+            self._delivery.report_progress(request)
 
     def _note_transfer(self, ticket: int, moved: Moved) -> None:
         request, warning = self.tiers.note_answer(ticket, moved)
         self._out.warnings += filter(None, [warning])
         if request:
-            self._report_progress(request)
-
-    # Results.
-
-    def _apply_result(self, result: TaskDone, now: float) -> None:
-        sent = self._pipeline.finish(result.task, now)
-        self._busy_seconds += result.seconds
-        self._planner.note_result(sent, result.seconds)
-        finished, streams = finished_groups(sent.task, self.machine.layers), streams_in(sent.task)
-        for index, (rows, tokens) in enumerate(zip(finished, result.tokens, strict=True)):
-            request, run = sent.runs[index]
-            note_progress(request, rows.start + rows.count)
-            if request.run != run or request.state == "ended":
-                continue
-            if (failure := result.failures.get(rows.slot)) is not None:
-                self._end(
-                    request, "error", f"The reply cannot follow its format: {failure}", is_bad_request=True
-                )
-                continue
-            if rows.draft:
-                self._note_draft(request, rows, accepted=len(tokens) - 1)
-            elif index >= streams:
-                self._note_chunk(request, rows, tokens[: rows.scored])
-            self._deliver(request, tokens[rows.scored :], sent, result.seconds, now)
-
-    def _note_draft(self, request: Request, rows: Rows, accepted: int) -> None:
-        self._speculation.note_draft(rows, accepted)
-        if request.state == "decode":
-            request.settle_draft(rows.start + 1 + accepted)
-            self.memory.roll_back(request, room=request.final_length)  # It will soon need the pages again.
-
-    def _note_chunk(self, request: Request, rows: Rows, scores: tuple[SampledToken, ...]) -> None:
-        if new_scores := scores[request.scored - rows.start :]:  # An earlier run may have given some.
-            self._out.to_gateway.append(Scores(request.generation.id, new_scores))
-        request.note_prefilled(rows)
-        if request.state != "queued":
-            self._report_progress(request)
-
-    def _report_progress(self, request: Request) -> None:
-        if request.length == request.generation.token_count:
-            progress = Progress(request.generation.id, request.shown_progress, request.length, request.cached)
-            self._out.to_gateway.append(progress)
-
-    def _deliver(
-        self, request: Request, tokens: Sequence[SampledToken], sent: SentTask, seconds: float, now: float
-    ) -> None:
-        if tokens and request.must_withhold(tokens[0].token):
-            self._withheld[request] = tokens, sent, seconds
-            return
-        if tokens and request.latency.first_token is None:
-            self._out.first_tokens.append(request)
-        if tokens and (gap := self._gaps.note_tokens(request, sent, seconds, now)):
-            self._out.gaps.append(gap)
-            self._out.missed_bound |= gap > sent.bound
-        for sampled in tokens:
-            request.append(sampled.token)
-            if request.state == "decode":
-                self.memory.publish(request)
-            self._out.to_gateway.append(Token(request.generation.id, sampled))
-            is_stop = sampled.token in request.generation.sampling.stop_tokens
-            if is_stop or request.length == request.final_length:
-                self._end(request, "stop" if is_stop else "length")
-                return
-            if drafter := self._speculation.drafters.get(request):
-                drafter.observe(sampled.token, len(self._seats) or 1)
+            self._delivery.report_progress(request)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from tf_actor.actors.scheduler.core import Crash
+from tf_actor.actors.scheduler.events import Crash
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator import checks
 from tf_actor.actors.simulator.contents import VOCABULARY, Contents, solo_run

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from tf_actor.actors.scheduler.calibration import Calibration
-from tf_actor.actors.scheduler.core import Crash, Event, Recovery, Scheduler
+from tf_actor.actors.scheduler.core import Scheduler
+from tf_actor.actors.scheduler.events import Crash, Event, Recovery
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Blank
 from tf_actor.actors.simulator.storage import SimulatedStorage, SimulatedTier

@@ -8,7 +8,7 @@ from tests.support.server import PATIENCE_SECONDS
 from tf_actor.actors.fleet import ranks
 from tf_actor.actors.fleet.loading import refit_cache
 from tf_actor.actors.fleet.ranks import LocalRank, RankFailure
-from tf_actor.actors.scheduler.core import Crash, Recovery
+from tf_actor.actors.scheduler.events import Crash, Recovery
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Contents
 from tf_actor.actors.simulator.world import World

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.actors.scheduler.worlds import make_world
 from tf_actor.actors.monitor.monitor import Monitor
 from tf_actor.actors.monitor.observer import Observer
-from tf_actor.actors.scheduler.core import Recovery
+from tf_actor.actors.scheduler.events import Recovery
 
 MODEL = "org/model"
 

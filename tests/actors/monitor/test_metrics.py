@@ -8,7 +8,7 @@ from pytest import approx
 
 from tests.actors.monitor.rig import MODEL, Rig
 from tests.actors.scheduler.worlds import first_token_wait, send, start_streams
-from tf_actor.actors.scheduler.core import Crash
+from tf_actor.actors.scheduler.events import Crash
 from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
 
 PROMPT = [index % 41 for index in range(200)]

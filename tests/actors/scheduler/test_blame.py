@@ -1,7 +1,7 @@
 """Who is blamed for a crash."""
 
 from tests.actors.scheduler.worlds import make_world, send
-from tf_actor.actors.scheduler.core import Crash
+from tf_actor.actors.scheduler.events import Crash
 from tf_actor.protocol.messages.to_coordinator import Cancel
 
 

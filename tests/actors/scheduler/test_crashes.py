@@ -3,7 +3,7 @@
 import pytest
 
 from tests.actors.scheduler.worlds import has_solo_tokens, make_world, send, start_streams
-from tf_actor.actors.scheduler.core import Crash
+from tf_actor.actors.scheduler.events import Crash
 
 PROMPT = [index % 41 for index in range(600)]
 

@@ -15,7 +15,7 @@ from tests.actors.scheduler.worlds import (
     slower,
     start_streams,
 )
-from tf_actor.actors.scheduler.core import Crash
+from tf_actor.actors.scheduler.events import Crash
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Contents
 from tf_actor.actors.simulator.world import World

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.actors.scheduler.worlds import LAYERS, SMALL_CPU, chunks_of, has_solo_tokens, send, slower
-from tf_actor.actors.scheduler.core import Crash
+from tf_actor.actors.scheduler.events import Crash
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.simulator import checks
