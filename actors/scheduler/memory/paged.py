@@ -72,6 +72,9 @@ class PagedGroup:
         """Return the first page that the rows from this position on read."""
         return 0
 
+    def expect_hit(self, request: Request, end: int) -> None:
+        """A restore has begun, after which the request will adopt the pages up to here."""
+
     def adopt(self, request: Request, first: int, end: int) -> None:
         """Take those of these pages that are still needed from the cache, in place of any that is partly written."""
         table, needed = self.tables[request], max(first, self.first_needed(end * PAGE_TOKENS))

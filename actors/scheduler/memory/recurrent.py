@@ -22,6 +22,7 @@ from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 
 _KEPT_PAGES = 1  # Snapshots leave so many for a prompt that overtakes.
 _SAVED_WORTH = 2  # A tier gets a snapshot whose worth is so many times its weight.
+_UNLIKELY_SAVED_WORTH = 48  # Host memory is small, and gets only every second checkpoint.
 
 
 @dataclass
@@ -63,6 +64,9 @@ class RecurrentGroup(PagedGroup):
         if has == self.pool.has:  # The device has far fewer snapshots than a long prompt has pages.
             ends = filter(self.pool.ends.get, ends)
         return next((end for end in ends if has(request.page_key(end - 1))), 0)
+
+    def expect_hit(self, request: Request, end: int) -> None:
+        self._keep(request, end, LIKELY * end)
 
     def adopt(self, request: Request, first: int, end: int) -> None:
         super().adopt(request, first, end)
@@ -210,10 +214,10 @@ class RecurrentGroup(PagedGroup):
             self._rate(request, end, max(worth, self.pool.worth_left(key)), is_worth_saving=is_worth_saving)
 
     def _rate(self, request: Request, end: int, least: int = 0, *, is_worth_saving: bool = False) -> None:
-        """Host memory is too small for the snapshots that are only a possible use."""
         places, key = self._sequences[request].places, request.page_key(end - 1)
         worth = places.worths.get(end, 0)
-        is_worth_saving |= end in places.likely and self._is_worth_saving(worth)
+        needed = _SAVED_WORTH if end in places.likely else _UNLIKELY_SAVED_WORTH
+        is_worth_saving |= worth >= needed * self._weight
         self.pool.snapshots[key].is_passing = False
         self.pool.rate(key, max(worth, least), is_worth_saving=is_worth_saving)
 

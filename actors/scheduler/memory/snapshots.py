@@ -3,7 +3,7 @@
 import itertools
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tf_actor.actors.scheduler.memory.pool import PagePool
@@ -18,7 +18,7 @@ class Snapshot:
     standing: int = _PASSED
     """This is the pool's clock when it was last wanted, plus its worth. The lowest gives way first."""
     is_worth_saving: bool = False
-    """Whether it goes to host memory before it leaves the device."""
+    """Whether host memory gets a copy."""
     is_passing: bool = False
     """It only marks how far a running request has come."""
     is_branch: bool = False
@@ -39,6 +39,7 @@ class SnapshotPool(PagePool):
         self.clock = 0
         """So many pages have been computed, in all sequences."""
         self.snapshots: dict[bytes, Snapshot] = {}
+        self.on_retired: Callable[[bytes], None] = lambda key: None
         self.ends = Counter[int]()
         """So many of the snapshots end at each place."""
         self._ranks: dict[int, tuple[int, int, int]] = {}
@@ -88,6 +89,7 @@ class SnapshotPool(PagePool):
         """It stays cached, but is among the first to give way."""
         snapshot = self.snapshots[key]
         snapshot.standing, snapshot.is_worth_saving = _PASSED if snapshot.is_passing else _SUPERSEDED, False
+        self.on_retired(key)
         self._note_change(key)
 
     def _note_change(self, key: bytes) -> None:
@@ -102,8 +104,5 @@ class SnapshotPool(PagePool):
             self.unsaved.pop(page, None)
 
     def next_to_save(self, ahead: int) -> int | None:
-        for page in itertools.islice(self.giving_way(), max(0, ahead - len(self.free))):
-            if page in self.unsaved:
-                del self.unsaved[page]
-                return page
-        return None
+        """Prompts that arrive together may take most of the pool at once, so a snapshot is offered without delay."""
+        return self.unsaved.popitem(last=False)[0] if self.unsaved else None

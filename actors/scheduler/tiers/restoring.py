@@ -116,7 +116,16 @@ class Restoring:
         request.restoration.is_under_way = True
         if self._is_on_its_way(request, choice.end):
             return None
+        self._protect(request, first, choice)
         return self._plans.setdefault(request, _Plan(first, choice))
+
+    def _protect(self, request: Request, first: int, choice: Choice) -> None:
+        """The pages that it takes push others into host memory, which must not push out those it has yet to read."""
+        for number, group in enumerate(self._memory.groups):
+            group.expect_hit(request, choice.end)
+            if self._host_saving:
+                pages = range(max(first, group.first_needed(choice.end * PAGE_TOKENS)), choice.end)
+                self._host_saving.keep(number, map(request.page_key, reversed(pages)))
 
     def _is_on_its_way(self, request: Request, end: int) -> bool:
         """Whether another request is restoring the first page that the device lacks of this one."""

@@ -1,7 +1,7 @@
 """Which pages are copied to a tier.
 
 The disk gets each page as soon as it is finished, so that a crash loses little. Host memory is too small to
-repeat what the device has, so it gets a page shortly before the device would reuse it.
+repeat what the device has, so it gets a page shortly before the device would reuse it. Snapshots are the exception.
 
 Saving holds no page. If the device needs one before it has been copied, that page is not saved.
 """
@@ -10,10 +10,12 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tf_actor.actors.scheduler.memory.memory import Memory
+from tf_actor.actors.scheduler.memory.snapshots import SnapshotPool
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.scheduler.tiers.tier import Tier
 from tf_actor.protocol.messages.to_coordinator import Moved
@@ -120,7 +122,20 @@ class Saving(ABC):
 class HostSaving(Saving):
     def __init__(self, tier: Tier, memory: Memory, tickets: Iterator[int], chunk_pages: int) -> None:
         super().__init__(tier, memory, tickets)
-        self._chunk_pages = chunk_pages
+        self._chunk_pages, self._snapshot_groups = chunk_pages, []
+        for index, group in enumerate(memory.groups):
+            if isinstance(group.pool, SnapshotPool):
+                self._snapshot_groups.append(index)
+                group.pool.on_retired = partial(self._drop_snapshot, index)
+
+    def _drop_snapshot(self, group: int, key: bytes) -> None:
+        if self.tier.has(name := self.tier.name_of(group, key, b"")):
+            self.tier.drop(name)
+
+    def keep(self, group: int, keys: Iterable[bytes]) -> None:
+        """Those that the tier has count as used, in this order."""
+        for key in keys:
+            self.tier.touch(self.tier.name_of(group, key, b""))
 
     def _pages_a_chunk(self, group: int) -> int:
         return 1 if self._memory.groups[group].is_sparse else self._chunk_pages
@@ -132,7 +147,11 @@ class HostSaving(Saving):
                 math.ceil(_SAVED_AHEAD * len(pool.holders)), _CHUNKS_AHEAD * self._pages_a_chunk(index)
             )
             while (page := pool.next_to_save(ahead)) is not None:
-                yield _Offer(self.tier.name_of(index, pool.key_of(page), b""))
+                key = pool.key_of(page)
+                # A snapshot was saved long before the page that it follows, and should last as long.
+                for other in () if index else self._snapshot_groups:
+                    self.keep(other, [key])
+                yield _Offer(self.tier.name_of(index, key, b""))
 
     def room_for(self, group: int, pages: int) -> int:
         """Return how many of them a restore may take now.

@@ -181,3 +181,27 @@ def test_a_request_looks_at_no_more_keys_as_the_pool_fills(monkeypatch):
         world.run()
         counts.append(len(looks))
     assert len(world.scheduler.memory.groups[1].pool.snapshots) > 60 and counts[-1] == counts[1]
+
+
+def host_memory():
+    return SimulatedTier("host", 10_000 << 20, (1 << 20, WEIGHT << 20), 1e10)
+
+
+def test_prompts_that_arrive_together_cost_no_snapshot_that_host_memory_has_room_for():
+    world, topics = make_world(host_memory(), pages=4000), range(8)
+    for topic in topics:
+        ask(world, text(topic, 1200))
+    for topic in range(10, 19):
+        start(world, text(topic, 2400))
+    world.run()
+    assert [ask(world, text(topic, 1200), QUESTION).cached for topic in topics] == [1184] * len(topics)
+
+
+def test_a_conversations_snapshots_do_not_pile_up_in_host_memory():
+    tier, messages, kept = host_memory(), [SYSTEM], []
+    world = make_world(tier)
+    for turn in range(8):
+        messages.append(text(turn, 200))
+        ask(world, *messages)
+        kept.append(sum(map(group_in, tier.entries)))
+    assert kept[-1] == kept[3] > 0

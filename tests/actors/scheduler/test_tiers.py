@@ -84,6 +84,14 @@ def test_host_memory_adds_to_the_device_even_if_it_is_smaller():
     assert ask(world, "a").cached == 992
 
 
+def test_a_restore_does_not_push_out_what_it_has_yet_to_read():
+    """The first conversation is the oldest in host memory, which is full."""
+    world = make_world(tier("host", pages=96), pages=48)
+    for topic in "abcd":
+        ask(world, topic)
+    assert ask(world, "a").cached == 992
+
+
 def test_conversations_that_take_turns_lose_no_page_to_each_others_restores():
     world = make_world(tier("host"), pages=100)
     for turn in range(3):
