@@ -116,8 +116,9 @@ class PromptTokenizer:
 
 def _configured_eos_tokens(folder: Path) -> list[object]:
     tokens: list[object] = []
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        named = _read_json(path).get("eos_token_id")
+    config = _read_json(folder / "config.json")
+    for settings in (_read_json(folder / "generation_config.json"), config, config.get("text_config") or {}):
+        named = settings.get("eos_token_id")
         tokens += named if isinstance(named, list) else [named]
     return tokens
 

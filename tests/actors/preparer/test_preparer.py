@@ -105,10 +105,10 @@ def test_a_template_may_refuse_a_conversation(tiny):
 def test_stop_tokens_come_from_every_file(tiny):
     served = tiny()
     Path(served.folder, "generation_config.json").write_text('{"eos_token_id": [7, 8, 99999]}')
-    Path(served.folder, "config.json").write_text('{"eos_token_id": 9}')
+    Path(served.folder, "config.json").write_text('{"eos_token_id": 9, "text_config": {"eos_token_id": 10}}')
     preparer = Preparer(served)
     body = {"prompt": "a", "stop_token_ids": [5]}
-    assert prepare(preparer, body).generation.sampling.stop_tokens == (2, 5, 7, 8, 9)
+    assert prepare(preparer, body).generation.sampling.stop_tokens == (2, 5, 7, 8, 9, 10)
     assert prepare(preparer, body | {"ignore_eos": True}).generation.sampling.stop_tokens == (5,)
 
 
