@@ -7,10 +7,10 @@ from pathlib import Path
 import triton
 from triton.runtime.cache import get_cache_manager
 
+from tests.compiled.hazards import BRANCH, overwritten_operands
 from tests.compiled.report import Variant
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+\s+)?([^;]+);", re.MULTILINE)
-_BRANCH = re.compile(r"BRA\b.*\b0x([0-9a-f]+)")
 _WARP_GROUP = 4
 
 
@@ -37,6 +37,7 @@ def describe_variant(kernel, arguments):
         ),
         has_atomics=bool(re.search(r"\b(atom|red)\.", ptx)),
         dots_onto_loads=_dots_onto_loads(kernel.asm["ttir"]),
+        overwritten_operands=overwritten_operands(code) if "wgmma" in ptx else [],
     )
 
 
@@ -63,7 +64,7 @@ def disassemble(kernel):
 
 def _inner_loops(code):
     """The instructions of the innermost loops that use the tensor cores. A loop ends with a branch backwards."""
-    branches = [(at, int(found[1], 16)) for at, text in code.items() if (found := _BRANCH.match(text))]
+    branches = [(at, int(found[1], 16)) for at, text in code.items() if (found := BRANCH.match(text))]
     products = [address for address, text in code.items() if _products(text)]
     loops = {
         range(target, at + 1) for at, target in branches if any(target <= each <= at for each in products)

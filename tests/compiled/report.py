@@ -33,6 +33,8 @@ class Variant(Struct):
     has_atomics: bool
     dots_onto_loads: int
     """The products that Triton has made start from a loaded term, which the source adds after them."""
+    overwritten_operands: list[str]
+    """The instructions that write a register while the tensor cores may still be reading it."""
 
     @property
     def is_product(self):

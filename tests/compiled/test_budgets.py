@@ -151,6 +151,10 @@ def test_every_shape_and_tiling_of_a_format_sums_the_same_inputs_in_one_instruct
         assert instruction.startswith("wgmma" if compiled.gpu.capability == 90 else "mma.sync")
 
 
+def test_no_operand_is_overwritten_while_the_tensor_cores_read_it(compiled):
+    assert [variant for variant in compiled.report.variants if variant.overwritten_operands] == []
+
+
 def test_every_product_starts_from_zero(compiled):
     """Otherwise a bias would be added first in some tilings, and last in others."""
     assert [variant for variant in compiled.report.variants if variant.dots_onto_loads] == []

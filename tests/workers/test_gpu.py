@@ -10,7 +10,10 @@ from tests.support.interpreter import needs_triton
 from tests.support.server import running_server
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import Round, Rows, Slice
+from tf_actor.workers.noise import Noise
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
+from tf_actor.workers.speed.sizes import Product
+from tf_actor.workers.speed.survey import random_weight
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GIB = 1 << 30
@@ -33,6 +36,27 @@ def test_cuda_tasks_never_wait_for_the_device(tmp_path):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert launched[1].result().tokens == ((expected,),)
+
+
+@needs_gpu
+@pytest.mark.parametrize("format", ["bf16", "int8", "int4", "FP8", "MXFP4", "NVFP4", "EXL3"])
+def test_cuda_products_that_fill_the_gpu_give_the_same_bits_every_time(format):
+    """A race within a kernel shows only when programs compete for the tensor cores, which small tests never do."""
+    from tf_actor.workers.kernels.cuda.backend import CudaKernels
+    from tf_actor.workers.kernels.cuda.executors import Gpu
+
+    kernels = CudaKernels(Gpu(0, 0.9))
+    noise = Noise(kernels.device)
+    weight, _ = random_weight(kernels, noise, Product(format, 8704, 10_240))
+    x = noise.uniform("x", 2048, 8704, spread=1, dtype=kernels.activation_dtype)
+
+    def product(rows):
+        out = x.new_empty(rows, 10_240)
+        kernels.run(lambda: kernels.linear(x[:rows], weight, out))
+        return out
+
+    expected = product(len(x))
+    assert [rows for rows in (16, 64, 320, 2048) * 50 if not product(rows).equal(expected[:rows])] == []
 
 
 @needs_gpu

@@ -34,23 +34,27 @@ class ChunkPlan(NamedTuple):
 def attention_tiling(width: int, has_warp_groups: bool, is_decoding: bool) -> dict[str, int]:
     """Wide heads take smaller tiles, to fit in registers and shared memory.
 
-    Warp groups read keys straight from shared memory, which leaves registers for a longer step.
-    Above 128, several warps share a row, so chunks and rounds must have one tiling to sum it in one order.
+    Where several warps share a row, chunks and rounds must have one tiling to sum it in one order.
     """
     if width > 512:
         return _tiling(16, 32, warps=8, stages=1)
-    if width > 256:  # a warp group's 64 rows would spill in the loop
-        return _tiling(32, 64, warps=8, stages=2) if has_warp_groups else _tiling(32, 32, warps=8, stages=1)
-    if width > 128 and has_warp_groups:
-        return _tiling(64, 32, warps=8, stages=3, by_groups=True)
+    if has_warp_groups:
+        return _warp_group_tiling(width, is_decoding)
+    if width > 256:
+        return _tiling(32, 32, warps=8, stages=1)
     if width > 128:
         return _tiling(32, 32, warps=4, stages=2)
-    if not has_warp_groups:
-        return _tiling(64, 32 if width > 64 else 64, warps=4, stages=3)
+    return _tiling(64, 32 if width > 64 else 64, warps=4, stages=3)
+
+
+def _warp_group_tiling(width: int, is_decoding: bool) -> dict[str, int]:
+    """Warp groups read keys straight from shared memory, which leaves registers for a longer step."""
+    if width > 256:
+        return _tiling(64, 32, warps=8, stages=2, by_groups=True)
     if is_decoding:
         return _tiling(64, 64, warps=4, stages=3, by_groups=True)
     two_at_once = {"maxnreg": 128} if width <= 64 else {}
-    return _tiling(128, 64, warps=8, stages=3, by_groups=True) | two_at_once
+    return _tiling(128, 64, warps=8, stages=2 if width > 128 else 3, by_groups=True) | two_at_once
 
 
 def _tiling(tile: int, step: int, warps: int, stages: int, by_groups: bool = False) -> dict[str, int]:

@@ -17,6 +17,7 @@ from triton.runtime import interpreter
 
 from tf_actor.workers.kernels.cuda.codes import PAIRS_FMA
 from tf_actor.workers.kernels.cuda.executors import Executor, Step
+from tf_actor.workers.kernels.cuda.tiles import AWAIT_PRODUCTS
 from tf_actor.workers.kernels.cuda.trellis import BYTE_SUM, BYTE_SUM_START
 from tf_actor.workers.resources import available_memory
 
@@ -105,6 +106,8 @@ def _mend_arithmetic() -> None:
         return interpreter.TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
 
     def assemble(self: object, text: str, _constraints: str, words: list[Any], *_options: object) -> Any:
+        if text == AWAIT_PRODUCTS:  # Triton sees a machine's GPU even while it interprets.
+            return SimpleNamespace(get_result=lambda _: None)
         assert text in (BYTE_SUM, PAIRS_FMA)
         total = _byte_sum(words[0].data) if text == BYTE_SUM else _pairs_fma(*(word.data for word in words))
         return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(total, tl.uint32))

@@ -26,6 +26,7 @@ class Linear:
         by_groups = executor.has_warp_groups
         self._expert_tilings = matmul.WARP_GROUP_EXPERT_TILINGS if by_groups else matmul.EXPERT_TILINGS
         self._tilings = matmul.WARP_GROUP_TILINGS if by_groups else matmul.WARP_TILINGS
+        self._quantised_tilings = matmul.WARP_GROUP_QUANTISED_TILINGS if by_groups else self._tilings
         self._run = 2 if by_groups else 4
         """How many neighbouring inputs of an unpacked weight a thread gives the tensor cores."""
 
@@ -62,7 +63,8 @@ class Linear:
         if routing:
             tiling = self._expert_tilings[routing.block_rows]
         else:
-            tiling = tiling_for(rows, parts * columns, self._tilings, self._executor.processors)
+            tilings = self._tilings if weight.scales is None else self._quantised_tilings
+            tiling = tiling_for(rows, parts * columns, tilings, self._executor.processors)
         blocks, *tables = blocks_of(rows, routing, tiling.rows)
         scales = (None, 0) if weight.scales is None else strided(weight.scales)
         self._launch(

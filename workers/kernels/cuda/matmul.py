@@ -14,6 +14,7 @@ from tf_actor.workers.kernels.cuda.tiles import (
     Tiling,
     Tilings,
     block_of,
+    dot_of_unpacked,
     own_tile,
 )
 
@@ -30,6 +31,8 @@ WARP_GROUP_TILINGS: Tilings = (
     Tiling(128, 128, 64, warps=8, stages=4),
     Tiling(256, 128, 64, warps=8, stages=4),
 )
+# With quantised weights, whose products are waited for, an H100 is a tenth slower in the largest tile.
+WARP_GROUP_QUANTISED_TILINGS = WARP_GROUP_TILINGS[:-1]
 # These fit in the 99 KiB of shared memory that the smaller GPUs have.
 WARP_TILINGS: Tilings = (
     Tiling(16, 32, 128, warps=2, stages=4),
@@ -164,10 +167,11 @@ def multiply(
         b = _inputs(row_starts, step * DEPTH, (row < end)[:, None], INPUTS, DEPTH)
         if scales is None:
             a = _inputs(weights + column.to(tl.int64) * INPUTS, step * DEPTH, is_used, INPUTS, DEPTH)
+            sums = tl.dot(a, tl.trans(b), sums)
         else:
             place = scales_stride, matrix, tile * COLUMNS, step * DEPTH
             a = unpacked(weights, scales, zeros, *place, USED, INPUTS, ENCODING, GROUP, COLUMNS, DEPTH, RUN)
-        sums = tl.dot(a, tl.trans(b), sums)
+            sums = dot_of_unpacked(a, b, sums)
 
     if scales is not None:
         sums *= HEADROOM

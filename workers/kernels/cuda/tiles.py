@@ -11,12 +11,16 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 ROW_CLASSES = 16, 32, 64, 128, 256, 384, 512, 768, 1024
 """Batches up to each of these sizes, and those beyond, have a tiling of their own."""
 
 FEW_ROWS, SOME_ROWS, MANY_ROWS = 16, 32, 64
 """The rows of a tile of an expert's pairs."""
+
+AWAIT_PRODUCTS = "wgmma.wait_group.sync.aligned 0;"
+_AWAIT_PRODUCTS = tl.constexpr(AWAIT_PRODUCTS)
 
 _MOST_REGISTERS = 255
 _TILE_OVERHEAD = 6000
@@ -74,6 +78,18 @@ def tiling_for(rows: int, columns: int, tilings: Tilings, processors: int) -> Ti
 def expert_block_rows(pairs: int, experts: int) -> int:
     """Short blocks while most experts' pairs fit in one, since each further block unpacks the weights again."""
     return next((rows for rows in (FEW_ROWS, SOME_ROWS) if pairs <= experts * rows * 3 // 4), MANY_ROWS)
+
+
+@triton.jit
+def dot_of_unpacked(weights: tl.tensor, inputs: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """Hopper's tensor cores read these weights' registers in the background, so the product is waited for.
+
+    Otherwise the assembler unpacks the next weights into the same registers too soon (Triton's issue 9433).
+    """
+    sums = tl.dot(weights, tl.trans(inputs), sums)
+    if cuda_capability_geq(9) and not cuda_capability_geq(10):
+        tl.inline_asm_elementwise(_AWAIT_PRODUCTS, "=r", [], tl.int32, is_pure=False, pack=1)
+    return sums
 
 
 @triton.jit

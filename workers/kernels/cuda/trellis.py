@@ -10,7 +10,15 @@ import triton.language as tl
 
 from tf_actor.protocol.families.formats import TRELLIS_BLOCK
 from tf_actor.workers.formats import trellis
-from tf_actor.workers.kernels.cuda.tiles import FEW_ROWS, MANY_ROWS, SOME_ROWS, Tiling, block_of, own_tile
+from tf_actor.workers.kernels.cuda.tiles import (
+    FEW_ROWS,
+    MANY_ROWS,
+    SOME_ROWS,
+    Tiling,
+    block_of,
+    dot_of_unpacked,
+    own_tile,
+)
 
 SEGMENT = 512
 NARROW_BITS = 4
@@ -225,7 +233,7 @@ def multiply_trellis(
             line = words + step * (DEPTH // _TILE * (OUTPUTS // _TILE)) * ring
             highs = tl.load(line + high) if IS_WIDE else tl.zeros(run.shape, tl.uint32)
             weights = _weights(highs, tl.load(line + middle), tl.load(line + low), shift, bits, RUN, CODEBOOK)
-            sums = tl.dot(weights, tl.trans(tl.load(factors + step * DEPTH, mask=row < end, other=0.0)), sums)
+            sums = dot_of_unpacked(weights, tl.load(factors + step * DEPTH, mask=row < end, other=0.0), sums)
         total = sums if SEGMENT >= INPUTS else total + sums
     if partials is None:
         own_out = out + part * out_part_stride
