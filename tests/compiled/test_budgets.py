@@ -75,8 +75,28 @@ def is_squeezed(variant):
 
 
 def is_wide(variant):
-    """Several warps share such a head. What has been folded is spilled, and touched once for each segment."""
+    """What such a head has folded is spilled, and touched once for each segment."""
     return variant.name in ("attend", "attend_decoding") and variant.constants["WIDTH"] > 128
+
+
+def is_wide_by_groups(variant):
+    """An H100 prefills these 1.7 times as fast as in tiles that are small enough to spill nothing in the loop."""
+    return is_wide(variant) and variant.constants["WARP_GROUPS"]
+
+
+def most_loop_spills(variant):
+    if not is_wide_by_groups(variant):
+        return 12 * is_squeezed(variant)
+    # A decode step must share its chunk's tiling here, which costs its attention about a tenth.
+    return 136 if variant.name == "attend_decoding" and variant.constants["WIDTH"] > 256 else 16
+
+
+def most_spilled_bytes(variant):
+    if is_wide_by_groups(variant):
+        return 1200
+    if is_squeezed(variant) or is_wide(variant):
+        return 288
+    return SPILLED_BYTES.get(variant.name, 16 * variant.is_product)
 
 
 def test_the_warm_up_compiles_all_that_serving_needs(compiled):
@@ -88,20 +108,16 @@ def test_shared_memory_fits_and_nothing_is_atomic(compiled):
         assert variant.shared_bytes <= compiled.gpu.shared_bytes and not variant.has_atomics, variant
 
 
-def test_no_product_or_attention_loop_spills(compiled):
+def test_product_and_attention_loops_hardly_spill(compiled):
     looping = [variant for variant in compiled.report.variants if variant.dots]
     assert {variant.name for variant in looping} & {"attend", "attend_latents"}
     for variant in looping:
-        assert variant.loop_products > 0 and variant.loop_spills <= 12 * is_squeezed(variant), variant
+        assert variant.loop_products > 0 and variant.loop_spills <= most_loop_spills(variant), variant
 
 
 def test_little_is_spilled_outside_those_loops(compiled):
     for variant in compiled.report.variants:
-        most = (
-            288
-            if is_squeezed(variant) or is_wide(variant)
-            else SPILLED_BYTES.get(variant.name, 16 * variant.is_product)
-        )
+        most = most_spilled_bytes(variant)
         is_tight = compiled.gpu.capability < 90 or compiled.model.spec.vocab_size > 240_000
         most += 32 * (variant.name == "conclude" and is_tight)
         assert variant.spilled_bytes <= most, variant
