@@ -42,6 +42,7 @@ KERNEL_SOURCES = (
     *("workers/kernels/cpu/*.py", "workers/kernels/*.py"),
     *("workers/formats/quantised.py", "workers/formats/trellis.py", "protocol/messages/generation.py"),
     *("protocol/pages.py", "protocol/families/formats.py", "protocol/families/deepseek/shape.py"),
+    "protocol/families/delta.py",
 )
 """These hold the kernels, and the constants that are compiled into them."""
 
