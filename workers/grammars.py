@@ -4,7 +4,9 @@ A grammar is compiled on a thread of its own, while tasks go on. Its state is a 
 generated so far, so a replay rebuilds it.
 """
 
-from collections.abc import Callable
+import contextlib
+import copy
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -40,12 +42,34 @@ class _Follower:
         self._every_token = _bits_of(slice(vocabulary), vocabulary)
         self._consume(list(unpack_tokens(request.tokens[request.prompt_length * TOKEN_BYTES :])))
         self._mask = self._compute_mask()  # the first is the slowest
-        self.last_draw: Callable[[], int] | None = None
+        self.last_draws: Callable[[], list[int]] | None = None
 
-    def next_mask(self) -> Tensor:
-        if self.last_draw:
-            self._consume([self.last_draw()])
-            self._mask, self.last_draw = self._compute_mask(), None
+    def next_masks(self, draft: Sequence[int]) -> list[Tensor]:
+        if self.last_draws:
+            self._consume(self.last_draws())
+            self._mask, self.last_draws = self._compute_mask(), None
+        masks = [self._checked_mask()]
+        if draft and _allows(masks[0], draft[0]):
+            self._fork()._follow(draft, masks)
+        return masks
+
+    def _fork(self) -> "_Follower":
+        """A guess may run into one of llguidance's limits, from which a matcher never recovers."""
+        forked = copy.copy(self)
+        forked._matcher = self._matcher and self._matcher.deep_copy()
+        forked._thought = self._thought and self._thought.fork()
+        return forked
+
+    def _follow(self, draft: Sequence[int], masks: list[Tensor]) -> None:
+        with contextlib.suppress(GrammarError):
+            for guess in draft:
+                if not _allows(self._mask, guess):
+                    return
+                self._consume([guess])
+                self._mask = self._compute_mask()
+                masks.append(self._checked_mask())
+
+    def _checked_mask(self) -> Tensor:
         if self._matcher and self._matcher.is_error():
             raise GrammarError(self._matcher.get_error().partition("\n")[0][:_MAX_ERROR_CHARS])
         if not self._mask.any():
@@ -76,6 +100,10 @@ class _Follower:
         for token in self._stop_tokens if matcher.is_accepting() else ():
             bits[token // 8] |= 1 << token % 8
         return bits
+
+
+def _allows(mask: Tensor, token: int) -> bool:
+    return bool(int(mask[token // 32]) >> token % 32 & 1)
 
 
 def _bits_of(tokens: list[int] | slice, vocabulary: int) -> np.ndarray:
@@ -112,12 +140,15 @@ class Grammars:
     def compilation(self, slot: int) -> Future[_Follower]:
         return self._followers[slot]
 
-    def next_mask(self, slot: int) -> Tensor:
-        """Wait for the slot's last draw, and return a row of `SamplerState.allowed`, or raise GrammarError."""
+    def next_masks(self, slot: int, draft: Sequence[int] = ()) -> list[Tensor]:
+        """Wait for the slot's last draws, and return rows of `SamplerState.allowed`, or raise GrammarError.
+
+        The first is for the next draw. One follows for each guess, up to the first that the grammar rules out.
+        """
         follower = self._followers[slot]
         if error := follower.exception():
             raise GrammarError(str(error)[:_MAX_ERROR_CHARS])
-        return follower.result().next_mask()
+        return follower.result().next_masks(draft)
 
-    def note_draw(self, slot: int, read_token: Callable[[], int]) -> None:
-        self._followers[slot].result().last_draw = read_token
+    def note_draws(self, slot: int, read_tokens: Callable[[], list[int]]) -> None:
+        self._followers[slot].result().last_draws = read_tokens

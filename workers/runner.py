@@ -64,8 +64,8 @@ class Launched:
         tokens = tuple(rows.accepted(tuple(islice(drawn, rows.outputs))) for rows in self.finished)
         return TaskDone(self.task.id, seconds, tokens, self.failures)
 
-    def token_drawn_by(self, group: int) -> int:
-        return self.drawn_by(group)[-1].token
+    def tokens_appended_by(self, group: int) -> list[int]:
+        return [drawn.token for drawn in self.drawn_by(group)[self.finished[group].scored :]]
 
     def drawn_by(self, group: int) -> tuple[SampledToken, ...]:
         return self._result.tokens[group]
@@ -230,17 +230,8 @@ class Runner:
         groups = finished_groups(task, self.load.spec.layers)
         if self.passes.runs:
             self.passes.runs.finish(groups)
-        constrained = {
-            rows.slot: group
-            for group, rows in enumerate(groups)
-            if rows.sample and rows.slot in self.grammars
-        }
-        failures = {}
-        for slot in constrained:
-            try:
-                self._sampler.allow(slot, self.grammars.next_mask(slot))
-            except GrammarError as error:
-                failures[slot] = str(error)
+        self._sampler.count_certain_tokens(groups)
+        groups, failures = self._constrain(groups)
         if len(batch.sampled_rows):
             self.kernels.run(
                 lambda: self._sampler.draw(self.model.logits(batch), batch),
@@ -248,11 +239,28 @@ class Runner:
             )
         read_tokens = self._sampler.fetch([rows.slot for rows in groups for _ in range(rows.outputs)])
         launched = Launched(task, start, self.kernels.host.mark(), read_tokens, failures, groups)
-        for slot in constrained.keys() - failures:
-            self.grammars.note_draw(slot, partial(launched.token_drawn_by, constrained[slot]))
-        for group, rows in enumerate(groups) if self.model.inputs.layers else ():
-            self.model.inputs.finish(rows, partial(launched.drawn_by, group))
+        for group, rows in enumerate(groups):
+            if rows.sample and rows.slot in self.grammars and rows.slot not in failures:
+                self.grammars.note_draws(rows.slot, partial(launched.tokens_appended_by, group))
+            if self.model.inputs.layers:
+                self.model.inputs.finish(rows, partial(launched.drawn_by, group))
         return launched
+
+    def _constrain(self, groups: Sequence[Rows]) -> tuple[list[Rows], dict[int, str]]:
+        """Upload the grammars' masks. Return the groups without the guesses that got none, and the failures."""
+        checked, failures, output = [], {}, 0
+        for rows in groups:
+            if rows.sample and rows.slot in self.grammars:
+                try:
+                    masks = self.grammars.next_masks(rows.slot, rows.draft)
+                except GrammarError as error:
+                    failures[rows.slot] = str(error)
+                else:
+                    self._sampler.allow(output + rows.scored, masks)
+                    rows = rows.with_guesses(rows.draft[: len(masks) - 1])
+            checked.append(rows)
+            output += rows.outputs
+        return checked, failures
 
     def _padding_for(self, groups: Sequence[Rows]) -> list[Rows]:
         used = sum(rows.count for rows in groups)

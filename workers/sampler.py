@@ -11,6 +11,8 @@ from tf_actor.protocol.messages.generation import MAX_STOP_TOKENS, MAX_TOP_LOGPR
 from tf_actor.protocol.messages.to_worker import Open, Rows
 from tf_actor.workers.kernels.interface import Batch, Draws, Kernels, Real, SamplerState, Whole
 
+_MOST_UNCOUNTED = 16  # Counting costs a launch, and leaving a token uncounted costs every draw a little.
+
 
 class Sampler:
     def __init__(self, kernels: Kernels, slots: int, context: int, vocabulary: int) -> None:
@@ -19,6 +21,8 @@ class Sampler:
 
         self._kernels = kernels
         self._alternatives = [0] * slots
+        self._counted: dict[int, int] = {}
+        """This is `Whole.COUNTED` of each slot that is adjusted."""
         columns, outputs = 1 + MAX_TOP_LOGPROBS, slots + MAX_SCORED_ROWS
         self._draws = Draws(table(columns, torch.int32, outputs), table(columns, torch.float32, outputs))
         self.state = SamplerState(
@@ -28,8 +32,11 @@ class Sampler:
             bias=table(vocabulary, torch.float32),
             counts=table(vocabulary, torch.int32),
             stop_tokens=table(MAX_STOP_TOKENS, torch.int32),
-            allowed=table(-(-vocabulary // 32), torch.int32),
+            allowed=table(-(-vocabulary // 32), torch.int32, outputs),
         )
+        # A GPU loads a kernel when it first runs, which no stream should wait for.
+        self.state.tokens[0, 0] = 0
+        self._count(0, range(1))
 
     def open(self, request: Open) -> None:
         """Build a slot's state from the request alone, so that a replay finds what the first run had."""
@@ -46,7 +53,9 @@ class Sampler:
             Whole.FIRST_STOP: request.prompt_length + sampling.min_tokens,
             Whole.FIRST_DRAW: request.prompt_length,
             Whole.MASKED: sampling.grammar is not None,
+            Whole.COUNTED: len(tokens),
         }
+        self._counted.pop(slot, None)
         upload(state.tokens[slot, : len(tokens)], tokens)
         upload(state.reals[slot], torch.tensor([getattr(sampling, column.name.lower()) for column in Real]))
         upload(state.wholes[slot], torch.tensor([int(wholes[column]) for column in Whole]))
@@ -59,6 +68,20 @@ class Sampler:
             generated = tokens[request.prompt_length :].bincount(minlength=vocabulary)
             upload(state.bias[slot], bias)
             upload(state.counts[slot], 2 * generated + in_prompt)
+            self._counted[slot] = len(tokens)
+
+    def count_certain_tokens(self, groups: Sequence[Rows]) -> None:
+        """A group's first token is no guess, and nor is any before it."""
+        for rows in groups:
+            counted = self._counted.get(rows.slot)
+            if counted is not None and rows.start - counted >= _MOST_UNCOUNTED:
+                self._count(rows.slot, range(counted, rows.start))
+                self._counted[rows.slot] = rows.start
+
+    def _count(self, slot: int, positions: range) -> None:
+        tokens = self.state.tokens[slot, positions.start : positions.stop]
+        self.state.counts[slot].index_add_(0, tokens, torch.full_like(tokens, 2))
+        self.state.wholes[slot, Whole.COUNTED].fill_(positions.stop)
 
     def write_drafts(self, groups: Sequence[Rows]) -> None:
         """The rows' draws then overwrite them, so the slot is right up to the first wrong guess and its fix."""
@@ -67,9 +90,10 @@ class Sampler:
                 places = self.state.tokens[rows.slot, rows.start + 1 : rows.start + rows.count]
                 self._kernels.host.upload(places, torch.tensor(rows.draft, dtype=torch.int32))
 
-    def allow(self, slot: int, mask: Tensor) -> None:
-        """Limit the next draw of a slot that has a grammar."""
-        self._kernels.host.upload(self.state.allowed[slot], mask)
+    def allow(self, first_output: int, masks: Sequence[Tensor]) -> None:
+        """Limit some of the next batch's draws, whose slot has a grammar."""
+        for output, mask in enumerate(masks, first_output):
+            self._kernels.host.upload(self.state.allowed[output], mask)
 
     def draw(self, logits: Tensor, batch: Batch) -> None:
         self._kernels.sample(logits, self.state, batch, self._draws)

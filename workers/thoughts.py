@@ -4,6 +4,7 @@ Until then it rules out no token. Its state is a function of the tokens generate
 """
 
 import codecs
+import copy
 from typing import Literal
 
 from llguidance import LLTokenizer
@@ -26,6 +27,11 @@ class Thought:
         self._unwritten: list[list[int]] = []
         """While the thought is being closed: the rest of each closing that is still possible."""
         self._read(self._spelled(budget.written))
+
+    def fork(self) -> "Thought":
+        forked = copy.copy(self)
+        forked._utf8 = copy.copy(self._utf8)
+        return forked
 
     def due(self) -> list[int] | None:
         """The only tokens that may come next, or None while any may."""

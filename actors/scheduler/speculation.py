@@ -9,7 +9,6 @@ from tf_actor.actors.scheduler.drafting import Drafter, NgramDrafter
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.families.state import LONGEST_DRAFT
-from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import Rows
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
@@ -27,11 +26,6 @@ class _Guess(NamedTuple):
     """This is the probability that the guess yields one more token."""
 
 
-def _can_speculate(sampling: Sampling) -> bool:
-    """A round's rows draw side by side, so none may depend on state that the row before it changes."""
-    return sampling.grammar is None and not sampling.has_penalties
-
-
 class Speculation:
     def __init__(self, settings: SchedulerSettings, machine: Machine, costs: CostModel) -> None:
         self._settings, self._machine, self._costs = settings, machine, costs
@@ -39,8 +33,7 @@ class Speculation:
         self.drafted = self.accepted = 0
 
     def open(self, request: Request) -> None:
-        is_wanted = self._settings.speculate and _can_speculate(request.generation.sampling)
-        if is_wanted and request not in self.drafters:
+        if self._settings.speculate and request not in self.drafters:
             self.drafters[request] = NgramDrafter(request.packed_tokens())
 
     def note_draft(self, rows: Rows, accepted: int) -> None:

@@ -4,9 +4,11 @@ That order is what lets the scheduler reuse a slot or a page as soon as the last
 has been sent.
 """
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tf_actor.protocol.families.registry import AnySpec
 from tf_actor.protocol.families.state import pool_pages
@@ -19,6 +21,8 @@ from tf_actor.protocol.tiers import TierName
 
 READ_AHEAD_CHUNKS = 2
 """How far a prompt's inputs are read past what has run, in chunks of the largest size."""
+NO_GUESS = -1
+"""No draw equals this."""
 
 
 class Start(Struct, frozen=True):
@@ -204,6 +208,10 @@ class Rows(Struct, frozen=True, array_like=True):
             return self
         part = band_rows(self.count, bands)
         return Rows(self.slot, self.start + part.start, len(part), sample=False)
+
+    def with_guesses(self, guesses: Sequence[int]) -> "Rows":
+        """The rest of its draft becomes `NO_GUESS`."""
+        return replace(self, draft=(*guesses, *[NO_GUESS] * (len(self.draft) - len(guesses))))
 
     def accepted(self, drawn: tuple[SampledToken, ...]) -> tuple[SampledToken, ...]:
         """Keep the draws that no wrong guess came before."""

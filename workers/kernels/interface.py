@@ -183,7 +183,10 @@ class Whole(IntEnum):
     STOP_TOKENS = 4  # how many of the slot's `stop_tokens` are in use
     FIRST_STOP = 5  # the first position that may hold a stop token
     FIRST_DRAW = 6  # tokens at earlier positions are the prompt's: they are scored, not drawn
-    MASKED = 7  # whether the slot's row of `allowed` is in use
+    MASKED = 7  # whether the slot's draws are limited by `allowed`
+    COUNTED = (
+        8  # `counts` covers so many tokens; a draw counts those after them itself, since some may be guesses
+    )
 
 
 @dataclass(frozen=True)
@@ -203,7 +206,7 @@ class SamplerState:
     stop_tokens: Tensor
     """int32 [slots, MAX_STOP_TOKENS]."""
     allowed: Tensor
-    """int32 [slots, vocabulary / 32, rounded up]: a bit for each token that may be drawn, lowest first."""
+    """int32 [sampled rows, vocabulary / 32, rounded up]: a bit for each token that may be drawn, lowest first."""
 
 
 @dataclass(frozen=True)
@@ -375,7 +378,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def sample(self, logits: Tensor, state: SamplerState, batch: Batch, out: Draws) -> None:
-        """Draw a token for each sampled row, and append it to its slot's state."""
+        """Draw a token for each sampled row, and append it to its slot's tokens."""
 
 
 def strided(matrix: Tensor) -> tuple[Tensor, int]:

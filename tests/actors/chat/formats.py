@@ -67,7 +67,7 @@ class Checkpoint:
         for token in tokens:
             if token not in allowed:
                 return False
-            self._grammars.note_draw(0, lambda token=token: token)
+            self._grammars.note_draws(0, lambda token=token: [token])
             allowed = self._mask()
         return sampling.stop_tokens[0] in allowed
 
@@ -99,12 +99,12 @@ class Checkpoint:
             drawn.append(choose(allowed))
             if drawn[-1] in sampling.stop_tokens:
                 return drawn
-            self._grammars.note_draw(0, lambda: drawn[-1])
+            self._grammars.note_draws(0, lambda: drawn[-1:])
             allowed = self._mask()
         return None
 
     def _mask(self):
-        bits = np.unpackbits(self._grammars.next_mask(0).numpy().view(np.uint8), bitorder="little")
+        bits = np.unpackbits(self._grammars.next_masks(0)[0].numpy().view(np.uint8), bitorder="little")
         return set(np.flatnonzero(bits).tolist())
 
 

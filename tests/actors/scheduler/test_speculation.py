@@ -65,11 +65,9 @@ def test_a_repeating_reply_comes_sooner_and_a_novel_one_no_later():
     ("sampling", "settings"),
     [
         (REPEATING, {"speculate": False}),
-        (Sampling(seed=1, presence_penalty=0.5), {}),
-        (Sampling(seed=1, grammar="any"), {}),
         (REPEATING, {"timing": slower(weights=0.0001, per_row=0.005)}),
     ],
-    ids=["off", "a penalty", "a grammar", "rows cost as much as rounds"],
+    ids=["off", "rows cost as much as rounds"],
 )
 def test_nothing_is_drafted(sampling, settings):
     assert reply_seconds(sampling, **settings)[1] == 0

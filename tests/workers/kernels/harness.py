@@ -149,7 +149,8 @@ class Drawer:
         kernels, slots = self._kernels, slots or self._slots
         room = torch.full((len(slots), logits.shape[-1] + _MARGIN), 1e30, device=kernels.device)
         rows = room[:, :-_MARGIN].copy_(logits)
-        batch = batch_of(kernels, [Rows(slot, self.position, 1, True) for slot in slots])
+        batch = batch_of(kernels, groups := [Rows(slot, self.position, 1, True) for slot in slots])
+        self.sampler.count_certain_tokens(groups)
         kernels.run(lambda: self.sampler.draw(rows, batch))
         self.position += 1
         start, read = kernels.host.mark(), self.sampler.fetch(slots)

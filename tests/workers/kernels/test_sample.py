@@ -222,7 +222,7 @@ def test_a_mask_draws_as_if_the_other_tokens_were_impossible(kernels, sampling):
         [replace(sampling, logit_bias={token: -1e4 for token in range(100) if token not in allowed})],
         prompt=(5, 31),
     )
-    masked.sampler.allow(0, bits)
+    masked.sampler.allow(0, [bits])
     steps = range(affordable(kernels, 60, 3))
     assert [masked.draw(logits) for _ in steps] == [biased.draw(logits) for _ in steps]
 

@@ -184,6 +184,15 @@ def _draw(
 
 
 @helper
+def _count_up(counts: Any, vocabulary: int, latest: Any, length: int, totals: Any) -> None:
+    """Add the latest tokens, which `counts` lacks. Only a draw after a wrong guess can meet one that is changing."""
+    for token in range(vocabulary):
+        totals[token] = counts[token]
+    for at in range(length):
+        totals[latest[at]] += 2
+
+
+@helper
 def _adjust(scores: Any, vocabulary: int, bias: Any, counts: Any, reals: Any) -> None:
     repetition = reals[Real.REPETITION_PENALTY.value]
     presence, frequency = reals[Real.PRESENCE_PENALTY.value], reals[Real.FREQUENCY_PENALTY.value]
@@ -191,7 +200,7 @@ def _adjust(scores: Any, vocabulary: int, bias: Any, counts: Any, reals: Any) ->
         score = float(scores[token] + bias[token])
         if counts[token]:
             score = score / repetition if score > 0 else score * repetition
-            generated = counts[token] // 2
+            generated = int(counts[token]) // 2
             if generated > 0:
                 score -= presence + frequency * generated
             score = score if abs(score) < _LARGEST_SCORE else math.copysign(_LARGEST_SCORE, score)
@@ -246,17 +255,16 @@ def sample(
         _copy_scores(logits, vocabulary, scores)
 
     if position >= wholes[Whole.FIRST_DRAW.value]:
-        adjusted = wholes[Whole.ADJUSTED.value]
-        if adjusted:
-            _adjust(scores, vocabulary, bias + slot * vocabulary, counts + slot * vocabulary, reals)
+        if wholes[Whole.ADJUSTED.value]:
+            counted = wholes[Whole.COUNTED.value]
+            latest = tokens + slot * context + counted
+            _count_up(counts + slot * vocabulary, vocabulary, latest, position - counted, weights)
+            _adjust(scores, vocabulary, bias + slot * vocabulary, weights, reals)
         if wholes[Whole.MASKED.value]:
-            _mask(scores, vocabulary, allowed + slot * ((vocabulary + 31) // 32))
+            _mask(scores, vocabulary, allowed + item * ((vocabulary + 31) // 32))
         for index in range(wholes[Whole.STOP_TOKENS.value] * (position < wholes[Whole.FIRST_STOP.value])):
             scores[stop_tokens[slot * MAX_STOP_TOKENS + index]] = -INFINITY
-        token = _draw(scores, vocabulary, size, reals, wholes, position, weights)
-        tokens[slot * context + position] = token
-        if adjusted:
-            counts[slot * vocabulary + token] += 2
+        tokens[slot * context + position] = _draw(scores, vocabulary, size, reals, wholes, position, weights)
 
     drawn[0] = tokens[slot * context + position]
     for rank in range(reported):

@@ -311,11 +311,11 @@ class CudaKernels(Kernels):
         )
         places = batch.sampled_rows, *batch.places
         shared = *places, state.reals, state.wholes, summaries, scores
-        rules = state.bias, state.counts, state.stop_tokens, state.allowed
+        rules = state.bias, state.counts, *strided(state.tokens), state.stop_tokens, state.allowed
         self._launch(sampling.adjust, by_block, *shared, *strided(logits), *rules, *shape, num_warps=8)
         self._launch(sampling.find_floor, (rows,), *shared, shortlists, *shape, num_warps=16)
         self._launch(sampling.race, by_block, *shared, *shape, num_warps=16)
-        results = state.counts, *strided(state.tokens), out.tokens, *strided(out.logprobs)
+        results = *strided(state.tokens), out.tokens, *strided(out.logprobs)
         concluding = *places, state.wholes, summaries, *strided(logits), *results
         self._launch(sampling.conclude, (rows,), *concluding, *shape, num_warps=16)
 

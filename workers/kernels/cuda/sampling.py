@@ -25,6 +25,7 @@ _STOP_TOKENS = tl.constexpr(Whole.STOP_TOKENS.value)
 _FIRST_STOP = tl.constexpr(Whole.FIRST_STOP.value)
 _FIRST_DRAW = tl.constexpr(Whole.FIRST_DRAW.value)
 _MASKED = tl.constexpr(Whole.MASKED.value)
+_COUNTED = tl.constexpr(Whole.COUNTED.value)
 
 SUMMARY_FIELDS = 6
 SHORTLIST_BLOCKS = 4
@@ -217,6 +218,8 @@ def adjust(
     logits_stride: tl.tensor,
     all_bias: tl.tensor,
     all_counts: tl.tensor,
+    tokens: tl.tensor,
+    tokens_stride: tl.tensor,
     stop_tokens: tl.tensor,
     all_allowed: tl.tensor,
     VOCABULARY: tl.constexpr,
@@ -235,9 +238,11 @@ def adjust(
     if tl.load(wholes + _ADJUSTED) != 0:
         bias = tl.load(all_bias + slot * VOCABULARY + token, mask=inside, other=0.0)
         counts = tl.load(all_counts + slot * VOCABULARY + token, mask=inside, other=0)
+        for at in range(tl.load(wholes + _COUNTED).to(tl.int32), position):
+            counts += tl.where(token == tl.load(tokens + slot * tokens_stride + at), 2, 0)
         values = _adjusted(values, bias, counts, reals)
     if tl.load(wholes + _MASKED) != 0:
-        words = tl.load(all_allowed + slot * ((VOCABULARY + 31) // 32) + token // 32, mask=inside, other=0)
+        words = tl.load(all_allowed + item * ((VOCABULARY + 31) // 32) + token // 32, mask=inside, other=0)
         values = tl.where((words >> (token % 32)) & 1 != 0, values, _LOWEST)
     if position < tl.load(wholes + _FIRST_STOP):
         for stop in range(tl.load(wholes + _STOP_TOKENS).to(tl.int32)):
@@ -338,7 +343,6 @@ def conclude(
     summaries: tl.tensor,
     all_logits: tl.tensor,
     logits_stride: tl.tensor,
-    all_counts: tl.tensor,
     tokens: tl.tensor,
     tokens_stride: tl.tensor,
     out_tokens: tl.tensor,
@@ -370,10 +374,5 @@ def conclude(
         fastest = _field(summary, _FASTEST, VOCABULARY, BLOCK, BLOCKS)
         winner = tl.min(tl.where(speeds == tl.max(speeds), fastest, VOCABULARY)).to(tl.int32)
         tl.store(appended, winner)
-        if tl.load(wholes + _ADJUSTED) != 0:
-            count = all_counts + slot * VOCABULARY + winner
-            seen = tl.load(count)
-            tl.debug_barrier()
-            tl.store(count, seen + 2)
     tl.store(drawn, winner)
     tl.store(logprobs, tl.load(logits + winner) - top - log_total)
