@@ -18,7 +18,15 @@ from tf_actor.actors.coordinator import Coordinator, Drain, ToCoordinator, Worke
 from tf_actor.actors.fleet.fleet import Fleet
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.launcher import Launcher
-from tf_actor.actors.fleet.loading import calibrate, load_weights, refit_cache, size_cache, wait_until_ready
+from tf_actor.actors.fleet.loading import (
+    Room,
+    announce_drafter,
+    calibrate,
+    load_weights,
+    refit_cache,
+    size_cache,
+    wait_until_ready,
+)
 from tf_actor.actors.fleet.ranks import RankFailure
 from tf_actor.actors.fleet.storage import describe_tiers
 from tf_actor.actors.gateway.gateway import ForGateway, Gateway, Listen, Serve
@@ -69,7 +77,7 @@ class Wiring:
     claim_admin_socket: Callable[[int], tuple[str, str | None]]
     """Given the HTTP port, returns the endpoint and its secret."""
     describe_model: Callable[[], Awaitable[LocalModel]]
-    fetch_model: Callable[[LocalModel], Awaitable[None]]
+    fetch_model: Callable[[Welcome], Awaitable[None]]
     launcher: Launcher
     display: Display
     api_keys: Mapping[str, str] = field(repr=False)
@@ -177,12 +185,15 @@ class Supervisor:
                 life = live_again()
 
     def _welcome(self, model: LocalModel) -> Welcome:
-        name = self._settings.model.model if model.revision else str(model.folder)
-        return Welcome(name, model.revision, model.tables, model.stand_in)
+        names, drafter = self._settings.model, None
+        if its := model.drafter:
+            drafter = str(names.draft_model if its.revision else its.folder), its.revision
+        name = names.model if model.revision else str(model.folder)
+        return Welcome(name, model.revision, model.tables, model.stand_in, drafter)
 
     async def _fetch(self, model: LocalModel) -> None:
         async with self._fetching:
-            await self._wiring.fetch_model(model)
+            await self._wiring.fetch_model(self._welcome(model))
 
     async def _fetch_first(self, model: LocalModel) -> dict[str, str]:
         """Return the checkpoint's fingerprint."""
@@ -202,7 +213,7 @@ class Supervisor:
             raise OperatorError(f"The workers cannot be restarted. {error}") from error
         return self._fingerprint
 
-    async def _load_weights(self, group: WorkerGroup, model: LocalModel) -> int:
+    async def _load_weights(self, group: WorkerGroup, model: LocalModel) -> Room:
         assert self._originals
         settings = structs.replace(self._settings, scheduler=self._limits)
         tiers = describe_tiers(
@@ -225,9 +236,9 @@ class Supervisor:
     async def _start(self, group: WorkerGroup, model: LocalModel) -> tuple[ServedModel, WorkersReady]:
         names, limits = self._settings.model, self._limits
         sampling = read_sampling_defaults(model.folder) if names.generation_config == "auto" else {}
-        machine = size_cache(
-            limits, self._settings.scheduler.streams, model, await self._load_weights(group, model)
-        )
+        room = await self._load_weights(group, model)
+        announce_drafter(names, room)
+        machine = size_cache(limits, self._settings.scheduler.streams, model, room)
         bits = self._settings.workers.device, self._wiring.device_kind, names.precision
         fingerprint = await asyncio.to_thread(
             output_fingerprint, model.folder, (bits, sampling), model.tables

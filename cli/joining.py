@@ -47,7 +47,7 @@ def follow(args: argparse.Namespace) -> int:
         local_size=args.local_size,
         environment=link_environment(args.head),
     )
-    own_folders = _take_own_folder(given, "model"), _take_own_folder(given, "engram")
+    own_folders = [_take_own_folder(given, setting) for setting in ("model", "engram", "draft_model")]
     join = Join(args.rank, software_versions(), given)
     with abandonable_downloads() as downloads, contextlib.ExitStack() as cleanup:
         if args.attached:

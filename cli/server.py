@@ -21,6 +21,7 @@ from tf_actor.protocol.system import cache_folder
 from tf_actor.protocol.system.secret import read_secret
 from tf_actor.recipes.setup import runtime
 from tf_actor.recipes.setup.devices import device_kind, resolve_device, visible_gpus
+from tf_actor.recipes.setup.drafter import describe_drafter
 from tf_actor.recipes.setup.dummy import describe_dummy
 from tf_actor.recipes.setup.engram import describe_with_tables
 from tf_actor.recipes.setup.keys import read_keys
@@ -45,11 +46,14 @@ def serve(
 
         async def describe() -> LocalModel:
             if settings.model.is_dummy:
-                return await downloads.run(describe_dummy, settings.model, folder)
-            return await downloads.run(describe_with_tables, settings.model)
+                model = await downloads.run(describe_dummy, settings.model, folder)
+            else:
+                model = await downloads.run(describe_with_tables, settings.model)
+            if not settings.scheduler.speculate:
+                return model
+            return replace(model, drafter=await downloads.run(describe_drafter, settings.model, model))
 
-        async def fetch(model: LocalModel) -> None:
-            wanted = Welcome(settings.model.model, model.revision, model.tables, model.stand_in)
+        async def fetch(wanted: Welcome) -> None:
             await downloads.run(NodeFiles(lambda: folder).fetch, wanted, shown.loading)
 
         wiring = Wiring(

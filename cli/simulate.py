@@ -26,10 +26,19 @@ TWO_SPARKS = Description(
 """DeepSeek-V4.1-Flash on two DGX Sparks, from what their operators report."""
 
 _REPORTED_ON_TWO_SPARKS = [
-    ["whole, reported", "90.1 s", "-", "-", "91 s", "-", "-"],
-    ["interleave, reported", "1.3 s", "-", "-", "99 s", "-", "740 ms"],
+    ["whole, reported", "90.1 s", "-", "-", "-", "91 s", "-", "-"],
+    ["interleave, reported", "1.3 s", "-", "-", "-", "99 s", "-", "740 ms"],
 ]
-_HEADER = ["Policy", "Longest gap", "Rate kept", "Short prompt", "Long prompt", "Long alone", "Cancel"]
+_HEADER = [
+    "Policy",
+    "Longest gap",
+    "Tokens/s",
+    "Rate kept",
+    "Short prompt",
+    "Long prompt",
+    "Long alone",
+    "Cancel",
+]
 
 
 def register(commands: Commands) -> None:
@@ -64,7 +73,20 @@ def register(commands: Commands) -> None:
     add("--weights-ms", type=seconds, metavar="N", help="to read all weights once; 1 for a dense model")
     add("--token-bytes", type=seconds, metavar="N", help="one token's KV cache on each node, for the tiers")
     add("--disk-gb-per-s", type=seconds, metavar="N", help="the speed of --cache-dir")
+    add(
+        "--acceptance",
+        type=_share,
+        metavar="SHARE",
+        help="of a learned drafter's guesses (default: no drafter)",
+    )
+    add("--draft-cost", type=seconds, metavar="SHARE", help="a guess's time over a token's (default: 0.05)")
     add_settings(parser, ["scheduler", "cache"])
+
+
+def _share(text: str) -> float:
+    if not 0 <= (share := float(text)) <= 1:
+        raise argparse.ArgumentTypeError("must be from 0 to 1")
+    return share
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -97,6 +119,7 @@ def _predict(args: argparse.Namespace) -> int:
         [
             f"{outcome.policy}, simulated",
             duration(outcome.longest_gap_ms / 1000),
+            f"{outcome.tokens_per_s:.1f}",
             f"{outcome.rate_kept:.0%}",
             *map(duration, (outcome.short_wait_ms / 1000, outcome.long_s, outcome.long_alone_s)),
             duration(outcome.cancel_ms / 1000),

@@ -28,7 +28,7 @@ def register(commands: Commands) -> None:
         "Rank 0 is the server itself, as with `up --launch manual`, so one command serves every rank of a job. "
         "Other ranks take their settings from it. Any for the model, workers or scheduler that they are given "
         "must agree with its own, "
-        "except that --model and --engram may name this node's own folders."
+        "except that --model, --engram and --draft-model may name this node's own folders."
     )
     parser.set_defaults(run=_run)
     parser.add_argument("--head", metavar="HOST", help="rank 0's address on the link (default: MASTER_ADDR)")

@@ -82,6 +82,13 @@ class ModelSettings(_Section, frozen=True):
             description="The Hugging Face id or folder with the model's Engram tables, if its checkpoint lacks them."
         ),
     ] = None
+    draft_model: Annotated[
+        _Text | None,
+        Meta(
+            description="The id or folder of a DFlash or DSpark drafter, or of a smaller model with the same "
+            "tokenizer. By default the checkpoint's own draft layers are used, and with `none` only n-grams."
+        ),
+    ] = None
     load_format: Annotated[
         LoadFormat,
         Meta(
@@ -110,6 +117,14 @@ class ModelSettings(_Section, frozen=True):
     @property
     def is_dummy(self) -> bool:
         return self.load_format == "dummy"
+
+    @property
+    def named_drafter(self) -> str | None:
+        return self.draft_model if self.uses_drafter else None
+
+    @property
+    def uses_drafter(self) -> bool:
+        return (self.draft_model or "").lower() != "none"
 
     @property
     def precision(self) -> tuple[object, ...]:

@@ -80,6 +80,9 @@ class Checkpoint:
         table, matrix = map(self._files.read, names)
         return embedding, embedding if table.dtype == matrix.dtype and torch.equal(table, matrix) else head
 
+    def has_tensors_under(self, root: str) -> bool:
+        return any(name.startswith(f"{root}.") for name in self._files.unread)
+
     def warn_of_unused(self) -> None:
         """Name the tensors that the finished model has not read, and might have been meant to."""
         if unused := sorted(name for name in self._files.unread if not self._skipped.search(name)):

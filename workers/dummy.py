@@ -20,7 +20,7 @@ _ADDS_TO_RESIDUAL = re.compile(
 )
 _MAKES_KEYS = re.compile(r"\b(k_proj|k_norm|kv_norm)\b")
 _NEVER_QUANTISED = re.compile(
-    r"(^|\.)(gate|router(\.proj)?|shared_expert_gate|in_proj_[ab]|weights_proj|embed(_tokens)?)$|\.(vision_model|visual|connector)\."
+    r"(^|\.)(gate|router(\.proj)?|shared_expert_gate|in_proj_[ab]|weights_proj|embed(_tokens)?)$|\.(vision_model|visual|connector|markov_head)\."
 )
 _COMPRESSES = re.compile(r"\.compressor\.|\.indexer\.wk$")
 
@@ -82,6 +82,9 @@ class RandomWeights:
 
     def tied_layers(self, embedding: str, head: str) -> tuple[str, str]:
         return embedding, embedding if self.format_of(head) == Plain() else head
+
+    def has_tensors_under(self, root: str) -> bool:
+        return True
 
     def warn_of_unused(self) -> None:
         """No tensor is made unless it is read."""

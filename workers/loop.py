@@ -110,7 +110,10 @@ def _start(
     load = link.receive()
     assert isinstance(load, Load)
     load = replace(
-        load, folder=start.folder or load.folder, tables_folder=start.tables_folder or load.tables_folder
+        load,
+        folder=start.folder or load.folder,
+        tables_folder=start.tables_folder or load.tables_folder,
+        draft_folder=start.draft_folder or load.draft_folder,
     )
     kernels = _make_kernels(load, start)
     peers = join_peers(load, start.rank, store, kernels.device)
@@ -121,7 +124,7 @@ def _start(
     compiling(0, 1)
     that_fit = runner.pages_that_fit(compiling)
     check_untouched(load.stamps if start.stamps is None else start.stamps)
-    link.send(Loaded(that_fit))
+    link.send(Loaded(that_fit, runner.drafter_problem))
     allocation = link.receive()
     assert isinstance(allocation, Allocate)
     runner.allocate(allocation.pages)

@@ -29,6 +29,8 @@ class Passes:
         is_recurrent = any(isinstance(group, Recurrent) for group in load.spec.state_groups)
         self.runs = Runs(kernels, load.max_rows) if is_recurrent else None
         self.batches, self.parking = BatchBuffers(kernels, load.max_rows, self.runs), Parking(model.carried())
+        self.taps: dict[int, Callable[[Batch], None]] = {}
+        """A drafter's head reads the output of these layers."""
         self.caches: list[PagedCache] = []
         self.replays = not load.enforce_eager
         self._most_replayed_rows = min(kernels.most_replayed_ride_rows, load.max_rows)
@@ -104,6 +106,8 @@ class Passes:
         for layer in range(mlps.start, attending.stop):
             halves = Halves.ATTENTION if layer in attending else Halves(0)
             self._model.run_layer(layer, self.caches, batch, halves | Halves.MLP if layer in mlps else halves)
+            if layer in mlps and layer in self.taps:
+                self.taps[layer](batch)
             if meanwhile:
                 meanwhile()
 

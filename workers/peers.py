@@ -24,6 +24,13 @@ class Peers:
         with losing_peers():
             _all_gather(whole, whole.chunk(self.size)[self.rank])
 
+    def of_every_rank(self, mine: Tensor) -> Tensor:
+        """Return a row for each rank."""
+        rows = mine.repeat(self.size, 1)
+        if self.size > 1:
+            self.gather_slabs(rows)
+        return rows
+
     def gather_columns(self, matrix: Tensor, shares: Sequence[range]) -> None:
         """Fill in the columns that the other ranks computed. Uneven shares are padded to the widest."""
         mine, slabs = shares[self.rank], matrix.new_empty(self.size, len(matrix), max(map(len, shares)))

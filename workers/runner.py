@@ -29,6 +29,8 @@ from tf_actor.protocol.messages.to_worker import (
     finished_groups,
 )
 from tf_actor.protocol.pages import pack_tokens, pages_for
+from tf_actor.workers.drafters.guessing import Guessing
+from tf_actor.workers.drafters.loading import load_drafter
 from tf_actor.workers.grammars import GrammarError, Grammars
 from tf_actor.workers.kernels.host import Mark
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
@@ -50,6 +52,7 @@ class Launched:
     read_tokens: Callable[[], list[SampledToken]] | None
     failures: dict[int, str]
     finished: Sequence[Rows] = ()
+    drafted: Mark | None = None
 
     def result(self) -> TaskDone:
         """Waits until `end` is reached."""
@@ -62,7 +65,8 @@ class Launched:
             return TaskDone(self.task.id, seconds)
         drawn = iter(self.read_tokens())
         tokens = tuple(rows.accepted(tuple(islice(drawn, rows.outputs))) for rows in self.finished)
-        return TaskDone(self.task.id, seconds, tokens, self.failures)
+        drafting = self.drafted.seconds_since(self.start) if self.drafted else 0.0
+        return TaskDone(self.task.id, seconds, tokens, self.failures, drafting)
 
     def tokens_appended_by(self, group: int) -> list[int]:
         return [drawn.token for drawn in self.drawn_by(group)[self.finished[group].scored :]]
@@ -85,10 +89,12 @@ class Runner:
         builder = Builder(kernels, open_weights(load, kernels, family.naming, on_progress), load, self.peers)
         self._tiles = Tiles(builder, load.spec.vision) if load.spec.vision else None
         self.model = family(builder)
-        if self.peers.rank == 0:
-            builder.checkpoint.warn_of_unused()
         self._sampler = Sampler(kernels, load.slots + 1, load.context, load.spec.vocab_size)
         self.passes = Passes(kernels, load, self.model, self._sampler.state.tokens, self._tiles)
+        drafter, self.passes.taps, self.drafter_problem = load_drafter(builder, self.model, self._sampler)
+        self._guessing = Guessing(drafter, kernels.host, self.peers, self._sampler.state.tokens)
+        if self.peers.rank == 0:
+            builder.checkpoint.warn_of_unused()
         self._round_rows = load.round_rows
         # Rows that pad a round have a slot and a page of their own, so no kernel need know of them.
         self._padding = Rows(load.slots, 0, 1, sample=True)
@@ -140,6 +146,7 @@ class Runner:
         if chunks := self.kernels.warm_up_chunks(self.load.max_rows):
             tasks = (Slice(0, 0, self.load.spec.layers, self._rehearsal_chunk(rows)) for rows in chunks)
             steps += [*(partial(self.run, task) for task in tasks), self._rehearse_eager_round]
+        steps.append(self._guessing.warm_up)
         for done, step in enumerate(steps, 1):
             step()
             if on_progress:
@@ -218,14 +225,20 @@ class Runner:
             return Launched(task, start, self.kernels.host.mark(), None, {})
         self.map_pages(task.new_pages)
         if isinstance(task, Round):
-            self._sampler.write_drafts(task.groups)
-            padding = self._padding_for(task.groups)
-            return self._finish(task, self.passes.run_round(task.groups, padding, meanwhile), start)
+            return self._launch_round(task, start, meanwhile)
         if batch := self.passes.run_slice(task, meanwhile):
             return self._finish(task, batch, start)
         return Launched(task, start, self.kernels.host.mark(), None, {})
 
-    def _finish(self, task: Task, batch: Batch, start: Mark) -> Launched:
+    def _launch_round(self, task: Round, start: Mark, meanwhile: Callable[[], None] | None) -> Launched:
+        drafted = None
+        if task.readings:
+            task, drafted = self._guessing.fill_in(task), self.kernels.host.mark()
+        self._sampler.write_drafts(task.groups)
+        batch = self.passes.run_round(task.groups, self._padding_for(task.groups), meanwhile)
+        return self._finish(task, batch, start, drafted)
+
+    def _finish(self, task: Task, batch: Batch, start: Mark, drafted: Mark | None = None) -> Launched:
         """Draw the tokens. On a GPU, grammars find their masks while the layers run."""
         groups = finished_groups(task, self.load.spec.layers)
         if self.passes.runs:
@@ -238,7 +251,7 @@ class Runner:
                 (self, "draw", batch.rows) if self.replays and isinstance(task, Round) else None,
             )
         read_tokens = self._sampler.fetch([rows.slot for rows in groups for _ in range(rows.outputs)])
-        launched = Launched(task, start, self.kernels.host.mark(), read_tokens, failures, groups)
+        launched = Launched(task, start, self.kernels.host.mark(), read_tokens, failures, groups, drafted)
         for group, rows in enumerate(groups):
             if rows.sample and rows.slot in self.grammars and rows.slot not in failures:
                 self.grammars.note_draws(rows.slot, partial(launched.tokens_appended_by, group))

@@ -24,7 +24,7 @@ class Sampler:
         self._counted: dict[int, int] = {}
         """This is `Whole.COUNTED` of each slot that is adjusted."""
         columns, outputs = 1 + MAX_TOP_LOGPROBS, slots + MAX_SCORED_ROWS
-        self._draws = Draws(table(columns, torch.int32, outputs), table(columns, torch.float32, outputs))
+        self.draws = Draws(table(columns, torch.int32, outputs), table(columns, torch.float32, outputs))
         self.state = SamplerState(
             tokens=table(context + 1, torch.int32),
             reals=table(len(Real), torch.float32),
@@ -96,7 +96,7 @@ class Sampler:
             self._kernels.host.upload(self.state.allowed[output], mask)
 
     def draw(self, logits: Tensor, batch: Batch) -> None:
-        self._kernels.sample(logits, self.state, batch, self._draws)
+        self._kernels.sample(logits, self.state, batch, self.draws)
 
     def fetch(self, slots: Sequence[int]) -> Callable[[], list[SampledToken]]:
         """Start copying the last draw, whose rows belonged to these slots. Read it once the device is past."""
@@ -105,7 +105,7 @@ class Sampler:
         download, count = self._kernels.host.download, len(slots)
         alternatives = [self._alternatives[slot] for slot in slots]  # a slot may be reopened meanwhile
         return partial(
-            _read, download(self._draws.tokens[:count]), download(self._draws.logprobs[:count]), alternatives
+            _read, download(self.draws.tokens[:count]), download(self.draws.logprobs[:count]), alternatives
         )
 
 

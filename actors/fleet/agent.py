@@ -7,19 +7,18 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
-from tf_actor.protocol.families.table_source import TableSource
 from tf_actor.protocol.messages.to_agent import (
     PULSE_SECONDS,
     SILENT_PULSES,
     Dismiss,
     Halt,
     Launch,
+    NodeFolders,
     Pulse,
     ToAgent,
     Welcome,
@@ -42,7 +41,7 @@ from tf_actor.protocol.system.process import spawn
 
 log = logging.getLogger(__name__)
 
-Fetch = Callable[[Welcome, Callable[[Loading], None]], Awaitable[tuple[Path, TableSource | None]]]
+Fetch = Callable[[Welcome, Callable[[Loading], None]], Awaitable[NodeFolders]]
 """Brings the model onto this node, reports its progress from any thread, and returns where the files are."""
 
 
@@ -100,9 +99,12 @@ class Agent:
         log.info("Joined rank 0 at %s.", self._start.endpoint)
         if welcome.stand_in:
             log.warning("Rank 0 serves random weights (--load-format dummy).")
-        folder, tables = await self._fetch(welcome, self._note_progress)
+        folder, tables, drafter = await self._fetch(welcome, self._note_progress)
         self._start = replace(
-            self._start, folder=str(folder), tables_folder=tables.folder if tables else None
+            self._start,
+            folder=str(folder),
+            tables_folder=tables.folder if tables else None,
+            draft_folder=str(drafter) if drafter else None,
         )
         self._originals = await asyncio.to_thread(of_workers, folder, tables)
         await self._link.send(Fetched(await asyncio.to_thread(checkpoint_fingerprint, folder, tables)))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tf_actor.actors.fleet.group import WorkerGroup
 from tf_actor.actors.fleet.ranks import RankFailure
@@ -10,12 +11,14 @@ from tf_actor.actors.scheduler.calibration import Calibration
 from tf_actor.actors.scheduler.cost import Costs
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.drafters import plan_drafter
+from tf_actor.protocol.families.drafting import Seating
 from tf_actor.protocol.families.spec import LocalModel
 from tf_actor.protocol.messages.to_coordinator import TaskDone
 from tf_actor.protocol.messages.to_supervisor import Allocated, Connected, Hello, Loaded, Loading
 from tf_actor.protocol.messages.to_worker import Load, TierSetup
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
-from tf_actor.protocol.settings import TYPICAL_STREAM_TOKENS, SchedulerSettings, Settings
+from tf_actor.protocol.settings import TYPICAL_STREAM_TOKENS, ModelSettings, SchedulerSettings, Settings
 from tf_actor.protocol.system.originals import Stamps
 from tf_actor.protocol.tiers import Storage
 
@@ -30,6 +33,15 @@ FindStore = Callable[[Hello], str | tuple[str, int]]
 """It makes `Load.store` from worker 0's greeting."""
 
 
+class Room(NamedTuple):
+    """This is what the workers have once they have loaded."""
+
+    pages: int
+    """So many pages of KV cache fit beside the weights."""
+    drafter: Seating | None
+    drafter_problem: str = ""
+
+
 async def load_weights(
     group: WorkerGroup,
     settings: Settings,
@@ -37,8 +49,8 @@ async def load_weights(
     stamps: Stamps,
     tiers: TierSetup,
     find_store: FindStore,
-) -> int:
-    """Return how many pages of KV cache fit beside the weights."""
+) -> Room:
+    drafter = plan_drafter(model.spec, model.drafter.spec if model.drafter else None, settings)
     limits, seconds = settings.scheduler, _START_SECONDS + settings.cluster.join_timeout_s
     first, *_ = await group.expect_from_all(Hello, seconds, "start")
     assert settings.workers.device != "auto"
@@ -66,6 +78,8 @@ async def load_weights(
             load_format=settings.model.load_format,
             stamps=stamps,
             tiers=tiers,
+            drafter=drafter,
+            draft_folder=str(model.drafter.folder) if model.drafter else None,
         )
     )
     await group.expect_from_all(
@@ -74,7 +88,22 @@ async def load_weights(
         "reach its device and the other workers (is a firewall between them?)",
     )
     loaded = await group.expect_from_all(Loaded, settings.workers.load_timeout_s, _LOADING)
-    return min(each.pages_that_fit for each in loaded)
+    problem = " ".join(dict.fromkeys(each.drafter_problem for each in loaded if each.drafter_problem))
+    seating = drafter.seating if drafter and not problem else None
+    return Room(min(each.pages_that_fit for each in loaded), seating, problem)
+
+
+def announce_drafter(names: ModelSettings, room: Room) -> None:
+    """The model is served without draft layers of its own that cannot be loaded, but not without a named drafter."""
+    which = f"--draft-model {names.named_drafter}" if names.named_drafter else "the model's own draft layers"
+    if room.drafter:
+        log.info("Drafting with %s, for up to %d streams at once.", which, room.drafter.seats)
+    elif names.named_drafter and room.drafter_problem:
+        raise OperatorError(f"Cannot load {which}. {room.drafter_problem}")
+    elif room.drafter_problem:
+        log.info("Drafting only with n-grams, and not with %s. %s", which, room.drafter_problem)
+    elif names.named_drafter:
+        log.warning("%s is not used: --no-speculate or --max-num-batched-tokens leaves it no rows.", which)
 
 
 async def wait_until_ready(group: WorkerGroup, settings: Settings) -> list[Storage]:
@@ -85,8 +114,9 @@ async def wait_until_ready(group: WorkerGroup, settings: Settings) -> list[Stora
     return common_storage(answers)
 
 
-def size_cache(limits: SchedulerSettings, contexts: int, model: LocalModel, that_fit: int) -> Machine:
+def size_cache(limits: SchedulerSettings, contexts: int, model: LocalModel, room: Room) -> Machine:
     """By default it holds so many full contexts, and a typical length in each of the workers' slots."""
+    that_fit = room.pages
     if limits.kv_cache_tokens is None:
         typical = limits.slots * pages_for(min(TYPICAL_STREAM_TOKENS, model.context))
         pages = min(that_fit, max(contexts * pages_for(model.context), typical))
@@ -113,11 +143,15 @@ def size_cache(limits: SchedulerSettings, contexts: int, model: LocalModel, that
         spec.depth_shares,
         spec.experts.chosen / spec.experts.count if spec.experts else 0.0,
         limits.slots,
+        room.drafter,
     )
 
 
-def refit_cache(first: Machine, that_fit: int) -> int:
+def refit_cache(first: Machine, room: Room) -> int:
     """Size the cache again, since others may have taken memory. Open requests count on the whole context."""
+    that_fit = room.pages
+    if first.drafter and room.drafter_problem:
+        log.warning("The drafter is no longer used. %s", room.drafter_problem)
     if first.pages <= that_fit:
         return first.pages
     pages = max(that_fit, pages_for(first.context))
@@ -136,9 +170,9 @@ async def calibrate(
 ) -> Costs:
     for command in calibration.commands():
         await group.send(command)
-    seconds: dict[int, float] = {}
-    while len(seconds) < calibration.task_count:
+    results: dict[int, TaskDone] = {}
+    while len(results) < calibration.task_count:
         result = await group.expect(TaskDone)
-        seconds[result.task] = result.seconds
-        on_progress(Loading("Timing the device", len(seconds), calibration.task_count))
-    return calibration.fit(seconds)
+        results[result.task] = result
+        on_progress(Loading("Timing the device", len(results), calibration.task_count))
+    return calibration.fit(results)

@@ -31,9 +31,11 @@ function showGap(engine, spans) {
   show("gap", timeParts(longest), `the bound is ${time(engine.bound)}`, spans.some((span) => span.missed));
 }
 
-function showRates({ layers, streams, totals }, feed) {
+function showRates({ layers, streams, stats, totals }, feed) {
   const decoded = rate(feed, (span) => span.tokens ?? 0);
-  show("decode", [count(decoded), "tokens/s"], counted(streams, "stream"));
+  const accepted = count((100 * stats.accepted_drafts) / (stats.drafted_tokens || 1));
+  const drafts = stats.drafted_tokens ? `, ${accepted}% accepted` : "";
+  show("decode", [count(decoded), "tokens/s"], counted(streams, "stream") + drafts);
 
   // A slice takes its rows through only some of the layers.
   const prefilled = rate(feed, (span) => (span.parts ? span.rows * (span.end_layer - span.first_layer) : 0));

@@ -100,7 +100,20 @@ def _scheduler_metrics(stats: Stats) -> Iterator[Metric]:
     yield GaugeMetricFamily("tf_actor_parallel", "The most streams that decode at once.", stats.parallel)
     yield CounterMetricFamily("tf_actor_drafted_tokens", "Guesses that rounds checked.", stats.drafted_tokens)
     yield CounterMetricFamily("tf_actor_accepted_drafts", "Those that were right.", stats.accepted_drafts)
+    yield from _by_drafter(stats)
     yield CounterMetricFamily("tf_actor_busy_seconds", "Time that the workers computed.", stats.busy_seconds)
+
+
+def _by_drafter(stats: Stats) -> Iterator[Metric]:
+    for field, meaning in (
+        ("drafts", "Drafts that rounds checked."),
+        ("drafted_tokens", "Their guesses."),
+        ("accepted_tokens", "Those that were right."),
+    ):
+        family = CounterMetricFamily(f"tf_actor_drafter_{field}", meaning, labels=["drafter"])
+        for name, drafter in stats.drafters.items():
+            family.add_metric([name], getattr(drafter, field))
+        yield family
 
 
 def _tier_metrics(stats: Stats) -> Iterator[Metric]:

@@ -7,14 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from tf_actor.actors.scheduler.cost import WEIGHT_TERMS, Amounts, CostModel, Costs, Work
+from tf_actor.actors.scheduler.drafts.seats import drafting_work
 from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.protocol.families.drafting import MOST_BLOCK_ROWS
 from tf_actor.protocol.families.state import Recurrent
 from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_coordinator import TaskDone
 from tf_actor.protocol.messages.to_worker import (
+    NO_GUESS,
     Discard,
     Encode,
     Open,
     PageRun,
+    Reading,
     Round,
     Rows,
     Slice,
@@ -29,6 +34,7 @@ _DEPTH = 4096
 _STREAMS = 8
 _REPEATS = 3
 _RIDE_ROWS = 17
+_GUESSES, _READ_ROWS = 4, 64
 
 _Probe = tuple[Task, Sequence[float]]
 """A task, and the work that it stands for."""
@@ -42,6 +48,8 @@ class Calibration:
         self._drafts = min(_STREAMS, settings.draft_rows)
         self._probes = [*self._rounds(), *self._slices(settings.max_num_batched_tokens)] * _REPEATS
         self._probes += [*self._encoding_probes()] * _REPEATS
+        self._first_drafting = len(self._probes)
+        self._probes += [*self._drafting_probes()] * _REPEATS
 
     def _rounds(self) -> Iterator[_Probe]:
         last, several = self._depth - 1, self._streams
@@ -85,6 +93,21 @@ class Calibration:
                 task = Encode(0, Rows(0, 0, tokens, False), 0, first, end, pixels)
                 yield task, vision.work(tokens, first, end)
 
+    def _drafting_probes(self) -> Iterator[_Probe]:
+        if not (seating := self._machine.drafter):
+            return
+        room = max(1, min(self._depth, seating.positions) - MOST_BLOCK_ROWS)
+        longest = min(_GUESSES, seating.drafting.longest, self._drafts, self._machine.context - room)
+        several = min(seating.seats, self._streams, self._drafts)
+        # Streams, where their readings end, and the rows and guesses of each.
+        shapes = [(1, 1, 1, 1), (1, 1, 1, longest), (1, room, 1, longest), (several, 1, 1, 1)]
+        shapes += [(several, 1, 1, min(longest, self._drafts // several)), (1, room // 4 + 1, _READ_ROWS, 0)]
+        for streams, end, wanted, guesses in shapes:
+            count = min(wanted, end, seating.rows)
+            readings = [Reading(slot, slot, 0, end - count, count, guesses) for slot in range(streams)]
+            groups = [Rows.of_round(slot, end - 1, (NO_GUESS,) * guesses) for slot in range(streams)]
+            yield Round(0, groups, readings=readings), drafting_work(seating, readings)
+
     @property
     def task_count(self) -> int:
         return len(self._probes)
@@ -101,10 +124,8 @@ class Calibration:
             yield replace(task, id=index) if index else replace(task, new_pages=tables)
             if isinstance(task, Slice) and task.end_layer < self._machine.layers:
                 yield Discard(0)
-            elif task.groups[
-                0
-            ].draft:  # The workers would take the next probe's position for a verdict on it.
-                yield self._opening(0)
+            # The workers would take the next probe's position for a verdict on a draft.
+            yield from (self._opening(rows.slot) for rows in task.groups if rows.draft)
 
     def _opening(self, slot: int) -> Open:
         """Like rows would all go to the same few experts."""
@@ -117,18 +138,29 @@ class Calibration:
         is_recurrent = isinstance(self._machine.state_groups[group], Recurrent)
         return [(slot if is_recurrent else index) % size for index in entries]
 
-    def fit(self, seconds: Mapping[int, float]) -> Costs:
-        """`seconds` is by task id."""
-        rounds, slices, encodings = (self._timings(kind, seconds) for kind in (Round, Slice, Encode))
+    def fit(self, results: Mapping[int, TaskDone]) -> Costs:
+        """The results are by task id."""
+        ids, seconds = range(self._first_drafting), {id: each.seconds for id, each in results.items()}
+        rounds, slices, encodings = (
+            self._timings([id for id in ids if isinstance(self._probes[id][0], kind)], seconds)
+            for kind in (Round, Slice, Encode)
+        )
+        drafting = self._timings(
+            range(ids.stop, self.task_count), {id: each.drafting_seconds for id, each in results.items()}
+        )
         efficient_rows = _efficient_rows(*(_per_layer(Work(*work), taken) for work, taken in slices[-2:]))
         encoding_cost = CostModel.fit(encodings) if encodings else None
         slice_cost = CostModel.fit(slices[1:])
-        factors = (slice_cost.factor_to_match(work, taken, WEIGHT_TERMS) for work, taken in slices[:2])
-        return Costs(CostModel.fit(rounds), slice_cost, efficient_rows, encoding_cost, *factors)
+        whole, part = (slice_cost.factor_to_match(work, taken, WEIGHT_TERMS) for work, taken in slices[:2])
+        drafting_cost = CostModel.fit(drafting) if drafting else None
+        return Costs(
+            CostModel.fit(rounds), slice_cost, efficient_rows, encoding_cost, whole, part, drafting_cost
+        )
 
-    def _timings(self, kind: type[Task], seconds: Mapping[int, float]) -> list[tuple[Sequence[float], float]]:
+    def _timings(
+        self, ids: Sequence[int], seconds: Mapping[int, float]
+    ) -> list[tuple[Sequence[float], float]]:
         """Each probe's best time counts, as the rest of the server is starting too."""
-        ids = [index for index, (task, _) in enumerate(self._probes) if isinstance(task, kind)]
         count = len(ids) // _REPEATS
         return [(self._probes[ids[at]][1], min(seconds[id] for id in ids[at::count])) for at in range(count)]
 

@@ -22,6 +22,7 @@ from tf_actor.actors.scheduler.callers import Callers
 from tf_actor.actors.scheduler.chunks import Chunks
 from tf_actor.actors.scheduler.cost import Costs
 from tf_actor.actors.scheduler.delivery import Delivery
+from tf_actor.actors.scheduler.drafts.speculation import Speculation
 from tf_actor.actors.scheduler.events import Commands, Crash, Event, Recovery
 from tf_actor.actors.scheduler.gaps import Gaps
 from tf_actor.actors.scheduler.jobs.decoding import Decoding
@@ -35,7 +36,6 @@ from tf_actor.actors.scheduler.policies import POLICIES
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.scheduler.riding import Riding
 from tf_actor.actors.scheduler.seats import Seats
-from tf_actor.actors.scheduler.speculation import Speculation
 from tf_actor.actors.scheduler.tiers.tiers import Tiers
 from tf_actor.actors.scheduler.waits import Waits
 from tf_actor.protocol.messages.generation import Generation
@@ -61,7 +61,7 @@ class Scheduler:
         riding = Riding(chunks, policy, costs, settings.max_num_batched_tokens)
         self._pipeline, self._gaps, self._blame = Pipeline(), Gaps(policy), Blame()
         self._waits = Waits(settings.max_num_batched_tokens, machine.reads_inputs, tickets)
-        self._speculation = speculation = Speculation(settings, machine, costs.rounds)
+        self._speculation = speculation = Speculation(settings, machine, costs)
         decoding = Decoding(
             chunks, costs.rounds, policy, self.memory, admission, self._pipeline, speculation, self._evict
         )
@@ -114,7 +114,7 @@ class Scheduler:
     def _apply_result(self, result: TaskDone, now: float) -> None:
         sent = self._pipeline.finish(result.task, now)
         self._busy_seconds += result.seconds
-        self._planner.note_result(sent, result.seconds)
+        self._planner.note_result(sent, result)
         self._delivery.note_result(sent, result, now)
 
     def _dispatch(self, now: float) -> None:
@@ -169,7 +169,7 @@ class Scheduler:
         return self._pipeline.sent
 
     def stats(self) -> Stats:
-        ready = len(self._admission.ready())
+        ready, drafters = len(self._admission.ready()), dict(self._speculation.stats)
         return Stats(
             queued=len(self._admission.waiting) + ready,
             running=len(self._admission.running) - ready,
@@ -179,8 +179,9 @@ class Scheduler:
             evictions=self._evictions,
             missed_gaps=dict(self._gaps.missed),
             busy_seconds=self._busy_seconds,
-            drafted_tokens=self._speculation.drafted,
-            accepted_drafts=self._speculation.accepted,
+            drafted_tokens=sum(each.drafted_tokens for each in drafters.values()),
+            accepted_drafts=sum(each.accepted_tokens for each in drafters.values()),
+            drafters=drafters,
             gap_bound_ms=round(1000 * self.policy.bound, 1),
             parallel=self._seats.count,
             pauses=self._seats.pauses,
@@ -231,7 +232,7 @@ class Scheduler:
     ) -> None:
         self._discard_parked(request)
         self._pipeline.last_draws.pop(request, None)
-        self._speculation.drafters.pop(request, None)
+        self._speculation.withdraw(request)
         if self._encoding:
             self._encoding.withdraw(request)
         self._delivery.withdraw(request)

@@ -121,3 +121,4 @@ class Costs(NamedTuple):
     part_ride_factor: float = 1.0
     """A ride costs what a slice does, with `WEIGHT_TERMS` scaled by these. A chunk's arithmetic hides some of the
     reading, but only in the layers that it passes."""
+    drafting: CostModel | None = None

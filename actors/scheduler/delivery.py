@@ -4,17 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tf_actor.actors.scheduler.blame import note_progress
+from tf_actor.actors.scheduler.drafts.speculation import Speculation
 from tf_actor.actors.scheduler.events import Commands
 from tf_actor.actors.scheduler.gaps import Gaps
 from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.pipeline import SentTask
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.scheduler.seats import Seats
-from tf_actor.actors.scheduler.speculation import Speculation
 from tf_actor.protocol.messages.generation import SampledToken
 from tf_actor.protocol.messages.to_coordinator import TaskDone
 from tf_actor.protocol.messages.to_gateway import FinishReason, Progress, Scores, Token
 from tf_actor.protocol.messages.to_worker import Rows, finished_groups, streams_in
+
+_LATE = 1.25
 
 
 class End(Protocol):
@@ -53,13 +55,15 @@ class Delivery:
                 )
                 continue
             if rows.draft:
-                self._note_draft(request, rows, accepted=len(tokens) - 1)
+                self._note_draft(
+                    request, rows, len(tokens) - 1, result.seconds > _LATE * sent.task.expected_seconds
+                )
             elif index >= streams:
                 self._note_chunk(request, rows, tokens[: rows.scored])
             self._deliver(request, tokens[rows.scored :], sent, result.seconds, now)
 
-    def _note_draft(self, request: Request, rows: Rows, accepted: int) -> None:
-        self._speculation.note_draft(rows, accepted)
+    def _note_draft(self, request: Request, rows: Rows, accepted: int, was_late: bool) -> None:
+        self._speculation.note_draft(request, rows, accepted, was_late)
         if request.state == "decode":
             request.settle_draft(rows.start + 1 + accepted)
             self._memory.roll_back(request, room=request.final_length)  # It will soon need the pages again.
@@ -96,8 +100,7 @@ class Delivery:
             if is_stop or request.length == request.final_length:
                 self._end(request, "stop" if is_stop else "length")
                 return
-            if drafter := self._speculation.drafters.get(request):
-                drafter.observe(sampled.token, len(self._seats) or 1)
+            self._speculation.note_token(request, sampled.token, len(self._seats) or 1)
 
     def release_first_tokens(self, running: SentTask, now: float) -> None:
         """Each goes out as its stream's first round starts, so that the next follows within the bound."""

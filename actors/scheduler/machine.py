@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from tf_actor.actors.scheduler.cost import Amounts, Work
+from tf_actor.protocol.families.drafting import Seating
 from tf_actor.protocol.families.state import Paged, StateGroup, pool_pages
 from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.messages.to_worker import Rows
@@ -31,6 +32,7 @@ class Machine:
     """One row is routed to this share of a layer's experts, if it has any."""
     slots: int = 0
     """The workers made room for so many, before the number of streams was chosen."""
+    drafter: Seating | None = None
 
     @cached_property
     def depth_before(self) -> list[float]:

@@ -17,6 +17,7 @@ from tf_actor.actors.scheduler.policies import Policy, Streams
 from tf_actor.actors.scheduler.queue import BLOCKED, Job, JobQueue, Rank
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.scheduler.riding import Riding
+from tf_actor.protocol.messages.to_coordinator import TaskDone
 from tf_actor.protocol.messages.to_worker import Round, Slice, streams_in
 
 _NOW: Rank = (0.0,)
@@ -39,16 +40,15 @@ class Planner:
         for job in filter(None, (decoding, encoding)):
             self.queue.push(job)
         self._streams: Streams | None = None
-        self._has_prompts = False
         self._widest_bound = 0.0
         """No slice since the last round was cut for a wider bound."""
 
     def rank(self, prompts: Sequence[Request], now: float) -> float:
         """Revise every rank, given the prompts that could run. Return how long a prompt's next task may take."""
         self._streams = streams = self._decoding.forecast(now)
-        self._decoding.ride, self._has_prompts = None, bool(prompts)
+        self._decoding.ride, self._decoding.has_prompts = None, bool(prompts)
         if not (ranked := self._rank_prompts(prompts)):
-            self._policy.fit_bound(streams)
+            self._policy.fit_bound(streams, step=self._decoding.drafting_allowance(streams))
             self.queue.rerank({self._decoding: _NOW if streams else BLOCKED})
             return 0.0
         limits = self._policy.chunk_limits(streams)
@@ -132,12 +132,15 @@ class Planner:
         is_ride = isinstance(task, Slice) and task.riders and task.steps == self._chunks.machine.steps
         return bool(is_ride) and task.expected_seconds > self._policy.longest_in_flight / 2
 
-    def note_result(self, sent: SentTask, seconds: float) -> None:
+    def note_result(self, sent: SentTask, result: TaskDone) -> None:
         """Learn from how long the task ran, and from how late its answer came."""
-        sent.cost.correct(sent.work, seconds)
+        seconds, learned = result.seconds, self._decoding.speculation.learned
+        sent.cost.correct(sent.work, seconds - result.drafting_seconds)
+        if learned and isinstance(sent.task, Round) and sent.task.readings:
+            learned.note_time(sent.task.readings, result.drafting_seconds)
         margin, riders = self._policy.margin, streams_in(sent.task)
         margin.note_task(sent.task.expected_seconds, sent.overrun)
-        if self._streams and self._has_prompts:
+        if self._streams and self._decoding.has_prompts:
             error = seconds - sent.task.expected_seconds
             self._policy.note_error(error, is_round=isinstance(sent.task, Round))
         if isinstance(sent.task, Slice):

@@ -23,6 +23,7 @@ _PROMPT_SHARE_AUTO = 0.75
 _SLICE_SHARE = 0.3
 _LAYER_SHARE = 0.15
 _DRAFTED_ROUND = 0.45
+_LEARNED_ROUND = 0.75
 
 _OVERLOADED_ROUND = 0.9  # A round that takes this share of the bound leaves no useful time.
 _PREFILL_SHARE_WHEN_OVERLOADED = 0.25
@@ -101,6 +102,13 @@ class Policy(ABC):
     def drafted_round_seconds(self, streams: Streams) -> float:
         """Return how long drafts may make the next round."""
         return min(_DRAFTED_ROUND * self.reaction, self._usable(self.bound, streams) - streams.waited)
+
+    def learned_round_seconds(self, streams: Streams, allowance: float) -> float:
+        """The same with a learned drafter. Its round is alone in flight, and `auto` lets it grow by `allowance`."""
+        longest = min(_LEARNED_ROUND * self.reaction, self.longest_in_flight)
+        if self.max_gap_ms == "auto":
+            longest = max(longest, streams.round_seconds + allowance)
+        return min(longest, self._usable(self.bound, streams) - streams.waited)
 
     def _usable(self, seconds: float, streams: Streams | None) -> float:
         return self.margin.usable(seconds, _round_seconds(streams) + self.reaction)

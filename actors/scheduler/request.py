@@ -114,6 +114,8 @@ class Request:
         self.slot = -1
         self.planned = 0
         """So many positions will have passed every layer once the tasks sent so far have run."""
+        self.computed_from = 0
+        """This run has computed every planned position from here on, and skipped none."""
         self.drafted = 0
         """So many of the planned positions are guesses in flight."""
         self.encoded = 0
@@ -133,7 +135,7 @@ class Request:
     def start(self, slot: int) -> None:
         self.move_to("prefill")
         self.run, self.slot, self.prefill_end = self.run + 1, slot, self.length
-        self.planned = self.drafted = self.encoded = 0
+        self.planned = self.computed_from = self.drafted = self.encoded = 0
         self.seat.has_been_held = self.seat.is_late = False
 
     def forget_lost_hits(self) -> None:
@@ -144,7 +146,7 @@ class Request:
     def skip_to(self, position: int) -> None:
         if self.run == 1:  # A later run finds pages that the request computed itself.
             self.cached += position - self.planned
-        self.planned = self.prefilled = position
+        self.planned = self.computed_from = self.prefilled = position
 
     def plan(self, rows: Rows) -> None:
         """A task has been sent that takes these rows through the last layer."""

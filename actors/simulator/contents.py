@@ -92,6 +92,10 @@ class Blank:
     def write_page(self, group: int, page: int, cells: list[int]) -> None:
         pass
 
+    def foresee(self, generation: Generation, rows: Rows) -> list[int]:
+        """Return the tokens that follow the group's first."""
+        return [VOCABULARY + rows.start] * len(rows.draft)
+
     def run(self, task: Task) -> Drawn:
         return tuple(
             rows.accepted((SampledToken(VOCABULARY + rows.start, 0.0),) * rows.outputs)
@@ -107,6 +111,7 @@ class Contents(Blank):
         super().__init__(layers)
         self._vision = vision
         self._groups, self._window, self._recurrent = groups, window, recurrent
+        self._replies: dict[str, list[int]] = {}
         self.wipe()
 
     def wipe(self) -> None:
@@ -138,6 +143,13 @@ class Contents(Blank):
 
     def write_page(self, group: int, page: int, cells: list[int]) -> None:
         self._pages[group][page][:] = cells
+
+    def foresee(self, generation: Generation, rows: Rows) -> list[int]:
+        if generation.id not in self._replies:
+            self._replies[generation.id] = [
+                each.token for each in solo_run(generation, self.layers, self._groups)
+            ]
+        return self._replies[generation.id][rows.start + 1 - generation.token_count :]
 
     def run(self, task: Task) -> Drawn:
         if isinstance(task, Encode):

@@ -12,18 +12,20 @@ from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator import checks
 from tf_actor.actors.simulator.contents import VOCABULARY, Contents, solo_run
 from tf_actor.actors.simulator.deadlines import check_timing
+from tf_actor.actors.simulator.drafter import DrafterModel
 from tf_actor.actors.simulator.fairness import SeatWatch
 from tf_actor.actors.simulator.floods import run_flood
 from tf_actor.actors.simulator.storage import SimulatedTier
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
+from tf_actor.protocol.families.drafting import MOST_BLOCK_ROWS, Drafting, Seating, seating_for
 from tf_actor.protocol.families.state import Paged, Recurrent, StateGroup, Windowed
 from tf_actor.protocol.families.vision.declaration import places_for
 from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.families.vision.native import NativeVision
 from tf_actor.protocol.families.vision.tiled import TiledVision
 from tf_actor.protocol.messages.generation import AMONG_KEYS, AMONG_RELAYED_KEYS, Generation, Sampling, Tile
-from tf_actor.protocol.messages.to_admin import SetSettings
+from tf_actor.protocol.messages.to_admin import DraftStats, SetSettings
 from tf_actor.protocol.messages.to_coordinator import Cancel, Pause
 from tf_actor.protocol.messages.to_gateway import Refused
 from tf_actor.protocol.messages.to_worker import Encode, Slice
@@ -60,7 +62,9 @@ def run_seed(seed: int) -> Counter[str]:
     memory = Contents(layers, groups, window, vision, is_recurrent)
     bound = 0.1 if settings.max_gap_ms == "auto" else settings.max_gap_ms / 1000
     tiers = _tiers(seed, groups, bound)
-    world = World(settings, machine, _timing(rng, machine.layers, bound), memory, seed, tiers)
+    timing = _timing(rng, machine.layers, bound)
+    seating, drafter = _drafter(seed, settings, machine, timing)
+    world = World(settings, replace(machine, drafter=seating), timing, memory, seed, tiers, drafter)
     world.reply_delay = lambda: bound * (rng.uniform(0, 2) if rng.random() < 0.01 else rng.uniform(0, 0.02))
     world.grammar_seconds = bound * rng.choice([0.01, 1, 10])
     world.read_seconds = world.grammar_seconds / 2
@@ -121,6 +125,23 @@ def _tiers(seed: int, groups: int, bound: float) -> list[SimulatedTier]:
         )
         for name in names
     ]
+
+
+def _drafter(
+    seed: int, settings: SchedulerSettings, machine: Machine, timing: Timing
+) -> tuple[Seating | None, DrafterModel]:
+    """Half of the runs have one. Its seats may be few, and so short that they soon start afresh."""
+    rng = random.Random(f"drafter {seed}")
+    cost = rng.choice([0.02, 0.02, 0.2])
+    model = DrafterModel(
+        rng.choice([0, 0.7, 0.9, 1]), cost * timing.weights * timing.active_share, cost * timing.per_row
+    )
+    drafting = rng.choice([Drafting(), Drafting(taps=(machine.layers - 1,))])
+    seating = seating_for(drafting, settings, machine.context, is_recurrent=rng.random() < 0.3)
+    if not seating or rng.random() < 0.5:
+        return None, model
+    positions = rng.choice([seating.positions, drafting.lookback + 2 * MOST_BLOCK_ROWS])
+    return structs.replace(seating, seats=rng.choice([1, seating.seats]), positions=positions), model
 
 
 def _timing(rng: random.Random, layers: int, bound: float) -> Timing:
@@ -250,6 +271,7 @@ def _coverage(world: World, last_states: dict[str, str]) -> Counter[str]:
     seen.update({f"tokens restored: {name}": tier.restored_tokens for name, tier in stats.tiers.items()})
     seen["right drafts"] = stats.accepted_drafts
     seen["wrong drafts"] = stats.drafted_tokens - stats.accepted_drafts
+    seen["right learned drafts"] = stats.drafters.get("learned", DraftStats()).accepted_tokens
     for name, client in world.clients.items():
         seen["tokens"] += len(client.tokens)
         seen["cache hits"] += client.cached > 0

@@ -72,12 +72,16 @@ def simulate_replay(
     `state` has the model's state groups, each with the bytes of a page. Otherwise there is one, as described.
     """
     state = state or {Paged(): max(1, round(described.token_bytes * PAGE_TOKENS))}
+    machine, drafter = described.with_drafter(
+        settings, _machine(conversations, described, settings, tuple(state))
+    )
     world = _WatchedWorld(
         settings,
-        _machine(conversations, described, settings, tuple(state)),
+        machine,
         described.timing(_JITTER),
         seed=seed,
         tiers=_tiers(described, cache, tuple(state.values())),
+        drafter=drafter,
     )
     world.reply_delay, world.just_ended = lambda: _REPLY_SECONDS, []
     talks = {

@@ -23,6 +23,8 @@ _MAX_ROUNDS, _MAX_LAYERS = 200_000, 200
 class Outcome(Struct, frozen=True):
     policy: str
     longest_gap_ms: float
+    tokens_per_s: float
+    """This is one stream's rate before the long prompt."""
     rate_kept: float
     short_wait_ms: float
     long_s: float
@@ -38,7 +40,8 @@ class _Scene:
         pages = pages_for(settings.kv_cache_tokens or (streams + 2) * (context + PAGE_TOKENS))
         stream_tokens = min(stream_tokens, pages * PAGE_TOKENS - _SHORT_TOKENS)
         machine = Machine(described.layers, pages, min(context, pages * PAGE_TOKENS))
-        self.world = World(settings, machine, described.timing(_JITTER), seed=seed)
+        machine, drafter = described.with_drafter(settings, machine)
+        self.world = World(settings, machine, described.timing(_JITTER), seed=seed, drafter=drafter)
         self.world.reply_delay = lambda: _REPLY_SECONDS
         self.streams = [
             self.send(0.0, f"stream {index}", _SHORT_TOKENS, stream_tokens) for index in range(streams)
@@ -81,6 +84,7 @@ def simulate_stall(described: Description, settings: SchedulerSettings, streams:
     return Outcome(
         policy=settings.chosen_policy,
         longest_gap_ms=1000 * max((gap for stream in scene.streams for gap in stream.gaps), default=0),
+        tokens_per_s=undisturbed / streams,
         rate_kept=scene.tokens_per_s(_LONG_AT, long.ended_at) / undisturbed if undisturbed else 0.0,
         short_wait_ms=1000 * (short.ended_at - _SHORT_AT),
         long_s=long_s,

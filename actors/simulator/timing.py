@@ -2,11 +2,15 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tf_actor.actors.scheduler.machine import Machine
+from tf_actor.actors.simulator.drafter import DrafterModel
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.drafting import Drafting, seating_for
 from tf_actor.protocol.families.vision.kinds import Vision
 from tf_actor.protocol.messages.to_worker import Encode, Round, Rows, Slice, streams_in
+from tf_actor.protocol.settings import SchedulerSettings
 from tf_actor.protocol.steps import stretches
 
 _CHUNK_ROWS = 2048
@@ -88,6 +92,21 @@ class Description:
     token_bytes: float = 0.0
     """One token's KV cache takes so much on each node."""
     disk_gb_per_s: float = 2.0
+    acceptance: float | None = None
+    """With this it has a learned drafter, whose guess is right with this chance if those before it are."""
+    draft_cost: float = 0.05
+    """One guess costs the drafter this share of what a token costs the model."""
+
+    def with_drafter(
+        self, settings: SchedulerSettings, machine: Machine
+    ) -> tuple[Machine, DrafterModel | None]:
+        if self.acceptance is None:
+            return machine, None
+        seating = seating_for(Drafting(taps=(self.layers - 1,)), settings, machine.context)
+        per_pass, per_row = (
+            self.draft_cost / rate for rate in (self.decode_tokens_per_s, self.prefill_tokens_per_s)
+        )
+        return replace(machine, drafter=seating), DrafterModel(self.acceptance, per_pass, per_row)
 
     def timing(self, jitter: float) -> Timing:
         """Return the rates that reproduce these figures."""

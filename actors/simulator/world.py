@@ -15,6 +15,7 @@ from tf_actor.actors.scheduler.core import Scheduler
 from tf_actor.actors.scheduler.events import Crash, Event, Recovery
 from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Blank
+from tf_actor.actors.simulator.drafter import DrafterModel, SimulatedDrafter
 from tf_actor.actors.simulator.storage import SimulatedStorage, SimulatedTier
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.violations import require
@@ -34,11 +35,13 @@ from tf_actor.protocol.messages.to_worker import (
     Encode,
     Open,
     Prepare,
+    Round,
     Rows,
     Slice,
     SlotCommand,
     Task,
     Transfer,
+    finished_groups,
     streams_in,
 )
 from tf_actor.protocol.pages import pack_tokens, page_keys
@@ -117,7 +120,12 @@ class World:
         memory: Blank | None = None,
         seed: int = 0,
         tiers: Sequence[SimulatedTier] = (),
+        drafter: DrafterModel | None = None,
     ) -> None:
+        """`drafter` is for a machine that has one."""
+        self._drafter = (
+            SimulatedDrafter(drafter, machine.drafter, seed) if drafter and machine.drafter else None
+        )
         self.timing, self.memory = timing, memory or Blank(machine.layers)
         self._vision = machine.vision
         self.rng = random.Random(seed)
@@ -198,11 +206,14 @@ class World:
         self.memory.wipe()
         self._dying = False
 
-    def _time(self, task: Task) -> float:
+    def _time(self, task: Task) -> TaskDone:
+        """Return its result, without the tokens."""
         if isinstance(task, Encode):
             assert self._vision
-            return self.timing.draw_encoding(task, self._vision, self.rng)
-        return self.timing.draw(task, self.rng)
+            return TaskDone(task.id, self.timing.draw_encoding(task, self._vision, self.rng))
+        readings = task.readings if isinstance(task, Round) else []
+        drafting = self._drafter.model.seconds(readings) if self._drafter and readings else 0.0
+        return TaskDone(task.id, self.timing.draw(task, self.rng) + drafting, drafting_seconds=drafting)
 
     def _obey(self, command: SlotCommand) -> None:
         if isinstance(command, Task):
@@ -221,6 +232,8 @@ class World:
             self._slots[command.slot].admissions.append(self.now)
             self._compiled_at[command.slot] = math.inf if command.sampling.grammar else self.now
             self._read_at[command.slot] = {}
+            if self._drafter:
+                self._drafter.open(command.slot)
 
     def _prepare(self, order: Prepare) -> None:
         if order.need == "grammar":
@@ -238,7 +251,8 @@ class World:
         """Its effects are applied at once, which is sound because the device keeps the order."""
         previous = self.history[-1] if self.history else None
         start = max(self.now, previous.end if previous else 0.0)
-        end = start + self._time(task)
+        result = self._time(task)
+        end = start + result.seconds
         answered_at = max(end + self.reply_delay(), previous.answered_at if previous else 0.0)
         clients = [self._slots[rows.slot] for rows in task.groups]
         for index, (rows, client) in enumerate(zip(task.groups, clients, strict=True)):
@@ -252,9 +266,20 @@ class World:
         if not self._dying and any(map(self._is_poison, names, task.groups)):
             self._dying = True
             self.at(answered_at, Crash())
-        drawn = self.memory.run(task)
+        drawn = self.memory.run(self._with_guesses(task))
         if not self._dying:
-            self.at(answered_at, TaskDone(task.id, end - start, drawn))
+            self.at(answered_at, replace(result, tokens=drawn))
+
+    def _with_guesses(self, task: Task) -> Task:
+        if not self._drafter:
+            return task
+        if isinstance(task, Round):
+            task = self._drafter.fill_in(
+                task, lambda rows: self.memory.foresee(self._slots[rows.slot].generation, rows)
+            )
+        for rows in finished_groups(task, self.memory.layers):
+            self._drafter.note_rows(rows)
+        return task
 
     def _is_poison(self, name: str, rows: Rows) -> bool:
         return bool(self.poison and self.poison[0] == name and 0 <= self.poison[1] - rows.start < rows.count)

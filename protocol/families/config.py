@@ -23,7 +23,7 @@ _HARMLESS_KEY = re.compile(
     r"|initializer_range|pretraining_tp|router_aux_loss_coef|initial_context_length|is_llama_config"
     r"|transformers\.js_config|id2label|label2id|temperature|top_[kp]|typical_p|.*_penalty|max_length|num_beam.*"
     r"|num_return_sequences|dtype|torch_dtype|unsloth_fixed"
-    r"|num_nextn_predict_layers|dspark_.*"  # DeepSeek's draft layers, which are not loaded
+    r"|num_nextn_predict_layers|dspark_.*"  # Draft layers cannot change a token.
 )
 
 

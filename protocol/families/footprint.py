@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from tf_actor.protocol.families.drafting import TRAIL_ROWS, Seating
 from tf_actor.protocol.families.formats import FLOAT, HALF, ROUNDED, Exl3, Plain, rounded_head
 from tf_actor.protocol.families.sharding import split_columns
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS, ModelSpec
-from tf_actor.protocol.families.state import StateGroup, pool_pages
+from tf_actor.protocol.families.state import Recurrent, StateGroup, pool_pages
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
 from tf_actor.protocol.settings import Settings
 
@@ -22,6 +24,12 @@ class Footprint(Struct, frozen=True):
     """The KV cache of one sequence of the greatest length."""
     page_bytes: tuple[int, ...] = ()
     """A page of each state group takes so much."""
+
+    def with_drafter(self, its: "Footprint") -> "Footprint":
+        """Its seats are buffers here, since they do not grow with the KV cache."""
+        return replace(
+            self, weights=self.weights + its.weights, buffers=self.buffers + its.buffers + its.context
+        )
 
     @property
     def total(self) -> int:
@@ -42,6 +50,26 @@ class Share:
         return Footprint(
             self._weights() + weights, self._buffers() + buffers, self._cache(), tuple(self._page_bytes())
         )
+
+    def as_drafter(self, seating: Seating, slots: int) -> Footprint:
+        """The target has so many slots. A head borrows its ends, and has matrices that join its inputs."""
+        spec, drafting = self._spec, seating.drafting
+        states = [
+            isinstance(group, Recurrent) for group in spec.state_groups
+        ]  # Each is set aside while it guesses.
+        pages = (
+            2 * (seating.seats + 1) if each else seating.seats * pages_for(seating.positions)
+            for each in states
+        )
+        cache = sum(count * size for count, size in zip(pages, self._page_bytes(), strict=True))
+        if not drafting.taps:
+            return Footprint(self._weights(), self._buffers() - self._sampling() // 2, cache)
+        joined = len(drafting.taps) * spec.hidden_size if drafting.block else 2 * spec.hidden_size
+        markov = 2 * spec.vocab_size * drafting.block.markov_rank if drafting.block else 0
+        weights = sum(size for layer in range(spec.layers) for size in self._layer(layer))
+        trail = (slots + 1) * TRAIL_ROWS * len(drafting.taps) * drafting.tap_width
+        buffers = self._buffers() - self._sampling() + trail * HALF
+        return Footprint(weights + (joined * self._own(spec.hidden_size) + markov) * HALF, buffers, cache)
 
     def _encoder(self) -> tuple[int, int]:
         """The weights and buffers of the image encoder, which every rank holds whole."""

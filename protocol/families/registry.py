@@ -80,27 +80,27 @@ else:
 
 def read_model_spec(folder: Path) -> ModelSpec:
     """Older releases of ModelOpt describe their format only in a file beside it."""
-    with _blaming(path := folder / "config.json"):
-        config = _read(path)
+    with blaming(path := folder / "config.json"):
+        config = read_config(path)
         stated = msgspec.convert(config.get("quantization_config"), Stated)
     if (beside := folder / MODELOPT_CONFIG).exists() and may_be_modelopts(stated):
-        with _blaming(beside):
-            whole = _read(beside)
+        with blaming(beside):
+            whole = read_config(beside)
             own = {"quant_method": "modelopt"} | msgspec.convert(
                 whole.get("quantization", whole), dict[str, Any]
             )
             describe_formats(own)  # so that a refusal names this file
         config["quantization_config"] = own | without_nulls(stated or {})
-    with _blaming(path):
+    with blaming(path):
         return describe(config)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=dict[str, Any])
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.drafting import Drafting
 from tf_actor.protocol.families.formats import ROUNDED, StoredFormats
 from tf_actor.protocol.families.rope import RopeScaling
 from tf_actor.protocol.families.sharding import COLUMN_UNIT, HeadShares, split, split_grouped_heads
@@ -73,6 +74,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
     unknown_keys: tuple[str, ...] = ()
     """These keys of config.json are neither used nor known to be harmless."""
     vision: Vision | None = None
+    drafting: Drafting | None = None
+    """This is how the checkpoint's own head drafts. In a drafter's spec, it is how that drafter does."""
 
     @classmethod
     def extending(cls, spec: "ModelSpec", **own_fields: Any) -> Self:
@@ -87,6 +90,15 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
             )
         tokens = settings.max_image_tokens
         return replace(self, vision=self.vision.limited_to(tokens) if self.vision and tokens else None)
+
+    def head_spec(self) -> "ModelSpec | None":
+        """Describe the layers of its own head for drafting, if it has one."""
+        return None
+
+    @property
+    def residual_width(self) -> int:
+        """Each layer hands so many values of a row to the next."""
+        return self.hidden_size
 
     @property
     def rotated_width(self) -> int:
@@ -136,6 +148,14 @@ class ModelSpec(Struct, frozen=True, kw_only=True, tag=True):
         return self.experts is not None and layer in self.experts.layers
 
 
+class NamedDrafter(Struct, frozen=True):
+    """This is what `--draft-model` names."""
+
+    folder: Path
+    spec: ModelSpec
+    revision: str | None = None
+
+
 class LocalModel(Struct, frozen=True):
     """A checkpoint on this machine's disk."""
 
@@ -149,3 +169,4 @@ class LocalModel(Struct, frozen=True):
     """The tables that it reads from the disk come from here, if they are not in `folder`."""
     stand_in: dict[str, bytes] | None = None
     """If its weights are random, these are the files of `folder`, by name."""
+    drafter: NamedDrafter | None = None

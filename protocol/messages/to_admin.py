@@ -105,6 +105,15 @@ class TierStats(Struct, frozen=True):
     """Whether pages are waiting to be written."""
 
 
+class DraftStats(Struct, frozen=True):
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    def with_draft(self, tokens: int, accepted: int) -> "DraftStats":
+        return DraftStats(self.drafts + 1, self.drafted_tokens + tokens, self.accepted_tokens + accepted)
+
+
 class Stats(Struct, frozen=True):
     queued: int
     running: int
@@ -124,6 +133,8 @@ class Stats(Struct, frozen=True):
     pauses: int = 0
     """So often has a stream given its slot to another caller."""
     tiers: dict[TierName, TierStats] = {}
+    drafters: dict[str, DraftStats] = {}
+    """The keys are `ngram` and, if there is such a drafter, `learned`."""
 
 
 class Answer(Struct, frozen=True, omit_defaults=True):

@@ -1,5 +1,8 @@
 """What rank 0 tells an agent: the `tf-actor worker` process that runs one rank's worker for it."""
 
+from pathlib import Path
+from typing import NamedTuple
+
 from msgspec import Struct
 
 from tf_actor.protocol.families.table_source import TableSource
@@ -21,6 +24,16 @@ class Welcome(Struct, frozen=True, tag=True):
     tables: TableSource | None = None
     stand_in: dict[str, bytes] | None = None
     """If set, the weights are random. These files, by name, take the checkpoint's place, and nothing is fetched."""
+    drafter: tuple[str, str | None] | None = None
+    """This is the name and the revision of `--draft-model`."""
+
+
+class NodeFolders(NamedTuple):
+    """These are where a node has what a `Welcome` names."""
+
+    model: Path
+    tables: TableSource | None = None
+    drafter: Path | None = None
 
 
 class Launch(Struct, frozen=True, tag=True):

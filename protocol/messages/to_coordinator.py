@@ -35,6 +35,8 @@ class TaskDone(Struct, frozen=True, tag=True):
     """A task that passes the last layer has zero or more tokens for each row group. Any other has no entry."""
     failures: dict[int, str] = {}
     """This says, by slot, why a grammar cannot go on. That slot's token is void."""
+    drafting_seconds: float = 0.0
+    """The drafter took so many of the seconds."""
 
 
 class Moved(Struct, frozen=True):

@@ -27,6 +27,8 @@ class Loading(Struct, frozen=True, tag=True):
 
 class Loaded(Struct, frozen=True, tag=True):
     pages_that_fit: int
+    drafter_problem: str = ""
+    """This says why the planned drafter is not used."""
 
 
 class Allocated(Struct, frozen=True, tag=True):

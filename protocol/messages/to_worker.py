@@ -10,6 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tf_actor.protocol.families.drafters import DrafterPlan
 from tf_actor.protocol.families.registry import AnySpec
 from tf_actor.protocol.families.state import pool_pages
 from tf_actor.protocol.families.vision.kinds import Vision
@@ -38,8 +39,9 @@ class Start(Struct, frozen=True):
     store_host: str | None = None
     """With several machines, the other workers find worker 0 on this address."""
     folder: str | None = None
-    """On another node, this and the two fields below take the place of those in `Load`."""
+    """On another node, this and the three fields below take the place of those in `Load`."""
     tables_folder: str | None = None
+    draft_folder: str | None = None
     stamps: Stamps | None = None
     contents: str = ""
     """This stands for that node's copy of the checkpoint, and for its software."""
@@ -91,6 +93,11 @@ class Load(Struct, frozen=True, tag=True):
     spare_slots: int = 0
     """So many of the slots are beyond the streams that a round may have."""
     tiers: TierSetup = TierSetup()
+    drafter: DrafterPlan | None = None
+    draft_folder: str | None = None
+    """The drafter is here, unless it is the checkpoint's own."""
+    stored_vocabulary: int | None = None
+    """A draft model's embedding and output head have so many rows, and are cut or padded to the spec's."""
 
     @property
     def round_rows(self) -> int:
@@ -219,6 +226,30 @@ class Rows(Struct, frozen=True, array_like=True):
         return drawn[: next(wrong, len(drawn)) + 1]
 
 
+class Reading(Struct, frozen=True, array_like=True):
+    """A drafter reads consecutive tokens of a slot into a seat, and may then guess the next ones."""
+
+    slot: int
+    seat: int
+    origin: int
+    """This position is the seat's first. A reading that starts there starts the seat afresh."""
+    start: int
+    count: int
+    guesses: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.start + self.count
+
+    @property
+    def in_slot(self) -> Rows:
+        return Rows(self.slot, self.start, self.count, self.guesses > 0)
+
+    @property
+    def in_seat(self) -> Rows:
+        return Rows(self.seat, self.start - self.origin, self.count, self.guesses > 0)
+
+
 class _Task(Struct, frozen=True, tag=True, kw_only=True):
     expected_seconds: float = 60.0
     """The supervisor gives up on a task that takes far longer."""
@@ -230,6 +261,8 @@ class Round(_Task, frozen=True):
     id: int
     groups: list[Rows]
     new_pages: list[PageRun] = []
+    readings: list[Reading] = []
+    """The drafter does these first. Its guesses take the place of their slots' drafts, which are `NO_GUESS`."""
 
 
 class Slice(_Task, frozen=True):

@@ -34,8 +34,8 @@ from tf_actor.recipes.setup.hub_cache import files_listed_earlier
 
 log = logging.getLogger(__name__)
 
-_DESCRIPTION = ["config.json", MODELOPT_CONFIG]
-_SMALL_FILES = [*_DESCRIPTION, *PROMPT_FILES]
+DESCRIPTION = ["config.json", MODELOPT_CONFIG]
+_SMALL_FILES = [*DESCRIPTION, *PROMPT_FILES]
 
 
 def describe_model(settings: ModelSettings) -> LocalModel:
@@ -45,7 +45,7 @@ def describe_model(settings: ModelSettings) -> LocalModel:
         files = files_in(folder)
     else:
         snapshot = look_up_model(name, settings.revision)
-        folder, files = snapshot.fetch_small(_DESCRIPTION), [*snapshot.files]
+        folder, files = snapshot.fetch_small(DESCRIPTION), [*snapshot.files]
         _tell_commit(snapshot)
     check_config_is_there(name, files)
     spec = read_model_spec(folder).as_served(settings)
@@ -106,12 +106,14 @@ def chosen_context(settings: ModelSettings, spec: ModelSpec) -> int:
 
 def fetch_config(settings: ModelSettings) -> Path:
     """Return a folder with at least config.json."""
-    return model_folder(settings) or look_up(settings.model, settings.revision).fetch_small(_DESCRIPTION)
+    return model_folder(settings) or look_up(settings.model, settings.revision).fetch_small(DESCRIPTION)
 
 
-def fetch_checkpoint(model: str, revision: str | None, on_progress: OnProgress) -> Path:
+def fetch_checkpoint(
+    model: str, revision: str | None, on_progress: OnProgress, flag: str = "--model"
+) -> Path:
     """Return the folder with the whole checkpoint. Every node asks for the commit that rank 0 saw."""
-    if folder := own_folder(model):
+    if folder := own_folder(model, flag):
         return folder
     snapshot = look_up_model(model, revision)
     shards = shards_to_fetch(snapshot)

@@ -4,11 +4,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tf_actor.protocol.families.drafters import drafter_footprint, plan_drafter
 from tf_actor.protocol.families.footprint import Footprint
 from tf_actor.protocol.families.registry import describe, footprint_of, read_model_spec
 from tf_actor.protocol.families.shards import has_own_head, lacks_image_encoder
 from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.settings import ModelSettings, Settings
+from tf_actor.recipes.setup.drafter import known_drafter
 from tf_actor.recipes.setup.fetching import fetch_config
 from tf_actor.recipes.setup.weights import stored_folder
 
@@ -54,7 +56,11 @@ _GEMMA_31B = {
 }
 _QWEN_35B = {
     "model_type": "qwen3_5_moe",
-    "text_config": {"max_position_embeddings": 262_144, "rope_parameters": {"rope_theta": 1e7}},
+    "text_config": {
+        "max_position_embeddings": 262_144,
+        "rope_parameters": {"rope_theta": 1e7},
+        "mtp_num_hidden_layers": 1,
+    },
     "vision_config": {"out_hidden_size": 2048},
 }
 _QWEN_ALGORITHMS = {
@@ -92,6 +98,13 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     "Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": {
         "model_type": "deepseek_v41",
         "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20,
+        "num_nextn_predict_layers": 3,
+        "dspark_block_size": 5,
+        "dspark_noise_token_id": 128_799,
+        "dspark_target_layer_ids": [37, 38, 39],
+        "dspark_markov_rank": 256,
+        "dspark_n_routed_experts": 128,
+        "dspark_num_experts_per_tok": 3,
         "kv_source_layer_ids": [2, 8, 14, 20],
         "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
         "candidate_source_layer_id": 20,
@@ -120,7 +133,12 @@ def known_shape(model: ModelSettings) -> tuple[ModelSpec, str] | None:
 
 
 def rank_needs(spec: ModelSpec, settings: Settings) -> list[Footprint]:
-    return [footprint_of(spec, settings, rank) for rank in range(settings.workers.tp)]
+    """These include the drafter, if its config is here."""
+    needs = [footprint_of(spec, settings, rank) for rank in range(settings.workers.tp)]
+    named = known_drafter(settings.model, spec)
+    if (named or not settings.model.named_drafter) and (plan := plan_drafter(spec, named, settings)):
+        return [need.with_drafter(drafter_footprint(plan, settings, rank)) for rank, need in enumerate(needs)]
+    return needs
 
 
 def fetch_shape(model: ModelSettings) -> ModelSpec:

@@ -81,7 +81,11 @@ class Rig:
 
     async def start(self):
         calibration = Calibration(MACHINE, self.settings)
-        timings = {task.id: seconds_for(task) for task in calibration.commands() if isinstance(task, Task)}
+        timings = {
+            task.id: TaskDone(task.id, seconds_for(task))
+            for task in calibration.commands()
+            if isinstance(task, Task)
+        }
         await self.coordinator.receive(WorkersReady(self.worker, MACHINE, calibration.fit(timings), "", 16))
 
     async def submit(self, name, prompt_length, max_tokens):

@@ -78,3 +78,13 @@ class Model(ABC):
     @abstractmethod
     def logits(self, batch: Batch) -> Tensor:
         """float32 [sampled rows, vocabulary], after the last layer."""
+
+    # A drafter's head borrows these parts. Their results are in the model's own buffers.
+
+    @abstractmethod
+    def embedded(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """Return the rows of the embedding, as they are stored."""
+
+    @abstractmethod
+    def project(self, normed: Tensor) -> Tensor:
+        """Return the product with the output head."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.formats import ROUNDED, rounded_head
@@ -113,7 +114,8 @@ class Builder:
 
     def head(self, part: Part) -> Product:
         spec, first = self.load.spec, part.kept.start
-        matrix = self.matrix(part, spec.hidden_size)
+        is_padded = self.load.stored_vocabulary not in (None, spec.vocab_size)
+        matrix = self._table(part.name)[part.rows] if is_padded else self.matrix(part, spec.hidden_size)
         pieces = rounded_head(
             self.load.quantization if isinstance(matrix, Tensor) else None, part.outputs, part.kept
         )
@@ -175,6 +177,11 @@ class Builder:
 
     def embedding(self, name: str, columns: range) -> Weight:
         """Keep these columns of every token's row."""
-        spec = self.load.spec
-        table = self.checkpoint.read_embedding(name, spec.vocab_size, spec.hidden_size)
-        return self.kernels.pack(table[:, columns.start : columns.stop])
+        return self.kernels.pack(self._table(name)[:, columns.start : columns.stop])
+
+    def _table(self, name: str) -> Tensor:
+        """Return a row for each token."""
+        tokens, width = self.load.spec.vocab_size, self.load.spec.hidden_size
+        stored = self.load.stored_vocabulary or tokens
+        table = self.checkpoint.read_embedding(name, stored, width)
+        return table if stored == tokens else functional.pad(table, (0, 0, 0, tokens - stored))

@@ -102,14 +102,24 @@ class Attention:
         self._cache_scales = space.cache_scales(builder, prefix)
 
     def __call__(self, cache: PagedCache, layer: int, batch: Batch) -> None:
-        kernels, space, rows = self._kernels, self._space, batch.rows
-        normed, qkv = space.normed[:rows], space.qkv[:rows]
-        kernels.rms_norm(space.hidden.whole[:rows], self._gain, self._eps, normed)
+        self._attend(self._project(self._normed(batch.rows)), cache, layer, batch, self._sight)
+
+    def _normed(self, rows: int) -> Tensor:
+        normed = self._space.normed[:rows]
+        self._kernels.rms_norm(self._space.hidden.whole[:rows], self._gain, self._eps, normed)
+        return normed
+
+    def _project(self, normed: Tensor) -> Tensor:
+        qkv = self._space.qkv[: len(normed)]
         self._qkv(normed, qkv)
         if self._head_gains is not None:
-            kernels.norm_heads(qkv, self._head_gains, self._eps)
+            self._kernels.norm_heads(qkv, self._head_gains, self._eps)
+        return qkv
+
+    def _attend(self, qkv: Tensor, cache: PagedCache, layer: int, batch: Batch, sight: Sight) -> None:
+        kernels, space, rows = self._kernels, self._space, batch.rows
         attended, cache = space.attended.mine[:rows], PagedCache(cache.pages, cache.table, self._cache_scales)
-        kernels.attention(qkv, space.heads, self._rotary, cache, layer, batch, attended, self._sight)
+        kernels.attention(qkv, space.heads, self._rotary, cache, layer, batch, attended, sight)
         sums = space.attention_sums
         self._out(sums.inputs(rows), sums.mine(rows))
         kernels.add_parts(sums.gather(rows), space.hidden.whole[:rows])

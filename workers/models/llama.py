@@ -64,8 +64,11 @@ class Llama(Model):
         return (self._space.hidden.whole,)
 
     def embed(self, tokens: Tensor, batch: Batch) -> None:
+        self.embedded(tokens, batch)
+
+    def embedded(self, tokens: Tensor, batch: Batch) -> Tensor:
         self._kernels.embed(self._embedding, tokens, batch, self._space.hidden.mine[: batch.rows])
-        self._space.hidden.gather(batch.rows)
+        return self._space.hidden.gather(batch.rows)
 
     def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch, halves: Halves) -> None:
         attention, mlp = self._layers[index]
@@ -76,10 +79,16 @@ class Llama(Model):
             mlp(batch)
 
     def logits(self, batch: Batch) -> Tensor:
-        count = len(batch.sampled_rows)
-        normed = self._space.normed[:count]
+        return self.project(self.final_norm(len(batch.sampled_rows), batch.sampled_rows))
+
+    def final_norm(self, count: int, rows: Tensor | None = None) -> Tensor:
+        """Normalise the first `count` rows, or those that `rows` picks."""
+        hidden, normed = self._space.hidden.whole, self._space.normed[:count]
         self._kernels.rms_norm(
-            self._space.hidden.whole, self._final_gain, self._eps, normed, batch.sampled_rows
+            hidden[:count] if rows is None else hidden, self._final_gain, self._eps, normed, rows
         )
-        self._head(normed, self._logits.mine[:count])
-        return self._logits.gather(count)
+        return normed
+
+    def project(self, normed: Tensor) -> Tensor:
+        self._head(normed, self._logits.mine[: len(normed)])
+        return self._logits.gather(len(normed))

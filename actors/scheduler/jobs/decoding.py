@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from tf_actor.actors.scheduler.admission import Admission
 from tf_actor.actors.scheduler.chunks import Chunks
 from tf_actor.actors.scheduler.cost import Amounts, CostModel
+from tf_actor.actors.scheduler.drafts.learned import Drafts
+from tf_actor.actors.scheduler.drafts.speculation import Limits, Speculation
 from tf_actor.actors.scheduler.jobs.prefill import move_on, take_pages
 from tf_actor.actors.scheduler.memory.memory import Memory
 from tf_actor.actors.scheduler.pipeline import Pipeline, SentTask
@@ -13,9 +15,10 @@ from tf_actor.actors.scheduler.policies import Policy, Streams
 from tf_actor.actors.scheduler.queue import Cut, Job
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.scheduler.riding import Ride
-from tf_actor.actors.scheduler.speculation import Drafts, Speculation
-from tf_actor.protocol.messages.to_worker import PageRun, Round, Rows, Slice
+from tf_actor.protocol.messages.to_worker import PageRun, Reading, Round, Rows, Slice
 from tf_actor.protocol.pages import PAGE_TOKENS
+
+_DRAFTING_SHARE = 0.5
 
 
 @dataclass(eq=False)
@@ -30,6 +33,8 @@ class Decoding(Job):
     evict: Callable[[Request], None]
     ride: Ride | None = None
     """The next round goes along with this part of a chunk."""
+    has_prompts: bool = False
+    """While prompts wait, the learned drafter rests, so that they pay nothing for it."""
 
     def _live(self) -> list[Request]:
         return [request for request in self.admission.running if request.wants_round]
@@ -49,7 +54,8 @@ class Decoding(Job):
 
     def cut(self, seconds: float) -> Cut | None:
         """A round is never cut short. It cannot start before the last one's drafts have been checked."""
-        if self.pipeline.has_drafts:
+        awaits_device = self.speculation.wants_idle_device and self.pipeline.sent and not self.has_prompts
+        if self.pipeline.has_drafts or awaits_device:
             return None
         taken = self.ride.seconds if self.ride else self._describe(self._live()).round_seconds
         return Cut(len(self.chunks.machine.steps), taken)
@@ -65,9 +71,11 @@ class Decoding(Job):
             self.ride and len(self.admission.running) == running
         ):  # An eviction may have taken the chunk's prompt.
             return self._ride_along(self.ride, live, task_id)
-        groups, pages = self._plan_rows(live, self._choose_drafts(live, now))
-        work = self.chunks.machine.round_work(groups)
-        task = Round(task_id, groups, pages, expected_seconds=self.cost.seconds(work))
+        drafts, readings = self._choose_drafts(live, now)
+        groups, pages = self._plan_rows(live, drafts)
+        work, learned = self.chunks.machine.round_work(groups), self.speculation.learned
+        seconds = self.cost.seconds(work) + (learned.seconds(readings) if learned and readings else 0.0)
+        task = Round(task_id, groups, pages, readings, expected_seconds=seconds)
         return SentTask(task, [(stream, stream.run) for stream in live], work, self.cost)
 
     def _plan_rows(self, live: Sequence[Request], drafts: Drafts) -> tuple[list[Rows], list[PageRun]]:
@@ -98,13 +106,19 @@ class Decoding(Job):
         )
         return SentTask(task, [(each, each.run) for each in (*live, *chunk.members)], work, cost)
 
-    def _choose_drafts(self, live: Sequence[Request], now: float) -> Drafts:
-        if not self.speculation.drafters or (streams := self.forecast(now)) is None:
-            return {}
-        seconds = min(
-            self.policy.drafted_round_seconds(streams), self.pipeline.room(self.policy.longest_in_flight, now)
-        )
-        return self.speculation.choose(live, seconds, self.admission.spare_pages())
+    def _choose_drafts(self, live: Sequence[Request], now: float) -> tuple[Drafts, list[Reading]]:
+        if (streams := self.forecast(now)) is None:
+            return {}, []
+        policy, pipeline = self.policy, self.pipeline
+        seconds = min(policy.drafted_round_seconds(streams), pipeline.room(policy.longest_in_flight, now))
+        allowance = self.drafting_allowance(streams)
+        learned_seconds = 0.0 if self.has_prompts else policy.learned_round_seconds(streams, allowance)
+        limits = Limits(seconds, learned_seconds, self.admission.spare_pages(), is_idle=not pipeline.sent)
+        return self.speculation.choose(live, limits)
+
+    def drafting_allowance(self, streams: Streams | None) -> float:
+        """Return how much longer a learned drafter may make a round that is slow in any case."""
+        return _DRAFTING_SHARE * streams.round_seconds if streams and self.speculation.learned else 0.0
 
     def _add_page(self, stream: Request) -> None:
         while stream.state == "decode" and self.admission.spare_pages() < 1:

@@ -16,6 +16,7 @@ from tf_actor.protocol.families.deepseek.shape import (
     Engram,
     Indexer,
 )
+from tf_actor.protocol.families.drafting import MOST_BLOCK_ROWS, Block, Drafting
 from tf_actor.protocol.families.fields import Amount, Count, Epsilon, ExpertCount, LayerCount, require
 from tf_actor.protocol.families.formats import StoredFormats
 from tf_actor.protocol.families.quantization.registry import describe_formats, without_nulls
@@ -30,6 +31,8 @@ _Width = Literal[32, 64, 128, 256, 512]
 
 class DeepSeekV4(Config, kw_only=True):
     known_ratios = 0, OVERLAPPING_RATIO, 128
+    taps_inputs = False
+    """Whether DSpark reads the inputs of its target layers, and not their outputs."""
 
     compress_ratios: list[_Index]
     vocab_size: Annotated[int, Meta(ge=1, le=MAX_VOCABULARY)] = 129_280
@@ -71,6 +74,13 @@ class DeepSeekV4(Config, kw_only=True):
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
     expert_dtype: str | None = None
+    num_nextn_predict_layers: _Index | None = None
+    dspark_block_size: _Index | None = None
+    dspark_noise_token_id: _Index = 0
+    dspark_target_layer_ids: list[_Index] = []
+    dspark_markov_rank: _Index = 0
+    dspark_n_routed_experts: _Index | None = None
+    dspark_num_experts_per_tok: _Index | None = None
 
     @classmethod
     def flatten(cls, config: dict[str, Any]) -> dict[str, Any]:
@@ -118,6 +128,36 @@ class DeepSeekV4(Config, kw_only=True):
             gate_limit=self.swiglu_limit,
             routed_scale=self.routed_scaling_factor,
             hashed_layers=self.num_hash_layers,
+            drafting=self._drafting(),
+            draft_layers=self._draft_layers(),
+            draft_experts=Experts(
+                self.dspark_n_routed_experts or self.n_routed_experts,
+                self.dspark_num_experts_per_tok or self.num_experts_per_tok,
+                self.moe_intermediate_size,
+                tuple(range(self._draft_layers())),
+            ),
+        )
+
+    def _draft_layers(self) -> int:
+        """V4's releases with DSpark still count one, and name all three only in `compress_ratios`."""
+        counted = self.num_nextn_predict_layers or 0
+        return (
+            max(counted, len(self.compress_ratios) - self.num_hidden_layers) if self.dspark_block_size else 1
+        )
+
+    def _drafting(self) -> Drafting | None:
+        """Draft layers of a kind that we do not know are left unused."""
+        layers, rows = self.num_hidden_layers, self.dspark_block_size
+        if not self.num_nextn_predict_layers or any(self.compress_ratios[layers:]):
+            return None
+        if not rows:
+            return None if self.taps_inputs else Drafting((layers - 1,), RESIDUALS * self.hidden_size)
+        taps = tuple(layer - self.taps_inputs for layer in sorted(set(self.dspark_target_layer_ids)))
+        fits = rows <= MOST_BLOCK_ROWS and self.dspark_noise_token_id < self.vocab_size
+        if not (fits and taps and 0 <= taps[0] <= taps[-1] < layers):
+            return None
+        return Drafting(
+            taps, self.hidden_size, Block(rows, self.dspark_noise_token_id, 0, self.dspark_markov_rank)
         )
 
     def _formats(self) -> StoredFormats:
@@ -151,6 +191,7 @@ class DeepSeekV4(Config, kw_only=True):
 
 class DeepSeekV41(DeepSeekV4, kw_only=True):
     known_ratios = 0, 1, 2
+    taps_inputs = True
 
     kv_source_layer_ids: list[_Index]
     index_source_layer_ids: list[_Index]

@@ -25,7 +25,7 @@ class DeepSeekShare(Share):
         return ends + sum(size for layer in range(spec.layers) for size in self._layer(layer))
 
     def _layer(self, layer: int) -> Iterator[int]:
-        hidden, experts, name = self._spec.hidden_size, self._experts, f"layers.{layer}"
+        hidden, experts, name = self._spec.hidden_size, self._experts, self._spec.layer_name(layer)
         yield (2 * 2 * MIX_COLUMNS * RESIDUALS + experts.count) * hidden * HALF  # two mixers and the router
         yield from (self._matrix(f"{name}.attn.{own}", *sides) for own, *sides in self._attention(layer))
         yield self._mlp(f"{name}.ffn.shared_experts", experts.width, _EXPERT)

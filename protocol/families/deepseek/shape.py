@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.sharding import HeadShares, split
 from tf_actor.protocol.families.shards import Stored, locate
-from tf_actor.protocol.families.spec import ModelSpec
+from tf_actor.protocol.families.spec import Experts, ModelSpec
 from tf_actor.protocol.families.state import Paged, StateGroup, Windowed
 from tf_actor.protocol.pages import PAGE_TOKENS
 
@@ -22,6 +23,7 @@ ENGRAM_GROUP = 32
 SCORED_ROWS = 64
 """An indexer scores this many rows at a time, since each has a score for every entry."""
 
+_DRAFT_ROOT = "mtp"
 _WINDOW_SPACING = 64  # A page of its windows is some fifteen times a page of its entries.
 
 OVERLAPPING_RATIO = 4
@@ -139,6 +141,31 @@ class DeepSeekSpec(ModelSpec, frozen=True, kw_only=True):
     hashed_layers: int = 0
     """In the first so many layers, the token alone decides its experts."""
     engram: Engram | None = None
+    draft_layers: int = 0
+    draft_experts: Experts | None = None
+
+    def head_spec(self) -> ModelSpec | None:
+        """The draft layers have only a window."""
+        head = replace(
+            self,
+            root=_DRAFT_ROOT,
+            layers=self.draft_layers,
+            experts=self.draft_experts,
+            ratios=(0,) * self.draft_layers,
+            windowed_layers=tuple(range(self.draft_layers)),
+            sources=(),
+            indexer=replace(self.indexer, layers=(), candidate_layer=None, candidate_blocks=0),
+            hashed_layers=0,
+            engram=None,
+        )
+        return head if self.drafting else None
+
+    def layer_name(self, layer: int) -> str:
+        return f"{_DRAFT_ROOT if self.root == _DRAFT_ROOT else 'layers'}.{layer}"
+
+    @property
+    def residual_width(self) -> int:
+        return RESIDUALS * self.hidden_size
 
     def source_of(self, layer: int) -> int:
         return max(source for source in self.sources if source <= layer)

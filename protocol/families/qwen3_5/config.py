@@ -7,6 +7,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from tf_actor.protocol.families.delta import MOST_TAPS, WIDEST_HEAD, DeltaHeads
+from tf_actor.protocol.families.drafting import Drafting
 from tf_actor.protocol.families.fields import Count, ExpertCount, LayerCount, require
 from tf_actor.protocol.families.formats import NESTED_ROOT
 from tf_actor.protocol.families.llama import Llama
@@ -65,7 +66,9 @@ class Qwen35Text(Llama, kw_only=True):
         require("attn_output_gate", self.attn_output_gate, True)
         require("output_gate_type", self.output_gate_type, None, "swish", "silu")
         require("mrope_interleaved", self.mrope_interleaved, True)
-        spec = replace(super().describe(), root=NESTED_ROOT, head_norms=True)
+        has_mtp = self.mtp_num_hidden_layers and not self.mtp_use_dedicated_embeddings
+        drafting = Drafting((self.num_hidden_layers - 1,), self.hidden_size) if has_mtp else None
+        spec = replace(super().describe(), root=NESTED_ROOT, head_norms=True, drafting=drafting)
         return Qwen35Spec.extending(
             spec,
             delta=self._delta_heads(),

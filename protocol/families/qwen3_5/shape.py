@@ -1,5 +1,7 @@
 """What Qwen3.5 has besides a Llama's shape."""
 
+from msgspec.structs import replace
+
 from tf_actor.protocol.families.delta import DeltaHeads
 from tf_actor.protocol.families.formats import HALF
 from tf_actor.protocol.families.sharding import HeadShares
@@ -18,6 +20,11 @@ class Qwen35Spec(ModelSpec, frozen=True, kw_only=True):
     recurrent_layers: tuple[int, ...]
     rotary_axes: tuple[int, ...]
     """The coordinate that each rotated pair of a head's columns follows."""
+
+    def head_spec(self) -> ModelSpec | None:
+        experts = self.experts and replace(self.experts, layers=(0,))
+        head = replace(self, root="mtp", layers=1, recurrent_layers=(), experts=experts, vision=None)
+        return head if self.drafting else None
 
     @property
     def rotated_width(self) -> int:

@@ -6,7 +6,7 @@ from tests.actors.fleet.rig import fleet_and_agent
 from tests.actors.scheduler.worlds import LAYERS, SMALL_CPU, has_solo_tokens, send
 from tests.support.server import PATIENCE_SECONDS
 from tf_actor.actors.fleet import ranks
-from tf_actor.actors.fleet.loading import refit_cache
+from tf_actor.actors.fleet.loading import Room, refit_cache
 from tf_actor.actors.fleet.ranks import LocalRank, RankFailure
 from tf_actor.actors.scheduler.events import Crash, Recovery
 from tf_actor.actors.scheduler.machine import Machine
@@ -25,12 +25,12 @@ MACHINE = Machine(LAYERS, pages=100, context=40 * PAGE_TOKENS)
 
 @pytest.mark.parametrize(("that_fit", "pages"), [(500, 100), (70, 70), (40, 40), (39, 40)])
 def test_a_restart_takes_the_pages_that_fit(that_fit, pages):
-    assert refit_cache(MACHINE, that_fit) == pages
+    assert refit_cache(MACHINE, Room(that_fit, None)) == pages
 
 
 def test_a_restart_without_room_for_the_context_fails():
     with pytest.raises(RankFailure, match="640 tokens, less than the context of 1,280"):
-        refit_cache(MACHINE, 20)
+        refit_cache(MACHINE, Room(20, None))
 
 
 def test_streams_keep_their_tokens_in_a_smaller_cache():

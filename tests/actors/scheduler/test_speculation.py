@@ -12,7 +12,7 @@ from tests.actors.scheduler.worlds import (
     send,
     slower,
 )
-from tf_actor.actors.scheduler.drafting import NgramDrafter
+from tf_actor.actors.scheduler.drafts.ngrams import NgramDrafter
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.pages import pack_tokens
 

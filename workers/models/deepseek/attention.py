@@ -1,6 +1,7 @@
 """Attention of many query heads to one latent for each token, over a window and the picked entries."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,21 @@ from tf_actor.workers.kernels.interface import Batch, PagedCache, in_parts
 from tf_actor.workers.models.builder import Builder, Part, whole
 from tf_actor.workers.models.deepseek.compression import Picker, Shelver, Source
 from tf_actor.workers.models.deepseek.space import Space
+from tf_actor.workers.models.heads import Blocks
 from tf_actor.workers.models.products import Product
+
+
+class Turnings(NamedTuple):
+    """These are rotary tables that do not turn, and that undo another's turn."""
+
+    none: Tensor
+    back: Tensor
+
+    @classmethod
+    def beside(cls, rotary: Tensor) -> "Turnings":
+        cosines, sines = rotary.chunk(2, dim=1)
+        none = torch.cat([torch.ones_like(cosines), torch.zeros_like(sines)], dim=1)
+        return cls(none, torch.cat([cosines, -sines], dim=1))
 
 
 class LatentAttention:
@@ -49,7 +64,28 @@ class LatentAttention:
         if self._picker:
             self._picker(caches, batch)
         self._attend(caches, batch)
-        space, rows = self._space, batch.rows
+        return self._combine(batch.rows)
+
+    def see_whole_blocks(self, caches: Sequence[PagedCache], blocks: Blocks, turnings: Turnings) -> Tensor:
+        """Every row sees the window before its block, and the block. It is turned by its own position all the same."""
+        space, spec, seated = self._space, self._space.spec, blocks.seated
+        self._project(caches, seated)
+        queries, recent = space.queries[: seated.rows], space.pages.shelf(caches, self._layer, "window")
+        assert spec.drafting and spec.drafting.block
+        seen = recent, spec.window + spec.drafting.block.rows, None, None
+        space.own_kernels.turn(queries, spec.head_width, space.plain_rotary, seated, Rounding.NONE)
+        space.own_kernels.attend(queries, turnings.none, self._sinks, *seen, blocks.at_ends)
+        space.own_kernels.turn(queries, spec.head_width, turnings.back, seated, Rounding.NONE)
+        return self._combine(seated.rows)
+
+    def store(self, normed: Tensor, caches: Sequence[PagedCache], batch: Batch) -> None:
+        latent = self._space.latent[: batch.rows]
+        self._latent(normed, latent)
+        self._kernels.rms_norm(latent, self._latent_gain, self._space.spec.norm_eps, latent)
+        self._store_latent(latent, caches, batch)
+
+    def _combine(self, rows: int) -> Tensor:
+        space = self._space
         groups, sums = len(space.groups), space.attention_sums
         attended, low_outputs = space.queries[:rows], space.low_outputs.mine[:rows]
         self._low_outputs(in_parts(attended, groups), in_parts(low_outputs, groups))
@@ -58,17 +94,15 @@ class LatentAttention:
 
     def _project(self, caches: Sequence[PagedCache], batch: Batch) -> None:
         kernels, space, eps = self._kernels, self._space, self._space.spec.norm_eps
-        normed, low, queries, latent = (
-            buffer[: batch.rows] for buffer in (space.normed, space.low_queries, space.queries, space.latent)
+        normed, low, queries = (
+            buffer[: batch.rows] for buffer in (space.normed, space.low_queries, space.queries)
         )
         self._low_queries(normed, low)
         kernels.rms_norm(low, self._query_gain, eps, low)
         self._queries(low, queries)
         if self._head_gains is not None:
             kernels.norm_heads(queries, self._head_gains, eps)
-        self._latent(normed, latent)
-        kernels.rms_norm(latent, self._latent_gain, eps, latent)
-        self._store_latent(latent, caches, batch)
+        self.store(normed, caches, batch)
 
     def _attend(self, caches: Sequence[PagedCache], batch: Batch) -> None:
         space, spec, layer = self._space, self._space.spec, self._layer

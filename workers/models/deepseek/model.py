@@ -1,7 +1,6 @@
-"""The whole model: layers of attention and experts, between which four residuals are mixed."""
+"""The whole model: a stack of layers between the embedding and the output head, and Engram."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,47 +12,11 @@ from tf_actor.protocol.families.state import StateGroup
 from tf_actor.workers.kernels.interface import Batch, Kernels, PagedCache
 from tf_actor.workers.models.base import Halves, Model
 from tf_actor.workers.models.builder import Builder
-from tf_actor.workers.models.deepseek.attention import LatentAttention
-from tf_actor.workers.models.deepseek.connections import HEAD_PARTS, Mixer, Recall
+from tf_actor.workers.models.deepseek.connections import Recall
 from tf_actor.workers.models.deepseek.engram.reader import Reader
-from tf_actor.workers.models.deepseek.experts import Experts
 from tf_actor.workers.models.deepseek.naming import NAMING
 from tf_actor.workers.models.deepseek.space import Space
-from tf_actor.workers.models.layers import ExpertWorkspace
-
-
-class _Connection:
-    """The way from the residuals into a block, and from the block back."""
-
-    def __init__(self, builder: Builder, space: Space, layer: str, block: str) -> None:
-        self._kernels, self._space, self._eps = space.own_kernels, space, builder.load.spec.norm_eps
-        mixes = space.attention_mix, space.expert_mix
-        self._mix, previous = mixes if block == "attn" else reversed(mixes)
-        self._mixer = Mixer(builder, space, f"{layer}.hc_{block}", self._mix)
-        self._gain = builder.gain(f"{layer}.{block}_norm")
-        # V4.1 enters a block by the mix of the block before.
-        self._entering_mix = previous if space.spec.is_v41 else self._mix
-
-    def __call__(self, block: Callable[[], Tensor], rows: int) -> None:
-        kernels, residuals, normed = self._kernels, self._space.residuals[:rows], self._space.normed[:rows]
-        kernels.enter(residuals, self._mixer(rows), self._entering_mix, self._gain, self._eps, normed)
-        kernels.expand(block(), self._mix, residuals)
-
-
-class _Layer:
-    def __init__(self, builder: Builder, space: Space, expert_space: ExpertWorkspace, index: int) -> None:
-        name = f"layers.{index}"
-        self._attention = LatentAttention(builder, space, f"{name}.attn", index)
-        self._experts = Experts(builder, space, expert_space, f"{name}.ffn", index)
-        self._around_attention, self._around_experts = (
-            _Connection(builder, space, name, block) for block in ("attn", "ffn")
-        )
-
-    def __call__(self, tokens: Tensor, caches: Sequence[PagedCache], batch: Batch, halves: Halves) -> None:
-        if Halves.ATTENTION in halves:
-            self._around_attention(partial(self._attention, caches, batch), batch.rows)
-        if Halves.MLP in halves:
-            self._around_experts(partial(self._experts, tokens, batch), batch.rows)
+from tf_actor.workers.models.deepseek.stack import Stack
 
 
 class DeepSeekModel(Model):
@@ -67,12 +30,7 @@ class DeepSeekModel(Model):
         embedding, head = builder.end_layers("embed", "head")
         self._embedding = builder.embedding(embedding, self._embedded.columns)
         self._recalls = self._make_recalls(builder, space.spec.engram) if space.spec.engram else {}
-        expert_space = ExpertWorkspace(builder, shared_experts=1)
-        self._layers = [_Layer(builder, space, expert_space, index) for index in range(spec.layers)]
-        self._final_mixer = (
-            None if space.spec.is_v41 else Mixer(builder, space, "hc_head", space.expert_mix, HEAD_PARTS)
-        )
-        self._final_gain = builder.gain("norm")
+        self._stack = Stack(builder, space, prefix="")
         outputs = builder.load.slots + MAX_SCORED_ROWS
         self._logits = builder.shared(torch.empty(outputs, spec.vocab_size, device=kernels.device))
         self._head = builder.head(self._logits.part(head))
@@ -90,7 +48,7 @@ class DeepSeekModel(Model):
         }
 
     def page_bytes(self, kernels: Kernels, group: StateGroup) -> int:
-        return self._space.pages.page_bytes[self._spec.state_groups.index(group)]
+        return self._stack.page_bytes(group)
 
     def make_pages(self, kernels: Kernels, group: StateGroup, count: int) -> Tensor:
         return kernels.make_raw_pages(count, self.page_bytes(kernels, group))
@@ -103,29 +61,21 @@ class DeepSeekModel(Model):
         return space.residuals, *mixes, space.index.picks.indexes, space.index.candidates.indexes
 
     def embed(self, tokens: Tensor, batch: Batch) -> None:
-        space, rows, self._tokens = self._space, batch.rows, tokens
-        self._kernels.embed(self._embedding, tokens, batch, self._embedded.mine[:rows])
-        self._kernels.call(
-            partial(_start, self._embedded.gather(rows), space.residuals[:rows], space.expert_mix[:rows])
-        )
+        self._tokens = tokens
+        self._stack.start(self.embedded(tokens, batch))
+
+    def embedded(self, tokens: Tensor, batch: Batch) -> Tensor:
+        self._kernels.embed(self._embedding, tokens, batch, self._embedded.mine[: batch.rows])
+        return self._embedded.gather(batch.rows)
 
     def run_layer(self, index: int, caches: Sequence[PagedCache], batch: Batch, halves: Halves) -> None:
         if index in self._recalls and Halves.ATTENTION in halves:
             self._recalls[index](batch)
-        self._layers[index](self._tokens, caches, batch, halves)
+        self._stack.layers[index](self._tokens, caches, batch, halves)
 
     def logits(self, batch: Batch) -> Tensor:
-        space, rows, count = self._space, batch.rows, len(batch.sampled_rows)
-        weighing, normed = self._final_mixer(rows) if self._final_mixer else None, space.normed[:count]
-        norm = self._final_gain, self._spec.norm_eps
-        space.own_kernels.enter(
-            space.residuals[:rows], weighing, space.expert_mix, *norm, normed, batch.sampled_rows
-        )
-        self._head(normed, self._logits.mine[:count])
-        return self._logits.gather(count)
+        return self.project(self._stack.finish(batch.rows, batch.sampled_rows))
 
-
-def _start(embedded: Tensor, residuals: Tensor, mix: Tensor) -> None:
-    """Every residual starts as the embedding, and V4.1's first block takes the first residual."""
-    torch.unflatten(residuals, 1, (RESIDUALS, -1)).copy_(embedded[:, None])
-    mix.zero_()[:, 0].fill_(1)
+    def project(self, normed: Tensor) -> Tensor:
+        self._head(normed, self._logits.mine[: len(normed)])
+        return self._logits.gather(len(normed))

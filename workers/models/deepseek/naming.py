@@ -25,9 +25,11 @@ _RENAMES = (
     (r"\.compressor\.gate_proj\.", ".compressor.wgate."),
     (r"\.compressor\.kv_norm\.", ".compressor.norm."),
     (r"\.position_bias$", ".ape"),
+    (r"\.markov_head\.embed\.", ".markov_head.markov_w1."),
+    (r"\.markov_head\.head\.", ".markov_head.markov_w2."),
 )
 _SKIPPED = (
-    r"^mtp\.",  # the draft layers
+    r"^mtp\.",  # the draft layers, which may go unused
     r"^(vision\.|aligner\.|image_)|\.bias_vl$",  # for images
     r"\.engram\.embed\.",  # the tables, which stay on the disk
     r"\.engram\.wkv\.(weight|scale)$",  # the tables' shards repeat it, beside a pack's own

@@ -10,7 +10,7 @@ from tf_actor.protocol.families.state import Recurrent, StateGroup
 from tf_actor.workers.checkpoint import nested_naming
 from tf_actor.workers.kernels.interface import Batch, Kernels
 from tf_actor.workers.models.builder import Builder
-from tf_actor.workers.models.layers import Workspace
+from tf_actor.workers.models.layers import GatedMlp, Workspace
 from tf_actor.workers.models.llama import FirstHalf, Llama
 from tf_actor.workers.models.qwen3_5.attention import AttentionSpace, GatedAttention
 from tf_actor.workers.models.qwen3_5.coordinates import Coordinates
@@ -18,13 +18,13 @@ from tf_actor.workers.models.qwen3_5.delta_net import DeltaNet, DeltaSpace
 from tf_actor.workers.models.qwen3_5.experts import ExpertSpace, ExpertsWithShared
 
 
-class _Builder(Builder):
+class CentredBuilder(Builder):
     def gain(self, name: str) -> Tensor:
         """The stored gains are centred on zero."""
         return 1 + super().gain(name)
 
 
-class _Space(Workspace):
+class QwenSpace(Workspace):
     def __init__(self, builder: Builder, coordinates: Coordinates) -> None:
         super().__init__(builder)
         spec = builder.load.spec
@@ -35,35 +35,38 @@ class _Space(Workspace):
         self.for_experts = ExpertSpace(builder, self, self.experts) if self.experts else None
 
 
+def make_layer(
+    builder: Builder, space: QwenSpace, index: int, name: str
+) -> tuple[FirstHalf, Callable[[Batch], None]]:
+    norm, mlp_names = f"{name}.input_layernorm", (f"{name}.post_attention_layernorm", f"{name}.mlp")
+    first_half = (
+        DeltaNet(builder, space, space.for_delta_net, norm, f"{name}.linear_attn")
+        if index in space.recurrent_layers
+        else GatedAttention(builder, space, space.for_attention, norm, f"{name}.self_attn")
+    )
+    if own := space.for_experts:
+        return first_half, ExpertsWithShared(builder, space, own, *mlp_names)
+    return first_half, GatedMlp(builder, space, *mlp_names)
+
+
 class Qwen35(Llama):
     naming = nested_naming(
         r"^mtp\.", r"^model\.visual\.", renames=[(r"^(model\.language_model\.)?visual\.", "model.visual.")]
     )
     inputs: Coordinates
-    _space: _Space
+    _space: QwenSpace
 
     def __init__(self, builder: Builder) -> None:
         self.inputs = Coordinates(builder)
-        super().__init__(_Builder(**vars(builder)))
+        super().__init__(CentredBuilder(**vars(builder)))
 
     def _make_space(self, builder: Builder) -> Workspace:
-        return _Space(builder, self.inputs)
+        return QwenSpace(builder, self.inputs)
 
     def _make_layer(
         self, builder: Builder, index: int, name: str
     ) -> tuple[FirstHalf, Callable[[Batch], None]]:
-        space, norm = self._space, f"{name}.input_layernorm"
-        first_half = (
-            DeltaNet(builder, space, space.for_delta_net, norm, f"{name}.linear_attn")
-            if index in space.recurrent_layers
-            else GatedAttention(builder, space, space.for_attention, norm, f"{name}.self_attn")
-        )
-        return first_half, self._make_mlp(builder, index, f"{name}.post_attention_layernorm", f"{name}.mlp")
-
-    def _make_mlp(self, builder: Builder, index: int, norm: str, prefix: str) -> Callable[[Batch], None]:
-        if own := self._space.for_experts:
-            return ExpertsWithShared(builder, self._space, own, norm, prefix)
-        return super()._make_mlp(builder, index, norm, prefix)
+        return make_layer(builder, self._space, index, name)
 
     def carried(self) -> Sequence[Tensor]:
         return *super().carried(), self.inputs.of_rows

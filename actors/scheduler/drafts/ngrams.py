@@ -1,6 +1,5 @@
-"""Guessing a stream's next tokens. A guess decides only how much work a round does, never a token."""
+"""Guessing a stream's next tokens from its own text."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from tf_actor.protocol.pages import TOKEN_BYTES, pack_tokens, unpack_tokens
@@ -15,19 +14,7 @@ _MEMORY = 0.98  # Each new guess keeps this share of what earlier ones taught.
 _MOST_MISALIGNED = 4
 
 
-class Drafter(ABC):
-    """A model's own draft layers belong behind this too: rounds, checking and backing off need only chances."""
-
-    @abstractmethod
-    def observe(self, token: int, streams: int) -> None:
-        """The stream has drawn a token. `streams` share the time that guessing may take."""
-
-    @abstractmethod
-    def guesses(self) -> Iterator[tuple[int, float]]:
-        """Yield the tokens that may follow, each with its chance of being right if those before it are."""
-
-
-class NgramDrafter(Drafter):
+class NgramDrafter:
     """Guesses that the text goes on as it did where its last few tokens stood before.
 
     It scores itself on every token, whether or not a round used its guess. So it learns for free how far
@@ -45,6 +32,7 @@ class NgramDrafter(Drafter):
         self._hits = [_PRIOR_WEIGHT * length / (length + 3) for length in lengths]
 
     def observe(self, token: int, streams: int) -> None:
+        """The stream has drawn a token. `streams` share the time that guessing may take."""
         packed = pack_tokens([token])
         is_hit = self._matched > 0 and self._text.startswith(packed, self._source)
         if self._matched:
@@ -58,6 +46,7 @@ class NgramDrafter(Drafter):
                 break
 
     def guesses(self) -> Iterator[tuple[int, float]]:
+        """Yield the tokens that may follow, each with its chance of being right if those before it are."""
         at, matched = self._source, self._matched
         while matched:
             [token] = unpack_tokens(self._text[at : at + TOKEN_BYTES])

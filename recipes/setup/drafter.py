@@ -1,0 +1,63 @@
+"""Finding what `--draft-model` names, and checking that it suits the model."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from tf_actor.protocol.errors import OperatorError
+from tf_actor.protocol.families.drafters import check_fit, read_drafter_spec
+from tf_actor.protocol.families.spec import LocalModel, ModelSpec, NamedDrafter
+from tf_actor.protocol.settings import ModelSettings
+from tf_actor.recipes.setup.contents import TOKENIZER, check_config_is_there, check_contents, files_in
+from tf_actor.recipes.setup.fetching import DESCRIPTION, fetch_tokenizer, look_up_model, own_folder
+from tf_actor.recipes.setup.weights import stored_folder
+
+
+def describe_drafter(settings: ModelSettings, model: LocalModel) -> NamedDrafter | None:
+    """This fetches only configs and tokenizers."""
+    if (name := settings.named_drafter) is None:
+        return None
+    revision = None
+    if folder := own_folder(name, "--draft-model"):
+        files = files_in(folder)
+    else:
+        snapshot = look_up_model(name, None)
+        folder, files, revision = snapshot.fetch_small(DESCRIPTION), [*snapshot.files], snapshot.commit
+    check_config_is_there(name, files)
+    check_fit(name, spec := read_drafter_spec(folder), model.spec)
+    if spec.drafting and not spec.drafting.taps and not settings.is_dummy:
+        check_contents(name, files)
+        _compare_tokenizers(
+            name, fetch_tokenizer(name, revision), fetch_tokenizer(settings.model, model.revision)
+        )
+    return NamedDrafter(folder, spec, revision)
+
+
+def known_drafter(settings: ModelSettings, target: ModelSpec) -> ModelSpec | None:
+    """This asks no hub, and so finds none whose config is not here yet."""
+    if (name := settings.named_drafter) is None or (folder := stored_folder(name)) is None:
+        return None
+    check_fit(name, spec := read_drafter_spec(folder), target)
+    return spec
+
+
+def _compare_tokenizers(name: str, its_folder: Path, our_folder: Path) -> None:
+    """Models that share a tokenizer often add special tokens of their own, which costs only some guesses."""
+    its, ours = map(_pieces, (its_folder, our_folder))
+    for token in sorted(its.keys() | ours.keys()):
+        (its_piece, its_is_added), (piece, is_added) = (each.get(token, (None, True)) for each in (its, ours))
+        if its_piece != piece and not (its_is_added and is_added):
+            raise OperatorError(
+                f"--draft-model {name} has another tokenizer than the model: "
+                f"token {token} is {its_piece!a} there and {piece!a} here."
+            )
+
+
+def _pieces(folder: Path) -> dict[int, tuple[str | None, bool]]:
+    """Map each token to its text, and to whether it was added to the vocabulary."""
+    try:
+        tokenizer = Tokenizer.from_str((folder / TOKENIZER).read_text(encoding="utf-8-sig"))
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise OperatorError(f"Cannot read {folder / TOKENIZER}: {error}.") from error
+    added = tokenizer.get_added_tokens_decoder()
+    return {token: (piece, token in added) for piece, token in tokenizer.get_vocab().items()}

@@ -1,0 +1,1 @@
+"""Learned drafters, which guess a round's drafts on the workers."""
