@@ -13,6 +13,7 @@ from tf_actor.cli.selftest.stage import Skipped, Stage
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.system.gpu_memory import usable_bytes
 from tf_actor.workers.selftest.cases import CASES
+from tf_actor.workers.selftest.drafts import DRAFTER_CASES
 from tf_actor.workers.selftest.messages import Setup
 from tf_actor.workers.selftest.timings import timed_cases
 from tf_actor.workers.speed.sizes import REAL
@@ -37,6 +38,11 @@ def plan_stages(machine: Machine, tp: int | None, folder: Path) -> list[Stage]:
         Checks(name, summary, limit, replace(setup, stage=name), list(CASES), machine.processes)
         for name, summary in _ON_ONE_RANK.items()
     ]
+    summary, drafts = (
+        "every kind of drafter against a reference, and the same bits with it",
+        replace(setup, stage="drafts"),
+    )
+    stages.append(Checks("drafts", summary, limit, drafts, list(DRAFTER_CASES), machine.processes))
     stages.append(_ranks(machine, replace(setup, stage="ranks", ranks=tp or 2), limit))
     if machine.gpus:
         summary = f"each product and attention beside cuBLAS and PyTorch\n    {HEADING}"

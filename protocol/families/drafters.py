@@ -8,12 +8,14 @@ from msgspec.structs import replace
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.dflash import DFlashSpec, describe_block_drafter, is_block_drafter
-from tf_actor.protocol.families.drafting import DRAFT_MODEL_QUANTIZATION, Drafting, Seating, seating_for
+from tf_actor.protocol.families.drafting import Drafting, Seating, seating_for
 from tf_actor.protocol.families.footprint import Footprint, Share
 from tf_actor.protocol.families.registry import FAMILIES, AnySpec, blaming, read_config, read_model_spec
 from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.families.state import keeps_snapshots
 from tf_actor.protocol.settings import Quantization, Settings
+
+_NAMED_QUANTIZATION: Quantization = "int8"
 
 if TYPE_CHECKING:
     _AnyDrafterSpec = ModelSpec
@@ -28,9 +30,7 @@ class DrafterPlan(Struct, frozen=True):
     is_own: bool
     """Whether it is in the target's checkpoint. It is then divided among the ranks, and otherwise each has it whole."""
     stored_vocabulary: int
-
-    def quantization(self, of_target: Quantization | None) -> Quantization | None:
-        return of_target if self.is_own else DRAFT_MODEL_QUANTIZATION
+    quantization: Quantization | None
 
 
 def read_drafter_spec(folder: Path) -> ModelSpec:
@@ -77,7 +77,10 @@ def plan_drafter(target: ModelSpec, named: ModelSpec | None, settings: Settings)
         return None
     context = settings.model.max_model_len or target.context
     seating = seating_for(spec.drafting, settings.scheduler, context, keeps_snapshots(spec.state_groups))
-    return DrafterPlan(spec, seating, named is None, (named or target).vocab_size) if seating else None
+    if not seating:
+        return None
+    quantization = _NAMED_QUANTIZATION if named else settings.model.quantization
+    return DrafterPlan(spec, seating, named is None, (named or target).vocab_size, quantization)
 
 
 def drafter_footprint(plan: DrafterPlan, settings: Settings, rank: int) -> Footprint:
@@ -87,7 +90,7 @@ def drafter_footprint(plan: DrafterPlan, settings: Settings, rank: int) -> Footp
         model=replace(
             model,
             max_model_len=seating.positions,
-            quantization=plan.quantization(model.quantization),
+            quantization=plan.quantization,
             kv_cache_dtype="auto",
         ),
         workers=replace(settings.workers, tp=settings.workers.tp if plan.is_own else 1),

@@ -11,11 +11,10 @@ last `TRAIL_ROWS` of those for every slot.
 from msgspec import Struct
 
 from tf_actor.protocol.families.state import LONGEST_DRAFT
-from tf_actor.protocol.settings import Quantization, SchedulerSettings
+from tf_actor.protocol.settings import SchedulerSettings
 
 TRAIL_ROWS = 256
 MOST_BLOCK_ROWS = 32
-DRAFT_MODEL_QUANTIZATION: Quantization = "int8"
 
 _SEAT_POSITIONS = 2048
 _MOST_ROWS = 256

@@ -33,7 +33,7 @@ from tf_actor.workers.speed.sizes import TINY
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-STAGES = ["values", "batches", "slices", "graphs", "ranks"]
+STAGES = ["values", "batches", "slices", "graphs", "drafts", "ranks"]
 GB = 10**9
 
 

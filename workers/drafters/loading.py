@@ -61,7 +61,7 @@ def _load_for(plan: DrafterPlan, load: Load) -> Load:
         context=plan.seating.positions,
         slots=plan.seating.seats,
         max_rows=plan.seating.rows,
-        quantization=plan.quantization(load.quantization),
+        quantization=plan.quantization,
         kv_cache_dtype="auto",
         stored_vocabulary=plan.stored_vocabulary,
     )

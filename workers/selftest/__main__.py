@@ -14,6 +14,7 @@ import torch
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.workers.selftest import bits
 from tf_actor.workers.selftest.cases import CASES, Case
+from tf_actor.workers.selftest.drafts import check_drafts
 from tf_actor.workers.selftest.messages import Outcome, Setup
 from tf_actor.workers.selftest.rig import Rig
 from tf_actor.workers.selftest.timings import time_case
@@ -26,6 +27,7 @@ _CHECKS: dict[str, Callable[[Rig, Case], Outcome]] = {
     "graphs": bits.check_graphs,
     "ranks": bits.check_ranks,
 }
+_CHECKS_BY_NAME: dict[str, Callable[[Rig, str], Outcome]] = {"drafts": check_drafts, "kernels": time_case}
 
 
 def _serve(setup: Setup) -> None:
@@ -36,7 +38,8 @@ def _serve(setup: Setup) -> None:
     torch.set_num_threads(1)  # a second pool of spinning threads would starve the kernels' own
     rig = Rig(setup)
     for name in iter(names.get, None):
-        outcome = time_case(rig, name) if setup.stage == "kernels" else _CHECKS[setup.stage](rig, CASES[name])
+        by_name = _CHECKS_BY_NAME.get(setup.stage)
+        outcome = by_name(rig, name) if by_name else _CHECKS[setup.stage](rig, CASES[name])
         answers.write(msgspec.json.encode(outcome) + b"\n")
 
 

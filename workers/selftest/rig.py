@@ -24,7 +24,7 @@ _THREADS = 2  # the fewest that share out work
 
 class Rig:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self.folder = setup, Path(setup.folder)
+        self._setup, self.folder, self.device = setup, Path(setup.folder), setup.device
         self._size = Size(short=setup.device == "cuda" and is_interpreting(), ranks=setup.ranks)
         self.scale = SHORT if self._size.short else FULL
         self._peers: Peers | None = None

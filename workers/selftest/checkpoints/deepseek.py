@@ -84,6 +84,23 @@ SHORT_V41 = V41 | {
     "engram_num_embeddings": [1524],
     "n_routed_experts": 2,
 }
+_DSPARK: Config = {"dspark_block_size": 5, "dspark_noise_token_id": 383, "dspark_markov_rank": 32}
+V4_WITH_MTP = SHORT_V4 | {
+    "compress_ratios": [128, 4, 0],
+    "num_nextn_predict_layers": 1,
+    "n_routed_experts": 3,
+}
+V4_WITH_DSPARK = (
+    V4_WITH_MTP | _DSPARK | {"compress_ratios": [128, 4, 0, 0], "dspark_target_layer_ids": [0, 1]}
+)
+V41_WITH_DSPARK = (SHORT_V41 | _DSPARK) | {
+    "compress_ratios": [2, 1, 1, 0, 0],
+    "engram_layer_ids": [0],
+    "num_nextn_predict_layers": 2,
+    "dspark_target_layer_ids": [1, 2],
+    "dspark_n_routed_experts": 4,
+    "dspark_num_experts_per_tok": 3,
+}
 _FORMATS: dict[str, Config | None] = {
     "plain": None,
     "native": {
@@ -130,16 +147,39 @@ class _Tensors:
         if not self._is_v41:
             self._mixer("hc_head", 4, 1)
         for layer in range(config["num_hidden_layers"]):
-            for block in "attn", "ffn":
-                self._mixer(f"layers.{layer}.hc_{block}", 24, 3)
-                self._gain(f"layers.{layer}.{block}_norm", self._hidden)
-            self._attention(f"layers.{layer}.attn")
+            self._layer(
+                f"layers.{layer}", config["n_routed_experts"], layer < config.get("num_hash_layers", 0)
+            )
             self._compression(f"layers.{layer}.attn", layer)
-            self._experts(f"layers.{layer}.ffn", layer)
+        if config.get("num_nextn_predict_layers"):
+            self._draft_layers(len(config["compress_ratios"]) - config["num_hidden_layers"])
         for layer, rows in zip(
             config.get("engram_layer_ids", ()), config.get("engram_num_embeddings", ()), strict=True
         ):
             self._engram(f"layers.{layer}.engram", rows)
+
+    def _layer(self, name: str, experts: int, is_hashed: bool = False) -> None:
+        for block in "attn", "ffn":
+            self._mixer(f"{name}.hc_{block}", 24, 3)
+            self._gain(f"{name}.{block}_norm", self._hidden)
+        self._attention(f"{name}.attn")
+        self._experts(f"{name}.ffn", experts, is_hashed)
+
+    def _draft_layers(self, count: int) -> None:
+        config, hidden, last = self._config, self._hidden, f"mtp.{count - 1}"
+        for layer in range(count):
+            self._layer(f"mtp.{layer}", config.get("dspark_n_routed_experts", config["n_routed_experts"]))
+        self._gain(f"{last}.norm", hidden)
+        if not self._is_v41:
+            self._mixer(f"{last}.hc_head", 4, 1)
+        if rank := config.get("dspark_markov_rank"):
+            self._matrix("mtp.0.main_proj", hidden, len(config["dspark_target_layer_ids"]) * hidden)
+            self._gain("mtp.0.main_norm", hidden)
+            for factor in ("embed", "head") if self._is_v41 else ("markov_w1", "markov_w2"):
+                self._normal(f"{last}.markov_head.{factor}.weight", (config["vocab_size"], rank), rank**-0.25)
+        for side in "" if rank else "eh":
+            self._matrix(f"mtp.0.{side}_proj", hidden, hidden)
+            self._gain(f"mtp.0.{side}norm", hidden)
 
     def _attention(self, name: str) -> None:
         heads, width, rank, groups, out = map(
@@ -178,11 +218,10 @@ class _Tensors:
         if not self._is_v41:
             self._normal(f"{name}.ape", (ratio, columns), dtype=torch.float32)
 
-    def _experts(self, name: str, layer: int) -> None:
-        config = self._config
-        count, width = config["n_routed_experts"], config["moe_intermediate_size"]
+    def _experts(self, name: str, count: int, is_hashed: bool) -> None:
+        config, width = self._config, self._config["moe_intermediate_size"]
         self._normal(f"{name}.gate.weight", (count, self._hidden), 2 * self._hidden**-0.5)
-        if layer < config.get("num_hash_layers", 0):
+        if is_hashed:
             order = self._rng(name).rand(config["vocab_size"], count).argsort()
             self.stored[f"{name}.gate.tid2eid"] = torch.tensor(
                 order[:, : config["num_experts_per_tok"]].copy()
