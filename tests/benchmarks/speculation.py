@@ -1,7 +1,12 @@
-"""Tokens per second with and without speculation, in turns, on replies that copy, edit or invent."""
+"""Tokens per second with and without speculation, in turns, on replies that copy, edit or invent.
+
+With `--streams`, so many replies to each task run at once, and their rates are added.
+"""
 
 import argparse
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import median
 
 from tests.support.checkpoints import REAL_MODEL
@@ -35,7 +40,9 @@ TASKS = {
         "```python\ndef summarise_sales(sales,",
         0,
     ),
-    "a story, sampled": ("Write a story about a lighthouse.", "", 0.8),
+    "a story, sampled": ("Write a story about a lighthouse.", "", 0.7),
+    "a story, greedy": ("Write a story about a lighthouse.", "", 0),
+    "an explanation, sampled": ("Explain how vaccines work.", "", 0.7),
     "an explanation, greedy": ("Explain how vaccines work.", "", 0),
 }
 
@@ -53,12 +60,18 @@ def run(server, prompt, start, temperature, seed):
     return (len(times) - 1) / (times[-1] - times[0]), texts
 
 
-def compare(servers, task, repeats):
+def run_together(server, task, seeds):
+    with ThreadPoolExecutor(len(seeds)) as threads:
+        rates, replies = zip(*threads.map(partial(run, server, *task), seeds), strict=True)
+    return sum(rates), replies
+
+
+def compare(servers, task, repeats, streams):
     rates = {server: [] for server in servers}
     for seed in range(repeats):
         replies = set()
         for server in servers[:: 1 if seed % 2 else -1]:
-            rate, reply = run(server, *task, seed)
+            rate, reply = run_together(server, task, range(seed * streams, (seed + 1) * streams))
             rates[server].append(rate)
             replies.add(reply)
         assert len(replies) == 1, "speculation changed the reply"
@@ -70,10 +83,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--repeat", type=int, default=5)
+    parser.add_argument("--draft-model", default="none")
+    parser.add_argument("--streams", type=int, default=1)
+    parser.add_argument("--tasks", default="", help="run only those whose names hold this")
     args = parser.parse_args()
-    with running_server(args.model) as on, running_server(args.model, "--no-speculate") as off:
-        for name, task in TASKS.items():
-            print(
-                "{:24} on {:6.1f}  off {:6.1f}  {:.2f}x".format(name, *compare([on, off], task, args.repeat))
-            )
-        print("Missed gaps:", on.stats()["missed_gaps"])
+    with (
+        running_server(args.model, "--draft-model", args.draft_model) as on,
+        running_server(args.model, "--no-speculate") as off,
+    ):
+        for name in (name for name in TASKS if args.tasks in name):
+            rates = compare([on, off], TASKS[name], args.repeat, args.streams)
+            print("{:24} on {:6.1f}  off {:6.1f}  {:.2f}x".format(name, *rates), flush=True)
+        print("Missed gaps:", on.stats()["missed_gaps"], "Drafts:", on.stats()["drafters"])
