@@ -23,6 +23,19 @@ _ARCHITECTURES = (
     "Qwen3DSparkModel",
 )
 _DECODER_KEYS = "transformer_layer_config", "dflash_config"
+_INHERITED_ROPE_KEYS = "partial_rotary_factor", "mrope_section", "mrope_interleaved"
+"""A config may have these from its target's. The drafter is trained on text, and with whole heads rotated."""
+_UNSUPPORTED = {
+    "use_swa": False,
+    "attention_sink_bias": False,
+    "add_swa_attention_sink_bias": False,
+    "attention_value_scale": 1,
+    "is_neox_style": True,
+    "use_aux_hidden_state": True,
+    "has_own_lm_head": False,
+    "logit_scale": 1,
+}
+"""vLLM reads these. With another value, the drafter would load here and then guess badly."""
 
 
 class DFlashSpec(ModelSpec, frozen=True, kw_only=True):
@@ -35,6 +48,8 @@ class DFlashSpec(ModelSpec, frozen=True, kw_only=True):
     known_tokens: int
     """It can guess only so many tokens of the vocabulary."""
     embedding_scale: float
+    scales_as_target: bool
+    """Whether the target's own scale of its embedding applies too. It does in the authors' form alone."""
     logit_scale: float
     logit_cap: float
 
@@ -55,6 +70,7 @@ class _DFlash(Qwen3, kw_only=True):
     markov_head_type: str = "vanilla"
     draft_vocab_size: Count | None = None
     target_hidden_size: Count | None = None
+    scales_as_target: bool
     blocks_are_causal: bool | None = None
     sliding_window_non_causal: bool = False
     input_embedding_scale: Amount = 1.0
@@ -74,6 +90,7 @@ class _DFlash(Qwen3, kw_only=True):
             target_layers=self.num_target_layers,
             known_tokens=self.draft_vocab_size or self.vocab_size,
             embedding_scale=self.input_embedding_scale,
+            scales_as_target=self.scales_as_target,
             logit_scale=self.output_multiplier,
             logit_cap=self.final_logit_softcapping or 0.0,
         )
@@ -106,6 +123,17 @@ def describe_block_drafter(config: dict[str, Any]) -> DFlashSpec:
     for key in _DECODER_KEYS:
         flat |= msgspec.convert(config.get(key) or {}, dict[str, Any])
     require("model_type", flat.get("model_type"), "qwen3", "llama")
+    for key, usual in _UNSUPPORTED.items():
+        require(key, flat.get(key), None, usual)
+    for key in "rope_parameters", "rope_scaling":
+        if rope := msgspec.convert(flat.get(key) or {}, dict[str, Any]):
+            flat[key] = {name: value for name, value in rope.items() if name not in _INHERITED_ROPE_KEYS}
+    is_causal = flat.pop("is_causal", None)
     defaults = {"sample_from_anchor": any("DSpark" in name for name in names)}
-    own = {"blocks_are_causal": flat.pop("is_causal", None), "use_sliding_window": True}
+    own = {
+        "blocks_are_causal": flat.get("causal") if is_causal is None else is_causal,
+        "scales_as_target": "dflash_config" in config,
+        "use_sliding_window": True,
+        "partial_rotary_factor": None,
+    }
     return msgspec.convert(defaults | flat | own, _DFlash).describe()

@@ -52,6 +52,8 @@ class Model(ABC):
     """These size pages of plain keys and values. A model with other pages overrides the two methods for them."""
     inputs = HostInputs()
     naming = Naming()
+    embedding_scale = 1.0
+    """`embed` multiplies the stored rows by this."""
 
     @abstractmethod
     def __init__(self, builder: Builder) -> None:

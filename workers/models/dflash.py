@@ -21,7 +21,7 @@ class _BlockAttention(Attention):
         qkv = self._project(context)
         self._kernels.store_keys(qkv, self._space.heads, self._rotary, cache, layer, batch)
 
-    def see_whole_blocks(self, cache: PagedCache, layer: int, blocks: Blocks) -> None:
+    def see_whole_blocks(self, cache: PagedCache, layer: int, blocks: Blocks, block_rows: int) -> None:
         """Attention rotates a query by the position up to which it sees, so each is turned back by the difference."""
         kernels, space, seated, ends = self._kernels, self._space, blocks.seated, blocks.at_ends
         qkv = self._project(self._normed(seated.rows))
@@ -37,7 +37,8 @@ class _BlockAttention(Attention):
             queries.copy_(torch.stack(turned, dim=2) / space.rotary[0, 0])  # YaRN scales the table.
 
         kernels.call(turn_back)
-        self._attend(qkv, cache, layer, ends, Sight(self._sight.window, borrows=True))
+        window = self._sight.window and self._sight.window + block_rows  # It lies before the block.
+        self._attend(qkv, cache, layer, ends, Sight(window, borrows=True))
 
 
 class DFlash(BlockHead):
@@ -45,7 +46,10 @@ class DFlash(BlockHead):
         super().__init__(builder, target, trail)
         spec = builder.load.spec
         assert isinstance(spec, DFlashSpec) and spec.drafting and spec.drafting.block
-        self._spec, self._space = spec, Workspace(builder)
+        self._spec, self._space, self._block_rows = spec, Workspace(builder), spec.drafting.block.rows
+        self._embedding_scale = spec.embedding_scale * (
+            target.embedding_scale if spec.scales_as_target else 1
+        )
         self._taps = builder.buffer(len(spec.drafting.taps) * spec.hidden_size)
         self._join = builder.linear([whole("fc", spec.hidden_size)], self._taps.shape[1])
         self._context_gain, self._final_gain = builder.gain("hidden_norm"), builder.gain("norm")
@@ -83,14 +87,14 @@ class DFlash(BlockHead):
         embedded, hidden = self._target.embedded(tokens, blocks.within), self._space.hidden.whole
 
         def start() -> None:
-            hidden[: len(embedded)] = embedded * self._spec.embedding_scale
+            hidden[: len(embedded)] = embedded * self._embedding_scale
 
         self._kernels.call(start)
         for index, (attention, mlp) in enumerate(self._layers):
             if index in self._spec.causal_layers:
                 attention(caches[0], index, blocks.seated)
             else:
-                attention.see_whole_blocks(caches[0], index, blocks)
+                attention.see_whole_blocks(caches[0], index, blocks, self._block_rows)
             mlp(blocks.seated)
 
     def logits(self, rows: Tensor, count: int) -> Tensor:

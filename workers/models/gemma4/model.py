@@ -26,6 +26,7 @@ class Gemma4(Llama):
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
         spec = self._space.spec
+        self.embedding_scale = spec.hidden_size**0.5
         self._cache_places = {
             layer: self._cache_places[spec.source_of(layer)] for layer in range(spec.layers)
         }
@@ -53,7 +54,7 @@ class Gemma4(Llama):
 
     def embed(self, tokens: Tensor, batch: Batch) -> None:
         super().embed(tokens, batch)
-        self._kernels.rescale(self._space.hidden.whole[: batch.rows], self._space.spec.hidden_size**0.5)
+        self._kernels.rescale(self._space.hidden.whole[: batch.rows], self.embedding_scale)
         if self._layer_inputs:
             self._layer_inputs.embed(tokens, batch)
 
