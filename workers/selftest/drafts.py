@@ -35,7 +35,9 @@ FORCED = 10, 20, 30, 40, 50
 """For its logits, a drafter is made to guess all but the first of these, which follows the prompt."""
 RECORDED_COLUMNS = slice(0, 64, 2)
 
-_REFERENCE_BOUND, _DEVICE_BOUND = 0.002, 0.15
+_UNROUNDED_BOUND, _DEVICE_BOUND = 0.002, 0.15
+_FLOAT16_BOUND = 0.05
+"""Unless a model lays out its own pages, a CPU keeps its keys and values in float16. That moves logits up to 0.02."""
 _CONTEXT, _SLOTS, _ROWS = 128, 2, 64
 _HOT = Sampling(
     temperature=8, seed=1, top_logprobs=2
@@ -156,13 +158,12 @@ def check_drafts(rig: Rig, name: str) -> Outcome:
     load = load_with_drafter(*DRAFTER_CASES[name].write(rig.folder / f"drafts of {name}"))
     with reference.without_rounding(rig.cpu):
         on_cpu = forced_logits(start_runner(rig.cpu, unrounded(load)))
-    figures = {}
-    if recorded := read_recorded()["logits"].get(name):
-        figures["logit_error"] = error = float((on_cpu - torch.tensor(recorded)).abs().max())
-        if not error < _REFERENCE_BOUND:
-            return Outcome(
-                name, "failed", f"The CPU's logits are up to {error:.3g} from the reference's.", figures
-            )
+    error = float((on_cpu - torch.tensor(read_recorded()["logits"][name])).abs().max())
+    figures = {"logit_error": error}
+    if not error < (_UNROUNDED_BOUND if load.spec.has_own_pages else _FLOAT16_BOUND):
+        return Outcome(
+            name, "failed", f"The CPU's logits are up to {error:.3g} from the reference's.", figures
+        )
     runner, is_short = start_runner(rig.kernels, replace(load, device=rig.device)), rig.scale is SHORT
     # A close choice of experts may fall the other way at 16 bits, so the median guess counts.
     figures["device_error"] = error = float(

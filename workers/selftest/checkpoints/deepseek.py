@@ -168,7 +168,7 @@ class _Tensors:
     def _draft_layers(self, count: int) -> None:
         config, hidden, last = self._config, self._hidden, f"mtp.{count - 1}"
         for layer in range(count):
-            self._layer(f"mtp.{layer}", config.get("dspark_n_routed_experts", config["n_routed_experts"]))
+            self._layer(f"mtp.{layer}", config.get("dspark_n_routed_experts") or config["n_routed_experts"])
         self._gain(f"{last}.norm", hidden)
         if not self._is_v41:
             self._mixer(f"{last}.hc_head", 4, 1)
