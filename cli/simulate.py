@@ -71,6 +71,7 @@ def register(commands: Commands) -> None:
     add("--prompt-tokens", type=count, metavar="N", help="the long prompt's length")
     add("--prompt-seconds", type=seconds, metavar="N", help="the long prompt's time alone")
     add("--weights-ms", type=seconds, metavar="N", help="to read all weights once; 1 for a dense model")
+    add("--expert-share", type=_share, metavar="SHARE", help="of a layer's experts, those that a token uses")
     add("--token-bytes", type=seconds, metavar="N", help="one token's KV cache on each node, for the tiers")
     add("--disk-gb-per-s", type=seconds, metavar="N", help="the speed of --cache-dir")
     add(
@@ -130,6 +131,10 @@ def _predict(args: argparse.Namespace) -> int:
     print_lines(
         [f"Simulated, not measured: {args.streams} streams and a {machine.prompt_tokens:,}-token prompt."]
     )
+    if machine.acceptance is not None and not any(outcome.learned_drafts for outcome in outcomes):
+        print_lines(
+            ["The drafter was not used: with these figures, its guesses would cost more than they save."]
+        )
     if machine == TWO_SPARKS:
         print_lines(["The reported figures are operators' own, from different runs on two DGX Sparks."])
     return 0

@@ -75,10 +75,10 @@ def test_imports_run_one_way_inside_a_folder(folder):
 
 
 FAMILY_NAMES = re.compile(
-    "deepseek|engram|gpt.?oss|llama|mistral|qwen|idefics|smol|gemma|harmony|dsml", re.IGNORECASE
+    "deepseek|engram|gpt.?oss|llama|mistral|qwen|idefics|smol|gemma|harmony|dsml|dflash|dspark", re.IGNORECASE
 )
 GENERIC = [
-    *sources("actors/scheduler", "actors/fleet", "protocol/messages"),
+    *sources("actors/scheduler", "actors/fleet", "protocol/messages", "workers/drafters"),
     *(Path("actors", f"{name}.py") for name in ("supervisor", "coordinator")),
     *(Path("workers", f"{name}.py") for name in ("loop", "runner", "models/base", "kernels/interface")),
     Path("protocol/families/spec.py"),

@@ -7,6 +7,7 @@ from tf_actor.actors.simulator.timing import Description
 from tf_actor.actors.simulator.world import Client, World, make_generation
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.spec import MAX_CONTEXT
+from tf_actor.protocol.messages.to_admin import DraftStats
 from tf_actor.protocol.messages.to_coordinator import Cancel
 from tf_actor.protocol.messages.to_gateway import Refused
 from tf_actor.protocol.pages import PAGE_TOKENS, pages_for
@@ -25,6 +26,7 @@ class Outcome(Struct, frozen=True):
     longest_gap_ms: float
     tokens_per_s: float
     """This is one stream's rate before the long prompt."""
+    learned_drafts: int
     rate_kept: float
     short_wait_ms: float
     long_s: float
@@ -79,12 +81,14 @@ def simulate_stall(described: Description, settings: SchedulerSettings, streams:
                 f"With these settings, the request {name!r} is refused. {client.ending.message}"
             )
     undisturbed = scene.tokens_per_s(_LONG_AT / 2, _LONG_AT)
+    learned = scene.world.scheduler.stats().drafters.get("learned", DraftStats())
     long_s = long.ended_at - _LONG_AT
     moments = [_LONG_AT + long_s * (index + 0.5) / _CANCELS for index in range(_CANCELS)]
     return Outcome(
         policy=settings.chosen_policy,
         longest_gap_ms=1000 * max((gap for stream in scene.streams for gap in stream.gaps), default=0),
         tokens_per_s=undisturbed / streams,
+        learned_drafts=learned.drafts,
         rate_kept=scene.tokens_per_s(_LONG_AT, long.ended_at) / undisturbed if undisturbed else 0.0,
         short_wait_ms=1000 * (short.ended_at - _SHORT_AT),
         long_s=long_s,

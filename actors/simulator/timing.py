@@ -36,6 +36,12 @@ class Timing:
     """One step of encoding a tile takes this long."""
     per_step_token: float = 0.0
     """A step that attends takes this much longer for each of the tile's tokens."""
+    expert_share: float | None = None
+
+    @property
+    def further_share(self) -> float:
+        """Each row after the first needs this share of the weights that are still unread."""
+        return self.expert_share or self.active_share
 
     def _attention(self, groups: Sequence[Rows]) -> float:
         if not (rows := sum(group.count for group in groups)):
@@ -48,7 +54,8 @@ class Timing:
     def _mlp(self, groups: Sequence[Rows]) -> float:
         if not (rows := sum(group.count for group in groups)):
             return 0.0
-        read = 1 - (1 - self.active_share) ** rows - _ATTENTION_SHARE * self.active_share
+        unread = (1 - self.active_share) * (1 - self.further_share) ** (rows - 1)
+        read = 1 - unread - _ATTENTION_SHARE * self.active_share
         return self.weights * read + (1 - _ATTENTION_SHARE) * rows * self.per_row
 
     def expected(self, task: Round | Slice) -> float:
@@ -89,6 +96,8 @@ class Description:
     """That long prompt takes this long alone, in 2,048-row chunks."""
     weights_ms: float | None = None
     """Reading every weight once takes this long. For a dense model, that is a decode round."""
+    expert_share: float | None = None
+    """A token uses this share of a layer's experts. Without it, a round's rows share weights only by chance."""
     token_bytes: float = 0.0
     """One token's KV cache takes so much on each node."""
     disk_gb_per_s: float = 2.0
@@ -124,6 +133,7 @@ class Description:
             raise OperatorError(
                 "These figures do not fit together: check the prefill rate against the others."
             )
+        active = (round_seconds - per_row) / weights
         return Timing(
-            self.layers, weights, (round_seconds - per_row) / weights, per_row, per_pair, jitter=jitter
+            self.layers, weights, active, per_row, per_pair, jitter=jitter, expert_share=self.expert_share
         )

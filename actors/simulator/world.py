@@ -150,7 +150,7 @@ class World:
         self._senders: dict[int, Client] = {}
 
         if timing.active_share < 1:
-            machine = dataclasses.replace(machine, expert_share=_UNEVEN_ROUTING * timing.active_share)
+            machine = dataclasses.replace(machine, expert_share=_UNEVEN_ROUTING * timing.further_share)
         calibration = Calibration(machine, settings)
         probes = (command for command in calibration.commands() if isinstance(command, Task))
         self.scheduler = Scheduler(

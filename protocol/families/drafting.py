@@ -18,10 +18,8 @@ MOST_BLOCK_ROWS = 32
 
 _SEAT_POSITIONS = 2048
 _MOST_ROWS = 256
-_MODEL_SEATS, _HEAD_SEATS = (
-    8,
-    32,
-)  # A model's seat is large, and with more streams a round has no rows to spare.
+# A model's seat is large, and with more streams a round has no rows to spare.
+_MODEL_SEATS, _HEAD_SEATS = 8, 32
 _MODEL_LOOKBACK, _HEAD_LOOKBACK = 512, 160
 
 

@@ -54,13 +54,9 @@ class Share:
     def as_drafter(self, seating: Seating, slots: int) -> Footprint:
         """The target has so many slots. A head borrows its ends, and has matrices that join its inputs."""
         spec, drafting = self._spec, seating.drafting
-        states = [
-            isinstance(group, Recurrent) for group in spec.state_groups
-        ]  # Each is set aside while it guesses.
-        pages = (
-            2 * (seating.seats + 1) if each else seating.seats * pages_for(seating.positions)
-            for each in states
-        )
+        # A recurrent state is kept twice, since it is set aside while the drafter guesses.
+        states, entries = 2 * (seating.seats + 1), seating.seats * pages_for(seating.positions)
+        pages = (states if isinstance(group, Recurrent) else entries for group in spec.state_groups)
         cache = sum(count * size for count, size in zip(pages, self._page_bytes(), strict=True))
         if not drafting.taps:
             return Footprint(self._weights(), self._buffers() - self._sampling() // 2, cache)

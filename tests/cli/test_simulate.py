@@ -24,6 +24,19 @@ def test_the_table_says_what_is_simulated_and_what_is_reported(capsys):
     assert "whole, simulated" in table and "whole, reported" in table and "deadline" not in table
 
 
+def test_a_drafter_gains_by_its_acceptance_and_a_long_prompt_pays_nothing_for_it(capsys):
+    def outcome(*flags):
+        scene = "--streams", "1", "--prompt-tokens", "20000", "--prompt-seconds", "12"
+        scene += "--decode-tokens-per-s", "35", "--expert-share", "0.0156"
+        assert main(["simulate", "--policy", "deadline", "--json", *scene, *flags]) == 0
+        return json.loads(capsys.readouterr().out)["outcomes"][0]
+
+    plain, useless, good = outcome(), outcome("--acceptance", "0"), outcome("--acceptance", "0.8")
+    assert useless["tokens_per_s"] == pytest.approx(plain["tokens_per_s"], rel=0.03)
+    assert good["tokens_per_s"] > 1.5 * plain["tokens_per_s"]
+    assert good["long_s"] <= 1.01 * plain["long_s"] and good["longest_gap_ms"] <= 200
+
+
 def test_figures_that_contradict_each_other_are_refused(capsys):
     assert main(["simulate", "--prompt-seconds", "1"]) == 1
     assert "faster per token" in capsys.readouterr().err

@@ -20,10 +20,12 @@ from tests.compiled.machine_code import describe_variant
 from tests.compiled.report import Launch, Report, Stage
 from tests.compiled.targets import CHUNK_ROWS, CONTEXT, GPUS, MODELS, SLOTS
 from tf_actor.protocol.families.deepseek.shape import DeepSeekSpec
+from tf_actor.protocol.families.drafters import plan_drafter
 from tf_actor.protocol.families.spec import MAX_SCORED_ROWS
 from tf_actor.protocol.families.state import LONGEST_DRAFT
 from tf_actor.protocol.messages.generation import Tile
-from tf_actor.protocol.messages.to_worker import Encode, Load, Round, Rows, Slice
+from tf_actor.protocol.messages.to_worker import NO_GUESS, Encode, Load, Reading, Round, Rows, Slice
+from tf_actor.protocol.settings import ModelSettings, SchedulerSettings, Settings
 from tf_actor.workers import peers, runner
 from tf_actor.workers.formats import exl3
 from tf_actor.workers.formats.fp8 import Fp8Format
@@ -123,6 +125,11 @@ def one_for_each_shape(owner, name):
 
 def make_runner(model, gpu):
     spec = model.spec if isinstance(model.spec, DeepSeekSpec) else model.with_layers(_LAYERS_OF_EVERY_KIND)
+    settings = Settings(
+        ModelSettings(max_model_len=CONTEXT, quantization=model.quantization),
+        scheduler=SchedulerSettings(parallel=SLOTS, max_num_batched_tokens=CHUNK_ROWS),
+    )
+    drafter = plan_drafter(spec, model.drafter, settings)
     sizes = CONTEXT, SLOTS, CHUNK_ROWS, 4 * CHUNK_ROWS
     load = Load(
         "",
@@ -133,6 +140,7 @@ def make_runner(model, gpu):
         quantization=model.quantization,
         kv_cache_dtype=model.kv_cache_dtype,
         load_format="dummy",
+        drafter=drafter,
     )
     with (
         one_for_each_shape(Fp8Format, "random"),
@@ -144,6 +152,7 @@ def make_runner(model, gpu):
         worker = runner.Runner(
             CudaKernels(AbsentGpu(gpu)), load, peers=peers.Peers(model.ranks - 1, model.ranks)
         )
+    assert not worker.drafter_problem, worker.drafter_problem
     if worker.model.inputs.layers:
         worker.model.inputs.upload = lambda layer, groups: None
     return worker
@@ -164,6 +173,19 @@ def serve_all_sorts(worker):
         worker.run(
             Slice(0, 0, layers, [Rows(slot, 100_001 * (slot % 2), 3, slot > 0) for slot in range(streams)])
         )
+
+
+def draft_all_sorts(worker, seating):
+    for streams, wanted in product((1, 2, 3, 5, 17, seating.seats), (1, 2, 5, 16, 17, 40, 100, seating.rows)):
+        streams = min(streams, seating.seats)
+        count, most = (
+            min(wanted, seating.rows // streams),
+            min(seating.drafting.longest, _DRAFT_ROWS // streams),
+        )
+        for guesses in {0, 1, most}:
+            readings = [Reading(slot, slot, 7, 1000 - count, count, guesses) for slot in range(streams)]
+            groups = [Rows.of_round(slot, 999, (NO_GUESS,) * guesses) for slot in range(streams)]
+            worker.run(Round(0, groups, readings=readings))
 
 
 def encode_all_sorts(worker, vision):
@@ -195,6 +217,8 @@ def report_on(model, gpu):
         worker.warm_up()
         warm = len(observer.variants)
         serve_all_sorts(worker)
+        if drafter := worker.load.drafter:
+            draft_all_sorts(worker, drafter.seating)
         if vision := worker.load.spec.vision:
             encode_all_sorts(worker, vision)
         worker.replays = False

@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+from tf_actor.protocol.families.dflash import describe_block_drafter
 from tf_actor.protocol.families.registry import describe
+from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.recipes.setup.shapes import PUBLISHED
+from tf_actor.workers.selftest.checkpoints.drafters import DSPARK
 
 
 class Gpu(NamedTuple):
@@ -35,6 +38,8 @@ class Model(NamedTuple):
     ranks: int = 1
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
+    drafter: ModelSpec | None = None
+    """This is what `--draft-model` names. Without it, a model's own draft layers are compiled."""
 
     @property
     def spec(self):
@@ -86,6 +91,12 @@ _QWEN_27B = {
     "num_hidden_layers": 64,
 }
 _QWEN_27B |= {"num_attention_heads": 24, "linear_num_value_heads": 48}
+# It reads the two layers that are compiled of its model.
+_DSPARK = describe_block_drafter(
+    DSPARK
+    | {"transformer_layer_config": _LLAMA_8B | {"model_type": "qwen3", "num_hidden_layers": 2}}
+    | {"aux_hidden_state_layer_ids": [1, 2], "block_size": 8, "markov_rank": 256, "draft_vocab_size": 32_000}
+)
 
 DEEPSEEK = "DeepSeek-V4.1-Flash in EXL3"
 RECIPE_MODELS = {
@@ -125,7 +136,7 @@ MODELS = RECIPE_MODELS | {
     "Qwen3.5-27B in FP8, with an FP8 cache": Model(
         _QWEN_27B | _BLOCKS_OF_FP8, "H100", 2, kv_cache_dtype="fp8"
     ),
-    "Llama-3.1-8B in int4": Model(_LLAMA_8B, "RTX PRO 6000", quantization="int4"),
+    "Llama-3.1-8B in int4, with DSpark": Model(_LLAMA_8B, "RTX PRO 6000", 1, "int4", drafter=_DSPARK),
     "gpt-oss-120b in EXL3": Model(
         PUBLISHED["openai/gpt-oss-120b"]
         | {"quantization_config": {"quant_method": "exl3", "bits": 4, "head_bits": 6}},

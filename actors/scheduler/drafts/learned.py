@@ -22,15 +22,13 @@ Drafts = dict[Request, tuple[int, ...]]
 Readings = dict[Request, Reading]
 
 _HOPED_ACCEPTANCE = 0.75
-_MEMORY, _LONG_MEMORY = (
-    0.99,
-    0.999,
-)  # Each token keeps this share of what a reply, or all replies, have taught.
-_PRIOR_WEIGHT, _HOPE_WEIGHT = 12.0, 2.0
+# Each token keeps this share of what a reply, or all replies, have taught.
+_MEMORY, _LONG_MEMORY = 0.99, 0.999
+# These count as so many guesses, so that a few unlucky ones do not stop a good drafter.
+_PRIOR_WEIGHT, _HOPE_WEIGHT = 12.0, 10.0
 _LEAST_GAIN = 1.05
-_HANDOVER_SECONDS = (
-    0.001  # The device waits so long for the next round, which cannot be queued behind drafts.
-)
+# The device waits so long for the next round, which cannot be queued behind drafts.
+_HANDOVER_SECONDS = 0.001
 _LEAST_HORIZON = 96  # A reply is expected to go on for so many tokens, or for as many as it has had.
 _USUAL_ROWS = 2
 

@@ -6,6 +6,7 @@ from tf_actor.actors.scheduler.machine import Machine
 from tf_actor.actors.simulator.contents import Contents, solo_run
 from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
+from tf_actor.protocol.families.drafting import Drafting, seating_for
 from tf_actor.protocol.families.state import Paged
 from tf_actor.protocol.messages.to_worker import Round, Slice, streams_in
 from tf_actor.protocol.pages import PAGE_TOKENS
@@ -19,10 +20,12 @@ SMALL_CPU = Timing(
 )
 
 
-def make_world(*, pages=8192, timing=SMALL_CPU, contents=False, groups=1, **settings):
-    machine = Machine(LAYERS, pages, pages * PAGE_TOKENS, (Paged(),) * groups)
+def make_world(*, pages=8192, timing=SMALL_CPU, contents=False, groups=1, drafter=None, **settings):
+    limits, context = SchedulerSettings(**settings), pages * PAGE_TOKENS
+    seating = drafter and seating_for(Drafting(), limits, context)
+    machine = Machine(LAYERS, pages, context, (Paged(),) * groups, drafter=seating)
     memory = Contents(LAYERS, groups) if contents else None
-    return World(SchedulerSettings(**settings), machine, timing, memory)
+    return World(limits, machine, timing, memory, drafter=drafter)
 
 
 def slower(**changes):

@@ -17,6 +17,7 @@ from tf_actor.actors.scheduler import (
     seats,
     turns,
 )
+from tf_actor.actors.scheduler.drafts import seats as drafter_seats
 from tf_actor.actors.scheduler.memory import memory, recurrent
 from tf_actor.actors.scheduler.tiers import restoring, saving, tier
 from tf_actor.actors.simulator.floods import run_flood
@@ -50,6 +51,7 @@ def test_every_fault_is_exercised():
     faults += ["missed gaps: restart", "failed for killing the workers", "right drafts", "wrong drafts"]
     faults += ["slices of tiles", "rides through every layer", "rides through some layers"]
     faults += ["stops inside attention", "widened bounds", "hits on snapshots", "chunks cut again"]
+    faults += ["right learned drafts"]
     faults += ["pauses", "missed gaps: share", "tokens restored: host", "tokens restored: disk"]
     faults += [f"faults of a tier: {kind}" for kind in ("lost", "late", "damaged", "full", "slow")]
     assert [fault for fault in faults if seen[fault] < 5] == []
@@ -182,6 +184,19 @@ def drop_a_chunk_that_has_overwritten_its_state(patch):
     patch.setattr(memory.Memory, "can_undo", lambda self, start: True)
 
 
+def count_wrong_guesses_as_read(patch):
+    note = drafter_seats.DrafterSeats.note_verdict
+    patch.setattr(
+        drafter_seats.DrafterSeats,
+        "note_verdict",
+        lambda self, it, guesses, _: note(self, it, guesses, guesses),
+    )
+
+
+def let_a_head_read_what_a_cache_hit_skipped(patch):
+    patch.setattr(request.Request, "computed_from", property(lambda _: 0, lambda *_: None), raising=False)
+
+
 def never_pause(patch):
     patch.setattr(seats, "victim_by_count", lambda *_: None)
 
@@ -270,6 +285,8 @@ def test_a_flood_catches_a_planted_bug(monkeypatch, plant, rule):
         (go_on_restoring_for_a_request_that_has_gone, "its own request's pages"),
         (trust_a_restore_that_failed, "tokens equal a solo run"),
         (never_drop_an_entry, "within its limit"),
+        (count_wrong_guesses_as_read, "goes on from what its seat holds|reads only known tokens"),
+        (let_a_head_read_what_a_cache_hit_skipped, "only what the trail holds"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, rule):

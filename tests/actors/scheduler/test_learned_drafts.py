@@ -1,0 +1,85 @@
+"""When the learned drafter is used, and for how many guesses."""
+
+import pytest
+
+from tests.actors.scheduler.worlds import (
+    first_token_wait,
+    has_solo_tokens,
+    longest_gap,
+    make_world,
+    run_until_ended,
+    send,
+    slower,
+)
+from tf_actor.actors.simulator.drafter import DrafterModel
+from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_worker import Round
+
+# In the simulator, a reply with an odd seed mostly repeats itself.
+REPEATING, NOVEL = Sampling(seed=1), Sampling(seed=2)
+
+
+def drafter(acceptance, per_pass=0.001):
+    return DrafterModel(acceptance, per_pass, per_row=0.0001)
+
+
+def replies(drafter, streams=1, prompt=32, tokens=400, sampling=NOVEL, **settings):
+    """Return how long they took, and what the learned drafter did."""
+    world = make_world(contents=True, pages=256, drafter=drafter, **settings)
+    clients = [send(world, f"stream{at}", prompt, tokens, sampling=sampling) for at in range(streams)]
+    run_until_ended(world, *clients)
+    assert all(map(has_solo_tokens, clients))
+    return max(each.ended_at for each in clients), world.scheduler.stats().drafters.get("learned")
+
+
+def test_drafts_grow_and_replies_come_sooner_as_more_are_accepted():
+    (plain, _), (fair, few), (good, many) = replies(None), replies(drafter(0.6)), replies(drafter(0.9))
+    assert good < plain / 2 < fair < plain / 1.2
+    assert 1 <= few.drafted_tokens / few.drafts < 3 < many.drafted_tokens / many.drafts
+
+
+@pytest.mark.parametrize(
+    ("useless", "scene"),
+    [
+        (drafter(0), {}),
+        (drafter(0.9, per_pass=0.01), {}),
+        (drafter(0.7), {"streams": 12, "tokens": 100}),
+        (drafter(0.9), {"timing": slower(weights=0.0001, per_row=0.005)}),
+    ],
+    ids=["always wrong", "as slow as the model", "a full device", "rows cost as much as rounds"],
+)
+def test_a_drafter_that_does_not_pay_costs_next_to_nothing(useless, scene):
+    assert replies(useless, **scene)[0] < 1.03 * replies(None, **scene)[0]
+
+
+def test_a_copy_is_left_to_the_ngrams_if_they_do_better():
+    assert replies(drafter(0.3), sampling=REPEATING)[0] < 1.05 * replies(None, sampling=REPEATING)[0]
+
+
+@pytest.mark.parametrize(("tokens", "is_read"), [(4, False), (400, True)])
+def test_a_prompt_is_read_only_for_a_reply_that_can_repay_it(tokens, is_read):
+    assert bool(replies(drafter(0.8), prompt=600, tokens=tokens)[1].drafts) == is_read
+
+
+def test_reading_a_prompt_is_spread_over_rounds_that_keep_the_bound():
+    world = make_world(contents=True, pages=64, drafter=drafter(0.8), max_gap_ms=30)
+    stream = send(world, "stream", 600, 300, sampling=NOVEL)
+    run_until_ended(world, stream)
+    readings = [each for ran in world.history if isinstance(ran.task, Round) for each in ran.task.readings]
+    assert [each.guesses > 0 for each in readings[:3]] == [False] * 3 and readings[-2].guesses
+    assert longest_gap([stream]) <= 0.03
+
+
+def test_a_long_prompt_pays_nothing_and_drafts_come_back_after_it():
+    def scene(drafter):
+        world = make_world(contents=True, pages=256, drafter=drafter, max_gap_ms=100)
+        stream = send(world, "stream", 32, 900, sampling=NOVEL)
+        long = send(world, "long", 2500, at=1)
+        run_until_ended(world, stream, long)
+        assert longest_gap([stream]) <= 0.1
+        drafted = [ran.start for ran in world.history if isinstance(ran.task, Round) and ran.task.readings]
+        return first_token_wait(long), drafted, long
+
+    (plain, _, _), (wait, drafted, long) = scene(None), scene(drafter(0.8))
+    assert wait < 1.02 * plain
+    assert drafted[0] < long.sent_at and drafted[-1] > long.ended_at
