@@ -38,10 +38,8 @@ def plan_stages(machine: Machine, tp: int | None, folder: Path) -> list[Stage]:
         Checks(name, summary, limit, replace(setup, stage=name), list(CASES), machine.processes)
         for name, summary in _ON_ONE_RANK.items()
     ]
-    summary, drafts = (
-        "every kind of drafter against a reference, and the same bits with it",
-        replace(setup, stage="drafts"),
-    )
+    summary = "every kind of drafter against a reference, and the same bits with it"
+    drafts = replace(setup, stage="drafts")
     stages.append(Checks("drafts", summary, limit, drafts, list(DRAFTER_CASES), machine.processes))
     stages.append(_ranks(machine, replace(setup, stage="ranks", ranks=tp or 2), limit))
     if machine.gpus:

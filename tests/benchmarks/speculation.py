@@ -1,6 +1,7 @@
 """Tokens per second with and without speculation, in turns, on replies that copy, edit or invent.
 
-With `--streams`, so many replies to each task run at once, and their rates are added.
+With `--streams`, so many replies to each task run at once, and their rates are added. Two starts of one server can
+differ by several percent, so a small effect needs `--starts`.
 """
 
 import argparse
@@ -75,23 +76,35 @@ def compare(servers, task, repeats, streams):
             rates[server].append(rate)
             replies.add(reply)
         assert len(replies) == 1, "speculation changed the reply"
-    on, off = rates.values()
-    return median(on), median(off), median(a / b for a, b in zip(on, off, strict=True))
+    return zip(*rates.values(), strict=True)
+
+
+def measure(args, pairs, on_first):
+    """Start both servers, and add each task's pairs of rates."""
+    flags = {True: ("--draft-model", args.draft_model), False: ("--no-speculate",)}
+    with (
+        running_server(args.model, *flags[on_first]) as first,
+        running_server(args.model, *flags[not on_first]) as second,
+    ):
+        on, off = (first, second) if on_first else (second, first)
+        for name in pairs:
+            pairs[name] += compare([on, off], TASKS[name], args.repeat, args.streams)
+        return [server.stats()["missed_gaps"] for server in (on, off)], on.stats()["drafters"]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--repeat", type=int, default=5)
+    parser.add_argument("--starts", type=int, default=1)
     parser.add_argument("--draft-model", default="none")
     parser.add_argument("--streams", type=int, default=1)
     parser.add_argument("--tasks", default="", help="run only those whose names hold this")
     args = parser.parse_args()
-    with (
-        running_server(args.model, "--draft-model", args.draft_model) as on,
-        running_server(args.model, "--no-speculate") as off,
-    ):
-        for name in (name for name in TASKS if args.tasks in name):
-            rates = compare([on, off], TASKS[name], args.repeat, args.streams)
-            print("{:24} on {:6.1f}  off {:6.1f}  {:.2f}x".format(name, *rates), flush=True)
-        print("Missed gaps:", on.stats()["missed_gaps"], "Drafts:", on.stats()["drafters"])
+    pairs = {name: [] for name in TASKS if args.tasks in name}
+    counts = [measure(args, pairs, on_first=start % 2 == 0) for start in range(args.starts)]
+    for name, rates in pairs.items():
+        (on, off), ratio = map(median, zip(*rates, strict=True)), median(a / b for a, b in rates)
+        print(f"{name:24} on {on:6.1f}  off {off:6.1f}  {ratio:.2f}x")
+    for missed, drafts in counts:
+        print("Missed gaps, on and off:", *missed, "Drafts:", drafts)

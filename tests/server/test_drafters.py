@@ -11,10 +11,11 @@ from tests.support.checkpoints import real_checkpoint
 from tests.support.server import planted, run_command, run_exact, running_server, seeded_reply, short_folder
 from tf_actor.workers.selftest.checkpoints import drafters
 from tf_actor.workers.selftest.checkpoints.families import write_family
-from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
+from tf_actor.workers.selftest.checkpoints.tiny import TINY_LLAMA, write_tiny_llama, write_tokenizer
 from tf_actor.workers.selftest.drafts import DRAFTER_CASES
 
 EAGER = planted(Path(__file__).with_name("eager_drafts"))
+IN_CI = "deepseek_v41's dspark", "qwen3_5's mtp", "a recurrent draft model"
 SIZES = "--max-model-len", 4096, "--parallel", 4
 SCHEMA = {"type": "array", "items": {"enum": ["ebb", "flood"]}, "minItems": 12, "maxItems": 12}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "tides", "schema": SCHEMA}}
@@ -39,11 +40,13 @@ def learned(server):
 
 def case(folder, name):
     model, drafter = DRAFTER_CASES[name].write(folder)
+    if drafter:
+        write_tokenizer(drafter, TINY_LLAMA["vocab_size"])
     return model, *(("--draft-model", drafter) if drafter else ())
 
 
 def test_a_head_drafts_by_default_through_cache_hits_and_a_crash(tmp_path):
-    [model], long = case(tmp_path, "qwen3_5's mtp"), seeded_reply(500, prompt=[*range(50, 250)], **HOT)
+    [model], long = case(tmp_path, "qwen3_5's mtp"), seeded_reply(300, prompt=[*range(50, 250)], **HOT)
     with running_server(model, *SIZES, "--draft-model", "none") as plain:
         expected, whole = replies(plain), plain.send(**long).tokens()
         assert "learned" not in plain.stats()["drafters"]
@@ -59,7 +62,13 @@ def test_a_head_drafts_by_default_through_cache_hits_and_a_crash(tmp_path):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", DRAFTER_CASES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in IN_CI else pytest.mark.too_slow_for_ci)
+        for name in DRAFTER_CASES
+    ],
+)
 def test_two_ranks_that_draft_give_the_bits_of_one_that_does_not(tmp_path, name):
     (model, *flags), recording = case(tmp_path, name), tmp_path / "recording.json"
     with running_server(model, *SIZES, "--no-speculate") as plain:

@@ -27,6 +27,7 @@ from tf_actor.cli.selftest.serving import Speed, Stall, Workload, judge_stall
 from tf_actor.cli.selftest.stage import Skipped
 from tf_actor.recipes.setup.devices import Gpu
 from tf_actor.workers.selftest.cases import CASES
+from tf_actor.workers.selftest.drafts import DRAFTER_CASES
 from tf_actor.workers.selftest.messages import Setup
 from tf_actor.workers.selftest.timings import timed_cases
 from tf_actor.workers.speed.sizes import TINY
@@ -51,7 +52,7 @@ def assert_all_passed(stages):
     assert list(stages) == STAGES
     for stage in stages.values():
         assert [(case["case"], case["status"]) for case in stage["cases"]] == [
-            (name, "passed") for name in CASES
+            (name, "passed") for name in (DRAFTER_CASES if stage["name"] == "drafts" else CASES)
         ]
 
 
@@ -93,7 +94,8 @@ def test_it_passes_from_a_wheel_with_no_network_and_empty_caches(tmp_path):
 def test_it_names_a_batch_dependent_kernel_and_goes_on():
     environment = os.environ | planted(HERE / "batch_dependent_kernel")
     stages = selftest([COMMAND], "--device", "cpu", environment=environment)
-    assert [stages[name]["status"] for name in STAGES[1:]] == ["failed", "failed", "passed", "passed"]
+    statuses = [stages[name]["status"] for name in ("batches", "slices", "graphs", "drafts", "ranks")]
+    assert statuses == ["failed", "failed", "passed", "failed", "passed"]
     for case in stages["batches"]["cases"]:
         assert re.search(
             r"Kernel \S*norm.* at position \d+, \w+\[\d+\] is \S+ instead of .* shapes", case["detail"]

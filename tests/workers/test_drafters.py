@@ -1,6 +1,7 @@
 """Learned drafters guess as their references do and with the target's noise, and change no bit of a reply."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tf_actor.protocol.settings import Settings
 from tf_actor.workers.drafters.base import Drafter
 from tf_actor.workers.drafters.guessing import Guessing
 from tf_actor.workers.models import heads
+from tf_actor.workers.selftest.checkpoints import drafters
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 from tf_actor.workers.selftest.drafts import (
     DRAFTER_CASES,
@@ -23,6 +25,7 @@ from tf_actor.workers.selftest.drafts import (
     Stream,
     check_drafts,
     drafted_and_plain,
+    forced_logits,
     load_with_drafter,
     run_round,
     unrounded,
@@ -178,3 +181,33 @@ def test_the_plan_counts_a_heads_weights(tmp_path, name):
     values = sum(each.numel() for name, each in stored.items() if drafter or name.startswith("mtp."))
     plan = unrounded(load_with_drafter(model, drafter)).drafter
     assert drafter_footprint(plan, Settings(), 0).weights == pytest.approx(2 * values, rel=0.1)
+
+
+def logits_with(folder, write_model, config):
+    drafter = drafters.write_block_drafter(folder / "drafter", config)
+    load = load_with_drafter(write_model(folder / "model"), drafter)
+    return forced_logits(start_runner(cpu_kernels(2), unrounded(load)))
+
+
+def test_the_authors_drafter_for_gemma_takes_its_scaled_embedding(tmp_path):
+    def logits(name, **config):
+        model = partial(drafters.write_steady, family="gemma4")
+        return logits_with(tmp_path / name, model, without_own_keys | config)
+
+    without_own_keys = {key: value for key, value in drafters.DFLASH.items() if key != "dflash_config"}
+    own_keys = drafters.DFLASH["dflash_config"]
+    authors = logits("authors", dflash_config=own_keys)
+    as_speculators = {"transformer_layer_config": own_keys}
+    assert torch.equal(authors, logits("scaled", **as_speculators, input_embedding_scale=96**0.5))
+    assert not torch.allclose(authors, logits("unscaled", **as_speculators), atol=0.1)
+
+
+def test_the_window_of_a_layer_that_sees_whole_blocks_lies_before_the_block(tmp_path):
+    """The drafter reads as many positions as the prompt has."""
+
+    def logits(window):
+        config = drafters.DFLASH | {"is_causal": False, "sliding_window": window}
+        return logits_with(tmp_path / str(window), partial(drafters.write_steady, family="llama3"), config)
+
+    whole = logits(1000)
+    assert torch.equal(logits(len(PROMPT)), whole) and not torch.equal(logits(len(PROMPT) - 1), whole)

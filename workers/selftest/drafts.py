@@ -39,9 +39,8 @@ _UNROUNDED_BOUND, _DEVICE_BOUND = 0.002, 0.15
 _FLOAT16_BOUND = 0.05
 """Unless a model lays out its own pages, a CPU keeps its keys and values in float16. That moves logits up to 0.02."""
 _CONTEXT, _SLOTS, _ROWS = 128, 2, 64
-_HOT = Sampling(
-    temperature=8, seed=1, top_logprobs=2
-)  # The noise decides, so that even random drafters are often right.
+_HOT = Sampling(temperature=8, seed=1, top_logprobs=2)
+"""The noise decides, so that even random drafters are often right."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,8 @@ class DrafterCase:
     """Without this, the drafter is the model's own."""
 
     def write(self, folder: Path) -> tuple[Path, Path | None]:
-        return self.write_model(folder / "model"), self.write_drafter(
-            folder / "drafter"
-        ) if self.write_drafter else None
+        drafter = self.write_drafter(folder / "drafter") if self.write_drafter else None
+        return self.write_model(folder / "model"), drafter
 
 
 _LLAMA = partial(drafters.write_steady, family="llama3")
@@ -139,7 +137,7 @@ def forced_logits(runner: Runner) -> Tensor:
 
 
 def drafted_and_plain(runner: Runner, prompt: list[int], length: int) -> tuple[list[Any], list[Any], int]:
-    """Return two streams' replies with drafts and without, and how many rounds the first took."""
+    """Return two streams' replies with drafts and without, and how many rounds the drafts saved."""
     replies, rounds = [], []
     for most in 4, 0:
         streams = [Stream(runner, slot, prompt[slot:], replace(_HOT, seed=slot)) for slot in range(_SLOTS)]
