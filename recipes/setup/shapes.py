@@ -93,6 +93,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
         "quantization_config": {
             "quant_algo": "MIXED_PRECISION",
             "quantized_layers": {name: {"quant_algo": each} for name, each in _QWEN_ALGORITHMS.items()},
+            "ignore": ["mtp*"],
         }
     },
     "Mia-AiLab/DeepSeek-V4.1-Flash-1017-EXL3-EAQ-v1-2.9-bpw": {

@@ -17,7 +17,8 @@ from tf_actor.protocol.settings import Settings
 from tf_actor.workers.drafters.base import Drafter
 from tf_actor.workers.drafters.guessing import Guessing
 from tf_actor.workers.models import heads
-from tf_actor.workers.selftest.checkpoints import drafters
+from tf_actor.workers.selftest.checkpoints import deepseek, drafters
+from tf_actor.workers.selftest.checkpoints.formats import FORMATS, write_quantised
 from tf_actor.workers.selftest.checkpoints.tiny import write_tiny_llama
 from tf_actor.workers.selftest.drafts import (
     DRAFTER_CASES,
@@ -211,3 +212,27 @@ def test_the_window_of_a_layer_that_sees_whole_blocks_lies_before_the_block(tmp_
 
     whole = logits(1000)
     assert torch.equal(logits(len(PROMPT)), whole) and not torch.equal(logits(len(PROMPT) - 1), whole)
+
+
+@pytest.mark.parametrize("is_quantised", [False, True], ids=["left plain, as NVIDIA does", "quantised too"])
+def test_a_head_in_a_quantised_checkpoint_guesses_as_its_plain_values_do(tmp_path, is_quantised):
+    sample, source = FORMATS["nvfp4 and fp8 around a recurrence"], tmp_path / "plain"
+    drafters.write_with_mtp(source, sample.family, **sample.shape, num_hidden_layers=2)
+    config = sample.config | {"ignore": [] if is_quantised else ["mtp*"]}
+
+    def quantise(name, tensor):
+        return sample.quantise(name, tensor) if is_quantised or not name.startswith("mtp.") else None
+
+    quantised, plain = (
+        forced_logits(start_runner(cpu_kernels(2), load_with_drafter(folder, None)))
+        for folder in (write_quantised(source, tmp_path / "packed", config, quantise), source)
+    )
+    assert torch.allclose(quantised, plain, atol=0.02)
+
+
+@pytest.mark.parametrize("format", ["native", "exl3"])
+def test_deepseeks_quantised_draft_layers_are_used_and_change_no_bit(tmp_path, format):
+    folder = deepseek.write_deepseek(tmp_path, deepseek.V41_WITH_DSPARK, format)
+    runner = start_runner(cpu_kernels(2), load_with_drafter(folder, None))
+    drafted, plain, rounds_saved = drafted_and_plain(runner, PROMPT, 30)
+    assert not runner.drafter_problem and drafted == plain and rounds_saved > 8
