@@ -89,7 +89,8 @@ class Coordinator(Actor[ToCoordinator]):
             case WorkersReady():
                 self._engine = message
                 self._scheduler = self._scheduler or self._make_scheduler(message)
-                await self._step(Recovery(message.machine.pages, message.storage))
+                machine = message.machine
+                await self._step(Recovery(machine.pages, message.storage, machine.drafter is not None))
                 await self._announce("")
             case WorkersLost(explained):
                 await self._announce(_RESTARTING)

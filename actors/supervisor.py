@@ -290,10 +290,11 @@ class Supervisor:
         group = await self._fleet.launch()
 
         async def reload() -> None:
-            pages = refit_cache(first.machine, await self._load_weights(group, model))
+            room = await self._load_weights(group, model)
+            pages = refit_cache(first.machine, room)
             await group.send(Allocate(pages))
             storage = await wait_until_ready(group, self._settings)
-            machine = replace(first.machine, pages=pages)
+            machine = replace(first.machine, pages=pages, drafter=first.machine.drafter and room.drafter)
             await self._hand_over(group, replace(first, workers=group, machine=machine, storage=storage))
             log.info("The workers are back.")
 

@@ -21,6 +21,7 @@ from tf_actor.recipes.loading import FORMAT_VERSION
 from tf_actor.recipes.options import OPTIONS
 from tf_actor.recipes.pools import PoolPlan
 from tf_actor.recipes.setup.contents import files_in, refuse_other_formats, refuse_undeclared_quantisation
+from tf_actor.recipes.setup.drafter import known_drafter
 from tf_actor.recipes.setup.engram import holds_tables
 from tf_actor.recipes.setup.fetching import chosen_context
 from tf_actor.recipes.setup.keys import refuse_open_server
@@ -89,6 +90,8 @@ def _describe_memory(settings: Settings) -> Iterator[str]:
             describe_size, (need.weights, need.buffers, need.context, need.total)
         )
         yield f"#   rank {rank}: weights {weights} + buffers {buffers} + KV {cache} = {total}"
+    if (drafter := settings.named_drafter) and not known_drafter(drafter, spec):
+        yield "# That leaves out --draft-model until its config is here. `tf-actor doctor` fetches it."
     if size := settings.workers.gpu_memory_gib:
         yield from _describe_fit(
             max(need.total for need in needs), size, settings.workers.gpu_memory_utilization

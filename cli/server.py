@@ -49,9 +49,10 @@ def serve(
                 model = await downloads.run(describe_dummy, settings.model, folder)
             else:
                 model = await downloads.run(describe_with_tables, settings.model)
-            if not settings.scheduler.speculate:
+            if (name := settings.named_drafter) is None:
                 return model
-            return replace(model, drafter=await downloads.run(describe_drafter, settings.model, model))
+            pinned = replace(settings.model, revision=model.revision)
+            return replace(model, drafter=await downloads.run(describe_drafter, name, pinned, model.spec))
 
         async def fetch(wanted: Welcome) -> None:
             await downloads.run(NodeFiles(lambda: folder).fetch, wanted, shown.loading)

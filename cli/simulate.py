@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import get_args
 
@@ -12,6 +13,7 @@ from tf_actor.cli.bench.options import count, seconds
 from tf_actor.cli.bench.trace.options import TRACE_HELP, add_scaling_options
 from tf_actor.cli.flags import Commands, add_command, add_settings, read_settings
 from tf_actor.cli.printing import print_json
+from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.settings import PolicyName
 
 TWO_SPARKS = Description(
@@ -85,12 +87,17 @@ def register(commands: Commands) -> None:
 
 
 def _share(text: str) -> float:
-    if not 0 <= (share := float(text)) <= 1:
-        raise argparse.ArgumentTypeError("must be from 0 to 1")
-    return share
+    with suppress(ValueError):
+        if 0 <= (share := float(text)) <= 1:
+            return share
+    raise argparse.ArgumentTypeError("must be a number from 0 to 1")
 
 
 def _run(args: argparse.Namespace) -> int:
+    if args.acceptance is None and args.draft_cost is not None:
+        raise OperatorError("--draft-cost needs --acceptance, without which there is no drafter.")
+    if args.acceptance is not None and not read_settings(args).scheduler.speculate:
+        raise OperatorError("--acceptance describes a drafter, which --no-speculate turns off.")
     if args.trace:
         from tf_actor.cli.bench.trace import simulated
 

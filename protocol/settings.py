@@ -468,3 +468,8 @@ class Settings(_Section, frozen=True):
     scheduler: SchedulerSettings = SchedulerSettings()
     cache: CacheSettings = CacheSettings()
     router: RouterSettings = RouterSettings()
+
+    @property
+    def named_drafter(self) -> str | None:
+        """Under `--no-speculate` it is not even looked at."""
+        return self.model.named_drafter if self.scheduler.speculate else None

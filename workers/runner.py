@@ -92,7 +92,8 @@ class Runner:
         self._sampler = Sampler(kernels, load.slots + 1, load.context, load.spec.vocab_size)
         self.passes = Passes(kernels, load, self.model, self._sampler.state.tokens, self._tiles)
         drafter, self.passes.taps, self.drafter_problem = load_drafter(builder, self.model, self._sampler)
-        self._guessing = Guessing(drafter, kernels.host, self.peers, self._sampler.state.tokens)
+        tokens = self._sampler.state.tokens
+        self._guessing = Guessing(drafter, kernels.host, self.peers, tokens) if drafter else None
         if self.peers.rank == 0:
             builder.checkpoint.warn_of_unused()
         self._round_rows = load.round_rows
@@ -146,7 +147,8 @@ class Runner:
         if chunks := self.kernels.warm_up_chunks(self.load.max_rows):
             tasks = (Slice(0, 0, self.load.spec.layers, self._rehearsal_chunk(rows)) for rows in chunks)
             steps += [*(partial(self.run, task) for task in tasks), self._rehearse_eager_round]
-        steps.append(self._guessing.warm_up)
+        if self._guessing:
+            steps.append(self._guessing.warm_up)
         for done, step in enumerate(steps, 1):
             step()
             if on_progress:
@@ -233,6 +235,7 @@ class Runner:
     def _launch_round(self, task: Round, start: Mark, meanwhile: Callable[[], None] | None) -> Launched:
         drafted = None
         if task.readings:
+            assert self._guessing
             task, drafted = self._guessing.fill_in(task), self.kernels.host.mark()
         self._sampler.write_drafts(task.groups)
         batch = self.passes.run_round(task.groups, self._padding_for(task.groups), meanwhile)

@@ -232,7 +232,7 @@ class Scheduler:
     ) -> None:
         self._discard_parked(request)
         self._pipeline.last_draws.pop(request, None)
-        self._speculation.withdraw(request)
+        self._speculation.note_end(request)
         if self._encoding:
             self._encoding.withdraw(request)
         self._delivery.withdraw(request)
@@ -275,6 +275,7 @@ class Scheduler:
             self.machine = replace(self.machine, pages=recovery.pages)
             self.memory.clear(self.machine.pool_pages(self.settings))
         self.tiers.reset(recovery.storage if self.settings.prefix_cache else ())
+        self._speculation.note_workers(recovery.has_drafter)
         self._has_workers = True
 
     def _discard_parked(self, request: Request) -> None:

@@ -16,7 +16,7 @@ from tf_actor.protocol.messages.to_coordinator import TaskDone
 from tf_actor.protocol.messages.to_gateway import FinishReason, Progress, Scores, Token
 from tf_actor.protocol.messages.to_worker import Rows, finished_groups, streams_in
 
-_LATE = 1.25
+_LATE = 1.25  # A round that takes so many times its estimate shortens the next drafts under a grammar.
 
 
 class End(Protocol):

@@ -22,6 +22,7 @@ class Recovery:
     pages: int
     """Their cache has so many, which hold at least one context."""
     storage: Sequence[Storage] = ()
+    has_drafter: bool = True
 
 
 Event = FromGateway | Result | SetSettings | Crash | Recovery

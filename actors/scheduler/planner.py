@@ -13,7 +13,7 @@ from tf_actor.actors.scheduler.jobs.decoding import Decoding
 from tf_actor.actors.scheduler.jobs.encoding import ImageEncoding
 from tf_actor.actors.scheduler.jobs.prefill import Prefill
 from tf_actor.actors.scheduler.pipeline import SentTask
-from tf_actor.actors.scheduler.policies import Policy, Streams
+from tf_actor.actors.scheduler.policies import Policy, Streams, drafting_allowance
 from tf_actor.actors.scheduler.queue import BLOCKED, Job, JobQueue, Rank
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.actors.scheduler.riding import Riding
@@ -48,7 +48,8 @@ class Planner:
         self._streams = streams = self._decoding.forecast(now)
         self._decoding.ride, self._decoding.has_prompts = None, bool(prompts)
         if not (ranked := self._rank_prompts(prompts)):
-            self._policy.fit_bound(streams, step=self._decoding.drafting_allowance(streams))
+            is_drafting = self._decoding.speculation.wants_learned
+            self._policy.fit_bound(streams, step=drafting_allowance(streams) if is_drafting else 0.0)
             self.queue.rerank({self._decoding: _NOW if streams else BLOCKED})
             return 0.0
         limits = self._policy.chunk_limits(streams)

@@ -28,6 +28,7 @@ _LEARNED_ROUND = 0.75
 _OVERLOADED_ROUND = 0.9  # A round that takes this share of the bound leaves no useful time.
 _PREFILL_SHARE_WHEN_OVERLOADED = 0.25
 _LONGEST_STEP = 0.9  # One step may take this share of the time between two rounds.
+_DRAFTING_SHARE = 0.5
 _LEAST_SPARE = 0.3  # The margin leaves prompts at least this share of the time between two rounds.
 
 
@@ -103,12 +104,19 @@ class Policy(ABC):
         """Return how long drafts may make the next round."""
         return min(_DRAFTED_ROUND * self.reaction, self._usable(self.bound, streams) - streams.waited)
 
-    def learned_round_seconds(self, streams: Streams, allowance: float) -> float:
-        """The same with a learned drafter. Its round is alone in flight, and `auto` lets it grow by `allowance`."""
-        longest = min(_LEARNED_ROUND * self.reaction, self.longest_in_flight)
+    def learned_round_seconds(self, streams: Streams) -> float:
+        """The same with a learned drafter, under the bound that it would bring. Its round is alone in flight."""
+        longest, allowance = (
+            min(_LEARNED_ROUND * self.reaction, self.longest_in_flight),
+            drafting_allowance(streams),
+        )
         if self.max_gap_ms == "auto":
             longest = max(longest, streams.round_seconds + allowance)
-        return min(longest, self._usable(self.bound, streams) - streams.waited)
+        bound = self._bound_for(streams.round_seconds, 0.0, allowance)
+        return min(longest, self._usable(bound, streams) - streams.waited)
+
+    def _bound_for(self, round_seconds: float, lost: float, step: float) -> float:
+        return self.bound
 
     def _usable(self, seconds: float, streams: Streams | None) -> float:
         return self.margin.usable(seconds, _round_seconds(streams) + self.reaction)
@@ -251,6 +259,11 @@ class Deadline(Policy):
         if streaming:
             self._owed_to_streams += seconds * self.decode_share / (1 - self.decode_share)
         self._turns.note_service(seconds, served, prompts, self.reaction)
+
+
+def drafting_allowance(streams: Streams | None) -> float:
+    """Return how much longer `auto` lets a learned drafter make a round that is slow in any case."""
+    return _DRAFTING_SHARE * _round_seconds(streams)
 
 
 def _round_seconds(streams: Streams | None) -> float:

@@ -35,7 +35,10 @@ class DrafterPlan(Struct, frozen=True):
 
 def read_drafter_spec(folder: Path) -> ModelSpec:
     with blaming(path := folder / "config.json"):
-        if is_block_drafter(config := read_config(path)):
+        config = read_config(path)
+        if "eagle" in str(config.get("architectures")).lower():
+            raise ValueError("EAGLE drafters are not supported")
+        if is_block_drafter(config):
             return describe_block_drafter(config)
     return replace(read_model_spec(folder), vision=None, drafting=Drafting())
 

@@ -6,36 +6,52 @@ from tokenizers import Tokenizer
 
 from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.drafters import check_fit, read_drafter_spec
-from tf_actor.protocol.families.spec import LocalModel, ModelSpec, NamedDrafter
+from tf_actor.protocol.families.spec import ModelSpec, NamedDrafter
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.recipes.setup.contents import TOKENIZER, check_config_is_there, check_contents, files_in
-from tf_actor.recipes.setup.fetching import DESCRIPTION, fetch_tokenizer, look_up_model, own_folder
+from tf_actor.recipes.setup.fetching import (
+    DESCRIPTION,
+    fetch_tokenizer,
+    fetch_whole,
+    look_up_model,
+    own_folder,
+)
+from tf_actor.recipes.setup.hub import OnProgress, Snapshot
 from tf_actor.recipes.setup.weights import stored_folder
 
+_FLAG = "--draft-model"
 
-def describe_drafter(settings: ModelSettings, model: LocalModel) -> NamedDrafter | None:
+
+def describe_drafter(name: str, settings: ModelSettings, target: ModelSpec) -> NamedDrafter:
     """This fetches only configs and tokenizers."""
-    if (name := settings.named_drafter) is None:
-        return None
     revision = None
-    if folder := own_folder(name, "--draft-model"):
+    if folder := own_folder(name, _FLAG):
         files = files_in(folder)
     else:
-        snapshot = look_up_model(name, None)
+        snapshot = _look_up(name, None)
         folder, files, revision = snapshot.fetch_small(DESCRIPTION), [*snapshot.files], snapshot.commit
     check_config_is_there(name, files)
-    check_fit(name, spec := read_drafter_spec(folder), model.spec)
+    check_fit(name, spec := read_drafter_spec(folder), target)
     if spec.drafting and not spec.drafting.taps and not settings.is_dummy:
         check_contents(name, files)
         _compare_tokenizers(
-            name, fetch_tokenizer(name, revision), fetch_tokenizer(settings.model, model.revision)
+            name, fetch_tokenizer(name, revision), fetch_tokenizer(settings.model, settings.revision)
         )
     return NamedDrafter(folder, spec, revision)
 
 
-def known_drafter(settings: ModelSettings, target: ModelSpec) -> ModelSpec | None:
+def fetch_drafter(name: str, revision: str | None, on_progress: OnProgress) -> Path:
+    return own_folder(name, _FLAG) or fetch_whole(_look_up(name, revision), on_progress)
+
+
+def _look_up(name: str, revision: str | None) -> Snapshot:
+    """A drafter that reads the model's layers is published without a tokenizer."""
+    return look_up_model(name, revision, needed="config.json")
+
+
+def known_drafter(name: str, target: ModelSpec) -> ModelSpec | None:
     """This asks no hub, and so finds none whose config is not here yet."""
-    if (name := settings.named_drafter) is None or (folder := stored_folder(name)) is None:
+    if (folder := own_folder(name, _FLAG) or stored_folder(name)) is None:
         return None
     check_fit(name, spec := read_drafter_spec(folder), target)
     return spec

@@ -76,15 +76,15 @@ def _tell_commit(snapshot: Snapshot) -> None:
     log.info("%s is at commit %s.", snapshot.model, snapshot.commit)
 
 
-def look_up_model(model: str, revision: str | None) -> Snapshot:
-    """Without the hub, this finds the last snapshot that was fetched to the end."""
-    return look_up(model, revision, partial(_is_whole, model))
+def look_up_model(model: str, revision: str | None, needed: str = TOKENIZER) -> Snapshot:
+    """Without the hub, this finds the last snapshot that was fetched to the end, and so has the file `needed`."""
+    return look_up(model, revision, partial(_is_whole, model, needed))
 
 
-def _is_whole(model: str, folder: Path) -> bool:
+def _is_whole(model: str, needed: str, folder: Path) -> bool:
     """We fetch the shards last. `hf download` keeps no order, but it keeps a list."""
     listed = [name for name in files_listed_earlier(model, folder.name) if may_be_needed(name)]
-    small = TOKENIZER, *matching(listed, _SMALL_FILES)
+    small = needed, *matching(listed, _SMALL_FILES)
     return has_all_weights(folder, but_tables=True) and all((folder / name).is_file() for name in small)
 
 
@@ -109,13 +109,12 @@ def fetch_config(settings: ModelSettings) -> Path:
     return model_folder(settings) or look_up(settings.model, settings.revision).fetch_small(DESCRIPTION)
 
 
-def fetch_checkpoint(
-    model: str, revision: str | None, on_progress: OnProgress, flag: str = "--model"
-) -> Path:
+def fetch_checkpoint(model: str, revision: str | None, on_progress: OnProgress) -> Path:
     """Return the folder with the whole checkpoint. Every node asks for the commit that rank 0 saw."""
-    if folder := own_folder(model, flag):
-        return folder
-    snapshot = look_up_model(model, revision)
+    return own_folder(model) or fetch_whole(look_up_model(model, revision), on_progress)
+
+
+def fetch_whole(snapshot: Snapshot, on_progress: OnProgress) -> Path:
     shards = shards_to_fetch(snapshot)
     snapshot.fetch_small(_SMALL_FILES)
     return snapshot.fetch_shards(shards, on_progress)

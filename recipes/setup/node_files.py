@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tf_actor.protocol.messages.to_agent import NodeFolders, Welcome
 from tf_actor.protocol.messages.to_supervisor import Loading
 from tf_actor.protocol.system.folders import remake
+from tf_actor.recipes.setup.drafter import fetch_drafter
 from tf_actor.recipes.setup.dummy import write_stand_in
 from tf_actor.recipes.setup.engram import DOWNLOADING_TABLES, fetch_tables
 from tf_actor.recipes.setup.fetching import fetch_checkpoint
@@ -44,7 +45,5 @@ class NodeFiles:
         drafter = None
         if wanted.drafter:
             downloading = partial(report, _DOWNLOADING_DRAFTER)
-            drafter = Path(
-                self.own_drafter or fetch_checkpoint(*wanted.drafter, downloading, "--draft-model")
-            )
+            drafter = Path(self.own_drafter or fetch_drafter(*wanted.drafter, downloading))
         return NodeFolders(Path(folder), tables, drafter)

@@ -136,8 +136,8 @@ def known_shape(model: ModelSettings) -> tuple[ModelSpec, str] | None:
 def rank_needs(spec: ModelSpec, settings: Settings) -> list[Footprint]:
     """These include the drafter, if its config is here."""
     needs = [footprint_of(spec, settings, rank) for rank in range(settings.workers.tp)]
-    named = known_drafter(settings.model, spec)
-    if (named or not settings.model.named_drafter) and (plan := plan_drafter(spec, named, settings)):
+    named = known_drafter(name, spec) if (name := settings.named_drafter) else None
+    if (named or not name) and (plan := plan_drafter(spec, named, settings)):
         return [need.with_drafter(drafter_footprint(plan, settings, rank)) for rank, need in enumerate(needs)]
     return needs
 

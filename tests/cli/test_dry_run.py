@@ -69,7 +69,7 @@ def test_a_manual_launch_lists_what_to_start_by_hand(plan):
         (["--recipe", "pro6000x2"], 60.8, "fits"),
         (["--recipe", "llama70b-spark"], 39.8, "fits"),
         (["--recipe", "gemma31b-pro6000"], 29.3, "fits"),
-        (["--recipe", "qwen35b-spark"], 20.3, "fits"),
+        (["--recipe", "qwen35b-spark"], 21.9, "fits"),
         (
             ["--model", "meta-llama/Llama-3.3-70B-Instruct", "--tp", "4", "--gpu-memory-gib", "79"],
             131.4,
@@ -103,9 +103,7 @@ def test_the_deepseek_pack_fits_two_sparks(capsys):
     assert main(["up", "--dry-run", "--recipe", "spark2"]) == 0
     printed = capsys.readouterr().out
     weights = [*map(float, re.findall(r"rank \d: weights ([\d.]+) GiB", printed))]
-    assert (
-        len(weights) == 2 and 0.95 * 196 < sum(weights) < 196
-    )  # the pack also has draft layers and a vision tower
+    assert len(weights) == 2 and 0.95 * 196 < sum(weights) < 196  # The pack also has a vision tower.
     assert "That fits in" in printed and "HEAD: weights 196.0 GiB + Engram tables" in printed
 
 
@@ -137,6 +135,19 @@ def test_a_head_that_differs_from_its_tied_embedding_is_planned_for(capsys, tmp_
     )
     assert main(["up", "--dry-run", "--model", str(tmp_path)]) == 0
     assert f"rank 0: weights {planned} +" in capsys.readouterr().out
+
+
+def test_a_drafter_is_planned_for_if_it_is_here(capsys, tmp_path):
+    def planned(*flags):
+        model = write_hollow_model(tmp_path / "model", vocab_size=1 << 15)
+        return main(["up", "--dry-run", "--model", str(model), "--draft-model", *flags]), "".join(
+            capsys.readouterr()
+        )
+
+    drafter, absent = str(write_hollow_model(tmp_path / "drafter")), str(tmp_path / "absent")
+    assert "weights 8 MiB +" in planned("none")[1] and "weights 14 MiB +" in planned(drafter)[1]
+    assert "leaves out --draft-model" in planned("someone/uncached")[1]
+    assert planned(absent)[0] == 1 and planned(absent, "--no-speculate")[0] == 0
 
 
 def test_an_fp8_cache_is_planned_at_half_the_size(capsys):

@@ -37,9 +37,17 @@ def test_a_drafter_gains_by_its_acceptance_and_a_long_prompt_pays_nothing_for_it
     assert good["long_s"] <= 1.01 * plain["long_s"] and good["longest_gap_ms"] <= 200
 
 
-def test_figures_that_contradict_each_other_are_refused(capsys):
-    assert main(["simulate", "--prompt-seconds", "1"]) == 1
-    assert "faster per token" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--prompt-seconds", "1"], "faster per token"),
+        (["--draft-cost", "0.1"], "needs --acceptance"),
+        (["--acceptance", "0.8", "--no-speculate"], "turns off"),
+    ],
+)
+def test_figures_that_contradict_each_other_are_refused(capsys, flags, message):
+    assert main(["simulate", *flags]) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_a_broken_rule_names_its_seed(capsys, monkeypatch):

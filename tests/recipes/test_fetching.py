@@ -15,6 +15,7 @@ from tf_actor.protocol.families.shards import INDEX, ONLY_SHARD
 from tf_actor.protocol.settings import ModelSettings
 from tf_actor.recipes.loading import load_recipe
 from tf_actor.recipes.pools import pin_pools, plan_pools
+from tf_actor.recipes.setup.drafter import fetch_drafter
 from tf_actor.recipes.setup.dummy import describe_dummy
 from tf_actor.recipes.setup.fetching import describe_model, fetch_checkpoint, fetch_tokenizer
 
@@ -271,3 +272,11 @@ def test_what_cannot_be_served_is_refused_by_name_before_any_weights_come(hub, a
         with pytest.raises(OperatorError, match=named):
             describe_model(ModelSettings(model))
     assert all(name.endswith("config.json") for name, *_ in hub.sent)
+
+
+def test_a_drafter_without_a_tokenizer_starts_from_the_cache(hub):
+    (hub.folder / "tokenizer.json").unlink()
+    hub.publish("someone/drafter", hub.folder)
+    folder = fetch_drafter("someone/drafter", None, lambda done, total: None)
+    cut_network(hub)
+    assert fetch_drafter("someone/drafter", None, lambda done, total: None) == folder

@@ -29,6 +29,7 @@ from tf_actor.recipes.loading import load_recipe, resolve_settings
 from tf_actor.recipes.setup.fetching import fetch_checkpoint
 from tf_actor.recipes.setup.preflight import facts, remote, survey
 from tf_actor.recipes.setup.preflight.survey import preflight
+from tf_actor.workers.selftest.checkpoints.drafters import DFLASH, write_block_drafter
 
 HUB_MODEL = "someone/stubbed"
 TWO_NODES = {"nodes": "127.0.0.1,127.0.0.2", "tp": 2}
@@ -350,3 +351,19 @@ def test_a_slow_link_between_gpus_is_a_warning(
     for line, text in zip(lines, expected, strict=True):
         assert line.startswith("warning link") and text in line
     assert check(launch="manual", **TWO_NODES) == []
+
+
+def test_a_drafter_is_checked_as_at_the_start(check, tmp_path):
+    drafter = write_block_drafter(tmp_path / "drafter", DFLASH)
+    [misfit] = check(draft_model=str(drafter))
+    assert misfit.startswith("problem model") and "its hidden_size is 96, and the model's is 64" in misfit
+    assert "--draft-model takes" in check(draft_model=str(tmp_path / "absent"))[0]
+    assert check(draft_model=str(drafter), speculate=False) == []
+
+
+def test_every_node_needs_a_drafters_folder(check, tiny_model, tmp_path):
+    drafter = write_block_drafter(tmp_path / "drafter", DFLASH)
+    flags = TWO_NODES | {"model": str(tiny_model), "draft_model": str(drafter)}
+    assert not [line for line in check(**flags) if "drafter" in line]
+    [line] = [line for line in check(f"rm -r {drafter}; {RUN_HERE}", **flags) if "127.0.0.2 has no" in line]
+    assert f"no drafter's weights in {drafter}" in line

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.recipes.machines import write_hollow_model
 from tests.server.test_cache_tiers import restart_workers
 from tests.support.checkpoints import real_checkpoint
 from tests.support.server import planted, run_command, run_exact, running_server, seeded_reply, short_folder
@@ -123,10 +124,14 @@ def with_another_models_weights(folder):
         (block_drafter(hidden_size=64), "its hidden_size is 64, and the model's is 96"),
         (block_drafter(num_target_layers=36), "its num_target_layers is 36, and the model's is 4"),
         (block_drafter(architectures=["DFlash2DraftModel"]), "DFlash2"),
+        (
+            lambda folder: write_hollow_model(folder, architectures=["LlamaForCausalLMEagle3"]),
+            "EAGLE drafters",
+        ),
         (with_another_models_weights, "Cannot load --draft-model"),
         (lambda folder: folder.mkdir(), "config.json"),
     ],
-    ids=["tokenizer", "width", "depth", "kind", "weights", "empty"],
+    ids=["tokenizer", "width", "depth", "kind", "eagle", "weights", "empty"],
 )
 def test_a_drafter_that_does_not_fit_is_refused_by_name(tiny_model, tmp_path, write, named):
     write(tmp_path / "drafter")

@@ -11,9 +11,11 @@ from tests.workers.conftest import cpu_kernels
 from tests.workers.kernels.harness import affordable
 from tf_actor.protocol.families.drafters import drafter_footprint
 from tf_actor.protocol.families.drafting import TRAIL_ROWS
+from tf_actor.protocol.families.registry import describe
 from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import Round, Rows, Slice
 from tf_actor.protocol.settings import Settings
+from tf_actor.workers.batches import BatchBuffers
 from tf_actor.workers.drafters.base import Drafter
 from tf_actor.workers.drafters.guessing import Guessing
 from tf_actor.workers.models import heads
@@ -236,3 +238,27 @@ def test_deepseeks_quantised_draft_layers_are_used_and_change_no_bit(tmp_path, f
     runner = start_runner(cpu_kernels(2), load_with_drafter(folder, None))
     drafted, plain, rounds_saved = drafted_and_plain(runner, PROMPT, 30)
     assert not runner.drafter_problem and drafted == plain and rounds_saved > 8
+
+
+@pytest.mark.parametrize("name", ["qwen3_5's mtp", "dflash"])
+def test_a_gpus_warm_up_stays_inside_a_short_context(tmp_path, monkeypatch, name):
+    kernels, ends, upload = cpu_kernels(2), [], BatchBuffers._upload
+    runner = start_runner(kernels, load_with_drafter(*DRAFTER_CASES[name].write(tmp_path), context=4))
+    drafter = runner._guessing._drafter
+
+    def noting(self, groups, *others):
+        ends.extend(rows.start + rows.count for rows in groups if self is drafter._in_slots)
+        return upload(self, groups, *others)
+
+    monkeypatch.setattr(BatchBuffers, "_upload", noting)
+    monkeypatch.setattr(type(kernels), "warm_up_chunks", lambda self, most: [1, most])
+    drafter.warm_up()
+    assert max(ends) == 4
+
+
+@pytest.mark.parametrize("value", [None, -1, "many"])
+def test_a_fault_in_deepseeks_draft_keys_leaves_only_its_head_unused(value):
+    sound, faulty = (
+        describe(deepseek.V4_WITH_DSPARK | keys) for keys in ({}, {"dspark_target_layer_ids": value})
+    )
+    assert sound.head_spec() and not faulty.head_spec() and faulty.layers == sound.layers

@@ -34,6 +34,8 @@ class Drafter(ABC):
         self._draws = Draws(*map(torch.empty_like, (sampler.draws.tokens, sampler.draws.logprobs)))
         self._in_slots = BatchBuffers(kernels, load.max_rows)
         self._padding = Reading(len(self._tokens) - 1, load.slots, origin=0, start=0, count=1)
+        self._padding_room = min(load.context, self._tokens.shape[1] - 1)
+        """A rehearsal's positions must lie both in a seat and among a slot's tokens."""
         self._most_replayed_rows = 0 if load.enforce_eager else min(_MOST_REPLAYED_ROWS, load.max_rows)
 
     def _make_cache(

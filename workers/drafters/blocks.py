@@ -90,9 +90,10 @@ class BlockDrafter(Drafter):
 
     def _rehearse(self, rows: int) -> None:
         self._absorb([self._padding] * rows)
-        self._absorb([replace(self._padding, count=min(rows, self._load.context))])
+        self._absorb([replace(self._padding, count=min(rows, self._padding_room))])
         streams = min(rows, self._load.slots)
-        guesses = min(self._block.rows - self._block.first_guess, self._load.draft_rows // streams)
+        longest = self._block.rows - self._block.first_guess
+        guesses = min(longest, self._load.draft_rows // streams, self._padding_room)
         for count in {1, guesses}:
             readings = [replace(self._padding, guesses=count)] * streams
             self._guess(readings, self._run_blocks(readings))

@@ -13,22 +13,19 @@ from tf_actor.workers.peers import Peers
 
 
 class Guessing:
-    def __init__(self, drafter: Drafter | None, host: Host, peers: Peers, tokens: Tensor) -> None:
-        """A drafter may fail to load after a restart. Its guesses are then all 0, and the scheduler gives it up."""
-        self.drafter, self._host, self._peers, self._tokens = drafter, host, peers, tokens
+    def __init__(self, drafter: Drafter, host: Host, peers: Peers, tokens: Tensor) -> None:
+        self._drafter, self._host, self._peers, self._tokens = drafter, host, peers, tokens
 
     def warm_up(self) -> None:
-        if self.drafter:
-            self.drafter.warm_up()
-            self._fetch([Reading(len(self._tokens) - 1, 0, 0, 0, 1, guesses=1)] * 2)
+        self._drafter.warm_up()
+        self._fetch([Reading(len(self._tokens) - 1, 0, 0, 0, 1, guesses=1)] * 2)
 
     def fill_in(self, task: Round) -> Round:
         """This waits for the device, since grammars and a model's inputs on the host need the guesses."""
-        if self.drafter:
-            self.drafter.run(task.readings)
+        self._drafter.run(task.readings)
         if not (guessing := [each for each in task.readings if each.guesses]):
             return task
-        found = iter(self._fetch(guessing) if self.drafter else [0] * sum(each.guesses for each in guessing))
+        found = iter(self._fetch(guessing))
         drafts = {each.slot: [next(found) for _ in range(each.guesses)] for each in guessing}
         groups = [
             rows.with_guesses(drafts[rows.slot]) if rows.slot in drafts else rows for rows in task.groups

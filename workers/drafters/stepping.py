@@ -64,4 +64,4 @@ class SteppingDrafter(Drafter):
     def _rehearse(self, rows: int) -> None:
         guessing = min(rows, self._load.slots)
         self._step([replace(self._padding, guesses=int(row < guessing)) for row in range(rows)])
-        self._step([replace(self._padding, count=min(rows, self._load.context), guesses=1)])
+        self._step([replace(self._padding, count=min(rows, self._padding_room), guesses=1)])

@@ -6,8 +6,10 @@ over as many rounds as the time allows.
 """
 
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median_low
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -16,6 +18,7 @@ from tf_actor.actors.scheduler.cost import CostModel
 from tf_actor.actors.scheduler.drafts.seats import DrafterSeats, drafting_work
 from tf_actor.actors.scheduler.request import Request
 from tf_actor.protocol.families.drafting import Seating
+from tf_actor.protocol.families.state import LONGEST_DRAFT
 from tf_actor.protocol.messages.to_worker import NO_GUESS, Reading
 
 Drafts = dict[Request, tuple[int, ...]]
@@ -29,8 +32,8 @@ _PRIOR_WEIGHT, _HOPE_WEIGHT = 12.0, 10.0
 _LEAST_GAIN = 1.05
 # The device waits so long for the next round, which cannot be queued behind drafts.
 _HANDOVER_SECONDS = 0.001
-_LEAST_HORIZON = 96  # A reply is expected to go on for so many tokens, or for as many as it has had.
-_USUAL_ROWS = 2
+_REMEMBERED_REPLIES, _FIRST_LENGTH = 15, 20  # Until some have ended, a reply is expected to be short.
+_USUAL_ROWS = 2  # A drafter that keeps up reads about so many tokens of a stream in each round.
 
 
 @dataclass
@@ -73,10 +76,14 @@ class LearnedDrafts:
         self._seating, self._cost, self._seats = seating, cost, DrafterSeats(seating)
         self._overall = _Record()
         self._records: dict[Request, _Record] = {}
+        self._lengths, self._usual_length = deque[int](maxlen=_REMEMBERED_REPLIES), _FIRST_LENGTH
 
-    def withdraw(self, request: Request) -> None:
+    def note_end(self, request: Request) -> None:
         self._records.pop(request, None)
         self._seats.vacate(request)
+        if request.generated > 1:
+            self._lengths.append(request.generated)
+            self._usual_length = median_low(self._lengths)
 
     def note_token(self, request: Request) -> None:
         self._overall.fade(_LONG_MEMORY)
@@ -100,13 +107,15 @@ class LearnedDrafts:
 
     def wanted_guesses(self, occasion: Occasion) -> dict[Request, int]:
         """Return none if the drafter does not pay."""
-        rate = (len(occasion.rooms) + sum(occasion.yields.values())) / occasion.seconds_with(occasion.drafts)
+        seconds = occasion.seconds_with(occasion.drafts)
+        rate = (len(occasion.rooms) + sum(occasion.yields.values())) / seconds
         streams = sorted(
             (each for each, room in occasion.rooms.items() if room > 0),
             key=lambda each: (each not in self._seats, -self._chance(each)),
         )[: self._seating.seats]
         while plan := self._best(streams, occasion, _LEAST_GAIN * rate):
-            repaying = [each for each in plan.guesses if self._repays(each, 1 / rate - 1 / plan.rate)]
+            saving, spare = 1 / rate - 1 / plan.rate, occasion.most_seconds - seconds
+            repaying = [each for each in plan.guesses if self._repays(each, saving, spare)]
             if len(repaying) == len(plan.guesses):
                 return plan.guesses
             streams = repaying
@@ -146,12 +155,14 @@ class LearnedDrafts:
         count = min(unread.count, _USUAL_ROWS)
         return replace(unread, start=unread.end - count, count=count, guesses=guesses)
 
-    def _repays(self, request: Request, seconds_a_token: float) -> bool:
-        horizon = min(request.final_length - request.length, max(_LEAST_HORIZON, request.generated))
+    def _repays(self, request: Request, seconds_a_token: float, spare_seconds: float) -> bool:
+        """A reply should last as long as most do, or as long again as it has. It gains only once it has been read."""
+        expected = max(self._usual_length - request.generated, request.generated)
+        horizon = min(request.final_length - request.length, expected)
         backlog = self.seconds([self._seats.unread(request)]) - self.seconds(
             [self._usual_reading(request, 0)]
         )
-        return backlog <= horizon * seconds_a_token
+        return spare_seconds > 0 and backlog <= (horizon - backlog / spare_seconds) * seconds_a_token
 
     def _round_seconds(self, readings: Readings, occasion: Occasion) -> float:
         return occasion.seconds_with(with_blanks(occasion.drafts, readings)) + self.seconds(readings.values())
@@ -166,18 +177,24 @@ class LearnedDrafts:
     def start(self, guesses: Mapping[Request, int], occasion: Occasion) -> Readings:
         """Return this round's readings, with as many of the wanted guesses as there is time for."""
         unread = {each: self._seats.unread(each) for each in guesses}
-        shortened = (
-            {each: replace(unread[each], guesses=min(most, count)) for each, count in guesses.items()}
-            for most in range(max(guesses.values()), 0, -1)
-        )
-        readings = next((each for each in shortened if self._fits(each, occasion)), None)
-        readings = readings or self._catching_up(unread, occasion)
+        readings = self._guessing(unread, guesses, occasion) or self._catching_up(unread, guesses, occasion)
         return {each: self._seats.take(each, reading, guesses) for each, reading in readings.items()}
 
-    def _catching_up(self, unread: Readings, occasion: Occasion) -> Readings:
-        """The streams with the least to read go first."""
-        readings: Readings = {}
-        for request, whole in sorted(unread.items(), key=lambda each: each[1].count):
+    def _guessing(self, unread: Readings, guesses: Mapping[Request, int], occasion: Occasion) -> Readings:
+        """Return none unless there is time to read all of these, and to guess for each."""
+        shortened = (
+            {each: replace(reading, guesses=min(most, guesses[each])) for each, reading in unread.items()}
+            for most in range(max(guesses.values()), 0, -1)
+        )
+        return next((each for each in shortened if self._fits(each, occasion)), {})
+
+    def _catching_up(self, unread: Readings, guesses: Mapping[Request, int], occasion: Occasion) -> Readings:
+        """Streams that have kept up guess on, in half of the spare time. Then the shortest backlogs go first."""
+        kept_up = {each: reading for each, reading in unread.items() if reading.count <= LONGEST_DRAFT + 1}
+        half = (occasion.seconds_with(occasion.drafts) + occasion.most_seconds) / 2
+        readings = self._guessing(kept_up, guesses, occasion._replace(most_seconds=half))
+        behind = (each for each in unread.items() if each[0] not in readings)
+        for request, whole in sorted(behind, key=lambda each: each[1].count):
 
             def is_too_much(count: int, request: Request = request, whole: Reading = whole) -> bool:
                 return not self._fits(readings | {request: replace(whole, count=count)}, occasion)

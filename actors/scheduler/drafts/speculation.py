@@ -56,8 +56,9 @@ class Speculation:
         self.learned = (
             LearnedDrafts(machine.drafter, costs.drafting) if machine.drafter and costs.drafting else None
         )
-        self.wants_idle_device = False
-        """Whether the learned drafter paid when last asked. Its rounds need the last one's tokens, and all its time."""
+        self.wants_learned = False
+        """Whether the learned drafter paid when last asked. If so, the next round gets an idle device and its bound."""
+        self._is_loaded = True
         self.stats = {"ngram": DraftStats()} | ({"learned": DraftStats()} if self.learned else {})
 
     def open(self, request: Request) -> None:
@@ -67,10 +68,14 @@ class Speculation:
             )
             self._streams[request] = _Stream(NgramDrafter(request.packed_tokens()), longest)
 
-    def withdraw(self, request: Request) -> None:
+    def note_end(self, request: Request) -> None:
         self._streams.pop(request, None)
         if self.learned:
-            self.learned.withdraw(request)
+            self.learned.note_end(request)
+
+    def note_workers(self, has_drafter: bool) -> None:
+        """New workers may have failed to load it."""
+        self._is_loaded, self.wants_learned = has_drafter, False
 
     def note_token(self, request: Request, token: int, streams: int) -> None:
         if stream := self._streams.get(request):
@@ -95,14 +100,14 @@ class Speculation:
         rooms = {each: self._room(each, limits.spare_pages >= 2 * len(streams)) for each in streams}
         seconds_with = partial(self._round_seconds, streams)
         drafts, yields = self._copies(rooms, seconds_with, limits.seconds)
-        if not (self.learned and limits.learned_seconds):
+        if not (self.learned and self._is_loaded and limits.learned_seconds):
             return drafts, []
         occasion = Occasion(
             rooms, drafts, yields, seconds_with, limits.learned_seconds, self._settings.draft_rows
         )
         guesses = self.learned.wanted_guesses(occasion)
-        self.wants_idle_device = bool(guesses)
-        readings = self.learned.start(guesses, occasion) if guesses and limits.is_idle else {}
+        is_ready, self.wants_learned = self.wants_learned and limits.is_idle, bool(guesses)
+        readings = self.learned.start(guesses, occasion) if guesses and is_ready else {}
         return with_blanks(drafts, readings), [*readings.values()]
 
     def _room(self, request: Request, may_grow: bool) -> int:

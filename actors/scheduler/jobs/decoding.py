@@ -18,8 +18,6 @@ from tf_actor.actors.scheduler.riding import Ride
 from tf_actor.protocol.messages.to_worker import PageRun, Reading, Round, Rows, Slice
 from tf_actor.protocol.pages import PAGE_TOKENS
 
-_DRAFTING_SHARE = 0.5
-
 
 @dataclass(eq=False)
 class Decoding(Job):
@@ -54,7 +52,7 @@ class Decoding(Job):
 
     def cut(self, seconds: float) -> Cut | None:
         """A round is never cut short. It cannot start before the last one's drafts have been checked."""
-        awaits_device = self.speculation.wants_idle_device and self.pipeline.sent and not self.has_prompts
+        awaits_device = self.speculation.wants_learned and self.pipeline.sent and not self.has_prompts
         if self.pipeline.has_drafts or awaits_device:
             return None
         taken = self.ride.seconds if self.ride else self._describe(self._live()).round_seconds
@@ -111,14 +109,9 @@ class Decoding(Job):
             return {}, []
         policy, pipeline = self.policy, self.pipeline
         seconds = min(policy.drafted_round_seconds(streams), pipeline.room(policy.longest_in_flight, now))
-        allowance = self.drafting_allowance(streams)
-        learned_seconds = 0.0 if self.has_prompts else policy.learned_round_seconds(streams, allowance)
+        learned_seconds = 0.0 if self.has_prompts else policy.learned_round_seconds(streams)
         limits = Limits(seconds, learned_seconds, self.admission.spare_pages(), is_idle=not pipeline.sent)
         return self.speculation.choose(live, limits)
-
-    def drafting_allowance(self, streams: Streams | None) -> float:
-        """Return how much longer a learned drafter may make a round that is slow in any case."""
-        return _DRAFTING_SHARE * streams.round_seconds if streams and self.speculation.learned else 0.0
 
     def _add_page(self, stream: Request) -> None:
         while stream.state == "decode" and self.admission.spare_pages() < 1:

@@ -29,7 +29,29 @@ _Many = Annotated[int, Meta(ge=1, le=1 << 16)]
 _Width = Literal[32, 64, 128, 256, 512]
 
 
-class DeepSeekV4(Config, kw_only=True):
+class _DraftKeys(Config, kw_only=True):
+    num_nextn_predict_layers: _Index | None = None
+    dspark_block_size: _Index | None = None
+    dspark_noise_token_id: _Index = 0
+    dspark_target_layer_ids: list[_Index] = []
+    dspark_markov_rank: _Index = 0
+    dspark_n_routed_experts: _Index | None = None
+    dspark_num_experts_per_tok: _Index | None = None
+
+
+def _with_sound_draft_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Draft layers cannot change a token, so a fault in their keys only leaves them unused."""
+    own = set(_DraftKeys.__struct_fields__) - set(Config.__struct_fields__)
+    others = {key: value for key, value in config.items() if key not in own}
+    stated = without_nulls({key: config.get(key) for key in own})
+    try:
+        msgspec.convert(stated, _DraftKeys)
+    except msgspec.ValidationError:
+        return others
+    return others | stated
+
+
+class DeepSeekV4(_DraftKeys, kw_only=True):
     known_ratios = 0, OVERLAPPING_RATIO, 128
     taps_inputs = False
     """Whether DSpark reads the inputs of its target layers, and not their outputs."""
@@ -74,17 +96,10 @@ class DeepSeekV4(Config, kw_only=True):
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
     expert_dtype: str | None = None
-    num_nextn_predict_layers: _Index | None = None
-    dspark_block_size: _Index | None = None
-    dspark_noise_token_id: _Index = 0
-    dspark_target_layer_ids: list[_Index] = []
-    dspark_markov_rank: _Index = 0
-    dspark_n_routed_experts: _Index | None = None
-    dspark_num_experts_per_tok: _Index | None = None
 
     @classmethod
     def flatten(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return as_published(config)
+        return _with_sound_draft_keys(as_published(config))
 
     def describe(self) -> DeepSeekSpec:
         self._check()
@@ -219,7 +234,7 @@ class DeepSeekV41(DeepSeekV4, kw_only=True):
     def flatten(cls, config: dict[str, Any]) -> dict[str, Any]:
         """The vision tower is not loaded."""
         outer = {key: value for key, value in config.items() if key not in ("text_config", "vision_config")}
-        return outer | msgspec.convert(config.get("text_config", {}), dict[str, Any])
+        return _with_sound_draft_keys(outer | msgspec.convert(config.get("text_config", {}), dict[str, Any]))
 
     def describe(self) -> DeepSeekSpec:
         require("num_hash_layers", self.num_hash_layers, 0)

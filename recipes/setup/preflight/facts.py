@@ -24,6 +24,7 @@ class Question(Struct, frozen=True):
     """With random weights, no node looks for any."""
     uses_nccl: bool = False
     revision: str | None = None
+    drafter_folder: str | None = None
 
 
 class NodeFacts(Struct, frozen=True):
@@ -42,6 +43,7 @@ class NodeFacts(Struct, frozen=True):
     needs_new_nccl: bool = False
     nccl: Version | None = None
     """It is looked for only where it matters, since the library is large."""
+    lacks_drafter: bool = False
 
 
 def gather_facts(question: Question, free_memory: int) -> NodeFacts:
@@ -62,6 +64,8 @@ def gather_facts(question: Question, free_memory: int) -> NodeFacts:
         tables=stored_tables(question.engram) if question.engram else StoredTables(),
         needs_new_nccl=needs_new_nccl,
         nccl=nccl_version() if needs_new_nccl else None,
+        lacks_drafter=question.drafter_folder is not None
+        and not stored_weights(question.drafter_folder).size,
     )
 
 

@@ -8,6 +8,7 @@ from tf_actor.protocol.errors import OperatorError
 from tf_actor.protocol.families.shards import Shards, missing_shards
 from tf_actor.protocol.families.spec import ModelSpec
 from tf_actor.protocol.settings import ModelSettings, Settings
+from tf_actor.recipes.setup.drafter import describe_drafter
 from tf_actor.recipes.setup.fetching import chosen_context, describe_model
 from tf_actor.recipes.setup.preflight.findings import Finding
 from tf_actor.recipes.setup.shapes import fetch_shape
@@ -37,6 +38,16 @@ def check_dummy_model(settings: Settings) -> Finding:
         return _describe_support(settings.model.model, spec, chosen_context(settings.model, spec))
     except OperatorError as error:
         return Finding("problem", "model", _with_cure(str(error)))
+
+
+def check_drafter(name: str, settings: ModelSettings) -> Finding:
+    try:
+        drafter = describe_drafter(name, settings, fetch_shape(settings))
+    except OperatorError as error:
+        return Finding("problem", "model", str(error))
+    if is_folder_name(name) and not settings.is_dummy and (fault := _shard_fault(drafter.folder)):
+        return Finding("problem", "model", f"{name} {fault}. Copy or download it again.")
+    return Finding("ok", "model", f"{name} can draft for it.")
 
 
 def _describe_support(name: str, spec: ModelSpec, context: int) -> Finding:

@@ -26,7 +26,7 @@ from tf_actor.recipes.setup.preflight.cache import check_cache
 from tf_actor.recipes.setup.preflight.facts import NodeFacts, Question, gather_facts
 from tf_actor.recipes.setup.preflight.findings import Finding
 from tf_actor.recipes.setup.preflight.link import check_link, head_address
-from tf_actor.recipes.setup.preflight.model import check_dummy_model, check_model, weights_size
+from tf_actor.recipes.setup.preflight.model import check_drafter, check_dummy_model, check_model, weights_size
 from tf_actor.recipes.setup.preflight.nccl import check_nccl
 from tf_actor.recipes.setup.preflight.ports import check_ports
 from tf_actor.recipes.setup.preflight.remote import ask_node
@@ -49,7 +49,8 @@ def preflight(settings: Settings, free_memory: int | None = None) -> list[Findin
 
     weights, about_model = _check_model(settings, stored)
     tables, about_tables = _check_tables(settings, about_model)
-    findings += [*about_model, *about_tables, *check_ports(settings, head), *check_access(settings)]
+    findings += [*about_model, *about_tables, *_check_drafter(settings, about_model)]
+    findings += [*check_ports(settings, head), *check_access(settings)]
     check_node = partial(_check_node, settings, question, weights, tables)
     own_ranks, *their_ranks = _ranks_by_node(settings)
     here = gather_facts(question, psutil.virtual_memory().available if free_memory is None else free_memory)
@@ -89,7 +90,11 @@ def _question(settings: Settings, head: str | None) -> Question:
     cuda, model = resolve_device(settings.workers.device) == "cuda" and not is_interpreting(), settings.model
     engram = _full_name(model.engram) if model.engram and not model.is_dummy else None
     uses_nccl = cuda and settings.workers.tp > 1
-    return Question(_full_name(model.model), cuda, head, engram, model.is_dummy, uses_nccl, model.revision)
+    drafter = settings.named_drafter
+    folder = _full_name(drafter) if drafter and is_folder_name(drafter) and not model.is_dummy else None
+    return Question(
+        _full_name(model.model), cuda, head, engram, model.is_dummy, uses_nccl, model.revision, folder
+    )
 
 
 def _full_name(source: str) -> str:
@@ -161,6 +166,16 @@ def _check_tables(settings: Settings, about_model: list[Finding]) -> tuple[Table
         return Tables(), [Finding("warning", "model", f"{text} Check the network.")]
 
 
+def _check_drafter(settings: Settings, about_model: list[Finding]) -> Iterator[Finding]:
+    if (name := settings.named_drafter) and not any(each.level == "problem" for each in about_model):
+        try:
+            yield in_daemon_thread(partial(check_drafter, name, settings.model)).result(HUB_SECONDS)
+        except TimeoutError:
+            yield Finding(
+                "warning", "model", f"{name} is unchecked after {HUB_SECONDS} s. Check the network."
+            )
+
+
 def rank_share(settings: Settings) -> float:
     """Return the share of the files' size that one rank loads. A checkpoint that is rounded counts as 16 bits."""
     model = settings.model
@@ -196,6 +211,9 @@ def _check_node(
         yield from _check_memory(settings, loaded * rank_share(settings), node, ranks, facts)
     if weights and not question.is_dummy:
         yield capacity.check_disk(node, facts, question.model, weights, tables)
+    if facts.lacks_drafter:
+        fault = f"{node} has no drafter's weights in {question.drafter_folder}."
+        yield Finding("problem", "disk", f"{fault} Copy the folder to that path.")
     yield from check_link(node, facts, question.cuda)
 
 
@@ -218,4 +236,4 @@ def _largest_need(settings: Settings) -> Footprint | None:
         known = known_shape(settings.model)
         return max(rank_needs(known[0], settings), key=lambda need: need.total) if known else None
     except OperatorError:
-        return None  # the finding on the model has said why
+        return None  # The finding on the model or its drafter has said why.

@@ -11,8 +11,10 @@ from tests.actors.scheduler.worlds import (
     send,
     slower,
 )
+from tf_actor.actors.scheduler.events import Recovery
 from tf_actor.actors.simulator.drafter import DrafterModel
 from tf_actor.protocol.messages.generation import Sampling
+from tf_actor.protocol.messages.to_coordinator import Cancel
 from tf_actor.protocol.messages.to_worker import Round
 
 # In the simulator, a reply with an odd seed mostly repeats itself.
@@ -59,6 +61,59 @@ def test_a_copy_is_left_to_the_ngrams_if_they_do_better():
 @pytest.mark.parametrize(("tokens", "is_read"), [(4, False), (400, True)])
 def test_a_prompt_is_read_only_for_a_reply_that_can_repay_it(tokens, is_read):
     assert bool(replies(drafter(0.8), prompt=600, tokens=tokens)[1].drafts) == is_read
+
+
+SLOW, COSTLY = slower(weights=0.03, per_row=0.0003), DrafterModel(0.8, per_pass=0.003, per_row=0.001)
+
+
+def open_ended_replies(drafter, length):
+    """Each sets no useful limit, and is cancelled at this length. Return how long each took after its first token."""
+    world, seconds = make_world(contents=True, pages=512, drafter=drafter, timing=SLOW), []
+    for name in "abc":
+        client = send(world, name, 600, 2000, sampling=NOVEL, at=world.now)
+        world.run(until=lambda client=client: len(client.tokens) >= length)
+        world.at(world.now, Cancel(name))
+        run_until_ended(world, client)
+        seconds.append(client.arrivals[length - 1] - client.arrivals[0])
+    return seconds
+
+
+@pytest.mark.parametrize(("length", "first", "later"), [(10, 1.02, 1.02), (25, 1.02, 1.02), (200, 0.8, 0.65)])
+def test_a_long_prompt_is_read_at_once_only_where_replies_have_been_long(length, first, later):
+    drafted, plain = open_ended_replies(COSTLY, length), open_ended_replies(None, length)
+    assert drafted[0] < first * plain[0] and drafted[-1] < later * plain[-1]
+
+
+def test_a_stream_goes_on_guessing_while_a_newcomer_is_read():
+    world = make_world(contents=True, pages=512, drafter=COSTLY, timing=SLOW)
+    clients = [
+        send(world, "first", 32, 900, sampling=NOVEL),
+        send(world, "new", 600, 300, sampling=NOVEL, at=2),
+    ]
+    run_until_ended(world, *clients)
+    rounds = [ran.task.readings for ran in world.history if isinstance(ran.task, Round)]
+    behind = [readings for readings in rounds if any(each.slot and not each.guesses for each in readings)]
+    assert len(behind) > 5 and all(any(each.guesses for each in readings) for readings in behind)
+
+
+@pytest.mark.parametrize(("useful", "widening"), [(False, 1), (True, 1.5)])
+def test_only_a_drafter_in_use_widens_the_bound_of_slow_rounds(useful, widening):
+    def bound(drafter):
+        world = make_world(contents=True, pages=64, drafter=drafter, timing=slower(weights=0.2))
+        stream = send(world, "stream", 32, 200, sampling=NOVEL)
+        world.run(until=lambda: len(stream.tokens) > 150)
+        return world.scheduler.policy.bound
+
+    assert bound(drafter(0.8, per_pass=0.01 if useful else 1)) == pytest.approx(
+        widening * bound(None), rel=0.1
+    )
+
+
+def test_a_drafter_that_new_workers_lack_is_not_planned():
+    world = make_world(contents=True, pages=64, drafter=drafter(0.9))
+    world.at(0.0, Recovery(64, has_drafter=False))
+    run_until_ended(world, send(world, "stream", 32, 100, sampling=NOVEL, at=0.1))
+    assert world.scheduler.stats().drafters["learned"].drafts == 0
 
 
 def test_reading_a_prompt_is_spread_over_rounds_that_keep_the_bound():
