@@ -101,7 +101,8 @@ class Calibration:
         several = min(seating.seats, self._streams, self._drafts)
         # Streams, where their readings end, and the rows and guesses of each.
         shapes = [(1, 1, 1, 1), (1, 1, 1, longest), (1, room, 1, longest), (several, 1, 1, 1)]
-        shapes += [(several, 1, 1, min(longest, self._drafts // several)), (1, room // 4 + 1, _READ_ROWS, 0)]
+        shapes += [(several, 1, 1, min(longest, self._drafts // several))]
+        shapes += [(1, min(room, _READ_ROWS), _READ_ROWS, 0), (1, room // 4 + 1, _READ_ROWS, 0)]
         for streams, end, wanted, guesses in shapes:
             count = min(wanted, end, seating.rows)
             readings = [Reading(slot, slot, 0, end - count, count, guesses) for slot in range(streams)]

@@ -29,7 +29,8 @@ _HOPED_ACCEPTANCE = 0.75
 _MEMORY, _LONG_MEMORY = 0.99, 0.999
 # These count as so many guesses, so that a few unlucky ones do not stop a good drafter.
 _PRIOR_WEIGHT, _HOPE_WEIGHT = 12.0, 10.0
-_LEAST_GAIN = 1.05
+# Starting asks for more, or an error in an estimate would have prompts read for nothing.
+_GAIN_TO_START, _GAIN_TO_GO_ON = 1.12, 1.05
 # The device waits so long for the next round, which cannot be queued behind drafts.
 _HANDOVER_SECONDS = 0.001
 _REMEMBERED_REPLIES, _FIRST_LENGTH = 15, 20  # Until some have ended, a reply is expected to be short.
@@ -113,7 +114,8 @@ class LearnedDrafts:
             (each for each, room in occasion.rooms.items() if room > 0),
             key=lambda each: (each not in self._seats, -self._chance(each)),
         )[: self._seating.seats]
-        while plan := self._best(streams, occasion, _LEAST_GAIN * rate):
+        gain = _GAIN_TO_GO_ON if any(each in self._seats for each in streams) else _GAIN_TO_START
+        while plan := self._best(streams, occasion, gain * rate):
             saving, spare = 1 / rate - 1 / plan.rate, occasion.most_seconds - seconds
             repaying = [each for each in plan.guesses if self._repays(each, saving, spare)]
             if len(repaying) == len(plan.guesses):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from tf_actor.actors.scheduler.request import Request
-from tf_actor.protocol.families.drafting import MOST_BLOCK_ROWS, Seating
+from tf_actor.protocol.families.drafting import MOST_BLOCK_ROWS, Block, Seating
 from tf_actor.protocol.messages.to_worker import Reading
 
 
@@ -62,12 +62,17 @@ class DrafterSeats:
 
 
 def drafting_work(seating: Seating, readings: Iterable[Reading]) -> tuple[float, ...]:
-    """Return the terms of its cost: tasks, passes, rows read, rows guessed, pairs of a row and a key, and draws."""
+    """Return the terms of its cost: tasks, passes, rows read and guessed, `Work`'s pairs and keys, and draws."""
     block = seating.drafting.block
-    longest = read = guessed = pairs = draws = 0
+    longest = read = guessed = pairs = keys = draws = 0
     for each in readings:
         rows = (block.rows if block else each.guesses - 1) if each.guesses else 0
         longest, read, guessed = max(longest, each.guesses), read + each.count, guessed + rows
         pairs += (rows if block else rows + each.count) * (each.end - each.origin)
+        keys += _passes(block, each.guesses) * (each.end - each.origin)
         draws += each.guesses
-    return 1, min(1, longest) if block else max(1, longest), read, guessed, pairs, draws
+    return 1, _passes(block, longest), read, guessed, pairs, keys, draws
+
+
+def _passes(block: Block | None, guesses: int) -> int:
+    return min(1, guesses) if block else max(1, guesses)

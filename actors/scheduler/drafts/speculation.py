@@ -24,6 +24,7 @@ from tf_actor.protocol.settings import SchedulerSettings
 _LEAST_CHANCE = 0.1
 _LEAST_GAIN = 1.2  # The next round cannot be queued behind one with drafts, and chances are only estimates.
 _FIRST_CONSTRAINED_DRAFT = 3
+_REST_A_STREAM = 2
 
 
 class _Guess(NamedTuple):
@@ -59,6 +60,8 @@ class Speculation:
         self.wants_learned = False
         """Whether the learned drafter paid when last asked. If so, the next round gets an idle device and its bound."""
         self._is_loaded = True
+        self._resting = 0
+        """For so many rounds it is not asked about. With many streams that takes time, which CPU workers lose."""
         self.stats = {"ngram": DraftStats()} | ({"learned": DraftStats()} if self.learned else {})
 
     def open(self, request: Request) -> None:
@@ -70,6 +73,7 @@ class Speculation:
 
     def note_end(self, request: Request) -> None:
         self._streams.pop(request, None)
+        self._resting = 0
         if self.learned:
             self.learned.note_end(request)
 
@@ -100,12 +104,14 @@ class Speculation:
         rooms = {each: self._room(each, limits.spare_pages >= 2 * len(streams)) for each in streams}
         seconds_with = partial(self._round_seconds, streams)
         drafts, yields = self._copies(rooms, seconds_with, limits.seconds)
-        if not (self.learned and self._is_loaded and limits.learned_seconds):
+        self._resting = max(0, self._resting - 1)
+        if self._resting or not (self.learned and self._is_loaded and limits.learned_seconds):
             return drafts, []
         occasion = Occasion(
             rooms, drafts, yields, seconds_with, limits.learned_seconds, self._settings.draft_rows
         )
         guesses = self.learned.wanted_guesses(occasion)
+        self._resting = 0 if guesses else _REST_A_STREAM * len(streams)
         is_ready, self.wants_learned = self.wants_learned and limits.is_idle, bool(guesses)
         readings = self.learned.start(guesses, occasion) if guesses and is_ready else {}
         return with_blanks(drafts, readings), [*readings.values()]
