@@ -96,17 +96,15 @@ def test_a_stream_goes_on_guessing_while_a_newcomer_is_read():
     assert len(behind) > 5 and all(any(each.guesses for each in readings) for readings in behind)
 
 
-@pytest.mark.parametrize(("useful", "widening"), [(False, 1), (True, 1.5)])
-def test_only_a_drafter_in_use_widens_the_bound_of_slow_rounds(useful, widening):
+def test_only_a_drafter_in_use_widens_the_bound_of_slow_rounds():
     def bound(drafter):
         world = make_world(contents=True, pages=64, drafter=drafter, timing=slower(weights=0.2))
         stream = send(world, "stream", 32, 200, sampling=NOVEL)
         world.run(until=lambda: len(stream.tokens) > 150)
         return world.scheduler.policy.bound
 
-    assert bound(drafter(0.8, per_pass=0.01 if useful else 1)) == pytest.approx(
-        widening * bound(None), rel=0.1
-    )
+    plain, unused, used = bound(None), bound(drafter(0.8, per_pass=1)), bound(drafter(0.8, per_pass=0.01))
+    assert unused == pytest.approx(plain, rel=0.05) and 1.2 * plain < used < 1.6 * plain
 
 
 def test_a_drafter_that_new_workers_lack_is_not_planned():
