@@ -106,10 +106,8 @@ class Policy(ABC):
 
     def learned_round_seconds(self, streams: Streams) -> float:
         """The same with a learned drafter, under the bound that it would bring. Its round is alone in flight."""
-        longest, allowance = (
-            min(_LEARNED_ROUND * self.reaction, self.longest_in_flight),
-            drafting_allowance(streams),
-        )
+        allowance = drafting_allowance(streams)
+        longest = min(_LEARNED_ROUND * self.reaction, self.longest_in_flight)
         if self.max_gap_ms == "auto":
             longest = max(longest, streams.round_seconds + allowance)
         bound = self._bound_for(streams.round_seconds, 0.0, allowance)

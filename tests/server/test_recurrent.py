@@ -95,16 +95,16 @@ def test_a_conversation_comes_back_from_host_memory(hybrid):
     assert reply == expected and hybrid.stats()["tiers"]["host"]["restored_tokens"] >= cached >= 544
 
 
-def test_right_and_wrong_drafts_change_no_bit(hybrid):
-    """A penalty too small to change a float turns drafts off."""
+def test_right_and_wrong_drafts_change_no_bit(model, hybrid):
     options, before = (
         {"logit_bias": {"77": 100, "78": 97}, "prompt": [77] * 50, "max_tokens": 300},
         hybrid.stats(),
     )
     drafted, after = cold(hybrid, **options), hybrid.stats()
-    assert drafted == cold(hybrid, **options, presence_penalty=1e-30)
+    with running_server(model, "--no-speculate", "--max-model-len", 2048) as plain:
+        assert drafted == cold(plain, **options)
     made, accepted = (after[name] - before[name] for name in ("drafted_tokens", "accepted_drafts"))
-    assert 0 < accepted < made and hybrid.stats()["drafted_tokens"] == after["drafted_tokens"]
+    assert 0 < accepted < made
 
 
 def test_a_dropped_chunk_changes_no_bit(hybrid, dropped):

@@ -52,6 +52,7 @@ def gather_facts(question: Question, free_memory: int) -> NodeFacts:
     variables = link_variables(link) if isinstance(link, Link) else {}
     has_weights = question.is_dummy or weights.complete or is_folder_name(question.model)
     needs_new_nccl = question.uses_nccl and platform.machine() == "aarch64"
+    drafter = question.drafter_folder
     return NodeFacts(
         version=version("tf-actor"),
         memory=free_memory,
@@ -64,8 +65,7 @@ def gather_facts(question: Question, free_memory: int) -> NodeFacts:
         tables=stored_tables(question.engram) if question.engram else StoredTables(),
         needs_new_nccl=needs_new_nccl,
         nccl=nccl_version() if needs_new_nccl else None,
-        lacks_drafter=question.drafter_folder is not None
-        and not stored_weights(question.drafter_folder).size,
+        lacks_drafter=drafter is not None and not stored_weights(drafter).size,
     )
 
 
