@@ -26,12 +26,12 @@ REQUEST = {
 @pytest.mark.thorough
 def test_through_an_eviction_a_crash_and_two_ranks(tmp_path):
     model = write_tiny_llama(tmp_path, num_hidden_layers=2)
-    with running_server(model, "--kv-cache-tokens", 768, "--no-prefix-cache") as server:
+    with running_server(model, "--kv-cache-tokens", 768, "--no-prefix-cache", "--no-speculate") as server:
         expected = server.send(**REQUEST).tokens()
         assert len(json.loads("".join(token for token, *_ in expected[:-1]))) == 150
 
         with (
-            server.send(**endless_reply(max_tokens=700, priority=-1)) as rival,
+            server.send(**endless_reply(prompt=[50] * 200, max_tokens=560, priority=-1)) as rival,
             server.send(**REQUEST) as call,
         ):
             assert call.tokens() == expected

@@ -317,7 +317,8 @@ class CudaKernels(Kernels):
         self._launch(sampling.race, by_block, *shared, *shape, num_warps=16)
         results = *strided(state.tokens), out.tokens, *strided(out.logprobs)
         concluding = *places, state.wholes, summaries, *strided(logits), *results
-        self._launch(sampling.conclude, (rows,), *concluding, *shape, num_warps=16)
+        # A row is one program, so nothing is gained if the compiler spills to fit two on a processor.
+        self._launch(sampling.conclude, (rows,), *concluding, *shape, num_warps=16, maxnreg=128)
 
 
 def make_executor(index: int, utilization: float | None) -> Executor:
