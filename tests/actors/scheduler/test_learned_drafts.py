@@ -3,6 +3,8 @@
 import pytest
 
 from tests.actors.scheduler.worlds import (
+    NOVEL,
+    REPEATING,
     first_token_wait,
     has_solo_tokens,
     longest_gap,
@@ -13,12 +15,8 @@ from tests.actors.scheduler.worlds import (
 )
 from tf_actor.actors.scheduler.events import Recovery
 from tf_actor.actors.simulator.drafter import DrafterModel
-from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_coordinator import Cancel
 from tf_actor.protocol.messages.to_worker import Round
-
-# In the simulator, a reply with an odd seed mostly repeats itself.
-REPEATING, NOVEL = Sampling(seed=1), Sampling(seed=2)
 
 
 def drafter(acceptance, per_pass=0.001):

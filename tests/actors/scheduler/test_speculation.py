@@ -5,6 +5,8 @@ from itertools import islice
 import pytest
 
 from tests.actors.scheduler.worlds import (
+    NOVEL,
+    REPEATING,
     has_solo_tokens,
     longest_gap,
     make_world,
@@ -13,11 +15,7 @@ from tests.actors.scheduler.worlds import (
     slower,
 )
 from tf_actor.actors.scheduler.drafts.ngrams import NgramDrafter
-from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.pages import pack_tokens
-
-# In the simulator, a reply with an odd seed mostly repeats itself.
-REPEATING, NOVEL = Sampling(seed=1), Sampling(seed=2)
 
 
 def guessed(prompt, reply, count=4):

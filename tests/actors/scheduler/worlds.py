@@ -8,11 +8,15 @@ from tf_actor.actors.simulator.timing import Timing
 from tf_actor.actors.simulator.world import World, make_generation
 from tf_actor.protocol.families.drafting import Drafting, seating_for
 from tf_actor.protocol.families.state import Paged
+from tf_actor.protocol.messages.generation import Sampling
 from tf_actor.protocol.messages.to_worker import Round, Slice, streams_in
 from tf_actor.protocol.pages import PAGE_TOKENS
 from tf_actor.protocol.settings import SchedulerSettings
 
 LAYERS = 30
+
+# In the simulator, a reply with an odd seed mostly repeats itself.
+REPEATING, NOVEL = Sampling(seed=1), Sampling(seed=2)
 
 # About a 135M model on two cores: a round takes 10 ms, and 6,000 tokens take 15 s.
 SMALL_CPU = Timing(
